@@ -1,0 +1,64 @@
+cmake_minimum_required(VERSION 3.25)
+project(tightbit VERSION 0.1.0 LANGUAGES CXX)
+
+option(TIGHTBIT_CUDA "Build the GPU kernels, if nvcc is there" ON)
+option(TIGHTBIT_TORCH "Build the torch binding" OFF)
+option(TIGHTBIT_TESTS "Build the C++ tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+include(GNUInstallDirs)
+
+# Contraction is off so that every back end rounds alike: a fused multiply-add is always written
+# out. Nothing reads errno or the floating-point flags, and saying so lets loops vectorize.
+add_library(tightbit_options INTERFACE)
+target_compile_options(tightbit_options INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+file(GLOB core_sources CONFIGURE_DEPENDS
+  src/base/*.cpp src/formats/*.cpp src/reference/*.cpp src/ops/*.cpp)
+add_library(tightbit STATIC ${core_sources})
+add_library(tightbit::tightbit ALIAS tightbit)
+target_compile_features(tightbit PUBLIC cxx_std_20)
+target_include_directories(tightbit
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE src)
+target_link_libraries(tightbit PRIVATE $<BUILD_INTERFACE:tightbit_options>)
+
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(tightbit PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+include(src/cpu/sources.cmake)
+include(src/cuda/sources.cmake)
+
+if(TIGHTBIT_TORCH)
+  add_subdirectory(bindings/torch)
+endif()
+if(TIGHTBIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+
+if(NOT SKBUILD)
+  include(CMakePackageConfigHelpers)
+  set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tightbit)
+  configure_package_config_file(cmake/tightbitConfig.cmake.in tightbitConfig.cmake
+    INSTALL_DESTINATION ${package_folder})
+  write_basic_package_version_file(tightbitConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+  install(TARGETS tightbit EXPORT tightbitTargets)
+  install(DIRECTORY include/ TYPE INCLUDE)
+  install(EXPORT tightbitTargets NAMESPACE tightbit:: DESTINATION ${package_folder})
+  install(FILES ${PROJECT_BINARY_DIR}/tightbitConfig.cmake ${PROJECT_BINARY_DIR}/tightbitConfigVersion.cmake
+    DESTINATION ${package_folder})
+endif()

@@ -1,0 +1,49 @@
+// Options for the drop-in functions, the tests and the benchmarks. Not public: they may change.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tightbit/linear.h"
+#include "tightbit/quantize.h"
+
+namespace tightbit::detail {
+
+/// Bounds on a block's largest magnitude, applied before its symmetric scale is chosen.
+struct AmaxBounds {
+  float floor = 0.0F;
+  /// One float32 on the device.
+  std::optional<View> ceiling;
+};
+
+void quantize(const View& x, const MutableQuantizedView& out, const QuantizeOptions& options,
+              const AmaxBounds& bounds, const Context& context);
+
+struct LinearExtras {
+  /// int32 [1, N], used in place of the sums of an INT8 weight's rows. If `x` has no zero point,
+  /// it is subtracted as it is.
+  std::optional<View> weight_sums;
+  /// An index into `linear_choices`, run in place of the default.
+  std::optional<int> choice;
+};
+
+std::size_t linear_workspace_bytes(const LinearArguments& arguments, const LinearExtras& extras,
+                                   const Context& context);
+void linear(const LinearArguments& arguments, const LinearExtras& extras, const Context& context);
+
+/// Every kernel and configuration that can run this call. The default is the first.
+std::vector<Explanation> linear_choices(const LinearArguments& arguments, const Context& context);
+
+/// The names of this build's instruction sets for that kind of device, weakest first.
+std::vector<std::string> targets(Device::Kind kind);
+
+/// Overrides TIGHTBIT_CPU_ISA or TIGHTBIT_CUDA_ARCH for the process. An empty name lifts the cap.
+void cap_target(Device::Kind kind, std::string_view name);
+
+/// What `explain` would say on the named target, present here or not, for a packed weight.
+/// Only the shapes, formats and blocks of the arguments matter.
+Explanation explain_on(std::string_view target, const LinearArguments& arguments);
+
+}  // namespace tightbit::detail

@@ -1,0 +1,80 @@
+// The formats, and the standard (checkpoint) layout of a quantized matrix.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "tightbit/view.h"
+
+namespace tightbit {
+
+/// The elements that share one scale. Blocks tile each matrix, and those at its edges are partial.
+struct Block {
+  /// As an extent: the whole axis.
+  static constexpr std::int64_t kWhole = 0;
+
+  std::int64_t rows = 1;
+  std::int64_t columns = kWhole;
+
+  /// One scale for everything: the only block that spans the batch.
+  static constexpr Block tensor() { return {kWhole, kWhole}; }
+  static constexpr Block row() { return {1, kWhole}; }
+  bool operator==(const Block&) const = default;
+};
+
+/// One entry of the registry.
+struct Format {
+  /// The position in `formats()`. Store the name, not this.
+  int id = 0;
+  std::string_view name;
+  DType data_dtype = DType::uint8;
+  /// A row is a whole number of units, each `unit_values` values in `unit_bytes` bytes.
+  int unit_values = 1;
+  int unit_bytes = 1;
+  DType scale_dtype = DType::float32;
+  /// Empty if the format has no zero points.
+  std::optional<DType> zero_point_dtype;
+  Block default_block;
+};
+
+std::span<const Format> formats();
+
+/// Throws ArgumentError, listing the names that exist, if `name` is not one of them.
+const Format& format_named(std::string_view name);
+
+/// The shape of `data` for values of this shape.
+Shape data_shape(const Format& format, const Shape& values);
+
+/// The shape of `scale` and `zero_point` for values of this shape.
+Shape scale_shape(const Block& block, const Shape& values);
+
+/// value = (code - zero_point) * scale * global_scale
+template <class Void>
+struct BasicQuantizedView {
+  const Format* format = nullptr;
+  Block block;
+  BasicView<Void> data;
+  BasicView<Void> scale;
+  std::optional<BasicView<Void>> zero_point;
+  /// float32 of shape [batch or 1, rows or 1, 1].
+  std::optional<BasicView<Void>> global_scale;
+
+  /// The shape of the values.
+  [[nodiscard]] constexpr Shape shape() const {
+    return {data.shape.batch, data.shape.rows,
+            data.shape.columns / format->unit_bytes * format->unit_values};
+  }
+
+  template <class Const>
+    requires(std::is_same_v<Const, const void> && !std::is_const_v<Void>)
+  constexpr operator BasicQuantizedView<Const>() const {
+    return {format, block, data, scale, zero_point, global_scale};
+  }
+};
+
+using QuantizedView = BasicQuantizedView<const void>;
+using MutableQuantizedView = BasicQuantizedView<void>;
+
+}  // namespace tightbit

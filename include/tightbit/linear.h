@@ -1,0 +1,52 @@
+// out = x @ w.T + bias
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "tightbit/context.h"
+#include "tightbit/format.h"
+#include "tightbit/pack.h"
+
+namespace tightbit {
+
+/// Asks for float activations to be quantized on the fly, to reach the 8-bit units.
+struct ActivationRounding {
+  const Format* format = nullptr;
+  /// Empty: a row's columns that share a weight scale, or the tensor under a one-element `scale`.
+  std::optional<Block> block;
+  /// Makes the quantization static.
+  std::optional<View> scale;
+};
+
+/// The operands of one product. All are single matrices (batch 1) on one device.
+struct LinearArguments {
+  std::variant<View, QuantizedView> x;        ///< [M, K]
+  std::variant<QuantizedView, PackedView> w;  ///< [N, K]
+  MutableView out;                            ///< [M, N] floats, each row contiguous
+  std::optional<View> bias;                   ///< [1, N] floats
+  /// Empty: `x` is never rounded.
+  std::optional<ActivationRounding> activations;
+};
+
+/// Depends on shapes, strides, alignment and the executor's thread count, never on values.
+std::size_t linear_workspace_bytes(const LinearArguments& arguments, const Context& context = {});
+
+void linear(const LinearArguments& arguments, const Context& context = {});
+
+struct Explanation {
+  std::string kernel;
+  std::string target;
+  std::string configuration;
+  std::string reason;
+  /// False for the generic kernel, which is correct for every pair of operands but slow.
+  bool tuned = false;
+  std::size_t workspace_bytes = 0;
+};
+
+/// What `linear` would run for these arguments, and why. Reads and writes none of them.
+Explanation explain(const LinearArguments& arguments, const Context& context = {});
+
+}  // namespace tightbit

@@ -1,0 +1,11 @@
+// tightbit: quantize, dequantize and multiply low-precision matrices on NVIDIA GPUs and CPUs.
+// This header is the whole public API. Nothing under tightbit/detail/ is part of it.
+#pragma once
+
+#include "tightbit/context.h"
+#include "tightbit/error.h"
+#include "tightbit/format.h"
+#include "tightbit/linear.h"
+#include "tightbit/pack.h"
+#include "tightbit/quantize.h"
+#include "tightbit/view.h"

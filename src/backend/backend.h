@@ -1,0 +1,113 @@
+// What the ops ask of a kind of device.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/conversion.h"
+#include "backend/matmul.h"
+#include "base/arena.h"
+#include "tightbit/context.h"
+
+namespace tightbit {
+
+/// The hardware that a call is planned for.
+struct Target {
+  /// An index into the back end's `target_names`. Each level can run the kernels of those below.
+  int level = 0;
+  /// CPU threads, or a GPU's multiprocessors.
+  int processors = 1;
+};
+
+/// Where a call runs.
+struct Queue {
+  Device device;
+  Target target;
+  void* stream = nullptr;
+  const Executor* executor = nullptr;
+};
+
+/// How one kernel divides a product. A kernel leaves at zero the fields that it does not use.
+struct MatmulConfig {
+  int tokens = 0;    ///< Rows of x in a tile.
+  int channels = 0;  ///< Rows of w in a tile.
+  int splits = 0;    ///< Parts of K that are summed apart, and then added in order.
+  int stages = 0;    ///< Tiles that are being loaded at once.
+  int cluster = 0;   ///< Thread blocks that share their loads.
+
+  bool operator==(const MatmulConfig&) const = default;
+};
+
+/// One row of a back end's table of matmul kernels. All but `launch` see a product whose pointers
+/// and strides are not set yet, so that a view runs as its dense copy would.
+struct MatmulKernel {
+  const char* name = nullptr;
+  /// What it is for: the reason that `explain` gives.
+  const char* purpose = nullptr;
+  bool tuned = true;
+  /// Each row must start at a multiple of this many bytes. Operands that do not are copied first.
+  int row_alignment = 1;
+  /// If set, quantized activations arrive as their code values in this type, with their scales.
+  std::optional<DType> widen_activations_to;
+
+  bool (*accepts)(const Matmul&, const Target&) = nullptr;
+  /// The untuned choice.
+  MatmulConfig (*choose)(const Matmul&, const Target&) = nullptr;
+  /// Every valid configuration that is worth timing. Null if `choose` gives the only one.
+  std::vector<MatmulConfig> (*candidates)(const Matmul&, const Target&) = nullptr;
+  /// Null if it needs none.
+  int64_t (*scratch_bytes)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;
+  /// `scratch` is aligned to Arena::kAlignment.
+  void (*launch)(const Matmul&, const MatmulConfig&, std::byte* scratch, const Queue&) = nullptr;
+};
+
+/// Code bytes on their way into or out of a packed buffer.
+struct Reorder {
+  /// One matrix of one-byte elements.
+  MutableView standard;
+  uint8_t* packed = nullptr;
+  CodeOrder order;
+};
+
+/// Except for `quantize`, no function is given empty work.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// The variable that caps the level, and the names that it takes, weakest first.
+  [[nodiscard]] virtual const char* cap_variable() const = 0;
+  [[nodiscard]] virtual std::span<const char* const> target_names() const = 0;
+
+  [[nodiscard]] virtual int device_count() const = 0;
+  [[nodiscard]] virtual std::string device_name(int index) const = 0;
+  /// The best that the device can do, before any cap.
+  [[nodiscard]] virtual Target detect(int index, const Executor* executor) const = 0;
+
+  /// Between two views of one shape and element size.
+  virtual void copy(const View& from, const MutableView& to, const Queue& queue) const = 0;
+  virtual void encode(const Encode& job, const Queue& queue) const = 0;
+  [[nodiscard]] virtual int64_t quantize_scratch_bytes(const Quantize& job) const = 0;
+  virtual void quantize(const Quantize& job, std::byte* scratch, const Queue& queue) const = 0;
+  virtual void dequantize(const Dequantize& job, const Queue& queue) const = 0;
+  /// Adds up each row of a matrix of INT8 codes, which may have no columns.
+  virtual void sum_rows(const View& codes, int32_t* sums, const Queue& queue) const = 0;
+
+  /// The orders that `pack` may give, and the index of the one to use. Null stands for floats.
+  [[nodiscard]] virtual std::span<const CodeOrder> packed_orders() const = 0;
+  [[nodiscard]] virtual int choose_order(const Format& weight, const Shape& shape,
+                                         const Format* activations) const = 0;
+  /// Writes the padding too.
+  virtual void pack_codes(const Reorder& job, const Queue& queue) const = 0;
+  virtual void unpack_codes(const Reorder& job, const Queue& queue) const = 0;
+
+  /// Whether the queue is recording a graph, during which nothing may `wait`.
+  [[nodiscard]] virtual bool is_capturing(const Queue& queue) const = 0;
+  virtual void wait(const Queue& queue) const = 0;
+
+  /// In order of preference. The last accepts every product.
+  [[nodiscard]] virtual std::span<const MatmulKernel* const> matmul_kernels() const = 0;
+};
+
+}  // namespace tightbit

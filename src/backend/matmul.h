@@ -1,0 +1,130 @@
+// A product as a kernel receives it: validated, with contiguous rows, and with each scale sorted
+// into those that apply inside the sum and those that apply after it.
+#pragma once
+
+#include "formats/block_table.h"
+#include "formats/code_order.h"
+#include "formats/registry.h"
+#include "numeric/floats.h"
+
+namespace tightbit {
+
+/// The activations [M, K] or the weight [N, K].
+struct Operand {
+  static constexpr int kFloats = -1;
+
+  /// A format's id, or kFloats for elements of `dtype`.
+  int format = kFloats;
+  DType dtype = DType::float32;
+  const uint8_t* data = nullptr;
+  /// Activations are always row-major.
+  CodeOrder order;
+  /// Bytes from one panel (one row, if row-major) to the next.
+  int64_t stride = 0;
+
+  /// Scales that change along K. They multiply partial sums.
+  ScaleTable block_scale;
+  /// Scales that do not. They multiply the finished sum.
+  ScaleTable row_scale;
+  ScaleTable global_scale;
+  ZeroPointTable zero_point;
+  /// The sum of each row's codes. A packed INT8 weight always has them; otherwise they are there
+  /// when the product `has_integer_sums` and the other operand has zero points.
+  const int32_t* sums = nullptr;
+
+  [[nodiscard]] TB_HD bool is_quantized() const { return format != kFloats; }
+
+  template <class F>
+  [[nodiscard]] TB_HD bool is() const {
+    return format == kFormatId<F>;
+  }
+
+  /// What the finished sums of this row are multiplied by.
+  [[nodiscard]] TB_HD float factor(int64_t row) const {
+    return row_scale.at({0, row, 0}, 1.0F) * global_scale.at({0, row, 0}, 1.0F);
+  }
+};
+
+struct Bias {
+  const void* data = nullptr;
+  DType dtype = DType::float32;
+  int64_t stride = 0;
+
+  /// Without a bias, -0: adding that changes no value, not even the sign of a zero.
+  [[nodiscard]] TB_HD float at(int64_t channel) const {
+    return data == nullptr ? -0.0F : load_float(data, dtype, channel * stride);
+  }
+};
+
+struct Output {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  /// In elements. Rows are contiguous, at any alignment.
+  int64_t stride = 0;
+};
+
+/// One row's share in the zero-point correction.
+struct IntegerOffset {
+  int32_t zero_point = 0;
+  int32_t sum = 0;
+};
+
+/// out[token, channel] = (sum * x.factor(token)) * w.factor(channel) + bias.at(channel)
+/// in fp32 with no fused operation, then rounded once. M and N are positive; K may be zero.
+struct Matmul {
+  /// The longest sum of INT8 products that always fits int32.
+  static constexpr int64_t kMaxInt32Depth = (int64_t{1} << 17) - 1;
+
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  Operand x;
+  Operand w;
+  Bias bias;
+  Output out;
+  /// The weight and its tables are complete before the stream's earlier work is.
+  bool weight_is_packed = false;
+  /// The zero point of `x` where it has no table: 1 makes `w.sums` a plain offset.
+  int32_t default_x_zero_point = 0;
+
+  [[nodiscard]] TB_HD bool has_block_scales() const {
+    return x.block_scale.present() || w.block_scale.present();
+  }
+  [[nodiscard]] TB_HD bool has_x_zero_points() const {
+    return x.zero_point.present() || default_x_zero_point != 0;
+  }
+  [[nodiscard]] TB_HD bool has_zero_points() const {
+    return has_x_zero_points() || w.zero_point.present();
+  }
+
+  /// Whether the whole sum is one exact integer. Kernels then multiply the bare codes, and take
+  /// the zero points out afterwards with `corrected`.
+  [[nodiscard]] TB_HD bool has_integer_sums() const {
+    return x.is<Int8>() && w.is<Int8>() && !has_block_scales();
+  }
+
+  [[nodiscard]] TB_HD IntegerOffset token_offset(int64_t token) const {
+    return {x.zero_point.at({0, token, 0}, default_x_zero_point),
+            w.zero_point.present() ? x.sums[token] : 0};
+  }
+  [[nodiscard]] TB_HD IntegerOffset channel_offset(int64_t channel) const {
+    return {w.zero_point.at({0, channel, 0}, 0), has_x_zero_points() ? w.sums[channel] : 0};
+  }
+
+  /// sum((x - zx) * (w - zw)) from sum(x * w). Unsigned, so that absurd zero points only wrap.
+  [[nodiscard]] TB_HD float corrected(int64_t sum, IntegerOffset token,
+                                      IntegerOffset channel) const {
+    const auto wide = [](int64_t value) { return static_cast<uint64_t>(value); };
+    const uint64_t token_sum = wide(token.sum) - wide(k) * wide(token.zero_point);
+    return static_cast<float>(static_cast<int64_t>(wide(sum) -
+                                                   wide(token.zero_point) * wide(channel.sum) -
+                                                   wide(channel.zero_point) * token_sum));
+  }
+};
+
+/// The library is built with contraction off, so this stays three operations.
+TB_HD float finish_sum(float sum, float token_factor, float channel_factor, float bias) {
+  return sum * token_factor * channel_factor + bias;
+}
+
+}  // namespace tightbit

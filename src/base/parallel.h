@@ -1,0 +1,33 @@
+#pragma once
+
+#include "base/bits.h"
+#include "tightbit/context.h"
+
+namespace tightbit {
+
+/// Calls `body(task)` for each task below `count`. A single task runs on the calling thread.
+template <class Body>
+void run_tasks(const Executor& executor, int count, const Body& body) {
+  if (count == 1) {
+    body(0);
+  } else if (count > 1) {
+    const auto call = [](const void* state, int task) { (*static_cast<const Body*>(state))(task); };
+    executor.run(count, call, &body);
+  }
+}
+
+/// Elements of simple work that take about as long as waking a thread.
+inline constexpr int64_t kElementsPerThread = 1 << 15;
+
+/// Splits `count` items, each of about `item_elements` elements, into one range for each thread
+/// that is worth waking, and calls `body(begin, end)`.
+template <class Body>
+void parallel_for(const Executor& executor, int64_t count, int64_t item_elements,
+                  const Body& body) {
+  const int64_t worthwhile = max_of<int64_t>(count * item_elements / kElementsPerThread, 1);
+  const int64_t tasks = min_of(min_of<int64_t>(executor.threads(), worthwhile), count);
+  run_tasks(executor, static_cast<int>(tasks),
+            [&](int task) { body(count * task / tasks, count * (task + 1) / tasks); });
+}
+
+}  // namespace tightbit

@@ -1,0 +1,69 @@
+#include "cpu/backend.h"
+
+#include <array>
+
+#include "reference/kernels.h"
+
+namespace tightbit::cpu {
+namespace {
+
+constexpr std::array kTargetNames{"portable"};
+constexpr std::array kOrders{CodeOrder{.panel_rows = 16, .run_bytes = 4, .row_multiple = 4}};
+constexpr std::array kKernels{&reference::kMatmul};
+
+class CpuBackend final : public Backend {
+ public:
+  [[nodiscard]] const char* cap_variable() const override { return "TIGHTBIT_CPU_ISA"; }
+  [[nodiscard]] std::span<const char* const> target_names() const override { return kTargetNames; }
+
+  [[nodiscard]] int device_count() const override { return 1; }
+  [[nodiscard]] std::string device_name(int /*index*/) const override { return "CPU"; }
+  [[nodiscard]] Target detect(int /*index*/, const Executor* executor) const override {
+    return {0, executor == nullptr ? 1 : executor->threads()};
+  }
+
+  void copy(const View& from, const MutableView& to, const Queue& queue) const override {
+    reference::copy(from, to, *queue.executor);
+  }
+  void encode(const Encode& job, const Queue& queue) const override {
+    reference::encode(job, *queue.executor);
+  }
+  [[nodiscard]] int64_t quantize_scratch_bytes(const Quantize& /*job*/) const override { return 0; }
+  void quantize(const Quantize& job, std::byte* /*scratch*/, const Queue& queue) const override {
+    reference::quantize(job, *queue.executor);
+  }
+  void dequantize(const Dequantize& job, const Queue& queue) const override {
+    reference::dequantize(job, *queue.executor);
+  }
+  void sum_rows(const View& codes, int32_t* sums, const Queue& queue) const override {
+    reference::sum_rows(codes, sums, *queue.executor);
+  }
+
+  [[nodiscard]] std::span<const CodeOrder> packed_orders() const override { return kOrders; }
+  [[nodiscard]] int choose_order(const Format& /*weight*/, const Shape& /*shape*/,
+                                 const Format* /*activations*/) const override {
+    return 0;
+  }
+  void pack_codes(const Reorder& job, const Queue& queue) const override {
+    reference::pack_codes(job, *queue.executor);
+  }
+  void unpack_codes(const Reorder& job, const Queue& queue) const override {
+    reference::unpack_codes(job, *queue.executor);
+  }
+
+  [[nodiscard]] bool is_capturing(const Queue& /*queue*/) const override { return false; }
+  void wait(const Queue& /*queue*/) const override {}
+
+  [[nodiscard]] std::span<const MatmulKernel* const> matmul_kernels() const override {
+    return kKernels;
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CpuBackend instance;
+  return instance;
+}
+
+}  // namespace tightbit::cpu

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "backend/backend.h"
+
+namespace tightbit::cpu {
+
+const Backend& backend();
+
+}  // namespace tightbit::cpu

@@ -1,0 +1,1 @@
+set(tightbit_has_cuda OFF)

@@ -1,0 +1,154 @@
+// Choosing a kernel for `linear`, and the public functions around that choice.
+#include "tightbit/linear.h"
+
+#include "ops/dispatch.h"
+#include "ops/linear_call.h"
+#include "ops/validate.h"
+
+namespace tightbit {
+namespace {
+
+using ops::Choice;
+using ops::kLinear;
+
+/// A validated call, and where it runs.
+class Planner {
+ public:
+  Planner(const ops::LinearCall& call, const Queue& queue)
+      : call_(call), backend_(ops::backend_for(kLinear, queue.device.kind)), queue_(queue) {}
+  Planner(const ops::LinearCall& call, const Context& context)
+      : Planner(call, ops::queue_for(kLinear, call.device, context)) {}
+
+  /// The first kernel in the table that accepts the product, or the `index`th of `choices`.
+  [[nodiscard]] Choice choose(std::optional<int> index = std::nullopt) const {
+    if (!index) return preferred();
+    const std::vector<Choice> all = choices();
+    require(*index >= 0 && *index < std::ssize(all), kLinear, "the choice must be from 0 to ",
+            all.size() - 1, ", got ", *index);
+    return all[*index];
+  }
+
+  [[nodiscard]] std::vector<Choice> choices() const {
+    const Choice first = preferred();
+    std::vector<Choice> all{first};
+    for (const MatmulKernel* kernel : backend_.matmul_kernels()) {
+      if (!accepts(*kernel)) continue;
+      const std::vector<MatmulConfig> configs =
+          kernel->candidates == nullptr || is_empty()
+              ? std::vector{kernel->choose(call_.product, queue_.target)}
+              : kernel->candidates(call_.product, queue_.target);
+      for (const MatmulConfig& config : configs) {
+        if (kernel != first.kernel || config != first.config) all.push_back({kernel, config});
+      }
+    }
+    return all;
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes(const Choice& choice) const {
+    Arena counter;
+    ops::run_linear(call_, choice, backend_, queue_, counter, /*execute=*/false);
+    return counter.required_bytes();
+  }
+
+  void run(const Choice& choice, const Context& context) const {
+    ops::Validator(kLinear, call_.device).workspace(context, workspace_bytes(choice));
+    Arena arena(context.workspace);
+    ops::run_linear(call_, choice, backend_, queue_, arena, /*execute=*/true);
+  }
+
+  [[nodiscard]] Explanation explain(const Choice& choice) const {
+    std::string configuration;
+    const auto add = [&](const char* name, int value) {
+      if (value != 0) configuration += join(configuration.empty() ? "" : " ", name, '=', value);
+    };
+    add("tokens", choice.config.tokens);
+    add("channels", choice.config.channels);
+    add("splits", choice.config.splits);
+    add("stages", choice.config.stages);
+    add("cluster", choice.config.cluster);
+    const Matmul& product = call_.product;
+    return {.kernel = choice.kernel->name,
+            .target = backend_.target_names()[queue_.target.level],
+            .configuration = configuration,
+            .reason = join(product.x.dtype, ' ', Shape{1, product.m, product.k}, " by ",
+                           product.w.dtype, ' ', Shape{1, product.n, product.k}, ": ",
+                           is_empty() ? "there is nothing to multiply" : choice.kernel->purpose),
+            .tuned = choice.kernel->tuned,
+            .workspace_bytes = workspace_bytes(choice)};
+  }
+
+ private:
+  [[nodiscard]] bool is_empty() const {
+    return call_.product.m == 0 || call_.product.n == 0 || call_.product.k == 0;
+  }
+
+  /// Tuned kernels never see an empty product.
+  [[nodiscard]] bool accepts(const MatmulKernel& kernel) const {
+    return is_empty() ? !kernel.tuned : kernel.accepts(call_.product, queue_.target);
+  }
+
+  [[nodiscard]] Choice preferred() const {
+    for (const MatmulKernel* kernel : backend_.matmul_kernels()) {
+      if (accepts(*kernel)) return {kernel, kernel->choose(call_.product, queue_.target)};
+    }
+    throw std::logic_error("tightbit.linear: the back end lacks a generic kernel");
+  }
+
+  const ops::LinearCall& call_;
+  const Backend& backend_;
+  Queue queue_;
+};
+
+}  // namespace
+
+std::size_t detail::linear_workspace_bytes(const LinearArguments& arguments,
+                                           const LinearExtras& extras, const Context& context) {
+  const ops::LinearCall call = ops::check_linear(arguments, extras);
+  const Planner planner(call, context);
+  return planner.workspace_bytes(planner.choose(extras.choice));
+}
+
+void detail::linear(const LinearArguments& arguments, const LinearExtras& extras,
+                    const Context& context) {
+  const ops::LinearCall call = ops::check_linear(arguments, extras);
+  const Planner planner(call, context);
+  planner.run(planner.choose(extras.choice), context);
+}
+
+std::vector<Explanation> detail::linear_choices(const LinearArguments& arguments,
+                                                const Context& context) {
+  const ops::LinearCall call = ops::check_linear(arguments, {});
+  const Planner planner(call, context);
+  std::vector<Explanation> all;
+  for (const Choice& choice : planner.choices()) all.push_back(planner.explain(choice));
+  return all;
+}
+
+Explanation detail::explain_on(std::string_view target, const LinearArguments& arguments) {
+  ops::LinearCall call = ops::check_linear(arguments, {});
+  const Queue queue = ops::queue_on(kLinear, target);
+  const Backend& backend = ops::backend_for(kLinear, queue.device.kind);
+  Matmul& product = call.product;
+  const Format* activations = product.x.is_quantized() ? &formats()[product.x.format] : nullptr;
+  product.weight_is_packed = true;
+  product.w.order = backend.packed_orders()[backend.choose_order(
+      formats()[product.w.format], {1, product.n, product.k}, activations)];
+  const Planner planner(call, queue);
+  return planner.explain(planner.choose());
+}
+
+std::size_t linear_workspace_bytes(const LinearArguments& arguments, const Context& context) {
+  return detail::linear_workspace_bytes(arguments, {}, context);
+}
+
+void linear(const LinearArguments& arguments, const Context& context) {
+  detail::linear(arguments, {}, context);
+}
+
+Explanation explain(const LinearArguments& arguments, const Context& context) {
+  const ops::LinearCall call = ops::check_linear(arguments, {});
+  const Planner planner(call, context);
+  return planner.explain(planner.choose());
+}
+
+}  // namespace tightbit

@@ -1,0 +1,43 @@
+// One call of `linear`, from its arguments to its kernel.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "backend/backend.h"
+#include "tightbit/detail/extras.h"
+
+namespace tightbit::ops {
+
+inline constexpr const char* kLinear = "linear";
+
+/// Validated arguments. `product` has all but the addresses and strides of its operands' codes,
+/// which depend on what the chosen kernel needs copied.
+struct LinearCall {
+  Device device;
+  Matmul product;
+  /// Floats, or codes if the activations came quantized.
+  View x;
+  /// Set, with its block, if `x` is to be quantized first.
+  std::optional<ActivationRounding> rounding;
+  /// The codes of a weight that is not packed.
+  View w;
+  std::optional<View> weight_sums;
+};
+
+LinearCall check_linear(const LinearArguments& arguments, const detail::LinearExtras& extras);
+
+/// Sorts `scale` into the operand's block or row scale.
+void set_scale(Operand& operand, const View& scale, const Block& block);
+
+struct Choice {
+  const MatmulKernel* kernel = nullptr;
+  MatmulConfig config;
+};
+
+/// Prepares the operands in `arena` and runs the kernel. Unless `execute` is set, it only takes
+/// from the arena.
+void run_linear(const LinearCall& call, const Choice& choice, const Backend& backend,
+                const Queue& queue, Arena& arena, bool execute);
+
+}  // namespace tightbit::ops

@@ -1,0 +1,118 @@
+// The steps between validated arguments and a kernel: quantize, widen, copy and sum, each only
+// where this call needs it.
+#include "ops/jobs.h"
+#include "ops/linear_call.h"
+
+namespace tightbit::ops {
+namespace {
+
+class Preparation {
+ public:
+  Preparation(const MatmulKernel& kernel, const Backend& backend, const Queue& queue, Arena& arena,
+              bool execute)
+      : kernel_(kernel), backend_(backend), queue_(queue), arena_(arena), execute_(execute) {}
+
+  View quantize(const View& x, const ActivationRounding& rounding, Operand& operand) {
+    const Format& format = *rounding.format;
+    const Block block = rounding.block.value_or(Block::row());
+    const MutableView codes = allocate_rows(format.data_dtype, data_shape(format, x.shape));
+    if (rounding.scale) {
+      const Encode job = encode_job(x, format, {block, *rounding.scale}, codes);
+      if (runs(x)) backend_.encode(job, queue_);
+      return codes;
+    }
+    const MutableView scale = allocate(format.scale_dtype, scale_shape(block, x.shape));
+    const Quantize job = quantize_job(x, {&format, block, codes, scale}, {});
+    std::byte* scratch = arena_.take(backend_.quantize_scratch_bytes(job));
+    if (runs(scale)) backend_.quantize(job, scratch, queue_);
+    set_scale(operand, scale, block);
+    return codes;
+  }
+
+  View widen(const View& codes, const Shape& values, DType dtype, Operand& operand) {
+    const MutableView floats = allocate_rows(dtype, values);
+    if (runs(codes)) backend_.dequantize({operand.format, codes, floats}, queue_);
+    operand.format = Operand::kFloats;
+    operand.dtype = dtype;
+    return floats;
+  }
+
+  const int32_t* sum_rows(const View& codes) {
+    auto* sums = arena_.take<int32_t>(codes.shape.rows);
+    if (execute_) backend_.sum_rows(codes, sums, queue_);
+    return sums;
+  }
+
+  /// Points the operand at `rows`, or at a copy if the kernel cannot read them where they are.
+  void place(const View& rows, Operand& operand) {
+    const View usable = readable(rows);
+    const int64_t size = size_of(rows.dtype);
+    operand.data = static_cast<const uint8_t*>(usable.data);
+    operand.stride = rows.shape.rows > 1
+                         ? usable.strides.row * size
+                         : round_up(rows.shape.columns * size, kernel_.row_alignment);
+  }
+
+  View readable(const View& rows) {
+    const bool rows_apart = rows.shape.rows <= 1 || rows.strides.row >= rows.shape.columns;
+    if (rows_apart && has_aligned_rows(rows, kernel_.row_alignment)) return rows;
+    const MutableView copy = allocate_rows(rows.dtype, rows.shape);
+    if (runs(rows)) backend_.copy(rows, copy, queue_);
+    return copy;
+  }
+
+ private:
+  [[nodiscard]] bool runs(const View& work) const { return execute_ && work.shape.count() > 0; }
+
+  MutableView allocate(DType dtype, const Shape& shape) {
+    return {arena_.take(shape.count() * size_of(dtype)), dtype, shape, row_major(shape),
+            queue_.device};
+  }
+
+  MutableView allocate_rows(DType dtype, const Shape& shape) {
+    const int size = size_of(dtype);
+    const int64_t padded = round_up(shape.columns * size, kernel_.row_alignment) / size;
+    MutableView view = allocate(dtype, {1, shape.rows, padded});
+    view.shape = shape;
+    return view;
+  }
+
+  const MatmulKernel& kernel_;
+  const Backend& backend_;
+  const Queue& queue_;
+  Arena& arena_;
+  bool execute_;
+};
+
+}  // namespace
+
+void run_linear(const LinearCall& call, const Choice& choice, const Backend& backend,
+                const Queue& queue, Arena& arena, bool execute) {
+  Matmul product = call.product;
+  if (product.m == 0 || product.n == 0) return;
+  const MatmulKernel& kernel = *choice.kernel;
+  Preparation prepare(kernel, backend, queue, arena, execute);
+  std::byte* scratch = kernel.scratch_bytes == nullptr
+                           ? nullptr
+                           : arena.take(kernel.scratch_bytes(product, choice.config, queue.target));
+
+  View x = call.x;
+  if (call.rounding) x = prepare.quantize(x, *call.rounding, product.x);
+  if (kernel.widen_activations_to && product.x.is_quantized()) {
+    x = prepare.widen(x, {1, product.m, product.k}, *kernel.widen_activations_to, product.x);
+  }
+  prepare.place(x, product.x);
+  if (!product.weight_is_packed) prepare.place(call.w, product.w);
+
+  if (product.has_integer_sums()) {
+    if (product.w.zero_point.present()) product.x.sums = prepare.sum_rows(x);
+    if (call.weight_sums) {
+      product.w.sums = static_cast<const int32_t*>(prepare.readable(*call.weight_sums).data);
+    } else if (product.has_x_zero_points() && !product.weight_is_packed) {
+      product.w.sums = prepare.sum_rows(call.w);
+    }
+  }
+  if (execute) kernel.launch(product, choice.config, scratch, queue);
+}
+
+}  // namespace tightbit::ops

@@ -1,0 +1,27 @@
+// The inside of a packed buffer:
+//
+//   codes, in the back end's order | scales | zero points | global scales | row sums (INT8)
+//
+// Each section is dense and starts at a multiple of Arena::kAlignment from the buffer's start.
+#pragma once
+
+#include "backend/backend.h"
+#include "tightbit/pack.h"
+
+namespace tightbit::ops {
+
+struct PackedSections {
+  CodeOrder order;
+  uint8_t* codes = nullptr;
+  /// Bytes from one panel of codes to the next.
+  int64_t stride = 0;
+  /// The tables. Its `data` has the standard shape, and points to `codes`.
+  MutableQuantizedView tables;
+  int32_t* sums = nullptr;
+  std::size_t bytes = 0;
+};
+
+/// Checks the layout and the buffer, and finds the sections.
+PackedSections sections_of(const char* op, const PackedView& packed);
+
+}  // namespace tightbit::ops

@@ -1,0 +1,91 @@
+#include "ops/validate.h"
+
+namespace tightbit::ops {
+
+void Validator::on_device(const char* owner, const char* name, const Device& device) const {
+  require(device == device_, "all operands must be on one device, got ", owner, name, " on ",
+          device, " beside others on ", device_);
+}
+
+void Validator::view(const char* owner, const char* name, const View& view) const {
+  on_device(owner, name, view.device);
+  const Shape& shape = view.shape;
+  require(shape.batch >= 0 && shape.rows >= 0 && shape.columns >= 0, owner, name,
+          " must have no negative extent, got ", shape);
+  require(view.data != nullptr || shape.count() == 0, owner, name, " of shape ", shape,
+          " must have data, got a null pointer");
+  require(is_aligned(view.data, size_of(view.dtype)), owner, name, " must be aligned to its ",
+          view.dtype, " elements, got address ", view.data);
+}
+
+void Validator::view(const char* owner, const char* name, const View& view, DType dtype,
+                     const Shape& shape) const {
+  this->view(owner, name, view);
+  require(view.dtype == dtype, owner, name, " must be ", dtype, ", got ", view.dtype);
+  require(view.shape == shape, owner, name, " must have shape ", shape, ", got ", view.shape);
+}
+
+void Validator::floats(const char* name, const View& view) const {
+  this->view("", name, view);
+  require(is_float(view.dtype), name, " must be float32, float16 or bfloat16, got ", view.dtype);
+}
+
+void Validator::writable(const char* name, const MutableView& view) const {
+  const auto& [batch, rows, columns] = view.shape;
+  const bool overlaps = (batch > 1 && view.strides.batch == 0) ||
+                        (rows > 1 && view.strides.row == 0) ||
+                        (columns > 1 && view.strides.column == 0);
+  require(!overlaps || view.shape.count() == 0, name, " is written, so its elements must not ",
+          "overlap, got shape ", view.shape, " with strides ", view.strides);
+}
+
+void Validator::format(const char* owner, const Format* format) const {
+  const std::span<const Format> known = formats();
+  require(format != nullptr && format->id >= 0 && format->id < std::ssize(known) &&
+              format == &known[format->id],
+          owner, "format must point to an entry of formats(), got ",
+          static_cast<const void*>(format));
+}
+
+void Validator::block(const char* owner, const Block& block) const {
+  require(block.rows >= 0 && block.columns >= 0, owner, "block must have no negative extent, got ",
+          block);
+}
+
+void Validator::scales(const char* owner, const Format& format, const Shape& values,
+                       const Block& block, const View& scale,
+                       const std::optional<View>& zero_point) const {
+  this->block(owner, block);
+  const Shape blocks = scale_shape(block, values);
+  require(scale.shape == blocks, owner, "scale must have shape ", blocks, " for block ", block,
+          " of ", values, ", got ", scale.shape);
+  view(owner, "scale", scale, format.scale_dtype, blocks);
+  if (!zero_point) return;
+  require(format.zero_point_dtype.has_value(), format.name, " has no zero points, got ", owner,
+          "zero_point of shape ", zero_point->shape);
+  view(owner, "zero_point", *zero_point, format.zero_point_dtype.value_or(DType::int32), blocks);
+}
+
+void Validator::quantized(const char* owner, const QuantizedView& q) const {
+  format(owner, q.format);
+  require(q.data.shape.columns % q.format->unit_bytes == 0, "a row of ", q.format->name,
+          " must be a multiple of ", q.format->unit_bytes, " bytes, got ", owner, "data of shape ",
+          q.data.shape);
+  view(owner, "data", q.data, q.format->data_dtype, q.data.shape);
+  const Shape values = q.shape();
+  scales(owner, *q.format, values, q.block, q.scale, q.zero_point);
+  if (!q.global_scale) return;
+  const Shape& global = q.global_scale->shape;
+  require((global.batch == 1 || global.batch == values.batch) &&
+              (global.rows == 1 || global.rows == values.rows) && global.columns == 1,
+          owner, "global_scale must broadcast against ", Shape{values.batch, values.rows, 1},
+          ", got ", global);
+  view(owner, "global_scale", *q.global_scale, DType::float32, global);
+}
+
+void Validator::workspace(const Context& context, std::size_t required_bytes) const {
+  require(context.workspace.size() >= required_bytes, "the workspace must hold ", required_bytes,
+          " bytes, got ", context.workspace.size());
+}
+
+}  // namespace tightbit::ops

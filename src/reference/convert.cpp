@@ -1,0 +1,111 @@
+#include <cstring>
+
+#include "base/parallel.h"
+#include "reference/elements.h"
+#include "reference/kernels.h"
+
+namespace tightbit::reference {
+namespace {
+
+template <class Body>
+void for_each_element(const Shape& shape, const Executor& executor, const Body& body) {
+  parallel_for(executor, shape.batch * shape.rows, shape.columns, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      for (Position at = row_position(shape, row); at.column < shape.columns; ++at.column) body(at);
+    }
+  });
+}
+
+Range measure(const View& x, const Region& region) {
+  Range range;
+  for (int64_t batch = 0; batch < region.shape.batch; ++batch) {
+    for (int64_t row = 0; row < region.shape.rows; ++row) {
+      for (int64_t column = 0; column < region.shape.columns; ++column) {
+        range.include(float_at(
+            x, {region.first.batch + batch, region.first.row + row, region.first.column + column}));
+      }
+    }
+  }
+  return range;
+}
+
+template <class T>
+void copy_elements(const View& from, const MutableView& to, const Executor& executor) {
+  for_each_element(from.shape, executor, [&](const Position& at) {
+    std::memcpy(element<T>(to, at), element<T>(from, at), sizeof(T));
+  });
+}
+
+}  // namespace
+
+void copy(const View& from, const MutableView& to, const Executor& executor) {
+  switch (size_of(from.dtype)) {
+    case 1:
+      return copy_elements<uint8_t>(from, to, executor);
+    case 2:
+      return copy_elements<uint16_t>(from, to, executor);
+    default:
+      return copy_elements<uint32_t>(from, to, executor);
+  }
+}
+
+void encode(const Encode& job, const Executor& executor) {
+  visit_format(job.format, [&]<class F>(F) {
+    for_each_element(job.x.shape, executor,
+                     [&](const Position& at) { encode_element<F>(job, at, job.scaling(at)); });
+  });
+}
+
+void quantize(const Quantize& job, const Executor& executor) {
+  parallel_for(executor, job.blocks.count(), job.block.count(), [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      const Position block = job.block_position(index);
+      const Range range = measure(job.x, job.region(block));
+      job.store(block, visit_format(job.format, [&]<class F>(F) {
+                  return choose_scaling<F>(range, job.policy);
+                }));
+    }
+  });
+  encode(job.encode, executor);
+}
+
+void dequantize(const Dequantize& job, const Executor& executor) {
+  visit_format(job.format, [&]<class F>(F) {
+    visit_float(job.out.dtype, [&]<class Out>(Out) {
+      for_each_element(job.out.shape, executor,
+                       [&](const Position& at) { dequantize_element<F, Out>(job, at); });
+    });
+  });
+}
+
+void sum_rows(const View& codes, int32_t* sums, const Executor& executor) {
+  parallel_for(executor, codes.shape.rows, codes.shape.columns, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      int64_t sum = 0;
+      for (Position at{0, row, 0}; at.column < codes.shape.columns; ++at.column) {
+        sum += *element<int8_t>(codes, at);
+      }
+      sums[row] = static_cast<int32_t>(sum);
+    }
+  });
+}
+
+void pack_codes(const Reorder& job, const Executor& executor) {
+  const Shape& shape = job.standard.shape;
+  const int64_t stride = job.order.panel_stride(shape.columns);
+  const Shape padded{1, round_up(shape.rows, job.order.panel_rows), stride / job.order.panel_rows};
+  for_each_element(padded, executor, [&](const Position& at) {
+    const bool inside = at.row < shape.rows && at.column < shape.columns;
+    job.packed[job.order.offset(at.row, at.column, stride)] =
+        inside ? *element<uint8_t>(job.standard, at) : 0;
+  });
+}
+
+void unpack_codes(const Reorder& job, const Executor& executor) {
+  const int64_t stride = job.order.panel_stride(job.standard.shape.columns);
+  for_each_element(job.standard.shape, executor, [&](const Position& at) {
+    *element<uint8_t>(job.standard, at) = job.packed[job.order.offset(at.row, at.column, stride)];
+  });
+}
+
+}  // namespace tightbit::reference

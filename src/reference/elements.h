@@ -1,0 +1,74 @@
+// One element of each op, for any format and any strides. The scalar CPU kernels are loops over
+// these, and the GPU's generic kernels call them too.
+#pragma once
+
+#include "backend/conversion.h"
+#include "backend/matmul.h"
+
+namespace tightbit::reference {
+
+TB_HD float float_at(const View& x, const Position& at) {
+  return load_float(x.data, x.dtype, offset_of(x.strides, at));
+}
+
+/// The code value in `column`. `byte_at(i)` is byte i of the row.
+TB_CALLS_EITHER_SIDE
+template <class F, class ByteAt>
+TB_HD float decode_column(int64_t column, const ByteAt& byte_at) {
+  constexpr int kValues = F::kFormat.unit_values;
+  constexpr int kBytes = F::kFormat.unit_bytes;
+  uint8_t unit[kBytes];
+  for (int i = 0; i < kBytes; ++i) unit[i] = byte_at(column / kValues * kBytes + i);
+  return F::decode(unit, static_cast<int>(column % kValues));
+}
+
+template <class F>
+TB_HD void encode_element(const Encode& job, const Position& at, const Scaling& scaling) {
+  *element<uint8_t>(job.codes, at) =
+      F::encode(float_at(job.x, at) / scaling.scale, scaling.zero_point);
+}
+
+template <class F, class Out>
+TB_HD void dequantize_element(const Dequantize& job, const Position& at) {
+  const float code = decode_column<F>(at.column, [&](int64_t byte) {
+    return *element<uint8_t>(job.codes, {at.batch, at.row, byte});
+  });
+  *element<typename Out::Storage>(job.out, at) =
+      Out::narrow(scaled_value(code, job.scaling(at), job.global_scale.at(at, 1.0F), Out::kMax));
+}
+
+/// The bare code value, or the float, that an operand stores at [row, column].
+TB_HD float stored_value(const Operand& operand, int64_t row, int64_t column) {
+  if (!operand.is_quantized()) {
+    return load_float(operand.data + row * operand.stride, operand.dtype, column);
+  }
+  return visit_format(operand.format, [&]<class F>(F) {
+    return decode_column<F>(column, [&](int64_t byte) {
+      return operand.data[operand.order.offset(row, byte, operand.stride)];
+    });
+  });
+}
+
+/// What [row, column] contributes to a product's sums.
+TB_HD float summand(const Matmul& product, const Operand& operand, int64_t row, int64_t column) {
+  const float stored = stored_value(operand, row, column);
+  if (product.has_integer_sums()) return stored;
+  const Position at{0, row, column};
+  return (stored - static_cast<float>(operand.zero_point.at(at, 0))) *
+         operand.block_scale.at(at, 1.0F);
+}
+
+/// Writes one output from its sum: a double that holds an exact integer, or a float.
+template <class Sum>
+TB_HD void finish_element(const Matmul& product, int64_t token, int64_t channel, Sum sum) {
+  auto value = static_cast<float>(sum);
+  if (product.has_integer_sums()) {
+    value = product.corrected(static_cast<int64_t>(sum), product.token_offset(token),
+                              product.channel_offset(channel));
+  }
+  store_float(product.out.data, product.out.dtype, token * product.out.stride + channel,
+              finish_sum(value, product.x.factor(token), product.w.factor(channel),
+                         product.bias.at(channel)));
+}
+
+}  // namespace tightbit::reference

@@ -1,0 +1,53 @@
+// What this build holds and what it finds. The schemas are in python/tightbit/_ops.py.
+#include <array>
+
+#include "call.h"
+#include "json.h"
+#include "tightbit/detail/extras.h"
+
+namespace tightbit::binding {
+namespace {
+
+Device::Kind kind_of(bool cuda) { return cuda ? Device::Kind::cuda : Device::Kind::cpu; }
+
+std::string formats_query() {
+  const auto describe = [](const Format& format) {
+    const std::array block{format.default_block.rows, format.default_block.columns};
+    return Json::object(
+        {{"name", format.name},
+         {"data_dtype", name_of(format.data_dtype)},
+         {"unit_values", format.unit_values},
+         {"unit_bytes", format.unit_bytes},
+         {"scale_dtype", name_of(format.scale_dtype)},
+         {"zero_point_dtype", format.zero_point_dtype ? name_of(*format.zero_point_dtype) : ""},
+         {"default_block", Json::array(block, std::identity{})}});
+  };
+  return Json::array(formats(), describe).text();
+}
+
+std::string devices_query() {
+  const auto describe = [](const DeviceInfo& info) {
+    const bool cpu = info.device.kind == Device::Kind::cpu;
+    return Json::object({{"device", cpu ? "cpu" : "cuda:" + std::to_string(info.device.index)},
+                         {"name", info.name},
+                         {"target", info.target}});
+  };
+  return Json::array(devices(), describe).text();
+}
+
+std::string targets_query(bool cuda) {
+  return Json::array(detail::targets(kind_of(cuda)), std::identity{}).text();
+}
+
+void cap_target(bool cuda, std::string name) { detail::cap_target(kind_of(cuda), name); }
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
+  m.impl("_formats", TORCH_BOX(&formats_query));
+  m.impl("_devices", TORCH_BOX(&devices_query));
+  m.impl("_targets", TORCH_BOX(&targets_query));
+  m.impl("_cap_target", TORCH_BOX(&cap_target));
+}
+
+}  // namespace tightbit::binding

@@ -1,0 +1,228 @@
+#include "call.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <array>
+
+namespace tightbit::binding {
+namespace {
+
+struct DTypeNames {
+  DType ours;
+  ScalarType torch;
+  std::int32_t (*shim)();
+};
+
+constexpr std::array<DTypeNames, 10> kDTypes{{
+    {DType::float32, ScalarType::Float, aoti_torch_dtype_float32},
+    {DType::float16, ScalarType::Half, aoti_torch_dtype_float16},
+    {DType::bfloat16, ScalarType::BFloat16, aoti_torch_dtype_bfloat16},
+    {DType::float8_e4m3fn, ScalarType::Float8_e4m3fn, aoti_torch_dtype_float8_e4m3fn},
+    {DType::float8_e4m3fnuz, ScalarType::Float8_e4m3fnuz, aoti_torch_dtype_float8_e4m3fnuz},
+    {DType::float8_e5m2, ScalarType::Float8_e5m2, aoti_torch_dtype_float8_e5m2},
+    {DType::float8_e5m2fnuz, ScalarType::Float8_e5m2fnuz, aoti_torch_dtype_float8_e5m2fnuz},
+    {DType::int8, ScalarType::Char, aoti_torch_dtype_int8},
+    {DType::uint8, ScalarType::Byte, aoti_torch_dtype_uint8},
+    {DType::int32, ScalarType::Int, aoti_torch_dtype_int32},
+}};
+
+class TorchExecutor final : public Executor {
+ public:
+  [[nodiscard]] int threads() const override {
+    return static_cast<int>(torch::stable::get_num_threads());
+  }
+
+  void run(int count, Task task, const void* state) const override {
+    torch::stable::parallel_for(0, count, 1, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t index = begin; index < end; ++index) task(state, static_cast<int>(index));
+    });
+  }
+};
+
+/// A CPU-only torch lacks this function, so it is looked up at run time.
+void* current_stream(int device) {
+  using Getter = AOTITorchError (*)(std::int32_t, void**);
+  static const Getter getter = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    return library == nullptr
+               ? nullptr
+               : reinterpret_cast<Getter>(dlsym(library, "aoti_torch_get_current_cuda_stream"));
+  }();
+  if (getter == nullptr) throw DeviceError("tightbit: this torch has no NVIDIA CUDA support");
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(getter(device, &stream));
+  return stream;
+}
+
+struct Axis {
+  std::int64_t extent = 1;
+  std::int64_t stride = 0;
+};
+
+/// The first `count` axes as one, if a single stride walks through them.
+std::optional<Axis> fold_axes(const std::int64_t* sizes, const std::int64_t* strides,
+                              std::int64_t count, bool empty) {
+  Axis folded;
+  for (std::int64_t axis = count - 1; axis >= 0; --axis) {
+    if (sizes[axis] == 1) continue;
+    if (folded.extent == 1) folded.stride = strides[axis];
+    if (!empty && strides[axis] != folded.extent * folded.stride) return std::nullopt;
+    folded.extent *= sizes[axis];
+  }
+  return folded;
+}
+
+}  // namespace
+
+Integers sizes_of(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  return {sizes.begin(), sizes.end()};
+}
+
+Call::Call(const char* op, const Tensor& first) : op_(op), device_(device_of(first)) {}
+
+Device Call::device_of(const Tensor& tensor) const {
+  if (tensor.is_cuda()) return Device::cuda(tensor.get_device_index());
+  if (!tensor.is_cpu()) {
+    require(false, "tensors must be on the CPU or a CUDA device, got torch device type ",
+            static_cast<int>(tensor.device().type()));
+  }
+  return Device::cpu();
+}
+
+DType Call::dtype(ScalarType type) const {
+  const auto* found = std::ranges::find(kDTypes, type, &DTypeNames::torch);
+  require(found != kDTypes.end(),
+          "values must be float32, float16 or bfloat16, codes FP8 or int8, scales float32 and "
+          "zero points int32, got a tensor of ",
+          torch::headeronly::toString(type));
+  return found->ours;
+}
+
+const Format& Call::format(std::int64_t id) const {
+  require(id >= 0 && id < std::ssize(formats()), "a format id must be below ", formats().size(),
+          ", got ", id);
+  return formats()[id];
+}
+
+const Format& Call::format(const Integers& spec) const {
+  require(!spec.empty(), "a spec must start with a format id, got an empty list");
+  return format(spec[0]);
+}
+
+Block Call::block(const Integers& spec) const {
+  require(spec.size() >= kStandardSpec && spec[1] >= 0 && spec[2] >= 0,
+          "a spec must hold a format id and two block extents that are not negative, got ",
+          spec.size(), " integers");
+  return {spec[1], spec[2]};
+}
+
+PackedLayout Call::layout(const Integers& spec) const {
+  require(spec.size() == kPackedSpec, "a packed weight's spec must hold ", kPackedSpec,
+          " integers, got ", spec.size());
+  return {.id = static_cast<int>(spec[3]),
+          .format = &format(spec),
+          .rows = spec[4],
+          .columns = spec[5],
+          .block = block(spec),
+          .has_zero_point = spec[6] != 0,
+          .global_scales = spec[7]};
+}
+
+std::optional<MutableView> Call::try_view(const Tensor& tensor, Fold fold) const {
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  auto leading = static_cast<std::int64_t>(sizes.size());
+  const auto take_last = [&] {
+    if (leading == 0) return Axis{};
+    --leading;
+    return Axis{sizes[leading], strides[leading]};
+  };
+  const Axis columns = take_last();
+  Axis rows = fold == Fold::into_batch ? take_last() : Axis{};
+  const bool empty = std::ranges::find(sizes, 0) != sizes.end();
+  std::optional<Axis> batch = fold_axes(sizes.data(), strides.data(), leading, empty);
+  if (!batch) return std::nullopt;
+  if (fold == Fold::into_rows) std::swap(rows, *batch);
+  return MutableView{tensor.data_ptr(), dtype(tensor.scalar_type()),
+                     Shape{batch->extent, rows.extent, columns.extent},
+                     Strides{batch->stride, rows.stride, columns.stride}, device_of(tensor)};
+}
+
+MutableView Call::view(const Tensor& tensor, Fold fold) {
+  if (const std::optional<MutableView> direct = try_view(tensor, fold)) return *direct;
+  return output(kept_.emplace_back(torch::stable::contiguous(tensor)), fold);
+}
+
+std::optional<MutableView> Call::view(const MaybeTensor& tensor, Fold fold) {
+  if (!tensor) return std::nullopt;
+  return view(*tensor, fold);
+}
+
+MutableView Call::output(const Tensor& tensor, Fold fold) {
+  const std::optional<MutableView> direct = try_view(tensor, fold);
+  require(direct.has_value(), "the leading axes of an output must be evenly spaced, got ",
+          tensor.dim(), " axes that are not");
+  return direct.value_or(MutableView{});
+}
+
+MutableView Call::as_codes(MutableView view, const Format& format) {
+  if (view.dtype == DType::uint8) view.dtype = format.data_dtype;
+  return view;
+}
+
+MutableQuantizedView Call::quantized(const Parts& parts, const Integers& spec, Fold fold) {
+  const Format& codes = format(spec);
+  require(parts.scale.has_value(), codes.name, " needs a scale, got none");
+  return {.format = &codes,
+          .block = block(spec),
+          .data = as_codes(view(parts.data, fold), codes),
+          .scale = view(parts.scale, fold).value_or(MutableView{}),
+          .zero_point = view(parts.zero_point, fold),
+          .global_scale = view(parts.global_scale, fold)};
+}
+
+PackedView Call::packed(const Tensor& buffer, const Integers& spec) {
+  require(buffer.scalar_type() == ScalarType::Byte && buffer.is_contiguous(),
+          "a packed buffer must be contiguous uint8, got ",
+          torch::headeronly::toString(buffer.scalar_type()));
+  return {layout(spec), buffer.data_ptr(), static_cast<std::size_t>(buffer.numel()),
+          device_of(buffer)};
+}
+
+Tensor Call::allocate(const Integers& sizes, DType dtype) const {
+  Integers strides(sizes.size(), 1);
+  for (auto axis = std::ssize(sizes) - 1; axis > 0; --axis) {
+    strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
+  }
+  const bool cuda = device_.kind == Device::Kind::cuda;
+  AtenTensorHandle handle = nullptr;
+  const AOTITorchError status = aoti_torch_empty_strided(
+      std::ssize(sizes), sizes.data(), strides.data(),
+      std::ranges::find(kDTypes, dtype, &DTypeNames::ours)->shim(),
+      cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device_.index, &handle);
+  if (status != AOTI_TORCH_SUCCESS) {
+    std::ostringstream text;
+    text << "tightbit: " << op_ << " is out of memory for a " << name_of(dtype)
+         << " tensor of size";
+    for (const std::int64_t size : sizes) text << ' ' << size;
+    throw DeviceError(text.str());
+  }
+  return Tensor(handle);
+}
+
+Context Call::context(std::size_t workspace_bytes) {
+  static const TorchExecutor executor;
+  std::span<std::byte> workspace;
+  if (workspace_bytes > 0) {
+    const Tensor& memory =
+        kept_.emplace_back(allocate({static_cast<std::int64_t>(workspace_bytes)}, DType::uint8));
+    workspace = {static_cast<std::byte*>(memory.data_ptr()), workspace_bytes};
+  }
+  void* stream = device_.kind == Device::Kind::cuda ? current_stream(device_.index) : nullptr;
+  return {workspace, stream, &executor};
+}
+
+}  // namespace tightbit::binding

@@ -1,0 +1,85 @@
+// Between torch's tensors and the library's views, on the stable ABI alone.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <sstream>
+#include <vector>
+
+#include "tightbit/tightbit.h"
+
+namespace tightbit::binding {
+
+using Tensor = torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+using Integers = std::vector<std::int64_t>;
+using torch::headeronly::ScalarType;
+
+/// How a tensor of more than two axes becomes a view.
+enum class Fold : std::uint8_t { into_batch, into_rows };
+
+/// The tensors of a quantized operand.
+struct Parts {
+  const Tensor& data;
+  const MaybeTensor& scale;
+  const MaybeTensor& zero_point;
+  const MaybeTensor& global_scale;
+};
+
+/// One call of one op. It keeps alive whatever its views point to.
+///
+/// Ops describe an operand with a list of integers, its "spec":
+///   standard layout  [format, block rows, block columns]
+///   packed           those, then [layout id, rows, columns, has zero point, global scales]
+class Call {
+ public:
+  static constexpr std::size_t kStandardSpec = 3;
+  static constexpr std::size_t kPackedSpec = 8;
+
+  /// The call runs on the device of `first`.
+  Call(const char* op, const Tensor& first);
+
+  template <class... Message>
+  void require(bool holds, const Message&... message) const {
+    if (holds) return;
+    std::ostringstream text;
+    ((text << "tightbit." << op_ << ": ") << ... << message);
+    throw ArgumentError(text.str());
+  }
+
+  [[nodiscard]] DType dtype(ScalarType type) const;
+  [[nodiscard]] const Format& format(std::int64_t id) const;
+  [[nodiscard]] const Format& format(const Integers& spec) const;
+  [[nodiscard]] Block block(const Integers& spec) const;
+  [[nodiscard]] PackedLayout layout(const Integers& spec) const;
+
+  /// Copies a tensor whose leading axes cannot be folded into one.
+  MutableView view(const Tensor& tensor, Fold fold = Fold::into_batch);
+  std::optional<MutableView> view(const MaybeTensor& tensor, Fold fold = Fold::into_batch);
+  /// Never copies.
+  MutableView output(const Tensor& tensor, Fold fold = Fold::into_batch);
+  /// Codes may come as uint8 in place of their own dtype.
+  static MutableView as_codes(MutableView view, const Format& format);
+  MutableQuantizedView quantized(const Parts& parts, const Integers& spec,
+                                 Fold fold = Fold::into_batch);
+  PackedView packed(const Tensor& buffer, const Integers& spec);
+
+  /// A dense, uninitialised tensor on the call's device.
+  [[nodiscard]] Tensor allocate(const Integers& sizes, DType dtype) const;
+  /// torch's current stream or its threads, and that much workspace from its allocator.
+  Context context(std::size_t workspace_bytes = 0);
+
+ private:
+  [[nodiscard]] Device device_of(const Tensor& tensor) const;
+  [[nodiscard]] std::optional<MutableView> try_view(const Tensor& tensor, Fold fold) const;
+
+  const char* op_;
+  Device device_;
+  std::vector<Tensor> kept_;
+};
+
+Integers sizes_of(const Tensor& tensor);
+
+}  // namespace tightbit::binding

@@ -1,0 +1,137 @@
+// cast, quantize, dequantize, pack and unpack. The schemas are in python/tightbit/_ops.py.
+#include <algorithm>
+#include <tuple>
+
+#include "call.h"
+#include "tightbit/detail/extras.h"
+
+namespace tightbit::binding {
+namespace {
+
+/// `like`, with its last two axes replaced by those of `shape`.
+Integers sizes_for(const Tensor& like, const Shape& shape) {
+  Integers sizes = sizes_of(like);
+  const std::size_t rank = sizes.size();
+  if (shape.batch == 1) std::ranges::fill(sizes, 1);
+  if (rank > 0) sizes[rank - 1] = shape.columns;
+  if (rank > 1) sizes[rank - 2] = shape.rows;
+  return sizes;
+}
+
+void run_quantize(Call& call, const View& x, const MutableQuantizedView& out, std::int64_t rule,
+                  const detail::AmaxBounds& bounds) {
+  const QuantizeOptions options{static_cast<ScaleRule>(rule)};
+  detail::quantize(x, out, options, bounds,
+                   call.context(quantize_workspace_bytes(x, out, options)));
+}
+
+Tensor cast_op(Tensor x, std::int64_t format) {
+  Call call("cast", x);
+  Tensor out = call.allocate(sizes_of(x), call.format(format).data_dtype);
+  cast(call.view(x), call.output(out), call.context());
+  return out;
+}
+
+/// The zero point of a symmetric result is empty.
+std::tuple<Tensor, Tensor, Tensor> quantize_op(Tensor x, Integers spec, bool symmetric,
+                                               std::int64_t rule) {
+  Call call("quantize", x);
+  const Format& format = call.format(spec);
+  const View values = call.view(x);
+  const Integers blocks = sizes_for(x, scale_shape(call.block(spec), values.shape));
+  Tensor data = call.allocate(sizes_for(x, data_shape(format, values.shape)), format.data_dtype);
+  Tensor scale = call.allocate(blocks, format.scale_dtype);
+  Tensor zero_point = call.allocate(symmetric ? Integers{0} : blocks,
+                                    format.zero_point_dtype.value_or(DType::int32));
+  const MaybeTensor used_zero_point = symmetric ? MaybeTensor{} : zero_point;
+  run_quantize(call, values, call.quantized({data, scale, used_zero_point, {}}, spec), rule, {});
+  return {data, scale, zero_point};
+}
+
+void quantize_into_op(Tensor data, Tensor scale, Tensor x, Integers spec, std::int64_t rule,
+                      double amax_floor, MaybeTensor amax_ceiling) {
+  Call call("quantize", x);
+  const Format& format = call.format(spec);
+  const MutableQuantizedView out{&format, call.block(spec),
+                                 Call::as_codes(call.output(data), format), call.output(scale)};
+  run_quantize(call, call.view(x), out, rule,
+               {static_cast<float>(amax_floor), call.view(amax_ceiling)});
+}
+
+void quantize_static_into_op(Tensor data, Tensor x, Tensor scale, MaybeTensor zero_point,
+                             Integers spec) {
+  Call call("quantize", x);
+  const Format& format = call.format(spec);
+  quantize_static(call.view(x), format, {call.block(spec), call.view(scale), call.view(zero_point)},
+                  Call::as_codes(call.output(data), format), call.context());
+}
+
+Tensor quantize_static_op(Tensor x, Tensor scale, MaybeTensor zero_point, Integers spec) {
+  Call call("quantize", x);
+  const Format& format = call.format(spec);
+  Tensor data =
+      call.allocate(sizes_for(x, data_shape(format, call.view(x).shape)), format.data_dtype);
+  quantize_static_into_op(data, x, scale, zero_point, spec);
+  return data;
+}
+
+Tensor dequantize_op(Tensor data, Tensor scale, MaybeTensor zero_point, MaybeTensor global_scale,
+                     Integers spec, ScalarType dtype) {
+  Call call("dequantize", data);
+  const QuantizedView q = call.quantized({data, scale, zero_point, global_scale}, spec);
+  Tensor out = call.allocate(sizes_for(data, q.shape()), call.dtype(dtype));
+  dequantize(q, call.output(out), call.context());
+  return out;
+}
+
+/// The packed spec, followed by the buffer's size.
+Integers packed_spec_query(Tensor data, Tensor scale, MaybeTensor zero_point,
+                           MaybeTensor global_scale, Integers spec,
+                           std::optional<std::int64_t> activations) {
+  Call call("pack", data);
+  const PackedLayout layout =
+      packed_layout(call.quantized({data, scale, zero_point, global_scale}, spec),
+                    activations ? &call.format(*activations) : nullptr);
+  return {layout.format->id,
+          layout.block.rows,
+          layout.block.columns,
+          layout.id,
+          layout.rows,
+          layout.columns,
+          layout.has_zero_point ? 1 : 0,
+          layout.global_scales,
+          static_cast<std::int64_t>(packed_bytes(layout))};
+}
+
+void pack_into_op(Tensor buffer, Tensor data, Tensor scale, MaybeTensor zero_point,
+                  MaybeTensor global_scale, Integers spec) {
+  Call call("pack", data);
+  const QuantizedView w = call.quantized({data, scale, zero_point, global_scale}, spec);
+  const PackedView packed = call.packed(buffer, spec);
+  call.require(packed.device == w.data.device, "the buffer must be on the device of the weight");
+  pack(w, packed.layout, {static_cast<std::byte*>(buffer.data_ptr()), packed.bytes},
+       call.context());
+}
+
+void unpack_into_op(Tensor data, Tensor scale, MaybeTensor zero_point, MaybeTensor global_scale,
+                    Tensor buffer, Integers spec) {
+  Call call("unpack", buffer);
+  unpack(call.packed(buffer, spec), call.quantized({data, scale, zero_point, global_scale}, spec),
+         call.context());
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
+  m.impl("cast", TORCH_BOX(&cast_op));
+  m.impl("quantize", TORCH_BOX(&quantize_op));
+  m.impl("quantize_into", TORCH_BOX(&quantize_into_op));
+  m.impl("quantize_static", TORCH_BOX(&quantize_static_op));
+  m.impl("quantize_static_into", TORCH_BOX(&quantize_static_into_op));
+  m.impl("dequantize", TORCH_BOX(&dequantize_op));
+  m.impl("pack_into", TORCH_BOX(&pack_into_op));
+  m.impl("unpack_into", TORCH_BOX(&unpack_into_op));
+  m.impl("_packed_spec", TORCH_BOX(&packed_spec_query));
+}
+
+}  // namespace tightbit::binding

@@ -1,0 +1,22 @@
+"""Quantize, dequantize and multiply low-precision tensors on NVIDIA GPUs and CPUs."""
+
+from tightbit import _fakes  # noqa: F401
+from tightbit._formats import formats
+from tightbit._linear import Explanation, explain, linear
+from tightbit._packed import PackedWeight, pack
+from tightbit._quantize import cast, quantize
+from tightbit._tensor import QuantizedTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Explanation",
+    "PackedWeight",
+    "QuantizedTensor",
+    "cast",
+    "explain",
+    "formats",
+    "linear",
+    "pack",
+    "quantize",
+]

@@ -1,0 +1,79 @@
+"""Argument checks that several functions share. None of them reads a tensor's values."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tightbit._formats import FLOAT_DTYPES, Block, Format, check_block, extents_of, scale_shape
+
+
+def check_tensor(op: str, name: str, value: object) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"tightbit.{op}: {name} must be a tensor, got {type(value).__name__}")
+    return value
+
+
+def check_float_dtype(op: str, name: str, dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise ValueError(f"tightbit.{op}: {name} must be float32, float16 or bfloat16, got {dtype}")
+
+
+def check_floats(op: str, name: str, value: object) -> None:
+    check_float_dtype(op, name, check_tensor(op, name, value).dtype)
+
+
+def check_companion(
+    op: str, name: str, value: object, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """A tensor that goes with data on `device`."""
+    tensor = check_tensor(op, name, value)
+    if tensor.dtype != dtype:
+        raise ValueError(f"tightbit.{op}: {name} must be {dtype}, got {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"tightbit.{op}: {name} must be on {device}, got {tensor.device}")
+    return tensor
+
+
+def check_table_shape(
+    op: str, name: str, table: torch.Tensor, shape: Sequence[int], block: Block
+) -> None:
+    """One entry for each block. The single entry of a "tensor" block may have any shape."""
+    expected = scale_shape(shape, extents_of(block))
+    if not (table.numel() == 1 if block == "tensor" else list(table.shape) == expected):
+        raise ValueError(
+            f"tightbit.{op}: {name} must have shape {expected} for block {block!r} of "
+            f"{list(shape)}, got {list(table.shape)}"
+        )
+
+
+def check_scales(
+    op: str,
+    format: Format,
+    shape: Sequence[int],
+    device: torch.device,
+    block: object,
+    scale: object,
+    zero_point: object,
+) -> Block:
+    """Check given scales, and return their block: for a lone scale, "tensor" by default."""
+    scale = check_companion(op, "scale", scale, format.scale_dtype, device)
+    if block is None:
+        block = format.default_block
+        if scale.numel() == 1 and list(scale.shape) != scale_shape(shape, extents_of(block)):
+            block = "tensor"
+    block = check_block(op, block)
+    check_table_shape(op, "scale", scale, shape, block)
+    if zero_point is not None:
+        if format.zero_point_dtype is None:
+            raise ValueError(f"tightbit.{op}: {format.name} has no zero points, got zero_point")
+        table = check_companion(op, "zero_point", zero_point, format.zero_point_dtype, device)
+        check_table_shape(op, "zero_point", table, shape, block)
+    return block
+
+
+def as_tensor(value: object, dtype: torch.dtype | None, device: torch.device) -> object:
+    """Turn a Python number into a one-element tensor. Anything else is left to the checks."""
+    kinds = (int, float) if dtype is not None and dtype.is_floating_point else (int,)
+    if isinstance(value, kinds) and not isinstance(value, bool):
+        return torch.full((), value, dtype=dtype, device=device)
+    return value

@@ -1,0 +1,80 @@
+"""What each op returns, for the compiler: always new, dense, row-major tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tightbit._formats import REGISTRY, data_shape, scale_shape, value_shape
+from tightbit._ops import library
+
+_PACKED_SPEC_LENGTH = 8
+_PACKED_ROWS = 4
+
+
+def _cast(x: Tensor, format: int) -> Tensor:
+    return x.new_empty(x.shape, dtype=REGISTRY[format].data_dtype)
+
+
+def _quantize_static(
+    x: Tensor, scale: Tensor | None, zero_point: Tensor | None, spec: Sequence[int]
+) -> Tensor:
+    format = REGISTRY[spec[0]]
+    return x.new_empty(data_shape(format, x.shape), dtype=format.data_dtype)
+
+
+def _quantize(
+    x: Tensor, spec: Sequence[int], symmetric: bool, rule: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    format = REGISTRY[spec[0]]
+    blocks = scale_shape(x.shape, spec[1:])
+    return (
+        _quantize_static(x, None, None, spec),
+        x.new_empty(blocks, dtype=format.scale_dtype),
+        x.new_empty([0] if symmetric else blocks, dtype=format.zero_point_dtype or torch.int32),
+    )
+
+
+def _dequantize(
+    data: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    global_scale: Tensor | None,
+    spec: Sequence[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    return data.new_empty(value_shape(REGISTRY[spec[0]], data.shape), dtype=dtype)
+
+
+def _linear(
+    x: Tensor,
+    x_spec: Sequence[int],
+    w: Tensor,
+    w_spec: Sequence[int],
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    *tables: Any,
+    **named_tables: Any,
+) -> Tensor:
+    channels = w_spec[_PACKED_ROWS] if len(w_spec) == _PACKED_SPEC_LENGTH else w.shape[0]
+    return x.new_empty([*x.shape[:-1], channels], dtype=dtype)
+
+
+def _nothing(*arguments: Any, **named: Any) -> None:
+    return None
+
+
+_FAKES: dict[str, Any] = {
+    "cast": _cast,
+    "quantize": _quantize,
+    "quantize_static": _quantize_static,
+    "dequantize": _dequantize,
+    "linear": _linear,
+    "quantize_into": _nothing,
+    "quantize_static_into": _nothing,
+    "pack_into": _nothing,
+    "unpack_into": _nothing,
+}
+for _name, _fake in _FAKES.items():
+    torch.library.register_fake(f"tightbit::{_name}", _fake, lib=library)

@@ -1,0 +1,112 @@
+"""The C++ format registry, and the arithmetic of blocks."""
+
+import json
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+
+from tightbit._ops import ops
+
+Block = Literal["tensor", "row"] | tuple[int, int]
+"""What shares a scale."""
+
+Extents = tuple[int, int]
+"""A block as the native library takes it."""
+
+WHOLE = 0
+"""The extent of a block that covers its whole axis."""
+
+TENSOR: Extents = (WHOLE, WHOLE)
+ROW: Extents = (1, WHOLE)
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Format(NamedTuple):
+    id: int
+    name: str
+    data_dtype: torch.dtype
+    unit_values: int
+    unit_bytes: int
+    scale_dtype: torch.dtype
+    zero_point_dtype: torch.dtype | None
+    default_block: Block
+
+
+def extents_of(block: Block) -> Extents:
+    if isinstance(block, str):
+        return TENSOR if block == "tensor" else ROW
+    return block
+
+
+def block_of(rows: int, columns: int) -> Block:
+    if columns == WHOLE:
+        return "tensor" if rows == WHOLE else "row"
+    return (rows, columns)
+
+
+REGISTRY = tuple(
+    Format(
+        id=index,
+        name=entry["name"],
+        data_dtype=getattr(torch, entry["data_dtype"]),
+        unit_values=entry["unit_values"],
+        unit_bytes=entry["unit_bytes"],
+        scale_dtype=getattr(torch, entry["scale_dtype"]),
+        zero_point_dtype=getattr(torch, entry["zero_point_dtype"], None),
+        default_block=block_of(*entry["default_block"]),
+    )
+    for index, entry in enumerate(json.loads(ops._formats()))
+)
+BY_NAME = {format.name: format for format in REGISTRY}
+BY_FP8_DTYPE = {format.data_dtype: format for format in REGISTRY if format.name.startswith("fp8")}
+
+
+def formats() -> tuple[str, ...]:
+    """The names of the formats."""
+    return tuple(BY_NAME)
+
+
+def find_format(op: str, name: object, argument: str = "format") -> Format:
+    if not isinstance(name, str) or name not in BY_NAME:
+        raise ValueError(
+            f"tightbit.{op}: {argument} must be one of {', '.join(BY_NAME)}, got {name!r}"
+        )
+    return BY_NAME[name]
+
+
+def check_block(op: str, block: object, argument: str = "block") -> Block:
+    if isinstance(block, str):
+        if block in ("tensor", "row"):
+            return "tensor" if block == "tensor" else "row"
+    elif isinstance(block, (tuple, list)) and len(block) == 2:
+        rows, columns = block
+        if all(isinstance(n, int) and not isinstance(n, bool) and 0 < n < 2**63 for n in block):
+            return (rows, columns)
+    raise ValueError(
+        f"tightbit.{op}: {argument} must be 'tensor', 'row' or two positive integers "
+        f"(rows, columns), got {block!r}"
+    )
+
+
+def spec_of(format: Format, block: Block) -> list[int]:
+    return [format.id, *extents_of(block)]
+
+
+def scale_shape(shape: Sequence[int], extents: Sequence[int]) -> list[int]:
+    """`[..., row blocks, column blocks]`, with as many axes as `shape`."""
+    if tuple(extents) == TENSOR:
+        return [1] * len(shape)
+    blocks = list(shape)
+    for axis in range(1, min(len(shape), 2) + 1):
+        extent = extents[-axis]
+        blocks[-axis] = 1 if extent == WHOLE else (shape[-axis] + extent - 1) // extent
+    return blocks
+
+
+def data_shape(format: Format, shape: Sequence[int]) -> list[int]:
+    return [*shape[:-1], shape[-1] // format.unit_values * format.unit_bytes]
+
+
+def value_shape(format: Format, data: Sequence[int]) -> list[int]:
+    return [*data[:-1], data[-1] // format.unit_bytes * format.unit_values]

@@ -1,0 +1,234 @@
+"""The matrix product, and the account of how it will run."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tightbit._checks import (
+    as_tensor,
+    check_companion,
+    check_float_dtype,
+    check_table_shape,
+    check_tensor,
+)
+from tightbit._formats import Block, check_block, extents_of, find_format, spec_of
+from tightbit._ops import ops, public_error
+from tightbit._packed import PackedWeight
+from tightbit._quantize import quantize
+from tightbit._tensor import QuantizedTensor, assemble
+
+Activations = torch.Tensor | QuantizedTensor
+Weight = QuantizedTensor | PackedWeight
+
+_OP = "linear"
+_linear = ops.linear.default
+
+
+def linear(
+    x: Activations,
+    w: Weight,
+    bias: torch.Tensor | None = None,
+    *,
+    activations: str | None = None,
+    activation_block: Block | None = None,
+    activation_scale: torch.Tensor | float | None = None,
+    round_weights: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """`x @ w.T + bias`, on the device of `x`.
+
+    Args:
+        x: `[..., K]` floats, or a QuantizedTensor.
+        w: `[N, K]`. A PackedWeight is the fastest.
+        bias: `[N]` floats.
+        activations: A format to quantize a float `x` to on the fly, for the 8-bit units. With
+            None, `x` is never rounded.
+        activation_block: What shares a scale in that quantization. By default, the columns of one
+            row that share a weight scale.
+        activation_scale: Makes that quantization static.
+        round_weights: Allows a faster path that rounds the weight's values to 8 bits. Weights
+            that have 8 bits already are never rounded.
+        out_dtype: float32, float16 or bfloat16. By default that of `x`, or bfloat16 if `x` is
+            quantized.
+    """
+    arguments = product_arguments(
+        x, w, bias, activations, activation_block, activation_scale, out_dtype
+    )
+    needs_grad = torch.is_grad_enabled() and (
+        (isinstance(x, torch.Tensor) and x.requires_grad)
+        or (bias is not None and bias.requires_grad)
+    )
+    try:
+        out: torch.Tensor = _Product.apply(*arguments, w) if needs_grad else _linear(*arguments)
+    except RuntimeError as error:
+        raise public_error(error) from None
+    return out
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How one call of `linear` would run."""
+
+    kernel: str
+    target: str
+    """The instruction set."""
+    configuration: str
+    reason: str
+    tuned: bool
+    """False for the generic kernel, which is correct for every pair of operands but slow."""
+    workspace_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.kernel} on {self.target} ({self.configuration}): {self.reason}"
+
+
+def explain(
+    x: Activations,
+    w: Weight,
+    bias: torch.Tensor | None = None,
+    *,
+    activations: str | None = None,
+    activation_block: Block | None = None,
+    activation_scale: torch.Tensor | float | None = None,
+    round_weights: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Explanation:
+    """Which kernel and configuration the same call of `linear` would use, and why."""
+    return choices(
+        product_arguments(x, w, bias, activations, activation_block, activation_scale, out_dtype)
+    )[0]
+
+
+def choices(arguments: tuple[Any, ...], target: str = "") -> list[Explanation]:
+    """Every way to run the op with these arguments, in the order of its `choice` argument.
+
+    With a target's name: only the default there, for a packed weight.
+    """
+    try:
+        entries = json.loads(ops._explain(target, *arguments))
+    except RuntimeError as error:
+        raise public_error(error) from None
+    return [Explanation(**entry) for entry in entries]
+
+
+def product_arguments(
+    x: Activations,
+    w: Weight,
+    bias: torch.Tensor | None = None,
+    activations: str | None = None,
+    activation_block: Block | None = None,
+    activation_scale: torch.Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Any, ...]:
+    """The positional arguments of the native op, which checks shapes, dtypes and devices."""
+    x_spec: list[int] = []
+    x_scale: Any = None
+    x_zero_point = x_global_scale = None
+    if activations is None and (activation_block is not None or activation_scale is not None):
+        raise ValueError(
+            f"tightbit.{_OP}: activation_block and activation_scale need an activation format, "
+            "got activations=None"
+        )
+    if isinstance(x, torch.Tensor):
+        check_float_dtype(_OP, "x", x.dtype)
+        default_dtype = x.dtype
+        if activations is not None:
+            x, x_spec, x_scale = _rounding(x, w, activations, activation_block, activation_scale)
+    elif not isinstance(x, QuantizedTensor):
+        raise TypeError(
+            f"tightbit.{_OP}: x must be a tensor or a QuantizedTensor, got {type(x).__name__}"
+        )
+    elif activations is not None:
+        raise ValueError(
+            f"tightbit.{_OP}: activations applies only to a float x, got "
+            f"activations={activations!r} with x in {x.format}"
+        )
+    else:
+        default_dtype = torch.bfloat16
+    if isinstance(x, QuantizedTensor):
+        x = _without_row_blocks(x) if _blocks_stop_at_batches(x.data, x.block) else x
+        x_spec = x._spec()
+        x, x_scale, x_zero_point, x_global_scale = x._operands()
+
+    if out_dtype is None:
+        out_dtype = default_dtype
+    else:
+        check_float_dtype(_OP, "out_dtype", out_dtype)
+    if bias is not None and check_tensor(_OP, "bias", bias).dim() != 1:
+        raise ValueError(f"tightbit.{_OP}: bias must be 1-D, got shape {list(bias.shape)}")
+
+    x_tables = (x_scale, x_zero_point, x_global_scale)
+    if isinstance(w, PackedWeight):
+        return (x, x_spec, w._buffer, w._layout.spec, bias, out_dtype, *x_tables, None, None, None)
+    data, *w_tables = _checked_weight(w)._operands()
+    return (x, x_spec, data, w._spec(), bias, out_dtype, *x_tables, *w_tables)
+
+
+def _checked_weight(w: object) -> QuantizedTensor:
+    if not isinstance(w, QuantizedTensor):
+        raise TypeError(
+            f"tightbit.{_OP}: w must be a QuantizedTensor or a PackedWeight, got {type(w).__name__}"
+        )
+    if w.data.dim() != 2:
+        raise ValueError(f"tightbit.{_OP}: w must be 2-D, got shape {list(w.shape)}")
+    return w
+
+
+def _rounding(
+    x: torch.Tensor, w: Weight, activations: str, block: Block | None, scale: Any
+) -> tuple[Activations, list[int], Any]:
+    """`x`, its spec and its static scale, for quantization on the fly."""
+    info = find_format(_OP, activations, "activations")
+    if scale is not None:
+        scale = as_tensor(scale, info.scale_dtype, x.device)
+        check_companion(_OP, "activation_scale", scale, info.scale_dtype, x.device)
+    if block is None:
+        return x, [info.id], scale
+    block = check_block(_OP, block, "activation_block")
+    if scale is not None:
+        check_table_shape(_OP, "activation_scale", scale, x.shape, block)
+    if _blocks_stop_at_batches(x, block):
+        return quantize(x, activations, block=block, scale=scale), [], None
+    return x, spec_of(info, block), scale
+
+
+def _blocks_stop_at_batches(x: torch.Tensor, block: Block) -> bool:
+    """Whether folding the leading axes into rows, as the op does, would move the blocks."""
+    rows = extents_of(block)[0]
+    return rows > 1 and x.dim() > 2 and x.shape[-2] % rows != 0
+
+
+def _without_row_blocks(x: QuantizedTensor) -> QuantizedTensor:
+    """The same values, with each scale repeated for every row of its block."""
+    rows, columns = extents_of(x.block)
+    owners = torch.arange(x.data.shape[-2], device=x.device) // rows
+    parts = x._tensors()
+    for name in ("scale", "zero_point"):
+        if name in parts:
+            parts[name] = parts[name].index_select(-2, owners)
+    return assemble(x.format, (1, columns), parts)
+
+
+class _Product(torch.autograd.Function):
+    """Gradients to a float `x` and to the bias. Rounding `x` counts as the identity."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+        x, _, _, _, bias, *_, ctx.weight = arguments
+        ctx.x_dtype = x.dtype
+        ctx.bias_dtype = None if bias is None else bias.dtype
+        out: torch.Tensor = _linear(*arguments[:-1])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        grads: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
+        if ctx.needs_input_grad[0]:
+            w = ctx.weight.unpack() if isinstance(ctx.weight, PackedWeight) else ctx.weight
+            grads[0] = (grad @ w.dequantize(grad.dtype)).to(ctx.x_dtype)
+        if ctx.needs_input_grad[4]:
+            rows = grad.unsqueeze(0).flatten(end_dim=-2)
+            grads[4] = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+        return tuple(grads)

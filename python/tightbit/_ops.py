@@ -1,0 +1,75 @@
+"""Loads the native library and declares its ops. They are private: their schemas may change.
+
+A "spec" is a list of integers that describes an operand: see bindings/torch/call.h.
+"""
+
+from pathlib import Path
+
+import torch
+
+_OLDEST_TORCH = (2, 10)
+_LIBRARY_NAME = "libtightbit_torch.so"
+
+_TABLES = "Tensor scale, Tensor? zero_point, Tensor? global_scale"
+_PRODUCT = (
+    "Tensor x, int[] x_spec, Tensor w, int[] w_spec, Tensor? bias, ScalarType dtype, "
+    "Tensor? x_scale=None, Tensor? x_zero_point=None, Tensor? x_global_scale=None, "
+    "Tensor? w_scale=None, Tensor? w_zero_point=None, Tensor? w_global_scale=None"
+)
+_OPS = (
+    "cast(Tensor x, int format) -> Tensor",
+    "quantize(Tensor x, int[] spec, bool symmetric, int rule) -> (Tensor, Tensor, Tensor)",
+    "quantize_into(Tensor(a!) data, Tensor(b!) scale, Tensor x, int[] spec, int rule=0, "
+    "float amax_floor=0.0, Tensor? amax_ceiling=None) -> ()",
+    "quantize_static(Tensor x, Tensor scale, Tensor? zero_point, int[] spec) -> Tensor",
+    "quantize_static_into(Tensor(a!) data, Tensor x, Tensor scale, Tensor? zero_point, "
+    "int[] spec) -> ()",
+    f"dequantize(Tensor data, {_TABLES}, int[] spec, ScalarType dtype) -> Tensor",
+    f"pack_into(Tensor(a!) buffer, Tensor data, {_TABLES}, int[] spec) -> ()",
+    "unpack_into(Tensor(a!) data, Tensor(b!) scale, Tensor(c!)? zero_point, "
+    "Tensor(d!)? global_scale, Tensor buffer, int[] spec) -> ()",
+    f"linear({_PRODUCT}, Tensor? w_sums=None, int? choice=None) -> Tensor",
+)
+# Questions to the library, which never appear in a graph.
+_QUERIES = (
+    "_formats() -> str",
+    "_devices() -> str",
+    "_targets(bool cuda) -> str",
+    "_cap_target(bool cuda, str name) -> ()",
+    f"_packed_spec(Tensor data, {_TABLES}, int[] spec, int? activations) -> int[]",
+    f"_explain(str target, {_PRODUCT}) -> str",
+)
+
+library = torch.library.Library("tightbit", "DEF")
+ops = torch.ops.tightbit
+
+
+def define(schema: str) -> None:
+    """Declare an op that takes any strides. Gradients are the business of its Python wrapper."""
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+
+def public_error(error: RuntimeError) -> Exception:
+    """torch reports every native error as a RuntimeError. A bad argument should be a ValueError."""
+    message = str(error)
+    return ValueError(message) if message.startswith("tightbit.") else error
+
+
+def _load() -> None:
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < _OLDEST_TORCH:
+        raise ImportError(
+            f"tightbit needs torch 2.10 or later, found {torch.__version__}: "
+            "run `pip install --upgrade torch`"
+        )
+    path = Path(__file__).with_name(_LIBRARY_NAME)
+    if not path.exists():
+        raise ImportError(f"tightbit is not built ({path} is missing): run `make build`")
+    for schema in _OPS:
+        define(schema)
+    for schema in _QUERIES:
+        library.define(schema)
+    torch.ops.load_library(str(path))
+
+
+_load()

@@ -1,0 +1,148 @@
+"""PackedWeight: a weight in the order that its device reads fastest."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tightbit._formats import REGISTRY, Block, block_of, find_format
+from tightbit._ops import ops
+from tightbit._tensor import QuantizedTensor, assemble, load_context
+
+Sizes = tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """All that is known of a packed buffer, but for its bytes."""
+
+    spec: tuple[int, ...]
+    """The packed spec: see bindings/torch/call.h."""
+    activations: str | None
+    scale_shape: Sizes
+    zero_point_shape: Sizes | None
+    global_scale_shape: Sizes | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedWeight:
+    """A 2-D weight, ready for `linear`. Make one with `pack`.
+
+    Its bytes are private to this build and this kind of device. To store it, store `unpack()`;
+    pickling and copying do so by themselves.
+    """
+
+    _buffer: torch.Tensor
+    _layout: Layout
+
+    @property
+    def format(self) -> str:
+        return REGISTRY[self._layout.spec[0]].name
+
+    @property
+    def block(self) -> Block:
+        return block_of(*self._layout.spec[1:3])
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._layout.spec[4:6])
+
+    @property
+    def device(self) -> torch.device:
+        return self._buffer.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._buffer.numel()
+
+    def unpack(self) -> QuantizedTensor:
+        """The weight that was packed, byte for byte."""
+        layout = self._layout
+        info = REGISTRY[layout.spec[0]]
+        rows, columns = self.shape
+
+        def empty(shape: Sizes | None, dtype: torch.dtype | None) -> torch.Tensor | None:
+            return None if shape is None else torch.empty(shape, dtype=dtype, device=self.device)
+
+        parts = {
+            "data": empty((rows, columns // info.unit_values * info.unit_bytes), info.data_dtype),
+            "scale": empty(layout.scale_shape, info.scale_dtype),
+            "zero_point": empty(layout.zero_point_shape, info.zero_point_dtype),
+            "global_scale": empty(layout.global_scale_shape, torch.float32),
+        }
+        ops.unpack_into.default(*parts.values(), self._buffer, layout.spec)
+        return assemble(info.name, self.block, parts)
+
+    def to(self, device: torch.device | str | int) -> PackedWeight:
+        """The same weight, packed for another device."""
+        if isinstance(device, (torch.device, str)) and torch.device(device) == self.device:
+            return self
+        return _repack(self.unpack().to(device), self._layout.activations)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _repack, (self.unpack(), self._layout.activations)
+
+    def __repr__(self) -> str:
+        return (
+            f"PackedWeight({self.format!r}, shape={list(self.shape)}, block={self.block!r}, "
+            f"device='{self.device}')"
+        )
+
+
+def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:
+    """Reorder a 2-D weight for its device, losslessly. Waits until the bytes are complete.
+
+    Args:
+        w: The weight, `[N, K]`.
+        activations: The format that `linear` will be given or asked for, or None for floats.
+            Others stay correct.
+    """
+    if not isinstance(w, QuantizedTensor):
+        raise TypeError(f"tightbit.pack: w must be a QuantizedTensor, got {type(w).__name__}")
+    if len(w.shape) != 2:
+        raise ValueError(f"tightbit.pack: w must be 2-D, got shape {list(w.shape)}")
+    if torch.compiler.is_compiling():
+        raise RuntimeError("tightbit.pack: cannot run in a compiled graph. Pack the weight first")
+    wanted = None if activations is None else find_format("pack", activations, "activations").id
+    operands = w._operands()
+    *spec, size = ops._packed_spec(*operands, w._spec(), wanted)
+    buffer = torch.empty(size, dtype=torch.uint8, device=w.device)
+    ops.pack_into.default(buffer, *operands, spec)
+    zero_point, global_scale = (
+        None if table is None else tuple(table.shape) for table in (w.zero_point, w.global_scale)
+    )
+    layout = Layout(tuple(spec), activations, tuple(w.scale.shape), zero_point, global_scale)
+    return PackedWeight(buffer, layout)
+
+
+def _repack(w: QuantizedTensor, activations: str | None) -> PackedWeight:
+    """Pickles name this function, so it keeps its name, module and arguments."""
+    return pack(w, activations=activations)
+
+
+def _flatten(w: PackedWeight) -> tuple[list[Any], tuple[Any, ...]]:
+    return [w._buffer], tuple(w._layout)
+
+
+def _flatten_with_keys(w: PackedWeight) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+    return [(pytree.GetAttrKey("_buffer"), w._buffer)], tuple(w._layout)
+
+
+def _unflatten(buffers: Iterable[Any], context: tuple[Any, ...]) -> PackedWeight:
+    (buffer,) = buffers
+    return PackedWeight(buffer, Layout(*context))
+
+
+pytree.register_pytree_node(
+    PackedWeight,
+    _flatten,
+    _unflatten,
+    serialized_type_name="tightbit.PackedWeight",
+    to_dumpable_context=json.dumps,
+    from_dumpable_context=load_context,
+    flatten_with_keys_fn=_flatten_with_keys,
+)

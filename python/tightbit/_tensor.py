@@ -1,0 +1,226 @@
+"""QuantizedTensor: codes and scales in the layout that checkpoints use."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tightbit._checks import check_companion, check_float_dtype, check_scales, check_tensor
+from tightbit._formats import (
+    BY_NAME,
+    WHOLE,
+    Block,
+    block_of,
+    data_shape,
+    extents_of,
+    find_format,
+    spec_of,
+    value_shape,
+)
+from tightbit._ops import ops
+
+_OP = "QuantizedTensor"
+_TENSOR_FIELDS = ("data", "scale", "zero_point", "global_scale", "column_order")
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class QuantizedTensor:
+    """Quantized values: `(code - zero_point) * scale * global_scale`.
+
+    Wraps the given tensors without a copy, and checks their shapes and dtypes, never their values.
+
+    Args:
+        format: A name from `formats()`.
+        shape: The shape of the values.
+        data: The codes, row-major in the format's dtype (or their bytes, as `uint8`).
+        scale: One for each block: `[..., row blocks, column blocks]`.
+        zero_point: Shaped like `scale`, for formats that have them.
+        global_scale: float32 that broadcasts against `[..., rows, 1]`.
+        block: What shares a scale: "tensor", "row" or `(rows, columns)`. By default the format's
+            own, or "tensor" if there is a single scale.
+        column_order: A permutation of the columns, for formats that carry one.
+    """
+
+    format: str
+    data: torch.Tensor
+    scale: torch.Tensor
+    zero_point: torch.Tensor | None
+    global_scale: torch.Tensor | None
+    block: Block
+    column_order: torch.Tensor | None
+
+    def __init__(
+        self,
+        format: str,
+        shape: Sequence[int],
+        data: torch.Tensor,
+        scale: torch.Tensor | None = None,
+        *,
+        zero_point: torch.Tensor | None = None,
+        global_scale: torch.Tensor | None = None,
+        block: Block | None = None,
+        column_order: torch.Tensor | None = None,
+    ) -> None:
+        info = find_format(_OP, format)
+        if not isinstance(shape, (tuple, list)) or len(shape) == 0:
+            raise ValueError(f"tightbit.{_OP}: shape must have at least one axis, got {shape!r}")
+        if check_tensor(_OP, "data", data).dtype == torch.uint8:
+            data = data.view(info.data_dtype)
+        check_companion(_OP, "data", data, info.data_dtype, data.device)
+        if list(data.shape) != data_shape(info, shape):
+            raise ValueError(
+                f"tightbit.{_OP}: data must have shape {data_shape(info, shape)} for {format} "
+                f"values of shape {list(shape)}, got {list(data.shape)}"
+            )
+        block = check_scales(_OP, info, shape, data.device, block, scale, zero_point)
+        if global_scale is not None:
+            _check_global_scale(global_scale, shape, data.device)
+        if column_order is not None:
+            raise ValueError(f"tightbit.{_OP}: {format} has no column order, got column_order")
+        self._fill(
+            format,
+            block,
+            {"data": data, "scale": scale, "zero_point": zero_point, "global_scale": global_scale},
+        )
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the values."""
+        return torch.Size(value_shape(BY_NAME[self.format], self.data.shape))
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all its tensors."""
+        return sum(tensor.numel() * tensor.element_size() for tensor in self._tensors().values())
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The values, as float32, float16 or bfloat16. One that `dtype` cannot hold saturates."""
+        check_float_dtype("dequantize", "dtype", dtype)
+        values: torch.Tensor = ops.dequantize.default(*self._operands(), self._spec(), dtype)
+        return values
+
+    def to(self, device: torch.device | str | int) -> QuantizedTensor:
+        """The same bytes on another device."""
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(
+                f"tightbit.{_OP}.to: takes a device, got {device!r}. For floats, use dequantize()"
+            )
+        moved = {name: tensor.to(device) for name, tensor in self._tensors().items()}
+        return assemble(self.format, self.block, moved)
+
+    def shard(self, dim: int, rank: int, world_size: int) -> QuantizedTensor:
+        """A copy of part `rank` of `world_size` equal parts along `dim`, cut between blocks."""
+        shape = self.shape
+        if not (-len(shape) <= dim < len(shape) and 0 <= rank < world_size):
+            raise ValueError(
+                f"tightbit.shard: dim must be an axis of {list(shape)} and rank below world_size, "
+                f"got dim={dim}, rank={rank}, world_size={world_size}"
+            )
+        axis = dim % len(shape) - len(shape)
+        extent = extents_of(self.block)[axis] if axis >= -2 else 1
+        divided = world_size > 1 and extent != WHOLE and extent < shape[axis]
+        if shape[axis] % (world_size * (extent if divided else 1)) != 0:
+            raise ValueError(
+                f"tightbit.shard: axis {dim} of {list(shape)} must divide into {world_size} equal "
+                f"parts of whole blocks, got block {self.block!r}"
+            )
+
+        def cut(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.dim() >= -axis and tensor.shape[axis] > 1:
+                length = tensor.shape[axis] // world_size
+                tensor = tensor.narrow(axis, rank * length, length)
+            return tensor.clone(memory_format=torch.contiguous_format)
+
+        parts = {name: cut(tensor) for name, tensor in self._tensors().items()}
+        return assemble(self.format, self.block, parts)
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedTensor({self.format!r}, shape={list(self.shape)}, block={self.block!r}, "
+            f"device='{self.device}')"
+        )
+
+    def _fill(self, format: str, block: Block, tensors: dict[str, Any]) -> None:
+        object.__setattr__(self, "format", format)
+        object.__setattr__(self, "block", block)
+        for name in _TENSOR_FIELDS:
+            object.__setattr__(self, name, tensors.get(name))
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        """The tensor fields that are set."""
+        fields = {name: getattr(self, name) for name in _TENSOR_FIELDS}
+        return {name: tensor for name, tensor in fields.items() if tensor is not None}
+
+    def _spec(self) -> list[int]:
+        return spec_of(BY_NAME[self.format], self.block)
+
+    def _operands(
+        self,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        """Data, scale, zero point and global scale, as the ops take them."""
+        global_scale = self.global_scale
+        if global_scale is not None and global_scale.numel() != 1:
+            global_scale = global_scale.expand(*self.data.shape[:-1], 1)
+        return self.data, self.scale, self.zero_point, global_scale
+
+
+def assemble(format: str, block: Block, tensors: dict[str, Any]) -> QuantizedTensor:
+    """A QuantizedTensor from parts that need no checking."""
+    result = object.__new__(QuantizedTensor)
+    result._fill(format, block, tensors)
+    return result
+
+
+def _check_global_scale(value: object, shape: Sequence[int], device: torch.device) -> None:
+    scale = check_companion(_OP, "global_scale", value, torch.float32, device)
+    rows = [*shape[:-1], 1]
+    fits = scale.dim() <= len(rows) and all(
+        scale.shape[-axis] in (1, rows[-axis]) for axis in range(1, scale.dim() + 1)
+    )
+    if not fits:
+        raise ValueError(
+            f"tightbit.{_OP}: global_scale must broadcast against {rows}, got {list(scale.shape)}"
+        )
+
+
+_Context = tuple[str, int, int, tuple[str, ...]]
+
+
+def _flatten(q: QuantizedTensor) -> tuple[list[Any], _Context]:
+    tensors = q._tensors()
+    return list(tensors.values()), (q.format, *extents_of(q.block), tuple(tensors))
+
+
+def _flatten_with_keys(q: QuantizedTensor) -> tuple[list[tuple[Any, Any]], _Context]:
+    keyed = [(pytree.GetAttrKey(name), tensor) for name, tensor in q._tensors().items()]
+    return keyed, _flatten(q)[1]
+
+
+def _unflatten(tensors: Iterable[Any], context: _Context) -> QuantizedTensor:
+    format, rows, columns, names = context
+    return assemble(format, block_of(rows, columns), dict(zip(names, tensors, strict=True)))
+
+
+def load_context(text: str) -> tuple[Any, ...]:
+    """A pytree context that was dumped as JSON, with its lists turned back into tuples."""
+    return tuple(tuple(item) if isinstance(item, list) else item for item in json.loads(text))
+
+
+pytree.register_pytree_node(
+    QuantizedTensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="tightbit.QuantizedTensor",
+    to_dumpable_context=json.dumps,
+    from_dumpable_context=load_context,
+    flatten_with_keys_fn=_flatten_with_keys,
+)

@@ -1,8 +1,9 @@
 """Quantize, dequantize and multiply low-precision tensors on NVIDIA GPUs and CPUs."""
 
-from tightbit import _fakes  # noqa: F401
+from tightbit import _fakes, nn  # noqa: F401
 from tightbit._formats import formats
 from tightbit._linear import Explanation, explain, linear
+from tightbit._model import quantize_model
 from tightbit._packed import PackedWeight, pack
 from tightbit._quantize import cast, quantize
 from tightbit._tensor import QuantizedTensor
@@ -17,6 +18,8 @@ __all__ = [
     "explain",
     "formats",
     "linear",
+    "nn",
     "pack",
     "quantize",
+    "quantize_model",
 ]

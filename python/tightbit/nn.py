@@ -1,0 +1,316 @@
+"""A linear layer on a packed weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tightbit import _auto, _state
+from tightbit._checks import as_tensor, check_companion, check_floats
+from tightbit._float_layers import float_weight
+from tightbit._formats import FLOAT_DTYPES, Block, check_block, extents_of, find_format, spec_of
+from tightbit._linear import linear
+from tightbit._ops import ops, public_error
+from tightbit._packed import PackedWeight, pack
+from tightbit._quantize import quantize
+from tightbit._tensor import QuantizedTensor
+
+__all__ = ["Linear"]
+
+_OP = "nn.Linear"
+_AUTO = "auto"
+_STATIC_SCALE = "activation_scale"
+_linear = ops.linear.default
+
+
+class Linear(torch.nn.Module):
+    """`x @ weight.T + bias`, with a weight that stays quantized.
+
+    `.to(dtype)` changes only the bias, and `.to(device)` packs the weight for that device.
+    `state_dict`, pickles and copies hold the standard layout, never the packed one.
+
+    Args:
+        weight: `[out_features, in_features]`.
+        bias: `[out_features]` floats, on the weight's device.
+        activations: A format to quantize the input to, None to leave it as it is, or "auto" for
+            a choice by format and device. The attribute of this name holds the outcome.
+        activation_block: What shares a scale, whenever the input is quantized.
+        activation_scale: One number, which makes that quantization static.
+        round_weights: As for `tightbit.linear`.
+    """
+
+    bias: torch.nn.Parameter | None
+    activations: str | None
+    activation_block: Block | None
+    activation_scale: torch.Tensor | None
+    _packed: torch.Tensor
+
+    def __init__(
+        self,
+        weight: QuantizedTensor | PackedWeight,
+        bias: torch.Tensor | None = None,
+        *,
+        activations: str | None = _AUTO,
+        activation_block: Block | None = None,
+        activation_scale: torch.Tensor | float | None = None,
+        round_weights: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, (QuantizedTensor, PackedWeight)):
+            raise TypeError(
+                f"tightbit.{_OP}: weight must be a QuantizedTensor or a PackedWeight, got "
+                f"{type(weight).__name__}. For a float layer, use from_float()"
+            )
+        if len(weight.shape) != 2:
+            raise ValueError(f"tightbit.{_OP}: weight must be 2-D, got shape {list(weight.shape)}")
+        self.out_features, self.in_features = weight.shape
+        self.round_weights = round_weights
+        block, scale = _checked_rounding(
+            activations, activation_block, activation_scale, weight.device
+        )
+        self._wanted_activations = activations
+        self._wanted_block = block
+        self.register_parameter("bias", _checked_bias(bias, weight))
+        # As buffers, these are counted in a model's size and stay in place under CUDA graphs.
+        self.register_buffer(_STATIC_SCALE, scale, persistent=False)
+        self.register_buffer("_packed", None, persistent=False)
+        self._hold(weight)
+
+    @classmethod
+    def from_float(
+        cls,
+        module: torch.nn.Module,
+        format: str,
+        *,
+        block: Block | None = None,
+        symmetric: bool = True,
+        scale_rule: str | None = None,
+        activations: str | None = _AUTO,
+        activation_block: Block | None = None,
+        activation_scale: torch.Tensor | float | None = None,
+        round_weights: bool = False,
+    ) -> Linear:
+        """Quantize a `torch.nn.Linear` or a transformers `Conv1D`. The two share their bias.
+
+        `block`, `symmetric` and `scale_rule` are those of `tightbit.quantize`; None is the
+        format's default.
+        """
+        values = float_weight(module)
+        if values is None:
+            raise TypeError(
+                f"tightbit.{_OP}.from_float: module must be a torch.nn.Linear or a Conv1D, got "
+                f"{type(module).__name__}"
+            )
+        _check_device(values.device)
+        rule = "absmax" if scale_rule is None else scale_rule
+        layer = cls(
+            quantize(values, format, block=block, symmetric=symmetric, scale_rule=rule),
+            getattr(module, "bias", None),
+            activations=activations,
+            activation_block=activation_block,
+            activation_scale=activation_scale,
+            round_weights=round_weights,
+        )
+        return layer.train(module.training)
+
+    @property
+    def weight(self) -> PackedWeight:
+        return PackedWeight(self._packed, self._layout)
+
+    def forward(self, x: torch.Tensor | QuantizedTensor) -> torch.Tensor:
+        # Decoding is bound by the host, so the common call goes straight to the op.
+        bias = self.bias
+        if (
+            self._x_spec is None
+            or not isinstance(x, torch.Tensor)
+            or x.dtype not in FLOAT_DTYPES
+            or (
+                torch.is_grad_enabled()
+                and (x.requires_grad or (bias is not None and bias.requires_grad))
+            )
+        ):
+            return self._general_forward(x)
+        try:
+            out: torch.Tensor = _linear(
+                x, self._x_spec, self._buffers["_packed"], self._w_spec, bias, x.dtype
+            )
+        except RuntimeError as error:
+            raise public_error(error) from None
+        return out
+
+    def extra_repr(self) -> str:
+        weight = self.weight
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, format={weight.format!r}, block={weight.block!r}, "
+            f"activations={self.activations!r}"
+        )
+
+    def _general_forward(self, x: torch.Tensor | QuantizedTensor) -> torch.Tensor:
+        rounds = self.activations is not None and not isinstance(x, QuantizedTensor)
+        return linear(
+            x,
+            self.weight,
+            self.bias,
+            activations=self.activations if rounds else None,
+            activation_block=self.activation_block if rounds else None,
+            activation_scale=self.activation_scale if rounds else None,
+            round_weights=self.round_weights,
+        )
+
+    def _hold(self, weight: QuantizedTensor | PackedWeight) -> None:
+        """Take this weight, and settle all that depends on its device."""
+        _check_device(weight.device)
+        activations, block = self._wanted_activations, self._wanted_block
+        static = self.activation_scale is not None
+        if activations == _AUTO:
+            activations = _auto.choose_activations(weight)
+            if block is None and not static:
+                block = _auto.choose_activation_block(weight)
+        if isinstance(weight, PackedWeight) and weight._layout.activations != activations:
+            weight = weight.unpack()
+        if isinstance(weight, QuantizedTensor):
+            weight = pack(weight, activations=activations)
+        self._packed, self._layout = weight._buffer, weight._layout
+        self._w_spec = list(weight._layout.spec)
+        self._x_spec = None if static else _direct_spec(activations, block)
+        self.activations = activations
+        self.activation_block = None if activations is None else block
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Linear:
+        """Behind `to`, `cuda`, `half` and the like. Of `fn`, the buffers take only the device."""
+        device = fn(self._packed.new_empty(0)).device
+        if device != self._packed.device:
+            _check_device(device)
+            self._hold(self.weight.unpack().to(device))
+            if self.activation_scale is not None:
+                self.activation_scale = self.activation_scale.to(device)
+        buffers, self._buffers = self._buffers, {}
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._buffers = buffers
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        for derived in ("_layout", "_w_spec", "_x_spec"):
+            del state[derived]
+        state["_buffers"] = self._buffers | {"_packed": None}
+        return state | {"weight": self.weight.unpack()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name != "weight"})
+        self._hold(state["weight"])
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        entries = _state.entries_of(self.weight.unpack())
+        if self.activation_scale is not None:
+            entries[_STATIC_SCALE] = self.activation_scale
+        destination.update({prefix + key: tensor for key, tensor in entries.items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = _state.keys_of(self.weight)
+        if self.activation_scale is not None:
+            keys.append(_STATIC_SCALE)
+        # torch hands each module a copy of the dictionary.
+        entries = {key: state_dict.pop(prefix + key) for key in keys if prefix + key in state_dict}
+        missing_keys.extend(prefix + key for key in keys if key not in entries)
+        if entries:
+            offered = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+            unused = [key for key in offered if key.startswith("weight_")]
+            try:
+                if len(entries) < len(keys) or unused:
+                    raise ValueError(f"the entries must be {keys}, got {[*entries, *unused]}")
+                self._load(entries)
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"tightbit.{_OP}: cannot load {prefix}weight: {error}")
+                return
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _load(self, entries: dict[str, torch.Tensor]) -> None:
+        device = self._packed.device
+        weight = _state.weight_from(entries, self.weight).to(device)
+        scale = entries.get(_STATIC_SCALE)
+        if scale is not None:
+            self.activation_scale = _checked_scale(scale.to(device, copy=True), device)
+        self._hold(weight)
+
+
+def _direct_spec(activations: str | None, block: Block | None) -> list[int] | None:
+    """The op's spec for a float input, or None where it depends on the input's shape."""
+    if activations is None:
+        return []
+    info = find_format(_OP, activations)
+    if block is None:
+        return [info.id]
+    return spec_of(info, block) if extents_of(block)[0] <= 1 else None
+
+
+def _check_device(device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"tightbit.{_OP}: the weight must be on the CPU or CUDA, got {device}")
+
+
+def _checked_bias(
+    bias: torch.Tensor | None, weight: QuantizedTensor | PackedWeight
+) -> torch.nn.Parameter | None:
+    if bias is None:
+        return None
+    check_floats(_OP, "bias", bias)
+    check_companion(_OP, "bias", bias, bias.dtype, weight.device)
+    if bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"tightbit.{_OP}: bias must have shape [{weight.shape[0]}], got {list(bias.shape)}"
+        )
+    if isinstance(bias, torch.nn.Parameter):
+        return bias
+    return torch.nn.Parameter(bias.detach(), requires_grad=bias.requires_grad)
+
+
+def _checked_rounding(
+    activations: str | None, block: Block | None, scale: object, device: torch.device
+) -> tuple[Block | None, torch.Tensor | None]:
+    if activations is None and (block is not None or scale is not None):
+        raise ValueError(
+            f"tightbit.{_OP}: activation_block and activation_scale need an activation format, "
+            "got activations=None"
+        )
+    if activations not in (None, _AUTO):
+        find_format(_OP, activations, "activations, unless 'auto' or None,")
+    if block is not None:
+        block = check_block(_OP, block, "activation_block")
+    if scale is None:
+        return block, None
+    if block not in (None, "tensor"):
+        raise ValueError(
+            f"tightbit.{_OP}: activation_scale covers the whole input, got "
+            f"activation_block={block!r}"
+        )
+    return block, _checked_scale(scale, device)
+
+
+def _checked_scale(value: object, device: torch.device) -> torch.Tensor:
+    value = as_tensor(value, torch.float32, device)
+    scale = check_companion(_OP, _STATIC_SCALE, value, torch.float32, device)
+    if scale.numel() != 1:
+        raise ValueError(
+            f"tightbit.{_OP}: activation_scale must be one number, got shape {list(scale.shape)}"
+        )
+    return scale.detach()

@@ -1,0 +1,41 @@
+"""Gathers the commands, and turns every expected failure into one line."""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+import typer
+
+from tightbit.cli._bench.command import bench
+from tightbit.cli._terminal import CommandError, first_line
+
+_app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_app.command()(bench)
+
+
+@_app.callback()
+def _tightbit() -> None:
+    """Low-precision kernels for NVIDIA GPUs and CPUs."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, by default with `sys.argv`, and return its exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        return int(_app(arguments, prog_name="tightbit", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        return _fail(error.format_message(), error.exit_code)
+    except CommandError as error:
+        return _fail(str(error))
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        return _fail(f"out of memory: {first_line(error)}")
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print("tightbit:", " ".join(message.split()), file=sys.stderr)
+    return status

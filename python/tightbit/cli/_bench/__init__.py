@@ -1,0 +1,1 @@
+"""`tightbit bench`: each kernel beside its peers and its floor."""

@@ -1,0 +1,51 @@
+"""quantize and dequantize, between bf16 and codes, against the copy floor."""
+
+import torch
+
+from tightbit import QuantizedTensor, quantize
+from tightbit._targets import built_targets, capped
+from tightbit.cli._bench.measure import Entry, Measurement, measure, random_bytes, random_floats
+from tightbit.cli._bench.plan import Case
+from tightbit.cli._bench.timing import Contender, rotation
+
+_BAND_ROWS = 128
+"""A multiple of the rows of every block."""
+_OUTLIER = 8.0
+
+
+def time_conversion(case: Case, device: torch.device) -> Measurement:
+    """The reference is the CPU's plainest kernel on three bands of rows: the bits must agree."""
+
+    def encode(values: torch.Tensor) -> QuantizedTensor:
+        return quantize(values, case.pair.w.format, block=case.pair.w.block)
+
+    def decode(codes: QuantizedTensor) -> torch.Tensor:
+        return codes.dequantize(torch.bfloat16)
+
+    x = random_floats(*case.shape, device)
+    x[-1, -1] = _OUTLIER  # The bands hold the largest value, so a scale for the whole is theirs.
+    rows = _sample_bands(len(x)).to(device)
+    with capped("cpu", built_targets("cpu")[0]):
+        expected = decode(encode(x[rows].cpu()))
+
+    def is_right(values: torch.Tensor) -> bool:
+        return torch.equal(values[rows].cpu(), expected)
+
+    codes = encode(x)
+    if case.group == "quantize":
+        ours = Entry(Contender(encode, rotation(x, device)), lambda out: is_right(decode(out)))
+    else:
+        ours = Entry(Contender(decode, rotation(codes, device)), is_right)
+    return measure(case, device, ours, {"copy floor": _copy_floor(x.nbytes + codes.nbytes, device)})
+
+
+def _sample_bands(rows: int) -> torch.Tensor:
+    band = torch.arange(rows) // _BAND_ROWS
+    last = (rows - 1) // _BAND_ROWS
+    return ((band == 0) | (band == last // 2) | (band == last)).nonzero().flatten()
+
+
+def _copy_floor(moved_bytes: int, device: torch.device) -> Entry:
+    sources = rotation(random_bytes(moved_bytes // 2, device), device)
+    buffers = [(source.clone(), source) for source in sources]
+    return Entry(Contender(lambda pair: pair[0].copy_(pair[1]), buffers))

@@ -1,0 +1,122 @@
+"""linear on a packed weight, against the read floor and torch's matmuls."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+
+from tightbit import QuantizedTensor, explain, linear, pack, quantize
+from tightbit._ops import ops
+from tightbit.cli._bench.measure import (
+    Baselines,
+    Entry,
+    Measurement,
+    measure,
+    random_bytes,
+    random_floats,
+)
+from tightbit.cli._bench.plan import Case, Operand, Pair, Shape
+from tightbit.cli._bench.timing import Contender, rotation
+
+_SAMPLED_TOKENS = 64
+_SAMPLED_CHANNELS = 256
+
+
+class Weights:
+    """One random weight, in the form that each contender takes. It serves every M."""
+
+    def __init__(self, pair: Pair, shape: Shape, device: torch.device) -> None:
+        self.device = device
+        self.channels = _sample(shape[0], _SAMPLED_CHANNELS, device)
+        self.dense = rotation(random_floats(*shape, device), device)
+        self.quantized = _quantized(self.dense[0], pair.w)
+        self.sampled_values = self.quantized.dequantize()[self.channels]
+        activations = None if pair.x is None else pair.x.format
+        self.packed = rotation(pack(self.quantized, activations=activations), device)
+
+    @cached_property
+    def standard(self) -> list[QuantizedTensor]:
+        return rotation(self.quantized, self.device)
+
+    @cached_property
+    def plain_bytes(self) -> list[torch.Tensor]:
+        return rotation(random_bytes(self.quantized.nbytes, self.device), self.device)
+
+
+class _Reference:
+    """The float64 product on a sample of tokens and channels, with a bound for each element.
+
+    The bound allows for rounding the output to bf16, and for an error in each term.
+    """
+
+    def __init__(self, x: torch.Tensor, sampled_w: torch.Tensor, channels: torch.Tensor) -> None:
+        self._tokens = _sample(len(x), _SAMPLED_TOKENS, x.device)
+        self._channels = channels
+        a, b = x[self._tokens].double(), sampled_w.double().t()
+        self._expected = a @ b
+        self._bound = 2**-7 * self._expected.abs() + 2**-6 * (a.square() @ b.square()).sqrt()
+
+    def __call__(self, out: torch.Tensor) -> bool:
+        error = out[self._tokens][:, self._channels].double() - self._expected
+        return bool((error.abs() <= self._bound).all())
+
+
+def time_product(case: Case, weights: Weights) -> Measurement:
+    assert case.tokens is not None
+    floats = random_floats(case.tokens, case.shape[1], weights.device)
+    x = floats if case.pair.x is None else _quantized(floats, case.pair.x)
+    values = x if isinstance(x, torch.Tensor) else x.dequantize()
+    reference = _Reference(values, weights.sampled_values, weights.channels)
+
+    baselines: Baselines = {}
+    if case.group != "prefill":
+        baselines["read floor"] = Entry(Contender(ops.read_floor.default, weights.plain_bytes))
+    baselines["bf16 linear"] = Entry(
+        Contender(lambda w: torch.nn.functional.linear(floats, w), weights.dense),
+        _Reference(floats, weights.dense[0][weights.channels], weights.channels),
+    )
+    if case.pair.peer is not None and isinstance(x, QuantizedTensor):
+        baselines[case.pair.peer] = PEERS[case.pair.peer](x, weights, reference)
+    ours = Entry(Contender(lambda w: linear(x, w), weights.packed), reference)
+    return measure(case, weights.device, ours, baselines, explain(x, weights.packed[0]))
+
+
+def _int_mm(x: QuantizedTensor, weights: Weights, reference: _Reference) -> Entry | str:
+    """It is timed as it is, with int32 output. Only the check applies the scales."""
+    if x.device.type == "cuda" and x.shape[0] <= 16:
+        return "it needs M above 16"
+    return Entry(
+        Contender(lambda w: torch._int_mm(x.data, w.data.t()), weights.standard),
+        lambda sums: reference(sums * x.scale * weights.quantized.scale.t()),
+    )
+
+
+def _scaled_mm(x: QuantizedTensor, weights: Weights, reference: _Reference) -> Entry | str:
+    """It takes the weight and its scales transposed, and blockwise scales of x column-major."""
+    if x.device.type == "cpu":
+        return "it is too slow to time on a CPU"
+    x_scale = x.scale
+    if not isinstance(x.block, str):
+        if x.shape[0] % 4 != 0:
+            return "with blockwise scales it needs M to be a multiple of 4"
+        x_scale = x_scale.t().contiguous().t()
+
+    def call(w: QuantizedTensor) -> torch.Tensor:
+        return torch._scaled_mm(x.data, w.data.t(), x_scale, w.scale.t(), out_dtype=torch.bfloat16)
+
+    return Entry(Contender(call, weights.standard), reference)
+
+
+PEERS: dict[str, Callable[[QuantizedTensor, Weights, _Reference], Entry | str]] = {
+    "_int_mm": _int_mm,
+    "_scaled_mm": _scaled_mm,
+}
+
+
+def _quantized(values: torch.Tensor, operand: Operand) -> QuantizedTensor:
+    return quantize(values, operand.format, block=operand.block)
+
+
+def _sample(size: int, count: int, device: torch.device) -> torch.Tensor:
+    """Both ends of an axis, and random places between."""
+    return torch.cat([torch.tensor([0, size - 1]), torch.randperm(size)[:count]]).to(device)

@@ -1,0 +1,70 @@
+"""Options that several commands share, checked before any work starts."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from tightbit._targets import DeviceInfo, built_targets, devices
+from tightbit.cli._terminal import CommandError
+
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--device", metavar="DEVICE", help="cpu, cuda or cuda:N. By default a GPU if there is one."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
+PlotOption = Annotated[
+    Path | None, typer.Option("--plot", metavar="FILE", help="Draw a chart: .png, .svg or .pdf.")
+]
+
+
+def split_list(option: str, text: str) -> list[str]:
+    """The distinct items between commas, in lower case."""
+    items = [item.strip().lower() for item in text.split(",") if item.strip()]
+    if not items:
+        raise CommandError(f"{option} takes a list with commas between, got {text!r}")
+    return list(dict.fromkeys(items))
+
+
+def choose(option: str, text: str, known: Collection[str]) -> list[str]:
+    names = split_list(option, text)
+    for name in names:
+        if name not in known:
+            raise CommandError(f"{option} takes {', '.join(known)}, got {name!r}")
+    return names
+
+
+def usable_devices() -> list[DeviceInfo]:
+    """The devices that both this build and torch can use."""
+    try:
+        found = devices()
+    except RuntimeError as error:  # An environment variable names no instruction set.
+        raise CommandError(str(error).removeprefix("tightbit.devices: ")) from None
+    return [info for info in found if info.device == "cpu" or torch.cuda.is_available()]
+
+
+def missing_gpu_reason() -> str:
+    if not built_targets("cuda"):
+        return "this build has no CUDA kernels: reinstall with nvcc (CUDA 13) on the PATH"
+    if torch.version.cuda is None:
+        return "this torch was built without CUDA"
+    return "no NVIDIA GPU that this build can run on was found"
+
+
+def select_device(name: str | None) -> DeviceInfo:
+    """The device of that name, or else the first GPU, or else the CPU. It becomes current."""
+    known = {info.device: info for info in usable_devices()}
+    gpus = [device for device in known if device != "cpu"]
+    wanted = ("cuda" if gpus else "cpu") if name is None else name.lower()
+    if wanted == "cuda" and gpus:
+        wanted = gpus[0]
+    if wanted not in known:
+        why = f" ({missing_gpu_reason()})" if wanted.startswith("cuda") and not gpus else ""
+        raise CommandError(f"--device must be {' or '.join(known)}, got {name!r}{why}")
+    if wanted != "cpu":
+        torch.cuda.set_device(wanted)
+    return known[wanted]

@@ -1,0 +1,63 @@
+"""What the commands print: results on stdout, progress and failures on stderr."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+
+Advance = Callable[[str], None]
+"""Names the step that starts now, and so counts the one before it as done."""
+
+
+class CommandError(Exception):
+    """A failure that the user sees as one line."""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def show(*items: Table | str) -> None:
+    """Print tables, and text as it is: a name from outside is never read as markup."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    for item in items:
+        console.print(item)
+
+
+def show_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def new_table(labels: Sequence[str], figures: Sequence[str] = ()) -> Table:
+    """Columns of labels, then right-aligned ones of figures."""
+    return Table(
+        *(Column(name, overflow="fold") for name in labels),
+        *(Column(name, justify="right", overflow="fold") for name in figures),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+
+
+@contextmanager
+def progress(steps: int) -> Iterator[Advance]:
+    """A bar that is redrawn only between steps, so that it takes no time from a measurement."""
+    console = Console(stderr=True)
+    bar = Progress(
+        BarColumn(bar_width=20),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("", total=steps, completed=-1)
+    with bar:
+        yield lambda step: bar.update(task, description=step, advance=1, refresh=True)

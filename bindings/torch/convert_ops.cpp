@@ -120,6 +120,16 @@ void unpack_into_op(Tensor data, Tensor scale, MaybeTensor zero_point, MaybeTens
          call.context());
 }
 
+Tensor read_floor_op(Tensor bytes) {
+  Call call("read_floor", bytes);
+  call.require(bytes.is_contiguous(), "the bytes must be contiguous");
+  View row = call.view(bytes);
+  row = View::matrix(row.data, row.dtype, 1, bytes.numel(), row.device);
+  Tensor checksums = call.allocate({detail::kReadFloorParts}, DType::int32);
+  detail::read_floor(row, call.output(checksums), call.context());
+  return checksums;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
@@ -131,6 +141,7 @@ STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
   m.impl("dequantize", TORCH_BOX(&dequantize_op));
   m.impl("pack_into", TORCH_BOX(&pack_into_op));
   m.impl("unpack_into", TORCH_BOX(&unpack_into_op));
+  m.impl("read_floor", TORCH_BOX(&read_floor_op));
   m.impl("_packed_spec", TORCH_BOX(&packed_spec_query));
 }
 

@@ -11,6 +11,7 @@ from tightbit._ops import library
 
 _PACKED_SPEC_LENGTH = 8
 _PACKED_ROWS = 4
+_READ_FLOOR_PARTS = 1024
 
 
 def _cast(x: Tensor, format: int) -> Tensor:
@@ -61,6 +62,10 @@ def _linear(
     return x.new_empty([*x.shape[:-1], channels], dtype=dtype)
 
 
+def _read_floor(bytes: Tensor) -> Tensor:
+    return bytes.new_empty([_READ_FLOOR_PARTS], dtype=torch.int32)
+
+
 def _nothing(*arguments: Any, **named: Any) -> None:
     return None
 
@@ -71,6 +76,7 @@ _FAKES: dict[str, Any] = {
     "quantize_static": _quantize_static,
     "dequantize": _dequantize,
     "linear": _linear,
+    "read_floor": _read_floor,
     "quantize_into": _nothing,
     "quantize_static_into": _nothing,
     "pack_into": _nothing,

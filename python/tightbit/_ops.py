@@ -29,6 +29,7 @@ _OPS = (
     "unpack_into(Tensor(a!) data, Tensor(b!) scale, Tensor(c!)? zero_point, "
     "Tensor(d!)? global_scale, Tensor buffer, int[] spec) -> ()",
     f"linear({_PRODUCT}, Tensor? w_sums=None, int? choice=None) -> Tensor",
+    "read_floor(Tensor bytes) -> Tensor",
 )
 # Questions to the library, which never appear in a graph.
 _QUERIES = (

@@ -94,6 +94,10 @@ class Backend {
   /// Adds up each row of a matrix of INT8 codes, which may have no columns.
   virtual void sum_rows(const View& codes, int32_t* sums, const Queue& queue) const = 0;
 
+  /// See detail::read_floor. `bytes` is aligned to 16.
+  virtual void read_floor(std::span<const uint8_t> bytes, std::span<uint32_t> checksums,
+                          const Queue& queue) const = 0;
+
   /// The orders that `pack` may give, and the index of the one to use. Null stands for floats.
   [[nodiscard]] virtual std::span<const CodeOrder> packed_orders() const = 0;
   [[nodiscard]] virtual int choose_order(const Format& weight, const Shape& shape,

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "cpu/read_floor.h"
 #include "reference/kernels.h"
 
 namespace tightbit::cpu {
@@ -49,6 +50,11 @@ class CpuBackend final : public Backend {
   }
   void unpack_codes(const Reorder& job, const Queue& queue) const override {
     reference::unpack_codes(job, *queue.executor);
+  }
+
+  void read_floor(std::span<const uint8_t> bytes, std::span<uint32_t> checksums,
+                  const Queue& queue) const override {
+    cpu::read_floor(bytes, checksums, *queue.executor);
   }
 
   [[nodiscard]] bool is_capturing(const Queue& /*queue*/) const override { return false; }

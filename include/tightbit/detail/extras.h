@@ -36,6 +36,12 @@ void linear(const LinearArguments& arguments, const LinearExtras& extras, const 
 /// Every kernel and configuration that can run this call. The default is the first.
 std::vector<Explanation> linear_choices(const LinearArguments& arguments, const Context& context);
 
+inline constexpr int kReadFloorParts = 1024;
+
+/// The benchmarks' floor: reads one row of bytes as fast as plain code can. The exclusive or of
+/// `checksums`, int32 [1, kReadFloorParts], is that of the row's little-endian words.
+void read_floor(const View& bytes, const MutableView& checksums, const Context& context);
+
 /// The names of this build's instruction sets for that kind of device, weakest first.
 std::vector<std::string> targets(Device::Kind kind);
 

@@ -1,0 +1,80 @@
+"""Comparisons that bound every element, and say where the first wrong one is."""
+
+import torch
+
+import oracle
+
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+FLOAT32_STEP = 2.0**-23
+"""Allowed for each term of a sum. A whole step, because tensor cores truncate."""
+BFLOAT16_ROUNDING = 2.0**-8
+HOPPER_FP8_ERROR = 2.0**-6
+EPILOGUE_STEPS = 8
+
+
+def bits(tensor):
+    return tensor.view(INTEGER_OF_SIZE[tensor.element_size()])
+
+
+def assert_everywhere(holds, actual, expected, context=""):
+    if bool(holds.all()):
+        return
+    wrong = (~holds).nonzero()
+    first = tuple(wrong[0].tolist())
+    got, wanted = (t.expand(holds.shape)[first].cpu().double().item() for t in (actual, expected))
+    raise AssertionError(
+        f"{context}: {len(wrong)} of {holds.numel()} are wrong, from {first} to "
+        f"{tuple(wrong[-1].tolist())}. The first is {got!r}, not {wanted!r}"
+    )
+
+
+def assert_same_bits(actual, expected, context=""):
+    """The same dtype, shape and bytes, NaN payloads aside."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), context
+    actual, expected = actual.detach(), expected.detach()
+    if torch.equal(bits(actual), bits(expected).to(actual.device)):
+        return
+    actual, expected = actual.cpu(), expected.cpu()
+    both_nan = actual.float().isnan() & expected.float().isnan()
+    assert_everywhere((bits(actual) == bits(expected)) | both_nan, actual, expected, context)
+
+
+def assert_same_quantized(actual, expected, context=""):
+    described = [(q.format, q.shape, q.block) for q in (actual, expected)]
+    assert described[0] == described[1], context
+    for name in ("data", "scale", "zero_point", "global_scale"):
+        ours, theirs = getattr(actual, name), getattr(expected, name)
+        assert (ours is None) == (theirs is None), f"{context} {name}"
+        if ours is not None:
+            assert_same_bits(ours, theirs, f"{context} {name}")
+
+
+def has_block_scales(operand):
+    return not isinstance(operand, torch.Tensor) and operand.scale.shape[-1:] not in ((), (1,))
+
+
+def relative_bound(x, w, target):
+    """The published bound on a product's error, as a share of the sum of its terms' magnitudes."""
+    bound = (w.shape[-1] + EPILOGUE_STEPS) * FLOAT32_STEP
+    bound += BFLOAT16_ROUNDING * (has_block_scales(x) + has_block_scales(w))
+    both_fp8 = getattr(x, "format", None) in oracle.FP8 and w.format in oracle.FP8
+    return max(bound, HOPPER_FP8_ERROR) if both_fp8 and target == "sm_90a" else bound
+
+
+def product_limits(x, w, bias, dtype, target):
+    """The float64 product, and how far each element of a correct output may be from it."""
+    expected = oracle.product(x, w, bias)
+    magnitude = oracle.exact_values(x).abs() @ oracle.exact_values(w).abs().T
+    error = relative_bound(x, w, target) * magnitude + FLOAT32_STEP * expected.abs()
+    info = torch.finfo(dtype)
+    return expected, error + (expected.abs() + error).clamp(min=info.tiny) * info.eps / 2
+
+
+def assert_product(out, x, w, bias=None, target=None, context=""):
+    """`out` is `x @ w.T + bias`. Without a target, on whichever the device prefers."""
+    target = target or ("sm_90a" if out.is_cuda else "")
+    expected, allowed = product_limits(x, w, bias, out.dtype, target)
+    assert out.shape == expected.shape, context
+    out = out.detach()
+    assert_everywhere((out.double() - expected).abs() <= allowed, out, expected, context)

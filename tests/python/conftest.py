@@ -1,0 +1,81 @@
+"""Back ends, markers and options for the whole suite."""
+
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from tightbit import _targets
+
+CUDA_TARGETS = ("sm_80", "sm_90a")
+"""Named here, so that a build without CUDA shows their tests as skipped."""
+
+
+class Backend(NamedTuple):
+    device: str
+    target: str
+
+
+CPU_BACKENDS = [pytest.param(Backend("cpu", t), id=t) for t in _targets.built_targets("cpu")]
+GPU_BACKENDS = [pytest.param(Backend("cuda", t), id=t, marks=pytest.mark.gpu) for t in CUDA_TARGETS]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="also sweep every float32 value, and run tensors of several GB",
+    )
+    parser.addoption(
+        "--real-layers",
+        metavar="FILE",
+        default=os.environ.get("TIGHTBIT_REAL_LAYERS"),
+        help="read the real model's layers from a file that tests/python/real_model.py wrote",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(2)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
+        pytest.skip("needs --exhaustive")
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU")
+        if not _targets.built_targets("cuda"):
+            pytest.skip("needs a build with CUDA")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def _capped(backend):
+    if backend.target not in _targets.usable_targets(backend.device):
+        pytest.skip(f"this machine cannot run {backend.target}")
+    with _targets.capped(*backend):
+        yield backend
+
+
+@pytest.fixture(params=CPU_BACKENDS + GPU_BACKENDS)
+def backend(request):
+    """Each instruction set of each kind of device."""
+    yield from _capped(request.param)
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu_backend(request):
+    yield from _capped(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Each kind of device, on its best instruction set."""
+    return request.param

@@ -1,0 +1,136 @@
+"""Streams, graphs and devices."""
+
+import pytest
+import torch
+
+import samples
+import tightbit as tb
+from comparisons import assert_same_bits
+
+DELAY_CYCLES = 20_000_000
+
+
+def every_op(device):
+    """A function of a [M, 384] input that runs each op, and returns all that they give."""
+    int8 = samples.operand("int8+zp", (136, 384), device=device)
+    fp8 = samples.operand("fp8_e4m3", (136, 384), (128, 128), device=device)
+    packed_int8, packed_fp8 = tb.pack(int8, activations="int8"), tb.pack(fp8)
+    square = tb.pack(samples.operand("int8", (384, 384), device=device), activations="int8")
+    bias = torch.randn(136).to(device)
+
+    def run(x):
+        quantized = [
+            tb.quantize(x, "fp8_e4m3", block=block)
+            for block in ("tensor", "row", (1, 128), (128, 128), (3, 7))
+        ]
+        quantized += [tb.quantize(x, "int8", symmetric=False), tb.quantize(x, "int8", scale=0.1)]
+        chained = x
+        for _ in range(3):
+            chained = tb.linear(tb.linear(chained, square, activations="int8") / 16, square) / 16
+        return [
+            tb.cast(x, torch.float8_e5m2),
+            *(q.data for q in quantized),
+            *(q.dequantize() for q in quantized),
+            tb.linear(x, packed_int8, bias, activations="int8"),
+            tb.linear(x, fp8, activations="fp8_e4m3"),
+            tb.linear(x, packed_fp8, bias),
+            tb.linear(quantized[-2], int8),
+            tb.linear(x.float(), packed_int8),
+            packed_int8.unpack().data,
+            chained,
+        ]
+
+    return run
+
+
+def fresh_input(m):
+    return torch.randn(m, 384, dtype=torch.bfloat16, device="cuda")
+
+
+def assert_same_outputs(actual, expected):
+    for index, pair in enumerate(zip(actual, expected, strict=True)):
+        assert_same_bits(*pair, f"output {index}")
+
+
+@pytest.mark.parametrize("m", [2, 200])
+def test_graphs_replay_with_fresh_input(gpu_backend, m):
+    run, x = every_op("cuda"), fresh_input(m)
+    graph = torch.cuda.CUDAGraph()
+    # No warm-up: the first launch of a kernel must be capturable too.
+    with torch.cuda.graph(graph):
+        outputs = run(x)
+    for _ in range(3):
+        x.copy_(fresh_input(m))
+        graph.replay()
+        assert_same_outputs(outputs, run(x))
+
+
+@pytest.mark.parametrize("m", [2, 200])
+def test_work_runs_on_the_callers_stream(gpu_backend, m):
+    run, values = every_op("cuda"), fresh_input(m)
+    expected = run(values)
+    x = torch.zeros_like(values)
+    side = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        # Fills this stream's memory pool, because a new allocation could wait for the device.
+        run(x)
+        torch.cuda._sleep(DELAY_CYCLES)
+        x.copy_(values)
+        outputs = run(x)
+    side.synchronize()
+    assert_same_outputs(outputs, expected)
+
+
+def test_streams_share_no_state(gpu_backend):
+    run = every_op("cuda")
+    inputs = [fresh_input(m) for m in (2, 2, 200, 200)]
+    expected = [run(x) for x in inputs]
+    torch.cuda.synchronize()
+    outputs = []
+    for x in inputs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(DELAY_CYCLES)
+            outputs.append(run(x))
+    torch.cuda.synchronize()
+    for pair in zip(outputs, expected, strict=True):
+        assert_same_outputs(*pair)
+
+
+@pytest.mark.gpu
+def test_pack_raises_during_capture():
+    w = samples.operand("int8", (16, 32), device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        w.dequantize()
+        with pytest.raises((RuntimeError, ValueError), match=r"tightbit\.pack.*graph"):
+            tb.pack(w)
+    assert_same_bits(tb.pack(w).unpack().data, w.data)
+
+
+@pytest.mark.gpu
+def test_mixed_devices_are_refused():
+    w = samples.operand("int8", (16, 32))
+    x = torch.ones(2, 32)
+    calls = [
+        lambda: tb.linear(x.cuda(), w),
+        lambda: tb.linear(x.cuda(), tb.pack(w)),
+        lambda: tb.linear(x, tb.pack(w.to("cuda"))),
+        lambda: tb.linear(x.cuda(), w.to("cuda"), torch.ones(16)),
+        lambda: tb.quantize(x.cuda(), "int8", scale=torch.ones(1)),
+        lambda: samples.with_fields(w, scale=w.scale.cuda()),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match=r"(?i)tightbit\.(?=.*cpu)(?=.*cuda)"):
+            call()
+
+
+@pytest.mark.gpu
+def test_work_runs_on_the_tensors_device():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    x, results = fresh_input(5), []
+    for device in ("cuda:0", "cuda:1"):
+        torch.manual_seed(0)
+        results.append(every_op(device)(x.to(device)))
+        assert torch.cuda.current_device() == 0
+    assert_same_outputs(*results)

@@ -1,0 +1,221 @@
+"""Every kernel and configuration that accepts a product must get it right."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+import oracle
+import samples
+import tightbit as tb
+from comparisons import assert_everywhere, bits, has_block_scales, product_limits
+from tightbit import _linear
+
+TOKENS = (1, 7, 16, 17, 33, 64, 65, 129, 300)
+CHANNELS = (1, 15, 64, 136, 257, 520)
+DEPTHS = (1, 48, 128, 200, 576, 1300, 2304)
+
+ROWS = ("row", "row")
+BLOCKWISE = ((1, 128), (128, 128))
+GROUPS = ((1, 128), (1, 128))
+GROUPED_X = ((1, 128), "row")
+LAYOUTS = (
+    ROWS,
+    BLOCKWISE,
+    GROUPS,
+    GROUPED_X,
+    ("tensor", "tensor"),
+    ("row", "tensor"),
+    ("tensor", (128, 128)),
+    ((1, 256), (1, 256)),
+    ((128, 128), (64, 256)),
+    ((1, 32), (1, 64)),
+    ((2, 24), (5, 100)),
+)
+"""The blocks of x and of w."""
+
+MAIN_PAIRS = [
+    ("int8", "int8"),
+    ("fp8_e4m3", "fp8_e4m3"),
+    (torch.bfloat16, "int8"),
+    (torch.bfloat16, "fp8_e4m3"),
+    (torch.float16, "int8"),
+    (torch.float16, "fp8_e4m3"),
+]
+X_KINDS = (*oracle.FORMATS, "int8+zp", *oracle.FLOATS)
+W_KINDS = (*oracle.FORMATS, "int8+zp")
+
+SLOW_PRODUCT = {"cpu": 10**6, "cuda": 10**9}
+"""Above this many multiplications, the generic kernel runs only where it is the default."""
+
+
+def run_choices(x, w, bias, dtype):
+    """The choices, and their outputs twice over: [2, choices, M, N]."""
+    arguments = _linear.product_arguments(x, w, bias, out_dtype=dtype)
+    small = x.shape[0] * w.shape.numel() <= SLOW_PRODUCT[x.device.type]
+    choices = {
+        index: choice
+        for index, choice in enumerate(_linear.choices(arguments))
+        if index == 0 or choice.tuned or small
+    }
+    outputs = samples.poisoned((2, len(choices), x.shape[0], w.shape[0]), dtype, x.device)
+    for slot, (index, choice) in enumerate(choices.items()):
+        for repeat in range(2):
+            # The allocator hands these bytes back as the output and the workspace.
+            sizes = (outputs[0, 0].nbytes, choice.workspace_bytes)
+            dirt = [
+                torch.full((n,), 255 - repeat, dtype=torch.uint8, device=x.device) for n in sizes
+            ]
+            del dirt
+            outputs[repeat, slot] = torch.ops.tightbit.linear(*arguments, None, index)
+    return list(choices.values()), outputs
+
+
+def judge(x, w, bias, dtype, target, exact):
+    """What every output should be, and a test of outputs against it."""
+    integers = all(
+        getattr(q, "format", None) == "int8" and not has_block_scales(q) and q.global_scale is None
+        for q in (x, w)
+    )
+    if exact:
+        expected = oracle.product(x, w, bias).float().to(dtype)
+    elif integers and {x.block, w.block} <= {"tensor", "row"}:
+        expected = oracle.integer_product(x, w, bias, dtype)
+    else:
+        expected, allowed = product_limits(x, w, bias, dtype, target)
+        return expected, lambda out: (out.double() - expected).abs() <= allowed
+    return expected, lambda out: out == expected
+
+
+def check_case(backend, draw, pair, layout, shape, exact, packed=None):
+    m, n, k = shape
+    x, w = (
+        samples.operand(kind, (rows, k), block, exact=exact, global_scale=draw.random() < 0.15).to(
+            backend.device
+        )
+        for kind, rows, block in zip(pair, (m, n), layout, strict=True)
+    )
+    dtype, bias_dtype = draw.choice(oracle.FLOATS), draw.choice([None, *oracle.FLOATS])
+    bias = bias_dtype and samples.operand(bias_dtype, (n,), exact=exact, device=backend.device)
+    expected, is_right = judge(x, w, bias, dtype, backend.target, exact)
+
+    suited = getattr(x, "format", None)
+    weights = {
+        "standard": lambda: w,
+        "packed": lambda: tb.pack(w, activations=suited),
+        "packed for others": lambda: tb.pack(w, activations=None if suited else w.format),
+    }
+    for form in packed or draw.choices(list(weights), weights=[2, 3, 1]):
+        choices, outputs = run_choices(x, weights[form](), bias, dtype)
+        if bool(is_right(outputs[0]).all() & (bits(outputs[0]) == bits(outputs[1])).all()):
+            continue
+        context = f"{pair} {layout} MNK={shape} {form} {dtype} bias={bias_dtype} exact={exact}"
+        faults = []
+        for choice, first, second in zip(choices, *outputs, strict=True):
+            name = f"{choice.kernel} ({choice.configuration})"
+            try:
+                assert_everywhere(is_right(first), first, expected, name)
+                assert_everywhere(bits(first) == bits(second), second, first, f"{name} repeated")
+            except AssertionError as fault:
+                faults.append(str(fault))
+        pytest.fail("\n".join([f"{context}: {len(faults)} of {len(choices)} choices", *faults]))
+
+
+def draw_shape(draw):
+    return draw.choice(TOKENS), draw.choice(CHANNELS), draw.choice(DEPTHS)
+
+
+def pair_name(pair):
+    return "-".join(str(kind).removeprefix("torch.") for kind in pair)
+
+
+@pytest.mark.parametrize("pair", MAIN_PAIRS, ids=pair_name)
+def test_main_pairs_around_tile_edges(backend, pair):
+    draw = random.Random(f"{backend} {pair}")
+    layouts = [ROWS, BLOCKWISE, GROUPS, GROUPED_X]
+    for index, m in enumerate(TOKENS):
+        for layout in layouts if backend.device == "cuda" else [layouts[index % 4]]:
+            for exact in (True, False):
+                shape = (m, draw.choice(CHANNELS), draw.choice(DEPTHS[2:]))
+                check_case(backend, draw, pair, layout, shape, exact, ["standard", "packed"])
+
+
+@pytest.mark.parametrize("x_kind", X_KINDS, ids=str)
+def test_every_pair_and_scale_layout(backend, x_kind):
+    draw = random.Random(f"{backend} {x_kind}")
+    for w_kind in W_KINDS:
+        layouts = LAYOUTS[1:] if backend.device == "cuda" else draw.sample(LAYOUTS[1:], 3)
+        cases = [(ROWS, True), (ROWS, False), *((each, draw.random() < 0.6) for each in layouts)]
+        for layout, exact in cases:
+            check_case(backend, draw, (x_kind, w_kind), layout, draw_shape(draw), exact)
+
+
+def test_zero_points_on_either_side(backend):
+    draw = random.Random(str(backend))
+    pairs = [("int8+zp", "int8"), ("int8", "int8+zp"), ("int8+zp", "int8+zp")]
+    for pair, m in itertools.product(pairs, (1, 17, 129)):
+        layout = (draw.choice(["row", "tensor"]), draw.choice(["row", "tensor"]))
+        shape = (m, draw.choice(CHANNELS), draw.choice(DEPTHS))
+        check_case(backend, draw, pair, layout, shape, False, ["standard", "packed"])
+
+
+@pytest.mark.parametrize("pair", MAIN_PAIRS[:4], ids=pair_name)
+def test_several_waves_and_long_sums(gpu_backend, pair):
+    draw = random.Random(f"{gpu_backend} {pair}")
+    for layout in (ROWS, BLOCKWISE):
+        for shape in [(2100, 4360, 1152), (3, 20_000, 384), (40, 264, 14_336)]:
+            check_case(gpu_backend, draw, pair, layout, shape, True, ["standard", "packed"])
+
+
+@pytest.mark.parametrize("m", [1, 33, 130])
+def test_fp8_sums_keep_their_precision_at_length(backend, m):
+    """Hopper's short accumulator would lose over a tenth of these sums without promotion."""
+    x, w = (
+        tb.quantize(torch.randn(rows, 16384).abs().to(backend.device), "fp8_e4m3")
+        for rows in (m, 72 if backend.device == "cuda" else 17)
+    )
+    expected = oracle.product(x, w)
+    for weight in (w, tb.pack(w, activations="fp8_e4m3")):
+        choices, outputs = run_choices(x, weight, None, torch.float32)
+        for choice, out in zip(choices, outputs[0], strict=True):
+            assert_everywhere((out - expected).abs() <= 1e-3 * expected, out, expected, choice)
+
+
+def test_int8_sums_never_saturate(backend):
+    """Pairs of products overflow 16 bits, and the longest sums overflow 32."""
+    one = torch.ones(1, device=backend.device)
+    shapes = [(32, 32, 32), (1, 32, 4096), (2, 3, 2**17 - 1), (2, 3, 2**17 + 128)]
+    for (m, n, k), codes in itertools.product(shapes, [(127, 127), (-128, -128), (127, -128)]):
+        x, w = (
+            tb.QuantizedTensor("int8", (rows, k), one.new_full((rows, k), code).char(), one)
+            for rows, code in zip((m, n), codes, strict=True)
+        )
+        expected = torch.tensor(float(codes[0] * codes[1] * k), device=backend.device)
+        for weight in (w, tb.pack(w, activations="int8")):
+            _, outputs = run_choices(x, weight, None, torch.float32)
+            assert_everywhere(outputs == expected, outputs, expected, f"{m} {n} {k} {codes}")
+
+
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_every_code_is_decoded(backend, format):
+    """Each output is one code, times one. Subnormal codes must survive, and NaN must show."""
+    data = torch.zeros(256, 128, dtype=torch.uint8)
+    data[torch.arange(256), torch.arange(256) % 128] = torch.arange(256, dtype=torch.uint8)
+    one = torch.ones(1)
+    codes = tb.QuantizedTensor(format, data.shape, data, one).to(backend.device)
+    values = oracle.code_values(format).float().to(backend.device)
+
+    def check(x, w, expected):
+        for weight in (w, tb.pack(w, activations=getattr(x, "format", None))):
+            choices, outputs = run_choices(x, weight, None, torch.float32)
+            right = (outputs == expected) | (outputs.isnan() & expected.isnan())
+            names = [choice.kernel for choice in choices]
+            assert_everywhere(right, outputs, expected, f"{x!r:.40} {weight} {names}")
+
+    for m in (1, 70):
+        ones = torch.ones(m, 128, device=backend.device)
+        quantized_ones = tb.quantize(ones, format, scale=1.0)
+        for x in (ones, ones.half(), ones.bfloat16(), quantized_ones):
+            check(x, codes, values)
+        check(codes, quantized_ones, values[:, None])

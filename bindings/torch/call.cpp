@@ -152,8 +152,11 @@ std::optional<MutableView> Call::try_view(const Tensor& tensor, Fold fold) const
 }
 
 MutableView Call::view(const Tensor& tensor, Fold fold) {
-  if (const std::optional<MutableView> direct = try_view(tensor, fold)) return *direct;
-  return output(kept_.emplace_back(torch::stable::contiguous(tensor)), fold);
+  const std::optional<MutableView> direct = try_view(tensor, fold);
+  if (direct && reinterpret_cast<std::uintptr_t>(direct->data) % size_of(direct->dtype) == 0) {
+    return *direct;
+  }
+  return output(kept_.emplace_back(torch::stable::contiguous(torch::stable::clone(tensor))), fold);
 }
 
 std::optional<MutableView> Call::view(const MaybeTensor& tensor, Fold fold) {

@@ -55,7 +55,8 @@ class Call {
   [[nodiscard]] Block block(const Integers& spec) const;
   [[nodiscard]] PackedLayout layout(const Integers& spec) const;
 
-  /// Copies a tensor whose leading axes cannot be folded into one.
+  /// Copies a tensor whose leading axes cannot be folded into one, or that starts at no multiple
+  /// of its element's size, as one that is mapped from a file may.
   MutableView view(const Tensor& tensor, Fold fold = Fold::into_batch);
   std::optional<MutableView> view(const MaybeTensor& tensor, Fold fold = Fold::into_batch);
   /// Never copies.

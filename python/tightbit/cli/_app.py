@@ -7,6 +7,8 @@ import torch
 import typer
 
 from tightbit.cli._bench.command import bench
+from tightbit.cli._compare.command import compare
+from tightbit.cli._info import info
 from tightbit.cli._terminal import CommandError, first_line
 
 _app = typer.Typer(
@@ -15,7 +17,8 @@ _app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_app.command()(bench)
+for _command in (compare, bench, info):
+    _app.command()(_command)
 
 
 @_app.callback()

@@ -22,6 +22,10 @@ PlotOption = Annotated[
 ]
 
 
+def list_option(name: str, help: str) -> object:
+    return typer.Option(name, metavar="LIST", help=help)
+
+
 def split_list(option: str, text: str) -> list[str]:
     """The distinct items between commas, in lower case."""
     items = [item.strip().lower() for item in text.split(",") if item.strip()]
@@ -30,26 +34,28 @@ def split_list(option: str, text: str) -> list[str]:
     return list(dict.fromkeys(items))
 
 
+def choose_one(option: str, name: str, known: Collection[str]) -> str:
+    if name.lower() not in known:
+        raise CommandError(f"{option} takes {', '.join(known)}, got {name!r}")
+    return name.lower()
+
+
 def choose(option: str, text: str, known: Collection[str]) -> list[str]:
-    names = split_list(option, text)
-    for name in names:
-        if name not in known:
-            raise CommandError(f"{option} takes {', '.join(known)}, got {name!r}")
-    return names
+    return [choose_one(option, name, known) for name in split_list(option, text)]
 
 
 def usable_devices() -> list[DeviceInfo]:
     """The devices that both this build and torch can use."""
     try:
         found = devices()
-    except RuntimeError as error:  # An environment variable names no instruction set.
+    except (RuntimeError, ValueError) as error:  # A variable names no instruction set.
         raise CommandError(str(error).removeprefix("tightbit.devices: ")) from None
     return [info for info in found if info.device == "cpu" or torch.cuda.is_available()]
 
 
 def missing_gpu_reason() -> str:
     if not built_targets("cuda"):
-        return "this build has no CUDA kernels: reinstall with nvcc (CUDA 13) on the PATH"
+        return "tightbit was built without CUDA; reinstall with nvcc on the PATH"
     if torch.version.cuda is None:
         return "this torch was built without CUDA"
     return "no NVIDIA GPU that this build can run on was found"

@@ -20,6 +20,7 @@ from tightbit.cli._options import (
     JsonOption,
     PlotOption,
     choose,
+    list_option,
     select_device,
     split_list,
 )
@@ -30,25 +31,21 @@ _GROUPS = (*plan.CONVERSIONS, *plan.PRODUCTS)
 _SIZE = r"[1-9][0-9]{0,8}"
 
 
-def _list_option(name: str, help: str) -> object:
-    return typer.Option(name, metavar="LIST", help=help)
-
-
 def bench(
     device: DeviceOption = None,
-    groups: Annotated[str | None, _list_option("--groups", f"Of {', '.join(_GROUPS)}.")] = None,
-    formats: Annotated[str | None, _list_option("--formats", "Formats of the weight.")] = None,
+    groups: Annotated[str | None, list_option("--groups", f"Of {', '.join(_GROUPS)}.")] = None,
+    formats: Annotated[str | None, list_option("--formats", "Formats of the weight.")] = None,
     blocks: Annotated[
-        str | None, _list_option("--blocks", "What shares a weight scale, as in row,128x128.")
+        str | None, list_option("--blocks", "What shares a weight scale, as in row,128x128.")
     ] = None,
     activations: Annotated[
-        str | None, _list_option("--activations", "Only products with these, as in bf16,int8.")
+        str | None, list_option("--activations", "Only products with these, as in bf16,int8.")
     ] = None,
     tokens: Annotated[
-        str | None, _list_option("--m", "Only products, with these token counts, as in 1,16.")
+        str | None, list_option("--m", "Only products, with these token counts, as in 1,16.")
     ] = None,
     shapes: Annotated[
-        str | None, _list_option("--shapes", "Any weight shapes, N x K, as in 4096x4096.")
+        str | None, list_option("--shapes", "Any weight shapes, N x K, as in 4096x4096.")
     ] = None,
     threads: Annotated[int, typer.Option(min=1, max=1024, help="Threads on a CPU.")] = 2,
     as_json: JsonOption = False,

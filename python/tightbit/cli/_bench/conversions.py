@@ -2,7 +2,7 @@
 
 import torch
 
-from tightbit import QuantizedTensor, quantize
+from tightbit import QuantizedTensor
 from tightbit._targets import built_targets, capped
 from tightbit.cli._bench.measure import Entry, Measurement, measure, random_bytes, random_floats
 from tightbit.cli._bench.plan import Case
@@ -15,9 +15,7 @@ _OUTLIER = 8.0
 
 def time_conversion(case: Case, device: torch.device) -> Measurement:
     """The reference is the CPU's plainest kernel on three bands of rows: the bits must agree."""
-
-    def encode(values: torch.Tensor) -> QuantizedTensor:
-        return quantize(values, case.pair.w.format, block=case.pair.w.block)
+    encode = case.pair.w.quantize
 
     def decode(codes: QuantizedTensor) -> torch.Tensor:
         return codes.dequantize(torch.bfloat16)

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
+from tightbit import QuantizedTensor, quantize
 from tightbit._formats import BY_NAME, Block
 
 Shape = tuple[int, int]
@@ -38,6 +41,12 @@ class Operand(NamedTuple):
     def block_name(self) -> str:
         return self.block if isinstance(self.block, str) else "{}x{}".format(*self.block)
 
+    def quantize(self, values: torch.Tensor) -> QuantizedTensor:
+        return quantize(values, self.format, block=self.block)
+
+    def __str__(self) -> str:
+        return f"{self.format} {self.block_name}"
+
 
 class Pair(NamedTuple):
     w: Operand
@@ -45,30 +54,37 @@ class Pair(NamedTuple):
     peer: str | None = None
     """torch's matmul on the same operands: a name in `products.PEERS`."""
 
+    def __str__(self) -> str:
+        """Activations by weight. The activations' block is named where it is not the weight's."""
+        if self.x is None:
+            return f"{FLOATS} x {self.w}"
+        block = "" if self.x.block == self.w.block else f" {self.x.block_name}"
+        return f"{self.x.format.partition('_')[0]}{block} x {self.w}"
 
-def _both(format: str, w_block: Block, x_block: Block, peer: str) -> Pair:
+
+def _both(format: str, w_block: Block, x_block: Block, peer: str | None = None) -> Pair:
     return Pair(Operand(format, w_block), Operand(format, x_block), peer)
 
 
 # Every format is timed at its default block against bf16 activations. These tables add to that.
 _MORE_PAIRS = (
     _both("int8", "row", "row", "_int_mm"),
+    _both("int8", "row", (1, 128)),
     _both("fp8_e4m3", "row", "row", "_scaled_mm"),
     _both("fp8_e4m3", "tensor", "tensor", "_scaled_mm"),
     _both("fp8_e4m3", (128, 128), (1, 128), "_scaled_mm"),
     Pair(Operand("fp8_e4m3", (128, 128))),
 )
-_MORE_BLOCKS: dict[str, tuple[Block, ...]] = dict.fromkeys(
-    ("int8", "fp8_e4m3"), ((1, 128), (128, 128), "tensor")
-)
+_MORE_BLOCKS: dict[Block, tuple[Block, ...]] = {"row": ((1, 128), (128, 128), "tensor")}
+"""By a format's default block. Formats that scale by row take any block."""
 _ONLY_ON_REQUEST = ("fp8_e4m3fnuz", "fp8_e5m2", "fp8_e5m2fnuz")
 
 DEFAULT_FORMATS = tuple(name for name in BY_NAME if name not in _ONLY_ON_REQUEST)
 
 
 def blocked(format: str) -> list[Operand]:
-    blocks = (BY_NAME[format].default_block, *_MORE_BLOCKS.get(format, ()))
-    return [Operand(format, block) for block in blocks]
+    default = BY_NAME[format].default_block
+    return [Operand(format, block) for block in (default, *_MORE_BLOCKS.get(default, ()))]
 
 
 def pairs(format: str) -> list[Pair]:
@@ -95,10 +111,7 @@ class Case:
 
     @property
     def operands(self) -> str:
-        weight = f"{self.pair.w.format} {self.pair.w.block_name}"
-        if self.activations is None:
-            return weight
-        return f"{self.activations.partition('_')[0]} x {weight}"
+        return str(self.pair.w if self.tokens is None else self.pair)
 
     @property
     def size(self) -> str:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from tightbit import QuantizedTensor, explain, linear, pack, quantize
+from tightbit import QuantizedTensor, explain, linear, pack
 from tightbit._ops import ops
 from tightbit.cli._bench.measure import (
     Baselines,
@@ -15,7 +15,7 @@ from tightbit.cli._bench.measure import (
     random_bytes,
     random_floats,
 )
-from tightbit.cli._bench.plan import Case, Operand, Pair, Shape
+from tightbit.cli._bench.plan import Case, Pair, Shape
 from tightbit.cli._bench.timing import Contender, rotation
 
 _SAMPLED_TOKENS = 64
@@ -29,7 +29,7 @@ class Weights:
         self.device = device
         self.channels = _sample(shape[0], _SAMPLED_CHANNELS, device)
         self.dense = rotation(random_floats(*shape, device), device)
-        self.quantized = _quantized(self.dense[0], pair.w)
+        self.quantized = pair.w.quantize(self.dense[0])
         self.sampled_values = self.quantized.dequantize()[self.channels]
         activations = None if pair.x is None else pair.x.format
         self.packed = rotation(pack(self.quantized, activations=activations), device)
@@ -64,7 +64,7 @@ class _Reference:
 def time_product(case: Case, weights: Weights) -> Measurement:
     assert case.tokens is not None
     floats = random_floats(case.tokens, case.shape[1], weights.device)
-    x = floats if case.pair.x is None else _quantized(floats, case.pair.x)
+    x = floats if case.pair.x is None else case.pair.x.quantize(floats)
     values = x if isinstance(x, torch.Tensor) else x.dequantize()
     reference = _Reference(values, weights.sampled_values, weights.channels)
 
@@ -111,10 +111,6 @@ PEERS: dict[str, Callable[[QuantizedTensor, Weights, _Reference], Entry | str]] 
     "_int_mm": _int_mm,
     "_scaled_mm": _scaled_mm,
 }
-
-
-def _quantized(values: torch.Tensor, operand: Operand) -> QuantizedTensor:
-    return quantize(values, operand.format, block=operand.block)
 
 
 def _sample(size: int, count: int, device: torch.device) -> torch.Tensor:

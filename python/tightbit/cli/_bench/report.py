@@ -73,6 +73,7 @@ def print_json(
             "format": item.case.pair.w.format,
             "block": item.case.pair.w.block_name,
             "activations": item.case.activations,
+            "activation_block": item.case.pair.x and item.case.pair.x.block_name,
             "m": item.case.tokens,
             "shape": item.case.shape,
             "kernel": item.kernel and asdict(item.kernel),

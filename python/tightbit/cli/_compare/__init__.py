@@ -1,0 +1,1 @@
+"""`tightbit compare`: which format to run a model in, on this machine."""

@@ -1,0 +1,135 @@
+"""The options of `tightbit compare`, and its loop."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from tightbit import nn, quantize_model
+from tightbit._formats import BY_NAME
+from tightbit.cli._compare import report
+from tightbit.cli._compare.measure import SPEED_RUNS, Scorer, time_model
+from tightbit.cli._compare.model import (
+    Model,
+    load_model,
+    read_config,
+    sharing_copy,
+    size_in_bytes,
+    tokenize,
+)
+from tightbit.cli._compare.text import read_text
+from tightbit.cli._compare.verdict import ORIGINAL, Row, recommend
+from tightbit.cli._machine import describe
+from tightbit.cli._options import (
+    DeviceOption,
+    JsonOption,
+    PlotOption,
+    choose,
+    choose_one,
+    list_option,
+    select_device,
+)
+from tightbit.cli._plot import check_plot_path
+from tightbit.cli._terminal import Advance, CommandError, first_line, progress
+
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DTYPES = ("auto", "bfloat16", "float16", "float32")
+_CHARACTERS_A_TOKEN = 32
+"""More than any text averages, so that only the start of a large file is read."""
+
+
+def compare(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a model's folder.")
+    ] = _DEFAULT_MODEL,
+    formats: Annotated[
+        str | None, list_option("--formats", "Formats to try, as in int8,fp8_e4m3. By default all.")
+    ] = None,
+    activations: Annotated[
+        str, typer.Option(metavar="NAME", help="auto, none, or a format to round activations to.")
+    ] = "auto",
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Score this text, not the built-in one.")
+    ] = None,
+    tokens: Annotated[
+        int, typer.Option(min=2, max=2**24, metavar="N", help="Score at most so many tokens.")
+    ] = 4096,
+    dtype: Annotated[
+        str, typer.Option(metavar="NAME", help=f"What the model runs in: {', '.join(_DTYPES)}.")
+    ] = "auto",
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+    plot: PlotOption = None,
+) -> None:
+    """Find which format to run a model in, on this machine.
+
+    Measures the size, quality and speed of the original and of each format.
+    """
+    names = list(BY_NAME) if formats is None else choose("--formats", formats, BY_NAME)
+    activations = choose_one("--activations", activations, ("auto", "none", *BY_NAME))
+    dtype = choose_one("--dtype", dtype, _DTYPES)
+    info = select_device(device)
+    check_plot_path(plot)
+    prose = read_text(text, tokens * _CHARACTERS_A_TOKEN)
+    config = read_config(model)
+    windows = tokenize(model, config, prose, tokens)
+
+    try:
+        original = load_model(model, config, dtype, torch.device(info.device))
+        scorer = Scorer(original, windows)
+        steps = (1 + len(names)) * (1 + len(windows) + SPEED_RUNS)
+        with torch.inference_mode(), progress(steps) as advance:
+            rounding = None if activations == "none" else activations
+            rows = list(_rows(original, names, rounding, scorer, windows[0], advance))
+    except (RuntimeError, ValueError) as error:
+        raise CommandError(f"cannot run '{model}': {first_line(error)}") from None
+
+    result = report.Comparison(
+        model=model,
+        dtype=_dtype_name(original),
+        text=None if text is None else str(text),
+        scored_tokens=scorer.tokens,
+        machine=describe(info),
+        rows=rows,
+        recommendation=recommend(rows[0], rows[1:]),
+    )
+    (report.print_json if as_json else report.print_table)(result)
+    if plot is not None:
+        report.plot(result, plot)
+
+
+def _rows(
+    original: Model,
+    formats: list[str],
+    activations: str | None,
+    scorer: Scorer,
+    prompt: torch.Tensor,
+    advance: Advance,
+) -> Iterator[Row]:
+    def measure(name: str) -> Row:
+        def step(what: str) -> None:
+            advance(f"{name}: {what}")
+
+        step("preparing")
+        model = original
+        if name != ORIGINAL:
+            model = quantize_model(sharing_copy(original), name, activations=activations)
+        quality = scorer.score(model, step)
+        if name == ORIGINAL and not math.isfinite(quality.perplexity):
+            raise ValueError(f"its perplexity in {_dtype_name(model)} is {quality.perplexity}")
+        speed = time_model(model, prompt, step)
+        return Row(name, _activations_of(model), size_in_bytes(model), *quality, *speed)
+
+    return map(measure, (ORIGINAL, *formats))
+
+
+def _activations_of(model: Model) -> list[str]:
+    used = {layer.activations for layer in model.modules() if isinstance(layer, nn.Linear)}
+    return sorted(name or _dtype_name(model) for name in used or {None})
+
+
+def _dtype_name(model: Model) -> str:
+    return str(model.dtype).removeprefix("torch.")

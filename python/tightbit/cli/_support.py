@@ -1,0 +1,88 @@
+"""Writes docs/support.md, by asking the library what it would run on each target that it holds."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tightbit import QuantizedTensor, quantize
+from tightbit._formats import FLOAT_DTYPES, REGISTRY, Block
+from tightbit._linear import Activations, choices, product_arguments
+from tightbit._targets import built_targets
+from tightbit.cli._bench.plan import Operand, blocked
+
+SHAPE = (1024, 1024)
+PHASES = {"decode": 1, "prefill": 1024}
+"""The weight and the token counts that stand for a typical layer."""
+
+_TITLES = {"cpu": "CPUs", "cuda": "NVIDIA GPUs"}
+_ACTIVATION_BLOCKS: tuple[Block, ...] = ("row", "tensor", (1, 128))
+_LABELS = ("Weight", "Its scales", "Activations")
+_INTRODUCTION = f"""\
+# Tuned kernels
+
+Every pair of operands that `linear` accepts gives the right answer on every device. The pairs
+marked "yes" run on a tuned kernel, and the others on a generic one, which is much slower.
+
+The tables are for a packed {SHAPE[0]} x {SHAPE[1]} weight. A cell that says "decode" \
+(M = {PHASES["decode"]}) or "prefill"
+(M = {PHASES["prefill"]}) is tuned only there. "Own" activations are in the weight's format, with \
+the scales
+named. For any other call, ask `tb.explain`.
+
+`tightbit info --support > docs/support.md` writes this page, from an x86-64 build with CUDA.
+"""
+
+_Row = tuple[str, ...]
+
+
+def support_page() -> str:
+    return "\n".join([_INTRODUCTION, *(section(kind) for kind in _TITLES if built_targets(kind))])
+
+
+def section(device_type: str) -> str:
+    targets = built_targets(device_type)[::-1]
+    rows = list(_rows(targets))
+    for column in reversed(range(len(_LABELS))):
+        rows = _merge(rows, column)
+    header = (*_LABELS, *(f"`{target}`" for target in targets))
+    lines = (f"| {' | '.join(row)} |\n" for row in (header, ("---",) * len(header), *rows))
+    return f"## {_TITLES[device_type]}\n\n{''.join(lines)}"
+
+
+def _rows(targets: list[str]) -> Iterator[_Row]:
+    zeros = torch.zeros(SHAPE, dtype=torch.bfloat16)
+    for format in REGISTRY:
+        weights = {w.block_name: w.quantize(zeros) for w in blocked(format.name)}
+        if format.zero_point_dtype is not None:
+            default = next(iter(weights))
+            weights[f"{default} with zero points"] = quantize(zeros, format.name, symmetric=False)
+        activations = {
+            phase: _activations(format.name, zeros[:tokens]) for phase, tokens in PHASES.items()
+        }
+        for scales, w in weights.items():
+            for name in activations["decode"]:
+                calls = {phase: product_arguments(x[name], w) for phase, x in activations.items()}
+                cells = (_cell(calls, target) for target in targets)
+                yield (f"`{format.name}`", scales, name, *cells)
+
+
+def _activations(format: str, x: torch.Tensor) -> dict[str, Activations]:
+    floats = {str(dtype).removeprefix("torch."): x.to(dtype) for dtype in FLOAT_DTYPES}
+    operands = (Operand(format, block) for block in _ACTIVATION_BLOCKS)
+    codes: dict[str, QuantizedTensor] = {f"own {o.block_name}": o.quantize(x) for o in operands}
+    return {**floats, **codes}
+
+
+def _cell(calls: dict[str, tuple[Any, ...]], target: str) -> str:
+    tuned = [phase for phase, arguments in calls.items() if choices(arguments, target)[0].tuned]
+    return "yes" if len(tuned) == len(calls) else ", ".join(tuned) or "no"
+
+
+def _merge(rows: list[_Row], column: int) -> list[_Row]:
+    """Join the rows that differ in that column alone."""
+    merged: dict[_Row, list[str]] = defaultdict(list)
+    for row in rows:
+        merged[row[:column] + row[column + 1 :]].append(row[column])
+    return [(*rest[:column], ", ".join(names), *rest[column:]) for rest, names in merged.items()]

@@ -1,0 +1,149 @@
+"""`tightbit bench` on tiny shapes. Nothing here depends on how fast anything runs."""
+
+import json
+import math
+
+import pytest
+import torch
+
+import tightbit as tb
+from cli_runner import refusal, run, run_json
+from tightbit.cli._bench import plan, products, timing
+from tightbit.cli._bench.measure import Measurement
+from tightbit.cli._bench.summary import summarize
+
+CPU = torch.device("cpu")
+TINY = ("bench", "--device", "cpu", "--shapes", "128x256")
+INT8 = (*TINY, "--formats", "int8", "--activations", "int8", "--m", "4")
+
+
+@pytest.fixture(autouse=True)
+def _short_runs(monkeypatch):
+    monkeypatch.setattr(timing, "ROTATED_BYTES", dict.fromkeys(("cpu", "cuda"), 2**18))
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
+
+
+def test_every_group_runs_and_is_right(device):
+    result = run_json("bench", "--device", device, "--shapes", "256x512")
+    cases = result["cases"]
+    assert {case["group"] for case in cases} >= {"quantize", "dequantize", "decode", "prefill"}
+    for case in cases:
+        assert case["correct"] and case["microseconds"] > 0
+        assert "its result was wrong" not in case["absent"].values()
+        assert ("copy floor" in case["baselines"]) == (case["m"] is None)
+        assert ("read floor" in case["baselines"]) == (case["group"] in ("decode", "mid"))
+        assert ("bf16 linear" in case["baselines"]) == (case["kernel"] is not None)
+    assert "_int_mm" in {row["baseline"] for row in result["summary"]}
+
+
+def test_odd_shapes_and_other_formats():
+    cases = run_json(*TINY[:3], "--shapes", "300x77,1x1", "--formats", "fp8_e5m2")["cases"]
+    assert {tuple(case["shape"]) for case in cases} == {(300, 77), (1, 1)}
+    assert all(case["correct"] and case["format"] == "fp8_e5m2" for case in cases)
+
+
+def test_filters_select_only_what_they_name():
+    (case,) = run_json(*TINY, "--m", "3", "--blocks", "128x128", "--activations", "fp8_e4m3")[
+        "cases"
+    ]
+    assert (case["m"], case["block"], case["activation_block"]) == (3, "128x128", "1x128")
+    assert "_scaled_mm" in case["absent"]
+
+
+def test_table_and_plot(tmp_path):
+    status, out, err = run(*INT8, "--plot", tmp_path / "speed.png")
+    assert (status, err) == (0, "")
+    assert all(text in out for text in ("128x256 M=4", "read floor", "_int_mm", "Summary"))
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_product_fails_the_run(monkeypatch):
+    def wrong(x, w):
+        out = tb.linear(x, w)
+        out[-1, -1] += 2
+        return out
+
+    monkeypatch.setattr(products, "linear", wrong)
+    status, out, err = run(*INT8)
+    assert status == 1 and "WRONG" in out and "wrong results" in err
+
+
+def test_a_wrong_conversion_fails_the_run(monkeypatch):
+    right = plan.Operand.quantize
+
+    def wrong(operand, values):
+        codes = right(operand, values)
+        if len(values) == 1024:  # Not the reference, which sees fewer rows.
+            codes.data[-1, 0] ^= 1
+        return codes
+
+    monkeypatch.setattr(plan.Operand, "quantize", wrong)
+    options = ("--shapes", "1024x32", "--formats", "int8", "--groups", "quantize,dequantize")
+    status, out, _ = run(*TINY[:3], *options, "--json")
+    assert status == 1 and not any(case["correct"] for case in json.loads(out)["cases"])
+
+
+def broken(*arguments):
+    raise RuntimeError("not on this device\nand more")
+
+
+@pytest.mark.parametrize(
+    ("peer", "reason"),
+    [(broken, "not on this device"), (lambda a, b: a.int() @ b.int() * 2, "its result was wrong")],
+)
+def test_a_failing_peer_is_reported(monkeypatch, peer, reason):
+    monkeypatch.setattr(torch, "_int_mm", peer)
+    case = run_json(*INT8)["cases"][0]
+    assert case["absent"] == {"_int_mm": reason} and "_int_mm" not in case["baselines"]
+
+
+def test_a_failure_of_ours_keeps_the_earlier_results(monkeypatch):
+    monkeypatch.setattr(products, "linear", broken)
+    status, out, err = run(*TINY, "--formats", "int8", "--blocks", "row", "--json")
+    assert [case["group"] for case in json.loads(out)["cases"]] == ["quantize", "dequantize"]
+    assert status == 1
+    assert err == "tightbit: decode bf16 x int8 row 128x256 M=1 failed: not on this device\n"
+
+
+def test_calls_cycle_through_enough_distinct_copies():
+    copies = timing.rotation(tb.pack(tb.quantize(torch.randn(64, 256), "int8")), CPU)
+    assert sum(copy.nbytes for copy in copies) >= timing.ROTATED_BYTES["cpu"]
+    seen = []
+    contender = timing.Contender(lambda w: seen.append(w._buffer.data_ptr()), copies)
+    for _ in range(len(copies)):
+        contender.run(2)
+    assert len(set(seen)) == len(copies) and seen[: len(copies)] == seen[len(copies) :]
+
+
+def test_summary_is_the_geometric_mean_and_the_worst_case():
+    pair = plan.pairs("int8")[0]
+    items = [
+        Measurement(plan.Case("decode", pair, (8, 8), m), None, 1.0, True, {"peer": seconds}, {})
+        for m, seconds in ((1, 8.0), (16, 0.5))
+    ]
+    (row,) = summarize(items, split_by_tokens=False)
+    assert math.isclose(row.mean, 2) and (row.worst, row.worst_case) == (0.5, "8x8 M=16")
+    assert [row.m for row in summarize(items, split_by_tokens=True)] == [[1], [16]]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--formats int7", "got 'int7'"),
+        ("--formats ,", "takes a list"),
+        ("--groups decod", "'decod' selects nothing"),
+        ("--groups prefill --m 1", "'prefill' selects nothing"),
+        ("--blocks 64x64", "'64x64' selects nothing"),
+        ("--formats int8 --activations fp8_e4m3", "the choice is bf16, int8"),
+        ("--m 0", "got '0'"),
+        ("--m 1.5", "got '1.5'"),
+        ("--shapes 4096", "got '4096'"),
+        ("--shapes 999999999x999999999", "allocate"),
+        ("--threads 0", "--threads"),
+        ("--device cuda:99", "got 'cuda:99'"),
+        ("--plot speed.txt", "must end in .png"),
+        ("--plot no/such/folder/speed.png", "cannot write the plot"),
+    ],
+)
+def test_bad_input(options, expected):
+    assert expected in refusal("bench", "--device", "cpu", *options.split())

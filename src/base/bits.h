@@ -21,8 +21,8 @@ inline constexpr uint32_t kFloatSignBit = 0x80000000U;
 inline constexpr uint32_t kFloatInfinityBits = 0x7F800000U;
 inline constexpr uint32_t kFloatNanBits = 0x7FC00000U;
 
-TB_HD uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
-TB_HD float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+TB_HD constexpr uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
+TB_HD constexpr float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 TB_HD uint32_t magnitude_bits(float value) { return bits_of(value) & ~kFloatSignBit; }
 TB_HD bool is_finite(float value) { return magnitude_bits(value) < kFloatInfinityBits; }
 TB_HD bool is_nan(float value) { return magnitude_bits(value) > kFloatInfinityBits; }

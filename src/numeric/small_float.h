@@ -51,7 +51,7 @@ struct SmallFloat {
     return round<kMaxBits + (1U << kDroppedBits)>(value);
   }
 
-  TB_HD static float decode(uint32_t code) {
+  TB_HD static constexpr float decode(uint32_t code) {
     const uint32_t magnitude = code & kMagnitudeMask;
     const float subnormal = static_cast<float>(static_cast<int32_t>(magnitude)) * kMinSubnormal;
     uint32_t bits = (magnitude << kDroppedBits) + kRebias;

@@ -2,42 +2,41 @@
 
 #include <array>
 
+#include "cpu/convert.h"
+#include "cpu/isa/levels.h"
+#include "cpu/matmul/table.h"
 #include "cpu/read_floor.h"
-#include "reference/kernels.h"
+#include "cpu/reorder.h"
 
 namespace tightbit::cpu {
 namespace {
 
-constexpr std::array kTargetNames{"portable"};
-constexpr std::array kOrders{CodeOrder{.panel_rows = 16, .run_bytes = 4, .row_multiple = 4}};
-constexpr std::array kKernels{&reference::kMatmul};
+constexpr std::array kOrders{kPackedOrder};
 
 class CpuBackend final : public Backend {
  public:
   [[nodiscard]] const char* cap_variable() const override { return "TIGHTBIT_CPU_ISA"; }
-  [[nodiscard]] std::span<const char* const> target_names() const override { return kTargetNames; }
+  [[nodiscard]] std::span<const char* const> target_names() const override { return level_names(); }
 
   [[nodiscard]] int device_count() const override { return 1; }
-  [[nodiscard]] std::string device_name(int /*index*/) const override { return "CPU"; }
+  [[nodiscard]] std::string device_name(int /*index*/) const override { return processor_name(); }
   [[nodiscard]] Target detect(int /*index*/, const Executor* executor) const override {
-    return {0, executor == nullptr ? 1 : executor->threads()};
+    return {best_level(), executor == nullptr ? 1 : executor->threads()};
   }
 
   void copy(const View& from, const MutableView& to, const Queue& queue) const override {
-    reference::copy(from, to, *queue.executor);
+    cpu::copy(from, to, queue);
   }
-  void encode(const Encode& job, const Queue& queue) const override {
-    reference::encode(job, *queue.executor);
-  }
+  void encode(const Encode& job, const Queue& queue) const override { cpu::encode(job, queue); }
   [[nodiscard]] int64_t quantize_scratch_bytes(const Quantize& /*job*/) const override { return 0; }
   void quantize(const Quantize& job, std::byte* /*scratch*/, const Queue& queue) const override {
-    reference::quantize(job, *queue.executor);
+    cpu::quantize(job, queue);
   }
   void dequantize(const Dequantize& job, const Queue& queue) const override {
-    reference::dequantize(job, *queue.executor);
+    cpu::dequantize(job, queue);
   }
   void sum_rows(const View& codes, int32_t* sums, const Queue& queue) const override {
-    reference::sum_rows(codes, sums, *queue.executor);
+    cpu::sum_rows(codes, sums, queue);
   }
 
   [[nodiscard]] std::span<const CodeOrder> packed_orders() const override { return kOrders; }
@@ -46,10 +45,10 @@ class CpuBackend final : public Backend {
     return 0;
   }
   void pack_codes(const Reorder& job, const Queue& queue) const override {
-    reference::pack_codes(job, *queue.executor);
+    cpu::pack_codes(job, queue);
   }
   void unpack_codes(const Reorder& job, const Queue& queue) const override {
-    reference::unpack_codes(job, *queue.executor);
+    cpu::unpack_codes(job, queue);
   }
 
   void read_floor(std::span<const uint8_t> bytes, std::span<uint32_t> checksums,
@@ -61,7 +60,7 @@ class CpuBackend final : public Backend {
   void wait(const Queue& /*queue*/) const override {}
 
   [[nodiscard]] std::span<const MatmulKernel* const> matmul_kernels() const override {
-    return kKernels;
+    return cpu::matmul_kernels();
   }
 };
 

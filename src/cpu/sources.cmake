@@ -1,2 +1,20 @@
-file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cpp)
-target_sources(tightbit PRIVATE ${cpu_sources})
+set(cpu_folder ${CMAKE_CURRENT_LIST_DIR})
+file(GLOB cpu_sources CONFIGURE_DEPENDS ${cpu_folder}/*.cpp ${cpu_folder}/matmul/*.cpp)
+target_sources(tightbit PRIVATE ${cpu_sources} ${cpu_folder}/isa/levels.cpp ${cpu_folder}/isa/portable.cpp)
+
+# Only these files are built for more than the baseline processor.
+function(tightbit_add_instruction_set name)
+  target_sources(tightbit PRIVATE ${cpu_folder}/isa/${name}.cpp)
+  set_source_files_properties(${cpu_folder}/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns of the undefined vectors inside its own AVX-512 intrinsics.
+  set(avx512_vnni ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
+  tightbit_add_instruction_set(avx2 ${avx2})
+  tightbit_add_instruction_set(avx512_vnni ${avx512_vnni})
+  tightbit_add_instruction_set(avx512 ${avx512_vnni} -mavx512bf16 -mavx512vbmi)
+  set_source_files_properties(${cpu_folder}/isa/levels.cpp PROPERTIES COMPILE_DEFINITIONS TIGHTBIT_WITH_AVX)
+endif()

@@ -1,0 +1,68 @@
+// AVX2, with FMA and F16C.
+#include <immintrin.h>
+
+#include "cpu/isa/tables.h"
+#include "cpu/simd/table.h"
+
+namespace tightbit::cpu {
+namespace {
+
+struct Avx2 : Register<32> {
+  static constexpr int kRegisters = 16;
+  static constexpr bool kHasByteDot = false;
+  static constexpr bool kHasBf16Dot = false;
+
+  TB_INLINE static __m256i raw(Ints ints) { return as<__m256i>(ints); }
+
+  TB_INLINE static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+  // Unpacking stays within each 16 bytes, so a second shuffle joins the right halves.
+  template <int Halves>
+  TB_INLINE static Ints zip(Ints a, Ints b) {
+    return as<Ints>(_mm256_permute2x128_si256(_mm256_unpacklo_epi32(raw(a), raw(b)),
+                                              _mm256_unpackhi_epi32(raw(a), raw(b)), Halves));
+  }
+  TB_INLINE static Ints zip_low(Ints a, Ints b) { return zip<0x20>(a, b); }
+  TB_INLINE static Ints zip_high(Ints a, Ints b) { return zip<0x31>(a, b); }
+
+  TB_INLINE static Unzipped unzip(Ints ints) {
+    const __m256i order = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    const __m256i words =
+        _mm256_permute4x64_epi64(_mm256_shuffle_epi8(raw(ints), order), _MM_SHUFFLE(3, 1, 2, 0));
+    return {as<HalfWords>(_mm256_castsi256_si128(words)),
+            as<HalfWords>(_mm256_extracti128_si256(words, 1))};
+  }
+
+  TB_INLINE static Ints load_bytes(const uint8_t* from) {
+    return as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+  }
+  TB_INLINE static Ints load_words(const uint16_t* from) {
+    return as<Ints>(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+  }
+  TB_INLINE static HalfWords load_byte_words(const uint8_t* from) {
+    return as<HalfWords>(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(load<int64_t>(from))));
+  }
+  TB_INLINE static void store_bytes(uint8_t* to, Ints ints) {
+    const __m256i bytes = _mm256_shuffle_epi8(raw(ints), _mm256_set1_epi32(0x0C080400));
+    store(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(bytes),
+                                                   _mm256_extracti128_si256(bytes, 1))));
+  }
+
+  TB_INLINE static Floats widen_fp16(HalfWords halves) {
+    return _mm256_cvtph_ps(as<__m128i>(halves));
+  }
+  TB_INLINE static HalfWords narrow_fp16(Floats values) {
+    return as<HalfWords>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  TB_INLINE static Ints dot_words(Ints sum, Ints a, Ints b) {
+    return sum + as<Ints>(_mm256_madd_epi16(raw(a), raw(b)));
+  }
+};
+
+}  // namespace
+
+constinit const Kernels kAvx2Kernels = make_kernels<Avx2>();
+
+}  // namespace tightbit::cpu

@@ -1,0 +1,58 @@
+// What both AVX-512 levels have: F, BW, VL, DQ and VNNI.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/simd/vector.h"
+
+namespace tightbit::cpu {
+
+struct Avx512Base : Register<64> {
+  static constexpr int kRegisters = 32;
+  static constexpr bool kHasByteDot = true;
+
+  template <class V>
+  TB_INLINE static __m512i raw(V vector) {
+    return as<__m512i>(vector);
+  }
+
+  TB_INLINE static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+  TB_INLINE static Ints zip_from(int lane, Ints a, Ints b) {
+    const Ints order{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    return as<Ints>(_mm512_permutex2var_epi32(raw(a), raw(order + lane), raw(b)));
+  }
+  TB_INLINE static Ints zip_low(Ints a, Ints b) { return zip_from(0, a, b); }
+  TB_INLINE static Ints zip_high(Ints a, Ints b) { return zip_from(kLanes / 2, a, b); }
+
+  TB_INLINE static Unzipped unzip(Ints ints) {
+    return {as<HalfWords>(_mm512_cvtepi32_epi16(raw(ints))),
+            as<HalfWords>(_mm512_cvtepi32_epi16(raw(ints >> 16)))};
+  }
+
+  TB_INLINE static Ints load_bytes(const uint8_t* from) {
+    return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+  }
+  TB_INLINE static Ints load_words(const uint16_t* from) {
+    return as<Ints>(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+  }
+  TB_INLINE static HalfWords load_byte_words(const uint8_t* from) {
+    return as<HalfWords>(_mm256_cvtepu8_epi16(load<__m128i>(from)));
+  }
+  TB_INLINE static void store_bytes(uint8_t* to, Ints ints) {
+    store(to, _mm512_cvtepi32_epi8(raw(ints)));
+  }
+
+  TB_INLINE static Floats widen_fp16(HalfWords halves) {
+    return _mm512_cvtph_ps(as<__m256i>(halves));
+  }
+  TB_INLINE static HalfWords narrow_fp16(Floats values) {
+    return as<HalfWords>(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  TB_INLINE static Ints dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) {
+    return as<Ints>(_mm512_dpbusd_epi32(raw(sum), raw(unsigned_bytes), raw(signed_bytes)));
+  }
+};
+
+}  // namespace tightbit::cpu

@@ -1,0 +1,18 @@
+// The instruction sets of this build, and which of them the processor has.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "cpu/kernels.h"
+
+namespace tightbit::cpu {
+
+/// Weakest first. A level is an index into these.
+std::span<const char* const> level_names();
+int best_level();
+const Kernels& kernels_at(int level);
+
+std::string processor_name();
+
+}  // namespace tightbit::cpu

@@ -1,0 +1,150 @@
+// The inner loops, as a table with one copy for each instruction set. Everything outside isa/ and
+// simd/ is built for the baseline processor, and reaches vector code only through this table.
+#pragma once
+
+#include "backend/matmul.h"
+#include "formats/scaling.h"
+
+namespace tightbit::cpu {
+
+// The packed order: one cache line holds a run of four codes from each of a panel's 16 channels.
+inline constexpr int kPanelChannels = 16;
+inline constexpr int kRunBytes = 4;
+inline constexpr int kLineBytes = kPanelChannels * kRunBytes;
+inline constexpr CodeOrder kPackedOrder{kPanelChannels, kRunBytes, kRunBytes};
+
+// A product is cut into groups of channels and, along K, into chunks. A step is what one dot
+// product instruction takes from a row: four bytes, which hold four, two or one values. A group's
+// expanded chunk is 32 KB, so it stays in the first-level cache.
+inline constexpr int kGroupPanels = 4;
+inline constexpr int kGroupChannels = kGroupPanels * kPanelChannels;
+inline constexpr int kStepBytes = 4;
+inline constexpr int kChunkSteps = 128;
+inline constexpr int kChunkRowBytes = kChunkSteps * kStepBytes;
+inline constexpr int kExpandedPanelBytes = kChunkSteps * kLineBytes;
+inline constexpr int kMaxTileTokens = 6;
+
+template <class... Fs>
+constexpr int count_of(FormatList<Fs...> /*list*/) {
+  return sizeof...(Fs);
+}
+inline constexpr int kFormatCount = count_of(Registry{});
+
+/// Tables by float type are indexed by the DType.
+inline constexpr int kFloatTypes = 3;
+static_assert(static_cast<int>(DType::bfloat16) == kFloatTypes - 1);
+
+/// One chunk of a group's weights. It is cut into segments, within which no scale changes.
+struct WeightChunk {
+  const uint8_t* panels[kGroupPanels] = {};
+  /// Cache lines in each panel, and in each full segment of it.
+  int lines = 0;
+  int segment_lines = 0;
+  /// [segment][kGroupChannels]. Null if neither operand has block scales.
+  const float* scales = nullptr;
+  /// [segment][kGroupChannels]. Only the fp32 arithmetic reads them.
+  const float* zero_points = nullptr;
+};
+
+/// One token's share in one segment.
+struct TokenSegment {
+  /// What an integer sum starts from.
+  int32_t start = 0;
+  float scale = 1.0F;
+};
+
+/// A few tokens by one chunk.
+struct Tile {
+  WeightChunk w;
+  /// Prepared activations, [token][kChunkRowBytes].
+  const uint8_t* x = nullptr;
+  /// [segment][token], with `segment_stride` entries to a segment.
+  const TokenSegment* segments = nullptr;
+  int64_t segment_stride = 0;
+  /// [token][kGroupChannels], added to: int32 for integers without block scales, otherwise fp32.
+  void* sums = nullptr;
+  /// Weights to prefetch from each panel, moving on by `pace` bytes for each line multiplied.
+  const uint8_t* ahead[kGroupPanels] = {};
+  int pace = 0;
+};
+
+/// `by_tokens[i]` multiplies a tile of i + 1 tokens.
+struct TileKernels {
+  int max_tokens = 0;
+  void (*by_tokens[kMaxTileTokens])(const Tile&) = {};
+};
+
+struct WeightKernels {
+  /// These read codes, and decode them in registers.
+  TileKernels direct;
+  /// Decodes a chunk to [kGroupPanels][kExpandedPanelBytes]. Null if the format is not handled.
+  void (*expand)(const WeightChunk& codes, uint8_t* out) = nullptr;
+};
+
+/// The kernels around one dot product instruction.
+struct Arithmetic {
+  int step_values = 0;
+  /// What decoding adds to each integer weight. `TokenSegment::start` takes it out again.
+  int weight_offset = 0;
+  /// Writes one token's values in one chunk as steps, padded with zeros to a whole run.
+  void (*prepare)(const void* x, DType dtype, int count, uint8_t* out) = nullptr;
+  /// These read what `expand` wrote.
+  TileKernels expanded;
+  WeightKernels weights[kFormatCount];
+};
+
+/// The finished sums of some tokens by one group.
+struct Epilogue {
+  /// [token][kGroupChannels]. They are left at zero.
+  void* sums = nullptr;
+  int64_t first_token = 0;
+  int64_t first_channel = 0;
+  int tokens = 0;
+  int channels = 0;
+  /// Each has kGroupChannels entries. The offsets are read only for integer sums with zero points.
+  const float* factors = nullptr;
+  const float* bias = nullptr;
+  const IntegerOffset* offsets = nullptr;
+};
+
+/// Consecutive elements of a row, in blocks of `block` elements of which the last may be partial.
+struct Stretch {
+  int64_t count = 0;
+  int64_t block = 0;
+};
+
+/// Null for a format with no vector codec. There is one Scaling for each block.
+struct CodecKernels {
+  void (*encode)(const void* x, Stretch stretch, const Scaling* scalings, uint8_t* codes) = nullptr;
+  void (*dequantize)(const uint8_t* codes, Stretch stretch, const Scaling* scalings,
+                     float global_scale, void* out) = nullptr;
+};
+
+struct FloatKernels {
+  /// Widens each block's range to hold its values. If `symmetric`, only their magnitudes count.
+  void (*measure)(const void* x, Stretch stretch, bool symmetric, Range* ranges) = nullptr;
+  void (*widen)(const void* x, int count, float* out) = nullptr;
+  void (*finish)(const Matmul& product, const Epilogue& epilogue) = nullptr;
+  CodecKernels codecs[kFormatCount];
+};
+
+struct Kernels {
+  Arithmetic int8;
+  /// Empty without BF16 dot products.
+  Arithmetic bf16;
+  Arithmetic fp32;
+  FloatKernels floats[kFloatTypes];
+
+  int32_t (*sum_codes)(const int8_t* codes, int64_t count) = nullptr;
+  /// Between up to kPanelChannels rows of `bytes` bytes and one panel. Packing writes the padding.
+  void (*pack_panel)(const uint8_t* rows, int64_t stride, int count, int64_t bytes,
+                     uint8_t* panel) = nullptr;
+  void (*unpack_panel)(const uint8_t* panel, int count, int64_t bytes, uint8_t* rows,
+                       int64_t stride) = nullptr;
+
+  [[nodiscard]] TB_INLINE const FloatKernels& of(DType dtype) const {
+    return floats[static_cast<int>(dtype)];
+  }
+};
+
+}  // namespace tightbit::cpu

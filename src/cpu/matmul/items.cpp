@@ -1,0 +1,204 @@
+// One task's walk through a product: for each item, for each chunk of K, for each tile of tokens.
+#include <algorithm>
+#include <array>
+
+#include "cpu/matmul/plan.h"
+
+namespace tightbit::cpu {
+namespace {
+
+template <class T>
+using PerChannel = std::array<T, kGroupChannels>;
+
+/// The channels of one group that the weight has.
+struct Group {
+  Group(const Matmul& product, int64_t index)
+      : first(index * kGroupChannels),
+        channels(static_cast<int>(min_of<int64_t>(kGroupChannels, product.n - first))),
+        panels(ceil_div(channels, kPanelChannels)) {}
+
+  int64_t first;
+  int channels;
+  int panels;
+};
+
+/// Writes a table's entry at `column` for each channel of the group, and `absent` for the rest.
+template <class T>
+void gather(const BlockTable<const T>& table, const Group& group, int64_t column, float absent,
+            float* out) {
+  int channel = 0;
+  if (table.present()) {
+    int64_t block = table.block_row(group.first);
+    const int64_t stride = table.strides.row;
+    const T* entry = &table.of_block({0, block, table.block_column(column)});
+    if (table.block_rows == 1) {
+      for (; channel < group.channels; ++channel) {
+        out[channel] = static_cast<float>(entry[channel * stride]);
+      }
+    }
+    for (int64_t i = 0; channel < group.channels; ++i) {
+      const auto end = min_of<int64_t>(++block * table.block_rows - group.first, group.channels);
+      std::fill(out + channel, out + end, static_cast<float>(entry[i * stride]));
+      channel = static_cast<int>(end);
+    }
+  }
+  std::fill(out + channel, out + kGroupChannels, absent);
+}
+
+class Task {
+ public:
+  Task(const Plan& plan, const Activations& x, const TaskScratch& scratch)
+      : plan_(plan),
+        product_(plan.product),
+        weights_(plan.arithmetic.weights[plan.product.w.format]),
+        x_(x),
+        scratch_(scratch) {
+    std::fill_n(scratch.sums, plan.block_tokens * kGroupChannels, 0.0F);
+  }
+
+  void run(int64_t item) const {
+    const int64_t first_token = item / plan_.groups * plan_.block_tokens;
+    const int tokens =
+        static_cast<int>(min_of<int64_t>(plan_.block_tokens, product_.m - first_token));
+    const Group group(product_, item % plan_.groups);
+    const Group next_group(product_, (item + 1) % plan_.groups);
+    Tile tile;
+    for (int64_t column = 0; column < product_.k; column += plan_.chunk_columns) {
+      if (scratch_.staged != nullptr && column % Plan::kStagedColumns == 0) stage(group, column);
+      const int64_t next = column + plan_.chunk_columns;
+      locate(next < product_.k ? group : next_group, next < product_.k ? next : 0, tile.ahead);
+      tile.w = chunk(group, column);
+      multiply(tile, column, first_token, tokens);
+    }
+    finish(group, first_token, tokens);
+  }
+
+ private:
+  [[nodiscard]] int64_t staged_stride() const {
+    return kPackedOrder.panel_stride(min_of<int64_t>(product_.k, Plan::kStagedColumns));
+  }
+
+  /// Packs part of a row-major weight.
+  void stage(const Group& group, int64_t column) const {
+    const Operand& w = product_.w;
+    const int64_t columns = min_of<int64_t>(Plan::kStagedColumns, product_.k - column);
+    for (int panel = 0; panel < group.panels; ++panel) {
+      const int row = panel * kPanelChannels;
+      plan_.kernels.pack_panel(w.data + (group.first + row) * w.stride + column, w.stride,
+                               min_of(kPanelChannels, group.channels - row), columns,
+                               scratch_.staged + panel * staged_stride());
+    }
+  }
+
+  /// A group that is short of panels repeats its last one, whose extra sums are never written.
+  void locate(const Group& group, int64_t column, const uint8_t* (&panels)[kGroupPanels]) const {
+    const bool staged = scratch_.staged != nullptr;
+    const int64_t stride = staged ? staged_stride() : product_.w.stride;
+    const uint8_t* first =
+        staged ? scratch_.staged + column % Plan::kStagedColumns * kPanelChannels
+               : product_.w.data + group.first / kPanelChannels * stride + column * kPanelChannels;
+    for (int p = 0; p < kGroupPanels; ++p) panels[p] = first + min_of(p, group.panels - 1) * stride;
+  }
+
+  [[nodiscard]] WeightChunk chunk(const Group& group, int64_t column) const {
+    const Operand& w = product_.w;
+    const int columns = static_cast<int>(min_of<int64_t>(plan_.chunk_columns, product_.k - column));
+    WeightChunk chunk{.lines = ceil_div(columns, kRunBytes),
+                      .segment_lines = plan_.segment_columns / kRunBytes,
+                      .scales = scratch_.scales,
+                      .zero_points = scratch_.zero_points};
+    locate(group, column, chunk.panels);
+
+    // A table that does not change along K is gathered for the first chunk, and kept.
+    const auto gather_segments = [&](const auto& table, float absent, float* out) {
+      if (out == nullptr || (column > 0 && !table.varies_along_rows())) return;
+      for (int i = 0; i < columns; i += plan_.segment_columns, out += kGroupChannels) {
+        gather(table, group, column + i, absent, out);
+      }
+    };
+    gather_segments(w.block_scale, 1.0F, scratch_.scales);
+    gather_segments(w.zero_point, 0.0F, scratch_.zero_points);
+
+    if (plan_.expands) {
+      weights_.expand(chunk, scratch_.expanded);
+      const int steps_in_run = kRunBytes / plan_.arithmetic.step_values;
+      chunk.lines *= steps_in_run;
+      chunk.segment_lines *= steps_in_run;
+      for (int p = 0; p < kGroupPanels; ++p) {
+        chunk.panels[p] = scratch_.expanded + p * kExpandedPanelBytes;
+      }
+    }
+    return chunk;
+  }
+
+  /// The tiles are of nearly equal size, and each prefetches its share of the next chunk.
+  void multiply(Tile& tile, int64_t column, int64_t first_token, int tokens) const {
+    const TileKernels& kernels = plan_.expands ? plan_.arithmetic.expanded : weights_.direct;
+    const int tiles = ceil_div(tokens, kernels.max_tokens);
+    const int smaller = tokens / tiles;
+    const int larger_tiles = tokens % tiles;
+    const int next_bytes = plan_.chunk_columns * kPanelChannels;
+    tile.pace = min_of(ceil_div(next_bytes, tiles * tile.w.lines), kLineBytes);
+    tile.x = x_.steps + (column / plan_.chunk_columns * product_.m + first_token) * kChunkRowBytes;
+    tile.segments = x_.segments + column / plan_.segment_columns * product_.m + first_token;
+    tile.segment_stride = product_.m;
+    float* sums = scratch_.sums;
+    for (int index = 0, fetched = 0; index < tiles; ++index) {
+      const int count = smaller + (index < larger_tiles ? 1 : 0);
+      tile.sums = sums;
+      kernels.by_tokens[count - 1](tile);
+      tile.x += count * kChunkRowBytes;
+      tile.segments += count;
+      sums += count * kGroupChannels;
+      if (const int share = tile.pace * tile.w.lines; (fetched += share) < next_bytes) {
+        for (const uint8_t*& ahead : tile.ahead) ahead += share;
+      }
+    }
+  }
+
+  void finish(const Group& group, int64_t first_token, int tokens) const {
+    alignas(kLineBytes) PerChannel<float> factors;
+    alignas(kLineBytes) PerChannel<float> bias;
+    gather(product_.w.row_scale, group, 0, 1.0F, factors.data());
+    if (product_.w.global_scale.present()) {
+      PerChannel<float> global;
+      gather(product_.w.global_scale, group, 0, 1.0F, global.data());
+      for (int c = 0; c < kGroupChannels; ++c) factors[c] *= global[c];
+    }
+
+    const Bias& from = product_.bias;
+    bias.fill(Bias{}.at(0));
+    if (from.data != nullptr && from.stride == 1) {
+      const auto* first =
+          static_cast<const std::byte*>(from.data) + group.first * size_of(from.dtype);
+      plan_.kernels.of(from.dtype).widen(first, group.channels, bias.data());
+    } else if (from.data != nullptr) {
+      for (int c = 0; c < group.channels; ++c) bias[c] = from.at(group.first + c);
+    }
+
+    PerChannel<IntegerOffset> offsets;
+    if (product_.has_integer_sums() && product_.has_zero_points()) {
+      for (int c = 0; c < group.channels; ++c)
+        offsets[c] = product_.channel_offset(group.first + c);
+    }
+    plan_.kernels.of(product_.out.dtype)
+        .finish(product_, {scratch_.sums, first_token, group.first, tokens, group.channels,
+                           factors.data(), bias.data(), offsets.data()});
+  }
+
+  const Plan& plan_;
+  const Matmul& product_;
+  const WeightKernels& weights_;
+  const Activations& x_;
+  const TaskScratch& scratch_;
+};
+
+}  // namespace
+
+void multiply_items(const Plan& plan, const Activations& x, const TaskScratch& scratch,
+                    int64_t begin, int64_t end) {
+  const Task task(plan, x, scratch);
+  for (int64_t item = begin; item < end; ++item) task.run(item);
+}
+
+}  // namespace tightbit::cpu

@@ -1,0 +1,110 @@
+// The conversions of numeric/ and formats/, on vectors, with the same bits.
+#pragma once
+
+#include "cpu/simd/vector.h"
+#include "formats/registry.h"
+#include "numeric/floats.h"
+
+namespace tightbit::cpu {
+
+/// The formats that the code in this folder handles. Any other runs on the reference kernels.
+using VectorFormats = FormatList<Fp8E4m3, Fp8E4m3Fnuz, Fp8E5m2, Fp8E5m2Fnuz, Int8>;
+
+template <class Isa, class T>
+TB_INLINE typename Isa::Floats load_floats(const typename T::Storage* from) {
+  using Floats = typename Isa::Floats;
+  if constexpr (T::kDType == DType::float32) {
+    return load<Floats>(from);
+  } else if constexpr (T::kDType == DType::float16) {
+    return Isa::widen_fp16(load<typename Isa::HalfWords>(from));
+  } else {
+    return as<Floats>(Isa::load_words(from) << 16);
+  }
+}
+
+/// The vector of T's storage that holds these floats, rounded.
+template <class Isa, class T>
+TB_INLINE auto narrow(typename Isa::Floats values) {
+  using Uints = typename Isa::Uints;
+  using Ints = typename Isa::Ints;
+  if constexpr (T::kDType == DType::float32) {
+    return values;
+  } else {
+    const Uints bits = as<Uints>(values);
+    const auto nan = values != values;  // NOLINT(misc-redundant-expression)
+    if constexpr (T::kDType == DType::float16) {
+      return Isa::narrow_fp16(as<typename Isa::Floats>(nan ? splat<Uints>(~kFloatSignBit) : bits));
+    } else {
+      const Uints rounded = bits + 0x7FFFU + ((bits >> 16) & 1U);
+      return Isa::unzip(as<Ints>(nan ? splat<Uints>(kFloatNanBits) : rounded)).high;
+    }
+  }
+}
+
+/// SmallFloat::encode. Each code is the low byte of its lane.
+template <class Isa, class Element>
+TB_INLINE typename Isa::Ints encode_small_float(typename Isa::Floats values) {
+  using Ints = typename Isa::Ints;
+  using Floats = typename Isa::Floats;
+  constexpr int kDropped = Element::kDroppedBits;
+  constexpr int32_t kExponentMask = kFloatInfinityBits;
+  const Ints unsigned_bits = as<Ints>(values) & int32_t{~kFloatSignBit};
+  const Ints bits = min_of(unsigned_bits, splat<Ints>(int32_t{Element::kMaxBits}));
+
+  // Adding a power of two whose last place is the code's last place does the rounding, and leaves
+  // the code's significand in the low bits. Its leading one carries into the exponent field.
+  const Ints binade = max_of(bits & kExponentMask, splat<Ints>(int32_t{Element::kMinNormalBits}));
+  const Ints rounder = binade + (kDropped << kFloatMantissaBits);
+  const Ints significand = as<Ints>(as<Floats>(bits) + as<Floats>(rounder));
+  const Ints magnitude = significand + ((binade - int32_t{Element::kMinNormalBits}) >> kDropped);
+
+  Ints code = magnitude | ((as<Ints>(values) >> 24) & int32_t{Element::kSignBit});
+  if constexpr (Element::kSpecials == Specials::nan_negative_zero) {
+    code = (magnitude & 0xFF) == 0 ? Ints{} : code;
+  }
+  return unsigned_bits > kExponentMask ? splat<Ints>(int32_t{Element::kNanCode}) : code;
+}
+
+/// Every FP8 value is an fp16 value times kFactor, so the processor's fp16 conversion decodes it.
+template <class Element>
+struct Fp8AsFp16 {
+  static constexpr int kShift = Element::kMantissaBits - 2;
+  /// E5M2 without infinities has finite values under the exponent that fp16 keeps for them.
+  static constexpr bool kHalved = kShift == 0 && Element::kSpecials != Specials::ieee;
+  static constexpr float kFactor = power_of_two(Float16::Codec::kBias - Element::kBias + kHalved);
+
+  /// Each code is the high byte of its word, above a zero byte.
+  template <class Words>
+  TB_INLINE static Words bits(Words codes) {
+    using Shorts = Vector<int16_t, sizeof(Words)>;
+    constexpr int16_t kExponentOne = 0x0400;
+    constexpr uint16_t kSign = 0x8000;
+    constexpr uint16_t kNan = 0x7E00;
+    if constexpr (Element::kSpecials == Specials::ieee) return codes;
+    const Shorts magnitude = as<Shorts>(codes) & 0x7FFF;
+    const Words moved =
+        as<Words>(kHalved ? max_of(magnitude - kExponentOne, magnitude >> 1) : magnitude >> kShift);
+    const auto nan = Element::kSpecials == Specials::nan_all_ones
+                         ? magnitude == int16_t{Element::kMagnitudeMask << 8}
+                         : codes == kSign;
+    return (nan ? splat<Words>(kNan) : moved) | (codes & kSign);
+  }
+
+  template <class Isa>
+  TB_INLINE static typename Isa::Floats widen(typename Isa::HalfWords bits) {
+    return Isa::widen_fp16(bits) * kFactor;
+  }
+};
+
+/// The values of kLanes consecutive codes.
+template <class Isa, class F>
+TB_INLINE typename Isa::Floats load_codes(const uint8_t* codes) {
+  if constexpr (F::kIsInteger) {
+    return to_floats<Isa>(Isa::load_bytes(codes));
+  } else {
+    using Codec = Fp8AsFp16<typename F::Element>;
+    return Codec::template widen<Isa>(Codec::bits(Isa::load_byte_words(codes) << 8));
+  }
+}
+
+}  // namespace tightbit::cpu

@@ -1,0 +1,128 @@
+// How a format's codes become the weights of a dot product: all that the main loops know of it.
+//
+// A decoder is given a vector with one run in each lane. A run makes kSteps steps, and
+// `decoder(runs, step, zero_points)` gives one of them, exactly. The calls for one vector are
+// inlined side by side, so the work that they share is done once.
+#pragma once
+
+#include "cpu/simd/dots.h"
+
+namespace tightbit::cpu {
+
+template <class DotProduct, int Steps = kRunBytes / DotProduct::kStepValues>
+struct DecoderBase {
+  using Dot = DotProduct;
+  using Isa = typename Dot::Isa;
+  static constexpr int kSteps = Steps;
+  static constexpr bool kReadsZeroPoints = false;
+};
+
+/// Weights that `expand` has decoded already.
+template <class Dot>
+struct Expanded : DecoderBase<Dot, 1> {
+  using Ints = typename Dot::Ints;
+
+  TB_INLINE Ints operator()(Ints steps, int /*step*/, const float* /*zero_points*/) const {
+    return steps;
+  }
+};
+
+/// Left undefined for a pair that has no kernel.
+template <class Dot, class F>
+struct Decoder;
+
+template <class Isa>
+struct Decoder<ByteDot<Isa>, Int8> : DecoderBase<ByteDot<Isa>> {
+  using Ints = typename Isa::Ints;
+
+  TB_INLINE Ints operator()(Ints runs, int /*step*/, const float* /*zero_points*/) const {
+    return runs ^ static_cast<int32_t>(0x80808080U);
+  }
+};
+
+template <class Isa>
+struct Decoder<WordDot<Isa>, Int8> : DecoderBase<WordDot<Isa>> {
+  using Ints = typename Isa::Ints;
+
+  TB_INLINE Ints operator()(Ints runs, int step, const float* /*zero_points*/) const {
+    return WordDot<Isa>::extend(runs, step);
+  }
+};
+
+template <class Isa>
+struct Decoder<Fp32Dot<Isa>, Int8> : DecoderBase<Fp32Dot<Isa>> {
+  using Ints = typename Isa::Ints;
+  static constexpr bool kReadsZeroPoints = true;
+
+  TB_INLINE Ints operator()(Ints runs, int step, const float* zero_points) const {
+    const Ints codes = as<Ints>(as<typename Isa::Uints>(runs) << (24 - 8 * step)) >> 24;
+    return as<Ints>(to_floats<Isa>(codes) - load<typename Isa::Floats>(zero_points));
+  }
+};
+
+template <class Isa, class F>
+struct Decoder<Fp32Dot<Isa>, F> : DecoderBase<Fp32Dot<Isa>> {
+  using Ints = typename Isa::Ints;
+  using Codec = Fp8AsFp16<typename F::Element>;
+
+  TB_INLINE Ints operator()(Ints runs, int step, const float* /*zero_points*/) const {
+    const auto words = as<typename Isa::Words>(runs);
+    const auto halves =
+        Isa::unzip(as<Ints>(Codec::bits(step % 2 == 0 ? words << 8 : words & 0xFF00)));
+    return as<Ints>(Codec::template widen<Isa>(step < 2 ? halves.low : halves.high));
+  }
+};
+
+/// The two bytes of the bf16 value of each code from 0 to 127.
+template <class Isa, class F>
+struct Bf16Bytes {
+  static constexpr int kCodes = 128;
+  uint8_t low[kCodes] = {};
+  uint8_t high[kCodes] = {};
+
+  constexpr Bf16Bytes() {
+    for (int code = 0; code < kCodes; ++code) {
+      const uint32_t bits = __builtin_bit_cast(uint32_t, value(code));
+      low[code] = static_cast<uint8_t>(bits >> 16);
+      high[code] = static_cast<uint8_t>(bits >> 24);
+    }
+  }
+
+  static constexpr float value(int code) {
+    if constexpr (F::kIsInteger) {
+      return static_cast<float>(code);
+    } else {
+      return F::Element::decode(code);
+    }
+  }
+};
+
+/// Looks up each magnitude's two bytes. Only the code 0x80 may be more than a sign and a magnitude:
+/// it is -128 in INT8, and NaN in the FP8 formats that have no -0.
+template <class Isa, class F>
+struct Decoder<Bf16Dot<Isa>, F> : DecoderBase<Bf16Dot<Isa>> {
+  using Ints = typename Isa::Ints;
+  using Chars = typename Isa::Chars;
+  static constexpr Bf16Bytes<Isa, F> kBytes{};
+  static constexpr int8_t kSign = -128;
+
+  typename Isa::ByteTable low_bytes{kBytes.low};
+  typename Isa::ByteTable high_bytes{kBytes.high};
+
+  TB_INLINE Ints operator()(Ints runs, int step, const float* /*zero_points*/) const {
+    const Chars codes = Isa::order_for_zip(runs);
+    const Chars magnitudes = F::kIsInteger ? Isa::abs(codes) : codes;
+    Chars low = low_bytes[magnitudes];
+    Chars high = high_bytes[magnitudes] | (codes & kSign);
+    if constexpr (F::kIsInteger) {
+      constexpr auto kHighOfMinus128 = static_cast<int8_t>(0xC3);
+      high = codes == kSign ? splat<Chars>(kHighOfMinus128) : high;
+    } else if constexpr (F::Element::kSpecials == Specials::nan_negative_zero) {
+      low |= codes == kSign;
+      high |= codes == kSign;
+    }
+    return Isa::zip_bytes(low, high, step);
+  }
+};
+
+}  // namespace tightbit::cpu

@@ -1,0 +1,106 @@
+// Vectors, as the compiler's own types: arithmetic, comparisons and `?:` work lane by lane.
+//
+// The code in this folder is built once for each instruction set. Every function in it is either
+// TB_INLINE or a template over the instruction set, and calls nothing else but memcpy and memset.
+#pragma once
+
+#include <cstring>
+
+#include "base/bits.h"
+
+/// Unrolls a loop with a constant count, so that the arrays which it indexes live in registers.
+#define TB_UNROLL _Pragma("GCC unroll 16")
+
+namespace tightbit::cpu {
+
+template <class T, int Bytes>
+struct VectorOf {
+  // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias.
+  typedef T Type __attribute__((vector_size(Bytes)));
+};
+template <class T, int Bytes>
+using Vector = typename VectorOf<T, Bytes>::Type;
+
+/// The types of a register. An instruction set derives from this, and adds:
+///   kRegisters, kHasByteDot, kHasBf16Dot
+///   fma(a, b, c)                     a * b + c, fused where the processor can
+///   zip_low(a, b), zip_high(a, b)    the lanes of one half of a and of b, in turn
+///   unzip(ints)                      each lane's low and high 16 bits
+///   load_bytes(p), load_words(p)     kLanes int8 or uint16, extended to Ints
+///   load_byte_words(p)               kLanes uint8, extended to HalfWords
+///   store_bytes(p, ints)             each lane's low byte
+///   widen_fp16(h), narrow_fp16(f)    NaN stays some NaN
+///   dot_bytes or dot_words           adds each lane's u8 x s8, or 16-bit, products to its sum
+///   dot_bf16, ByteTable              if kHasBf16Dot
+template <int Bytes>
+struct Register {
+  static constexpr int kBytes = Bytes;
+  static constexpr int kLanes = Bytes / 4;
+
+  using Floats = Vector<float, Bytes>;
+  using Ints = Vector<int32_t, Bytes>;
+  using Uints = Vector<uint32_t, Bytes>;
+  using Shorts = Vector<int16_t, Bytes>;
+  using Words = Vector<uint16_t, Bytes>;
+  using Chars = Vector<int8_t, Bytes>;
+  /// One 16-bit word for each lane.
+  using HalfWords = Vector<uint16_t, Bytes / 2>;
+
+  struct Unzipped {
+    HalfWords low;
+    HalfWords high;
+  };
+};
+
+/// The same bits as another type.
+template <class To, class From>
+TB_INLINE To as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class V>
+TB_INLINE V load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof(V));
+  return value;
+}
+
+template <class V>
+TB_INLINE void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof(V));
+}
+
+/// Reads no more than `bytes`, and fills up with zeros.
+template <class V>
+TB_INLINE V load_up_to(const void* from, int64_t bytes) {
+  if (bytes >= int64_t{sizeof(V)}) return load<V>(from);
+  V value{};
+  std::memcpy(&value, from, bytes);
+  return value;
+}
+
+template <class V>
+TB_INLINE void store_up_to(void* to, V value, int64_t bytes) {
+  if (bytes >= int64_t{sizeof(V)}) return store(to, value);
+  const V copy = value;
+  std::memcpy(to, &copy, bytes);
+}
+
+/// Subtracting zero changes no value, not even -0, so the compiler leaves it out.
+template <class V, class T>
+TB_INLINE V splat(T value) {
+  return value - V{};
+}
+
+template <class Isa>
+TB_INLINE typename Isa::Floats to_floats(typename Isa::Ints ints) {
+  return __builtin_convertvector(ints, typename Isa::Floats);
+}
+
+/// `bytes` past `base` may lie outside any object: a prefetch never faults.
+TB_INLINE void prefetch(const void* base, int64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes));
+}
+
+}  // namespace tightbit::cpu

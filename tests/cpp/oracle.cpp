@@ -1,0 +1,85 @@
+#include "oracle.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+namespace tightbit::testing {
+namespace {
+
+struct Layout {
+  int mantissa_bits;
+  int bias;
+  std::uint32_t sign;
+  std::uint32_t largest;
+  std::uint32_t nan;
+  bool has_infinity;
+};
+
+Layout layout_of(DType dtype) {
+  switch (dtype) {
+    case DType::float32:
+      return {23, 127, 0x80000000, 0x7F7FFFFF, 0x7FC00000, true};
+    case DType::float16:
+      return {10, 15, 0x8000, 0x7BFF, 0x7E00, true};
+    case DType::bfloat16:
+      return {7, 127, 0x8000, 0x7F7F, 0x7FC0, true};
+    case DType::float8_e4m3fn:
+      return {3, 7, 0x80, 0x7E, 0x7F, false};
+    case DType::float8_e4m3fnuz:
+      return {3, 8, 0x80, 0x7F, 0x80, false};
+    case DType::float8_e5m2:
+      return {2, 15, 0x80, 0x7B, 0x7F, true};
+    default:
+      return {2, 16, 0x80, 0x7F, 0x80, false};
+  }
+}
+
+bool is_integer(DType dtype) { return dtype == DType::int8 || dtype == DType::int32; }
+
+}  // namespace
+
+double value_of(DType dtype, std::uint32_t bits) {
+  if (dtype == DType::float32) return std::bit_cast<float>(bits);
+  if (dtype == DType::int8) return static_cast<std::int8_t>(bits);
+  if (dtype == DType::int32) return static_cast<std::int32_t>(bits);
+  const Layout layout = layout_of(dtype);
+  const std::uint32_t magnitude = bits & (layout.sign - 1);
+  const double sign = (bits & layout.sign) != 0 ? -1.0 : 1.0;
+  if (layout.has_infinity && magnitude == layout.largest + 1) return sign * HUGE_VAL;
+  if (magnitude > layout.largest || bits == layout.nan) return std::nan("");
+  const int exponent = static_cast<int>(magnitude >> layout.mantissa_bits);
+  const std::uint32_t one = 1U << layout.mantissa_bits;
+  return sign * std::ldexp(magnitude % one + (exponent > 0 ? one : 0),
+                           std::max(exponent, 1) - layout.bias - layout.mantissa_bits);
+}
+
+double largest_of(DType dtype) {
+  if (dtype == DType::int8) return std::numeric_limits<std::int8_t>::max();
+  if (dtype == DType::int32) return std::numeric_limits<std::int32_t>::max();
+  return value_of(dtype, layout_of(dtype).largest);
+}
+
+std::uint32_t nearest(DType dtype, double value) {
+  if (is_integer(dtype)) {
+    if (std::isnan(value)) return 0;
+    const double top = largest_of(dtype);
+    const auto integer =
+        static_cast<std::int32_t>(std::clamp(std::nearbyint(value), -top - 1, top));
+    return dtype == DType::int8 ? static_cast<std::uint8_t>(integer) : integer;
+  }
+  const Layout layout = layout_of(dtype);
+  if (std::isnan(value)) return layout.nan;
+  const double size = std::min(std::abs(value), 2 * largest_of(dtype));
+  const int exponent = std::max(size == 0 ? -layout.bias : std::ilogb(size), 1 - layout.bias);
+  const double steps = std::nearbyint(std::ldexp(size, layout.mantissa_bits - exponent));
+  const auto binades = static_cast<std::uint32_t>(exponent + layout.bias - 1);
+  const std::uint32_t code =
+      std::min((binades << layout.mantissa_bits) + static_cast<std::uint32_t>(steps),
+               layout.largest + (size_of(dtype) > 1 ? 1 : 0));
+  const bool has_sign = code != 0 || layout.nan != layout.sign;
+  return code | (std::signbit(value) && has_sign ? layout.sign : 0);
+}
+
+}  // namespace tightbit::testing

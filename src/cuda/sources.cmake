@@ -1,1 +1,44 @@
+# The GPU back end, if there is a CUDA 13 compiler. Sets tightbit_has_cuda.
 set(tightbit_has_cuda OFF)
+if(TIGHTBIT_CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE)  # A toolkit may have been installed since the last look.
+  endif()
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(NOT TIGHTBIT_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  message(NOTICE "tightbit: building for the CPU only, as nvcc is missing or TIGHTBIT_CUDA is off")
+  return()
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES 80)  # For CMake's own checks: each file's are given below.
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
+  message(NOTICE "tightbit: building for the CPU only, as nvcc ${CMAKE_CUDA_COMPILER_VERSION} is older than 13")
+  return()
+endif()
+find_package(CUDAToolkit 13 REQUIRED)
+set(tightbit_has_cuda ON)
+
+set(folder ${CMAKE_CURRENT_LIST_DIR})
+file(GLOB host_sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+file(GLOB common_kernels CONFIGURE_DEPENDS ${folder}/*.cu ${folder}/convert/*.cu)
+file(GLOB mma_kernels CONFIGURE_DEPENDS ${folder}/mma/*.cu)
+file(GLOB hopper_kernels CONFIGURE_DEPENDS ${folder}/hopper/*.cu)
+
+set(sm80 "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
+set(hopper "-gencode=arch=compute_90a,code=sm_90a")
+# When Hopper is made to take the sm_80 path, it runs machine code made from that very PTX.
+set(sm80_on_hopper "-gencode=arch=compute_80,code=sm_90")
+set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${sm80};${hopper}")
+set_source_files_properties(${mma_kernels} PROPERTIES COMPILE_OPTIONS "${sm80};${sm80_on_hopper}")
+set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")
+
+target_sources(tightbit PRIVATE ${host_sources} ${common_kernels} ${mma_kernels} ${hopper_kernels})
+target_compile_definitions(tightbit PRIVATE TIGHTBIT_WITH_CUDA)
+target_compile_options(tightbit PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;--fmad=false;--compress-mode=size>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-ffp-contract=off,-fvisibility=hidden;-Xptxas=--warn-on-spills>")
+target_link_libraries(tightbit PRIVATE CUDA::cudart_static)
+set_target_properties(tightbit PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None)

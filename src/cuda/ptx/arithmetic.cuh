@@ -1,0 +1,108 @@
+// Conversions and packed arithmetic. A "pair" is two 16-bit floats in a word, the first one low.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/ptx/control.cuh"
+#include "numeric/floats.h"
+
+namespace tightbit::cuda::ptx {
+
+/// Whether the code being compiled has the FP8 conversions below.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+inline constexpr bool kHasFp8 = true;
+#else
+inline constexpr bool kHasFp8 = false;
+#endif
+
+/// Two codes, the first one low: nearest, ties to even, saturating.
+template <class Element>
+TB_DEVICE uint32_t encode_fp8(float first, float second) {
+  uint16_t codes = 0;
+  if constexpr (std::is_same_v<Element, E4m3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
+  } else {
+    static_assert(std::is_same_v<Element, E5m2>);
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
+  }
+  return codes;
+}
+
+TB_DEVICE uint32_t e4m3_to_float16_pair(uint32_t codes) {
+  uint32_t pair = 0;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(codes)));
+  return pair;
+}
+
+TB_DEVICE int32_t add_saturating(int32_t a, int32_t b) {
+  asm("add.sat.s32 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+/// Four integers, saturated to a byte each, the first one lowest.
+TB_DEVICE uint32_t pack_int8(int32_t a, int32_t b, int32_t c, int32_t d) {
+  uint32_t word = 0;
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(word) : "r"(d), "r"(c));
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(b), "r"(a));
+  return word;
+}
+
+template <class Half>
+TB_DEVICE uint32_t narrow_pair(float first, float second) {
+  uint32_t pair = 0;
+  if constexpr (std::is_same_v<Half, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
+template <class Half>
+TB_DEVICE float2 widen_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<Half, Float16>) {
+    float2 values;
+    asm("{\n.reg .b16 a, b;\nmov.b32 {a, b}, %2;\ncvt.f32.f16 %0, a;\ncvt.f32.f16 %1, b;\n}"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
+  } else {
+    return {float_of(pair << 16), float_of(pair & 0xFFFF0000U)};
+  }
+}
+
+/// Keeps subnormals. Written as a * b + -0, as sm_80 has no plain bf16 product.
+template <class Half>
+TB_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  constexpr uint32_t kNegativeZeros = 0x80008000U;
+  if constexpr (std::is_same_v<Half, Float16>) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(kNegativeZeros));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(kNegativeZeros));
+  }
+  return a;
+}
+
+/// Updates the least and the greatest of a run of words, each one fp32 or a pair. NaN wins both.
+template <class Float>
+TB_DEVICE void extend_range(uint32_t& lowest, uint32_t& highest, uint32_t low, uint32_t high) {
+  if constexpr (std::is_same_v<Float, Float32>) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+r"(lowest) : "r"(low));
+    asm("max.NaN.f32 %0, %0, %1;" : "+r"(highest) : "r"(high));
+  } else if constexpr (std::is_same_v<Float, Float16>) {
+    asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(lowest) : "r"(low));
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(highest) : "r"(high));
+  } else {
+    asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(lowest) : "r"(low));
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(highest) : "r"(high));
+  }
+}
+
+/// A NaN passes through.
+TB_DEVICE float clamp_magnitude(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(-limit));
+  return value;
+}
+
+}  // namespace tightbit::cuda::ptx

@@ -1,0 +1,57 @@
+// Per-thread and per-warp moves into, out of and within shared memory.
+#pragma once
+
+#include "cuda/ptx/control.cuh"
+
+namespace tightbit::cuda::ptx {
+
+/// Starts a copy of 16 bytes, of which those from `valid_bytes` on are zeros and are not read.
+TB_DEVICE void copy_async(SharedAddress to, const void* from, int valid_bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid_bytes)
+               : "memory");
+}
+
+TB_DEVICE void copy_async(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
+TB_DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int Pending>
+TB_DEVICE void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+TB_DEVICE uint32_t load_two_bytes(SharedAddress from) {
+  uint32_t bytes = 0;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bytes) : "r"(from) : "memory");
+  return bytes;
+}
+
+/// Four matrices of 8 rows of 16 bytes. Lane i names row i % 8 of matrix i / 8, and receives
+/// word i % 4 of row i / 4 of each.
+TB_DEVICE void load_matrices(uint32_t (&words)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
+}
+
+/// The reverse, on Hopper. Each matrix may be transposed on the way, as 16-bit elements.
+template <bool Transposed>
+TB_DEVICE void store_matrices(SharedAddress row, const uint32_t (&words)[4]) {
+  if constexpr (Transposed) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+        "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+        : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  }
+}
+
+}  // namespace tightbit::cuda::ptx

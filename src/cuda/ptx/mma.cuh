@@ -1,0 +1,24 @@
+// The warp-wide matrix instruction of sm_80: sums[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes].T
+#pragma once
+
+#include "cuda/ptx/control.cuh"
+#include "formats/int8.h"
+#include "numeric/floats.h"
+
+namespace tightbit::cuda::ptx {
+
+#define TB_MMA(element, sum, constraint, instruction)                                            \
+  TB_DEVICE void mma(element, sum(&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { \
+    asm("mma.sync.aligned." instruction                                                          \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
+        : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3])     \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                         \
+  }
+
+TB_MMA(Int8, int32_t, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
+TB_MMA(Float16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
+TB_MMA(BFloat16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+
+#undef TB_MMA
+
+}  // namespace tightbit::cuda::ptx

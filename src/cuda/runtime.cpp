@@ -1,0 +1,72 @@
+#include "cuda/runtime.h"
+
+#include <array>
+#include <limits>
+
+#include "base/check.h"
+
+namespace tightbit::cuda {
+namespace {
+
+void allow_all_shared_memory(const void* kernel, std::atomic<uint64_t>& prepared, int device) {
+  const uint64_t bit = device < std::numeric_limits<uint64_t>::digits ? uint64_t{1} << device : 0;
+  if ((prepared.load(std::memory_order_acquire) & bit) != 0) return;
+  int limit = 0;
+  check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "read the GPU's shared memory size");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+        "raise a kernel's shared memory limit");
+  // Left to itself the driver sizes the carve-out for one kernel, and the next cannot join it.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "set a kernel's shared memory carve-out");
+  prepared.fetch_or(bit, std::memory_order_release);
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Reported here, so it must not fail the next call too.
+  throw DeviceError(join("tightbit: could not ", action, ": ", cudaGetErrorString(status), " (",
+                         cudaGetErrorName(status), ')'));
+}
+
+DeviceScope::DeviceScope(int index) : index_(index) {
+  check(cudaGetDevice(&previous_), "find the current GPU");
+  if (previous_ != index_) check(cudaSetDevice(index_), "select the operands' GPU");
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != index_) cudaSetDevice(previous_);
+}
+
+void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Grid& grid,
+                   const void* params, const Queue& queue) {
+  if (grid.blocks > std::numeric_limits<int32_t>::max()) {
+    throw DeviceError(join("tightbit: ", grid.blocks, " thread blocks are more than a grid holds"));
+  }
+  const DeviceScope scope(queue.device.index);
+  if (grid.shared_bytes > 0) allow_all_shared_memory(kernel, prepared, queue.device.index);
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (grid.overlaps && queue.target.level == kHopper) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
+                                  .blockDim = grid.threads,
+                                  .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(queue.stream),
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
+  std::array arguments{const_cast<void*>(params)};
+  check(cudaLaunchKernelExC(&config, kernel, arguments.data()), "launch a kernel");
+}
+
+}  // namespace tightbit::cuda

@@ -1,0 +1,58 @@
+// The host's side of a launch.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+
+#include "backend/backend.h"
+
+namespace tightbit::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
+
+/// Target levels.
+enum Level : int { kSm80, kHopper };
+
+/// The most shared memory that a block may have at each level.
+inline constexpr int kSm80SharedBytes = 99 * 1024;
+inline constexpr int kHopperSharedBytes = 227 * 1024;
+
+/// Throws DeviceError unless `status` is success.
+void check(cudaError_t status, const char* action);
+
+/// Makes a device current for as long as it lives.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int previous_ = 0;
+  int index_;
+};
+
+struct Grid {
+  int64_t blocks = 1;
+  dim3 threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+  /// On Hopper, whether the kernel may start early. It must then call `wait_for_predecessor`.
+  bool overlaps = true;
+};
+
+/// `prepared` has a bit for each device on which the kernel's attributes have been set.
+void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Grid& grid,
+                   const void* params, const Queue& queue);
+
+template <auto Kernel, class Params>
+void launch(const Grid& grid, const Params& params, const Queue& queue) {
+  static std::atomic<uint64_t> prepared{0};
+  void (*const kernel)(Params) = Kernel;
+  launch_kernel(reinterpret_cast<const void*>(kernel), prepared, grid, &params, queue);
+}
+
+}  // namespace tightbit::cuda

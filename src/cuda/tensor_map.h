@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cuda.h>
+
+#include "backend/matmul.h"
+
+namespace tightbit::cuda {
+
+/// The copy engine needs rows that start at multiples of this many bytes.
+inline constexpr int kTensorMapAlignment = 16;
+
+struct ByteMatrix {
+  const void* data;
+  int64_t rows;
+  int64_t row_bytes;
+  int64_t stride;
+};
+
+/// A box is the piece that one copy moves. Its rows are 64 or 128 bytes, swizzled in shared memory
+/// as `swizzled` describes. Whatever a load finds outside the matrix is zero.
+struct Box {
+  int rows;
+  int row_bytes;
+};
+
+CUtensorMap tensor_map(const ByteMatrix& matrix, const Box& box);
+
+inline CUtensorMap tensor_map(const Operand& operand, int64_t rows, int64_t k, const Box& box) {
+  return tensor_map({operand.data, rows, k * size_of(operand.dtype), operand.stride}, box);
+}
+
+}  // namespace tightbit::cuda

@@ -1,6 +1,6 @@
 """Quantize, dequantize and multiply low-precision tensors on NVIDIA GPUs and CPUs."""
 
-from tightbit import _fakes, nn  # noqa: F401
+from tightbit import _fakes, compat, nn  # noqa: F401
 from tightbit._formats import formats
 from tightbit._linear import Explanation, explain, linear
 from tightbit._model import quantize_model
@@ -15,6 +15,7 @@ __all__ = [
     "PackedWeight",
     "QuantizedTensor",
     "cast",
+    "compat",
     "explain",
     "formats",
     "linear",

@@ -1,0 +1,162 @@
+"""The ops do what they declare, so compiled code gives eager's bits."""
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import samples
+import tightbit as tb
+from comparisons import assert_same_bits, bits
+from tightbit import _linear
+from tightbit.compat import aiter, sglang, vllm
+
+ops = torch.ops.tightbit
+E4M3 = torch.float8_e4m3fn
+
+
+def op_calls(device):
+    """Arguments for each op. opcheck cannot take FP8 tensors, so those go in as their bytes."""
+    x = torch.randn(2, 3, 160).to(device, torch.bfloat16)
+    fp8 = tb.quantize(x, "fp8_e4m3", block=(1, 128))
+    int8 = tb.quantize(x, "int8", symmetric=False)
+    w = samples.operand("int8+zp", (24, 160), device=device)
+    packed = tb.pack(w)
+    one = torch.ones(1, device=device)
+
+    def product(*arguments, **options):
+        built = _linear.product_arguments(*arguments, **options)
+        return tuple(bits(a) if getattr(a, "dtype", None) == E4M3 else a for a in built)
+
+    return {
+        "cast": [(x.transpose(0, 2), 0)],
+        "quantize": [(x, fp8._spec(), True, 1), (x[0].T, int8._spec(), False, 0)],
+        "quantize_into": [(bits(fp8.data), fp8.scale, x, fp8._spec())],
+        "quantize_static": [(x, int8.scale, int8.zero_point, int8._spec())],
+        "quantize_static_into": [(bits(fp8.data), x, fp8.scale, None, fp8._spec())],
+        "dequantize": [(bits(fp8.data), fp8.scale, None, one, fp8._spec(), torch.float16)],
+        "pack_into": [(packed._buffer, *w._operands(), packed._layout.spec)],
+        "unpack_into": [(*w._operands(), packed._buffer, packed._layout.spec)],
+        "linear": [
+            product(x, packed, one.repeat(24), activations="int8"),
+            product(fp8, w, out_dtype=torch.float32),
+        ],
+        "read_floor": [(packed._buffer,)],
+        "rocm_aiter_per_tensor_quant": [(bits(fp8.data), x, one, mode) for mode in (False, True)],
+        "rocm_aiter_per_token_quant": [(x, E4M3), (x, torch.int8, int8.scale)],
+        "rocm_aiter_group_fp8_quant": [(x, 32)],
+    }
+
+
+def test_every_op_has_a_case():
+    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    registered = {name for space, _, name in names if space == "tightbit" and name[0] != "_"}
+    assert registered == set(op_calls("cpu"))
+
+
+def test_opcheck(device):
+    for name, calls in op_calls(device).items():
+        for arguments in calls:
+            results = torch.library.opcheck(getattr(ops, name).default, arguments)
+            assert set(results.values()) == {"SUCCESS"}, name
+
+
+@pytest.fixture
+def compiler():
+    """`torch.compile` with no graph breaks, and with undeclared aliases fatal."""
+    torch._dynamo.reset()
+    with torch._functorch.config.patch(
+        check_custom_op_aliasing=True, error_on_custom_op_aliasing=True
+    ):
+        yield lambda function, **options: torch.compile(
+            function, **{"fullgraph": True, "backend": "inductor", **options}
+        )
+
+
+def assert_like_eager(compiled, function, *arguments):
+    actual, expected = (pytree.tree_leaves(each(*arguments)) for each in (compiled, function))
+    for index, (ours, eager) in enumerate(zip(actual, expected, strict=True)):
+        if eager is not None:
+            assert_same_bits(ours, eager, f"output {index}")
+            assert ours.stride() == eager.stride(), f"output {index}"
+
+
+def public_api(x, w, packed, scale):
+    q = tb.quantize(x, "fp8_e4m3", block=(1, 128))
+    return [
+        tb.cast(x.T, torch.float8_e5m2),
+        q,
+        q.dequantize(torch.bfloat16),
+        tb.quantize(x.T, "int8", symmetric=False),
+        tb.quantize(x, "int8", scale=scale).data,
+        tb.linear(x, packed, activations="int8"),
+        tb.linear(x, packed),
+        tb.linear(q, w),
+        tb.linear(x, tb.QuantizedTensor(w.format, w.shape, w.data, w.scale, block=w.block)),
+    ]
+
+
+def drop_in_api(x, w, packed, scale):
+    half = torch.bfloat16
+    fp8, fp8_scale = vllm.scaled_fp8_quant(x, use_per_token_if_dynamic=True)
+    int8, int8_scale, azp = vllm.scaled_int8_quant(x, symmetric=False)
+    groups = vllm.per_token_group_quant_fp8(x, 128, 1e-10, None, True, True)
+    in_place = x.new_empty(x.shape, dtype=E4M3), torch.empty_like(scale)
+    aiter.rocm_aiter_per_tensor_quant(in_place[0], x, in_place[1], True)
+    return [
+        (fp8, fp8_scale, int8, int8_scale, azp, groups, in_place),
+        vllm.scaled_fp8_quant(x),
+        vllm.scaled_fp8_quant(x, scale),
+        vllm.scaled_fp8_quant(x, num_token_padding=17, use_per_token_if_dynamic=True),
+        vllm.scaled_int8_quant(x, scale),
+        vllm.cutlass_scaled_mm(groups[0], w.data.T, groups[1], w.scale.T, half),
+        vllm.cutlass_scaled_mm_azp(int8, int8.T, int8_scale, scale, half, azp, azp),
+        sglang.int8_scaled_mm(int8, int8.T, int8_scale, int8_scale, half),
+        sglang.fp8_scaled_mm(fp8, w.data.T, fp8_scale, scale, half),
+        sglang.fp8_blockwise_scaled_mm(groups[0], w.data.T, groups[1], w.scale.T, half),
+        sglang.cvt_fp8_e4m3(x[0]),
+        aiter.per_tensor_quant(x, E4M3),
+        aiter.per_tensor_quant(x, torch.float8_e4m3fnuz, scale),
+        aiter.rocm_aiter_per_token_quant(x, E4M3),
+        aiter.rocm_aiter_group_fp8_quant(x, 128),
+    ]
+
+
+@pytest.mark.parametrize("function", [public_api, drop_in_api])
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_compiled_equals_eager(device, compiler, function, dynamic):
+    w = samples.operand("fp8_e4m3", (136, 256), (128, 128), device=device)
+    packed = tb.pack(samples.operand("int8", (24, 256), device=device))
+    scale = torch.tensor([0.5], device=device)
+    compiled = compiler(function, **({"backend": "aot_eager"} if dynamic else {}))
+    for m in (6, 9, 11) if dynamic else (6,):
+        x = torch.randn(m, 256).to(device, torch.float16)
+        assert_like_eager(compiled, function, x, w, packed, scale)
+    assert scale.item() == 0.5
+
+
+def test_a_compiled_model_equals_eager(device, compiler):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 136), torch.nn.Linear(136, 24, bias=False))
+    tb.quantize_model(model.to(device, torch.bfloat16), "int8")
+    compiled = compiler(model, mode="reduce-overhead" if device == "cuda" else None)
+    with torch.no_grad():
+        for _ in range(4):
+            assert_like_eager(compiled, model, torch.randn(3, 256).to(device, torch.bfloat16))
+
+
+@pytest.mark.gpu
+def test_drop_in_functions_in_a_cuda_graph():
+    w = samples.operand("fp8_e4m3", (136, 256), (128, 128), device="cuda")
+    x = torch.zeros(6, 256, dtype=torch.float16, device="cuda")
+    arguments = (x, w, None, torch.tensor([0.5], device="cuda"))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = drop_in_api(*arguments)
+    x.normal_()
+    graph.replay()
+    assert_like_eager(lambda *_: outputs, drop_in_api, *arguments)
+
+
+def test_pack_refuses_to_be_compiled():
+    torch._dynamo.reset()
+    with pytest.raises(RuntimeError, match="Pack the weight first"):
+        torch.compile(tb.pack, fullgraph=True, backend="eager")(samples.operand("int8", (4, 8)))

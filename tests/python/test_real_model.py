@@ -1,0 +1,68 @@
+"""Weights and activations of a real model, outliers included."""
+
+import copy
+
+import pytest
+import torch
+
+import oracle
+import real_model
+import samples
+import tightbit as tb
+from comparisons import assert_product, assert_same_quantized
+
+
+@pytest.fixture(scope="module")
+def model_and_tokens(pytestconfig):
+    if pytestconfig.getoption("--real-layers"):
+        pytest.skip("needs the whole model, and --real-layers gives only some layers")
+    pytest.importorskip("transformers")
+    try:
+        return real_model.load()
+    except OSError as error:
+        pytest.skip(f"cannot get {real_model.NAME}: {error}")
+
+
+@pytest.fixture(scope="module")
+def layers(request):
+    if path := request.config.getoption("--real-layers"):
+        return torch.load(path, weights_only=True)
+    return real_model.record_layers(*request.getfixturevalue("model_and_tokens"))
+
+
+def test_the_activations_have_outliers(layers):
+    assert max(x.abs().max() / x.abs().median() for _, x in layers.values()) > 1000
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8_e4m3"])
+def test_real_layers(backend, layers, format):
+    schemes = [("row", "row"), ("row", (1, 128)), ((128, 128), (1, 128))]
+    for name, (weight, inputs) in layers.items():
+        if backend.device == "cpu":
+            weight, inputs = weight[:192], inputs[:70]
+        weight, inputs = weight.to(backend.device), inputs.to(backend.device)
+        for block, activation_block in schemes:
+            w = tb.quantize(weight, format, block=block)
+            assert_same_quantized(w, samples.rounded(weight, format, block), name)
+            for x in (inputs[:1], inputs[:20], inputs):
+                context = f"{name} {block} {activation_block} M={len(x)}"
+                options = {"activations": format, "activation_block": activation_block}
+                out = tb.linear(x, tb.pack(w, activations=format), **options)
+                rounded = samples.rounded(x, format, activation_block)
+                assert_product(out, rounded, w, None, backend.target, context)
+                assert_product(tb.linear(x, tb.pack(w)), x, w, None, backend.target, context)
+            original = oracle.product(inputs, weight)
+            assert (out - original).norm() < 0.1 * original.norm(), context
+
+
+@torch.no_grad()
+def perplexity(model, tokens):
+    return model(tokens, labels=tokens).loss.exp().item()
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8_e4m3"])
+def test_perplexity_is_within_five_percent(device, model_and_tokens, format):
+    model, tokens = model_and_tokens
+    quantized = tb.quantize_model(copy.deepcopy(model).to(device), format)
+    ratio = perplexity(quantized, tokens.to(device)) / perplexity(model, tokens)
+    assert 0.95 < ratio < 1.05 and ratio != 1

@@ -1,0 +1,111 @@
+"""QuantizedTensor and PackedWeight."""
+
+import copy
+import dataclasses
+import itertools
+import pickle
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import oracle
+import samples
+import tightbit as tb
+from comparisons import assert_product, assert_same_bits, assert_same_quantized, bits
+
+
+def test_wraps_without_a_copy():
+    data, scale = torch.zeros(4, 200, dtype=torch.uint8), torch.full((4, 2), torch.nan)
+    q = tb.QuantizedTensor("fp8_e4m3", (4, 200), data, scale, block=(1, 128))
+    assert q.data.data_ptr() == data.data_ptr() and q.scale is scale
+    assert (q.shape, q.data.dtype, q.nbytes) == ((4, 200), torch.float8_e4m3fn, 832)
+    assert "fp8_e4m3" in repr(q) and "200" in repr(q)
+
+
+def test_both_are_immutable_pytrees():
+    q = samples.operand("int8+zp", (6, 40), (2, 16), global_scale=True)
+    for value in (q, tb.pack(q)):
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            value.block = "row"
+        leaves, spec = pytree.tree_flatten(value)
+        assert all(isinstance(leaf, torch.Tensor) for leaf in leaves)
+        rebuilt = pytree.tree_unflatten(leaves, pytree.treespec_loads(pytree.treespec_dumps(spec)))
+        assert_same_quantized(rebuilt if value is q else rebuilt.unpack(), q)
+
+
+@pytest.mark.parametrize("block", ["tensor", "row", (1, 32), (4, 16)])
+def test_shards_join_to_the_whole(block):
+    q = samples.operand("int8+zp", (2, 8, 64), block, global_scale=True)
+    for dim in (0, 1, -1):
+        parts = [q.shard(dim, rank, 2).dequantize() for rank in range(2)]
+        assert_same_bits(torch.cat(parts, dim), q.dequantize(), dim)
+
+
+def test_a_shard_never_splits_a_block():
+    with pytest.raises(ValueError, match=r"whole blocks.*128"):
+        samples.operand("int8", (4, 384), (1, 128)).shard(1, 0, 2)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int8+zp", "fp8_e4m3", "fp8_e5m2fnuz"])
+def test_packing_is_lossless(backend, kind):
+    shapes = [(1, 1), (15, 200), (64, 128), (257, 576), (0, 16), (16, 0)]
+    blocks = itertools.cycle(["row", "tensor", (1, 128), (128, 128), (3, 7)])
+    views = itertools.cycle(samples.VIEWS[1:])
+    for shape, activations in itertools.product(shapes, [None, "int8", "fp8_e4m3"]):
+        q = samples.operand(kind, shape, next(blocks), global_scale=activations is None)
+        q = samples.with_fields(q, data=torch.randint(256, shape, dtype=torch.uint8))
+        on_device = q.to(backend.device)
+        for source in (on_device, samples.operand_view(on_device, next(views))):
+            packed = tb.pack(source, activations=activations)
+            assert (packed.format, packed.shape, packed.block) == (q.format, q.shape, q.block)
+            unpacked = packed.unpack()
+            assert_same_quantized(unpacked, q, f"{packed} {activations}")
+            assert torch.equal(bits(unpacked.data).cpu(), bits(q.data))
+
+
+def test_packing_adds_at_most_a_tenth(device):
+    for format, shape in itertools.product(["int8", "fp8_e4m3"], [(192, 576), (576, 1536)]):
+        q = samples.operand(format, shape, device=device)
+        for activations in (None, format):
+            assert tb.pack(q, activations=activations).nbytes <= 1.1 * q.nbytes
+
+
+def test_a_packed_weight_owns_its_bytes(device):
+    q = samples.operand("int8", (8, 32), device=device)
+    packed, x = tb.pack(q), torch.randn(2, 32).to(device)
+    before = tb.linear(x, packed)
+    for tensor in pytree.tree_leaves((q, packed.unpack())):
+        tensor.zero_()
+    assert_same_bits(tb.linear(x, packed), before)
+
+
+def test_packed_weights_move_copy_and_pickle(device):
+    q, x = samples.operand("int8+zp", (20, 48)), torch.randn(3, 48).to(device)
+    packed = tb.pack(q, activations="int8").to(device)
+    for other in (packed, copy.deepcopy(packed), pickle.loads(pickle.dumps(packed))):
+        assert other.device.type == device
+        assert_same_quantized(other.to("cpu").unpack(), q)
+        assert_product(tb.linear(x, other), x, q.to(device))
+
+
+def test_a_foreign_or_short_packed_buffer_is_refused():
+    packed = tb.pack(samples.operand("int8", (8, 32)))
+    spec = list(packed._layout.spec)
+    spec[3] += 1 << 16
+    foreign = tb.PackedWeight(packed._buffer, packed._layout._replace(spec=tuple(spec)))
+    with pytest.raises(ValueError, match=f"layout id {spec[3]}"):
+        tb.linear(torch.ones(1, 32), foreign)
+    with pytest.raises(ValueError, match="got 64"):
+        tb.linear(torch.ones(1, 32), tb.PackedWeight(packed._buffer[:64], packed._layout))
+
+
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_a_round_trip_is_within_half_a_step(format):
+    x = torch.randn(16, 256)
+    q = tb.quantize(x, format)
+    if format == "int8":
+        step = q.scale
+    else:
+        step = x.abs() * torch.finfo(q.data.dtype).eps + q.scale * oracle.code_values(format)[1]
+    assert ((q.dequantize() - x).abs() <= step / 2 + x.abs() * 2.0**-22).all()

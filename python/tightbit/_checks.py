@@ -10,7 +10,14 @@ from tightbit._formats import FLOAT_DTYPES, Block, Format, check_block, extents_
 def check_tensor(op: str, name: str, value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"tightbit.{op}: {name} must be a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise ValueError(f"tightbit.{op}: {name} must be a dense tensor, got {value.layout}")
     return value
+
+
+def check_integers(op: str, name: str, values: Sequence[object]) -> None:
+    if not all(isinstance(value, (int, torch.SymInt)) for value in values):
+        raise TypeError(f"tightbit.{op}: {name} must be integers, got {values!r}")
 
 
 def check_float_dtype(op: str, name: str, dtype: object) -> None:
@@ -71,9 +78,15 @@ def check_scales(
     return block
 
 
-def as_tensor(value: object, dtype: torch.dtype | None, device: torch.device) -> object:
+def as_tensor(
+    op: str, name: str, value: object, dtype: torch.dtype | None, device: torch.device
+) -> object:
     """Turn a Python number into a one-element tensor. Anything else is left to the checks."""
-    kinds = (int, float) if dtype is not None and dtype.is_floating_point else (int,)
-    if isinstance(value, kinds) and not isinstance(value, bool):
-        return torch.full((), value, dtype=dtype, device=device)
-    return value
+    if dtype is None or not isinstance(value, (int, float)) or isinstance(value, bool):
+        return value
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    if not limits.min <= value <= limits.max or (
+        isinstance(value, float) and not dtype.is_floating_point
+    ):
+        raise ValueError(f"tightbit.{op}: {name} must be a number that fits {dtype}, got {value}")
+    return torch.full((), value, dtype=dtype, device=device)

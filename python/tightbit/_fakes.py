@@ -1,6 +1,6 @@
 """What each op returns, for the compiler: always new, dense, row-major tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -70,6 +70,19 @@ def _nothing(*arguments: Any, **named: Any) -> None:
     return None
 
 
+def _on_one_device(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta argument sends a call here, where it must not pass for a computed result."""
+
+    def checked(*arguments: Any, **named: Any) -> Any:
+        devices = {a.device for a in (*arguments, *named.values()) if isinstance(a, Tensor)}
+        if len(devices) > 1:
+            found = " and ".join(sorted(map(str, devices)))
+            raise ValueError(f"tightbit.{name}: the tensors must be on one device, got {found}")
+        return fake(*arguments, **named)
+
+    return checked
+
+
 _FAKES: dict[str, Any] = {
     "cast": _cast,
     "quantize": _quantize,
@@ -83,4 +96,4 @@ _FAKES: dict[str, Any] = {
     "unpack_into": _nothing,
 }
 for _name, _fake in _FAKES.items():
-    torch.library.register_fake(f"tightbit::{_name}", _fake, lib=library)
+    torch.library.register_fake(f"tightbit::{_name}", _on_one_device(_name, _fake), lib=library)

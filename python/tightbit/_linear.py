@@ -10,6 +10,7 @@ from tightbit._checks import (
     as_tensor,
     check_companion,
     check_float_dtype,
+    check_floats,
     check_table_shape,
     check_tensor,
 )
@@ -132,7 +133,7 @@ def product_arguments(
             "got activations=None"
         )
     if isinstance(x, torch.Tensor):
-        check_float_dtype(_OP, "x", x.dtype)
+        check_floats(_OP, "x", x)
         default_dtype = x.dtype
         if activations is not None:
             x, x_spec, x_scale = _rounding(x, w, activations, activation_block, activation_scale)
@@ -182,7 +183,7 @@ def _rounding(
     """`x`, its spec and its static scale, for quantization on the fly."""
     info = find_format(_OP, activations, "activations")
     if scale is not None:
-        scale = as_tensor(scale, info.scale_dtype, x.device)
+        scale = as_tensor(_OP, "activation_scale", scale, info.scale_dtype, x.device)
         check_companion(_OP, "activation_scale", scale, info.scale_dtype, x.device)
     if block is None:
         return x, [info.id], scale

@@ -9,7 +9,7 @@ import torch
 from torch.nn import Module
 
 from tightbit._float_layers import is_plain_layer
-from tightbit._formats import Block
+from tightbit._formats import Block, find_format
 from tightbit.nn import Linear
 
 Model = TypeVar("Model", bound=Module)
@@ -50,6 +50,7 @@ def quantize_model(
     """
     if not isinstance(model, Module):
         raise TypeError(f"tightbit.{_OP}: model must be a Module, got {type(model).__name__}")
+    find_format(_OP, format)
     if is_plain_layer(model):
         raise ValueError(
             f"tightbit.{_OP}: a lone layer cannot be replaced in place, got "

@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tightbit._formats import REGISTRY, Block, block_of, find_format
-from tightbit._ops import ops
+from tightbit._ops import ops, public_error
 from tightbit._tensor import QuantizedTensor, assemble, load_context
 
 Sizes = tuple[int, ...]
@@ -109,7 +109,10 @@ def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:
         raise RuntimeError("tightbit.pack: cannot run in a compiled graph. Pack the weight first")
     wanted = None if activations is None else find_format("pack", activations, "activations").id
     operands = w._operands()
-    *spec, size = ops._packed_spec(*operands, w._spec(), wanted)
+    try:
+        *spec, size = ops._packed_spec(*operands, w._spec(), wanted)
+    except RuntimeError as error:
+        raise public_error(error) from None
     buffer = torch.empty(size, dtype=torch.uint8, device=w.device)
     ops.pack_into.default(buffer, *operands, spec)
     zero_point, global_scale = (

@@ -20,7 +20,7 @@ def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     too, and NaN stays NaN.
     """
     check_floats("cast", "x", x)
-    if dtype not in BY_FP8_DTYPE:
+    if not isinstance(dtype, torch.dtype) or dtype not in BY_FP8_DTYPE:
         names = ", ".join(str(known) for known in BY_FP8_DTYPE)
         raise ValueError(f"tightbit.cast: dtype must be one of {names}, got {dtype}")
     codes: torch.Tensor = ops.cast.default(x, BY_FP8_DTYPE[dtype].id)
@@ -81,8 +81,8 @@ def quantize(
         raise ValueError(
             f"tightbit.{op}: symmetric=False with a given scale needs a zero_point, got None"
         )
-    parts["scale"] = as_tensor(scale, info.scale_dtype, x.device)
-    parts["zero_point"] = as_tensor(zero_point, info.zero_point_dtype, x.device)
+    parts["scale"] = as_tensor(op, "scale", scale, info.scale_dtype, x.device)
+    parts["zero_point"] = as_tensor(op, "zero_point", zero_point, info.zero_point_dtype, x.device)
     block = check_scales(op, info, x.shape, x.device, block, parts["scale"], parts["zero_point"])
     parts["data"] = ops.quantize_static.default(
         x, parts["scale"], parts["zero_point"], spec_of(info, block)

@@ -10,7 +10,13 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from tightbit._checks import check_companion, check_float_dtype, check_scales, check_tensor
+from tightbit._checks import (
+    check_companion,
+    check_float_dtype,
+    check_integers,
+    check_scales,
+    check_tensor,
+)
 from tightbit._formats import (
     BY_NAME,
     WHOLE,
@@ -69,6 +75,7 @@ class QuantizedTensor:
         info = find_format(_OP, format)
         if not isinstance(shape, (tuple, list)) or len(shape) == 0:
             raise ValueError(f"tightbit.{_OP}: shape must have at least one axis, got {shape!r}")
+        check_integers(_OP, "shape", shape)
         if check_tensor(_OP, "data", data).dtype == torch.uint8:
             data = data.view(info.data_dtype)
         check_companion(_OP, "data", data, info.data_dtype, data.device)
@@ -119,6 +126,7 @@ class QuantizedTensor:
 
     def shard(self, dim: int, rank: int, world_size: int) -> QuantizedTensor:
         """A copy of part `rank` of `world_size` equal parts along `dim`, cut between blocks."""
+        check_integers("shard", "dim, rank and world_size", (dim, rank, world_size))
         shape = self.shape
         if not (-len(shape) <= dim < len(shape) and 0 <= rank < world_size):
             raise ValueError(
@@ -142,6 +150,14 @@ class QuantizedTensor:
 
         parts = {name: cut(tensor) for name, tensor in self._tensors().items()}
         return assemble(self.format, self.block, parts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Plain pickle cannot load an FP8 tensor, so the codes go as bytes.
+        return _restore, (
+            self.format,
+            self.block,
+            self._tensors() | {"data": self.data.view(torch.uint8)},
+        )
 
     def __repr__(self) -> str:
         return (
@@ -178,6 +194,12 @@ def assemble(format: str, block: Block, tensors: dict[str, Any]) -> QuantizedTen
     result = object.__new__(QuantizedTensor)
     result._fill(format, block, tensors)
     return result
+
+
+def _restore(format: str, block: Block, tensors: dict[str, Any]) -> QuantizedTensor:
+    """Pickles name this function, so it keeps its name, module and arguments."""
+    data = tensors["data"].view(BY_NAME[format].data_dtype)
+    return assemble(format, block, tensors | {"data": data})
 
 
 def _check_global_scale(value: object, shape: Sequence[int], device: torch.device) -> None:

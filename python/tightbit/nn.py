@@ -29,7 +29,8 @@ class Linear(torch.nn.Module):
     """`x @ weight.T + bias`, with a weight that stays quantized.
 
     `.to(dtype)` changes only the bias, and `.to(device)` packs the weight for that device.
-    `state_dict`, pickles and copies hold the standard layout, never the packed one.
+    `state_dict`, pickles and copies hold the standard layout, never the packed one. The weight
+    is packed for its activations, so to change those, make a new layer from `weight`.
 
     Args:
         weight: `[out_features, in_features]`.
@@ -42,9 +43,7 @@ class Linear(torch.nn.Module):
     """
 
     bias: torch.nn.Parameter | None
-    activations: str | None
-    activation_block: Block | None
-    activation_scale: torch.Tensor | None
+    _scale: torch.Tensor | None
     _packed: torch.Tensor
 
     def __init__(
@@ -74,7 +73,7 @@ class Linear(torch.nn.Module):
         self._wanted_block = block
         self.register_parameter("bias", _checked_bias(bias, weight))
         # As buffers, these are counted in a model's size and stay in place under CUDA graphs.
-        self.register_buffer(_STATIC_SCALE, scale, persistent=False)
+        self.register_buffer("_scale", scale, persistent=False)
         self.register_buffer("_packed", None, persistent=False)
         self._hold(weight)
 
@@ -119,9 +118,21 @@ class Linear(torch.nn.Module):
     def weight(self) -> PackedWeight:
         return PackedWeight(self._packed, self._layout)
 
-    def forward(self, x: torch.Tensor | QuantizedTensor) -> torch.Tensor:
+    @property
+    def activations(self) -> str | None:
+        return self._layout.activations
+
+    @property
+    def activation_block(self) -> Block | None:
+        return self._block
+
+    @property
+    def activation_scale(self) -> torch.Tensor | None:
+        return self._scale
+
+    def forward(self, input: torch.Tensor | QuantizedTensor) -> torch.Tensor:
         # Decoding is bound by the host, so the common call goes straight to the op.
-        bias = self.bias
+        x, bias = input, self.bias
         if (
             self._x_spec is None
             or not isinstance(x, torch.Tensor)
@@ -156,7 +167,7 @@ class Linear(torch.nn.Module):
             self.bias,
             activations=self.activations if rounds else None,
             activation_block=self.activation_block if rounds else None,
-            activation_scale=self.activation_scale if rounds else None,
+            activation_scale=self._scale if rounds else None,
             round_weights=self.round_weights,
         )
 
@@ -164,7 +175,7 @@ class Linear(torch.nn.Module):
         """Take this weight, and settle all that depends on its device."""
         _check_device(weight.device)
         activations, block = self._wanted_activations, self._wanted_block
-        static = self.activation_scale is not None
+        static = self._scale is not None
         if activations == _AUTO:
             activations = _auto.choose_activations(weight)
             if block is None and not static:
@@ -176,8 +187,7 @@ class Linear(torch.nn.Module):
         self._packed, self._layout = weight._buffer, weight._layout
         self._w_spec = list(weight._layout.spec)
         self._x_spec = None if static else _direct_spec(activations, block)
-        self.activations = activations
-        self.activation_block = None if activations is None else block
+        self._block = None if activations is None else block
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Linear:
         """Behind `to`, `cuda`, `half` and the like. Of `fn`, the buffers take only the device."""
@@ -185,8 +195,8 @@ class Linear(torch.nn.Module):
         if device != self._packed.device:
             _check_device(device)
             self._hold(self.weight.unpack().to(device))
-            if self.activation_scale is not None:
-                self.activation_scale = self.activation_scale.to(device)
+            if self._scale is not None:
+                self._scale = self._scale.to(device)
         buffers, self._buffers = self._buffers, {}
         try:
             super()._apply(fn, recurse)
@@ -196,7 +206,7 @@ class Linear(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        for derived in ("_layout", "_w_spec", "_x_spec"):
+        for derived in ("_layout", "_w_spec", "_x_spec", "_block"):
             del state[derived]
         state["_buffers"] = self._buffers | {"_packed": None}
         return state | {"weight": self.weight.unpack()}
@@ -209,8 +219,8 @@ class Linear(torch.nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         entries = _state.entries_of(self.weight.unpack())
-        if self.activation_scale is not None:
-            entries[_STATIC_SCALE] = self.activation_scale
+        if self._scale is not None:
+            entries[_STATIC_SCALE] = self._scale
         destination.update({prefix + key: tensor for key, tensor in entries.items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -225,7 +235,7 @@ class Linear(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         keys = _state.keys_of(self.weight)
-        if self.activation_scale is not None:
+        if self._scale is not None:
             keys.append(_STATIC_SCALE)
         # torch hands each module a copy of the dictionary.
         entries = {key: state_dict.pop(prefix + key) for key in keys if prefix + key in state_dict}
@@ -249,7 +259,7 @@ class Linear(torch.nn.Module):
         weight = _state.weight_from(entries, self.weight).to(device)
         scale = entries.get(_STATIC_SCALE)
         if scale is not None:
-            self.activation_scale = _checked_scale(scale.to(device, copy=True), device)
+            self._scale = _checked_scale(scale.to(device, copy=True), device)
         self._hold(weight)
 
 
@@ -307,7 +317,7 @@ def _checked_rounding(
 
 
 def _checked_scale(value: object, device: torch.device) -> torch.Tensor:
-    value = as_tensor(value, torch.float32, device)
+    value = as_tensor(_OP, _STATIC_SCALE, value, torch.float32, device)
     scale = check_companion(_OP, _STATIC_SCALE, value, torch.float32, device)
     if scale.numel() != 1:
         raise ValueError(

@@ -86,6 +86,26 @@ def test_leading_axes(device):
         assert_product(out, x, w)
 
 
+def test_batched_groups_feed_the_blockwise_product(device):
+    w = samples.operand("fp8_e4m3", (16, 256), (128, 128), device=device)
+    values = torch.randn(2, 3, 256).to(device)
+    codes, scale = vllm.per_token_group_quant_fp8(values, 128, column_major_scales=True)
+    out = vllm.cutlass_scaled_mm(codes, w.data.T, scale, w.scale.T, torch.bfloat16)
+    assert_product(out, samples.rounded(values, "fp8_e4m3", (1, 128)), w)
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8_e4m3"])
+def test_views_give_the_bits_of_their_dense_copy(backend, format):
+    x, w = (samples.operand(format, (n, 272), device=backend.device) for n in (9, 40))
+    dense = (x.data, w.data, x.scale, w.scale, torch.randn(40).to(backend.device, torch.half))
+
+    def run(a, b, scale_a, scale_b, bias):
+        return vllm.cutlass_scaled_mm(a, b.T, scale_a, scale_b, torch.half, bias)
+
+    for kind in samples.VIEWS:
+        assert_same_bits(run(*samples.operand_view(dense, kind)), run(*dense), kind)
+
+
 @pytest.mark.parametrize("shape", [(7, 256, 384), (130, 200, 300), (1, 128, 256), (5, 384, 128)])
 def test_blockwise_scales(backend, shape):
     m, n, k = shape
@@ -101,7 +121,7 @@ def test_blockwise_scales(backend, shape):
     assert torch.equal(out, expected)
 
 
-@pytest.mark.parametrize("m", [1, 9, 130])
+@pytest.mark.parametrize("m", [0, 1, 9, 130])
 def test_azp(backend, m):
     device, dtype = backend.device, torch.bfloat16
     w, bias = samples.operand("int8", (40, 272), device=device), torch.randn(40).to(device, dtype)

@@ -192,6 +192,17 @@ def test_aiter_ops(x, format):
     assert torch.equal(returned, given) and returned.data_ptr() != given.data_ptr()
 
 
+def test_the_other_quantizers_take_any_view(x):
+    for view in (*(samples.as_view(x, kind) for kind in samples.VIEWS), x[:0], x[:, :333]):
+        rows = len(view)
+        assert_dynamic(vllm.scaled_int8_quant(view), view, "int8", "row", [rows, 1])
+        assert_dynamic(aiter.per_tensor_quant(view, E4M3), view, "fp8_e4m3", "tensor", [1])
+        per_token = aiter.rocm_aiter_per_token_quant(view, E4M3)
+        assert_dynamic(per_token, view, "fp8_e4m3", "row", [rows, 1])
+        for function in (vllm.per_token_group_quant_fp8, aiter.rocm_aiter_group_fp8_quant):
+            assert_dynamic(function(view, 128), view, "fp8_e4m3", (1, 128), [rows, 3])
+
+
 def test_aiter_groups_honour_their_size(x):
     assert_dynamic(aiter.rocm_aiter_group_fp8_quant(x, 128), x, "fp8_e4m3", (1, 128), [6, 3])
     result = aiter.rocm_aiter_group_fp8_quant(x, 64, torch.float8_e4m3fnuz)

@@ -102,8 +102,11 @@ def drop_in_api(x, w, packed, scale):
     groups = vllm.per_token_group_quant_fp8(x, 128, 1e-10, None, True, True)
     in_place = x.new_empty(x.shape, dtype=E4M3), torch.empty_like(scale)
     aiter.rocm_aiter_per_tensor_quant(in_place[0], x, in_place[1], True)
+    static, given = torch.empty_like(in_place[0]), torch.empty_like(fp8_scale)
+    aiter.rocm_aiter_per_tensor_quant(static, x, scale, False)
     return [
-        (fp8, fp8_scale, int8, int8_scale, azp, groups, in_place),
+        (fp8, fp8_scale, int8, int8_scale, azp, groups, in_place, static),
+        (aiter.rocm_aiter_per_token_quant(x, torch.int8, given), given),
         vllm.scaled_fp8_quant(x),
         vllm.scaled_fp8_quant(x, scale),
         vllm.scaled_fp8_quant(x, num_token_padding=17, use_per_token_if_dynamic=True),

@@ -52,6 +52,17 @@ def test_bad_input_is_named():
             layer(x)
 
 
+def test_takes_its_input_by_torchs_name():
+    layer, x = make_layer(), torch.randn(2, K)
+    assert_same_bits(layer(input=x), layer(x))
+
+
+@pytest.mark.parametrize("name", ["weight", "activations", "activation_block", "activation_scale"])
+def test_what_the_packing_depends_on_is_read_only(name):
+    with pytest.raises(AttributeError):
+        setattr(make_layer(), name, torch.ones(1))
+
+
 def test_auto_follows_the_documented_rule(backend):
     def auto(format, block="row", **options):
         w = samples.operand(format, (N, 256), block, device=backend.device)
@@ -197,8 +208,9 @@ def test_a_partial_load_may_leave_the_weight_out():
     assert "weight" in result.missing_keys and not layer.bias.any()
 
 
-def test_copies_and_pickles(device):
-    layer, x = make_layer(device=device, activation_scale=0.03), torch.randn(3, K).to(device)
+@pytest.mark.parametrize("kind", ["int8+zp", "fp8_e4m3"])
+def test_copies_and_pickles(device, kind):
+    layer, x = make_layer(kind, device, activation_scale=0.03), torch.randn(3, K).to(device)
     for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert other.weight._buffer.data_ptr() != layer.weight._buffer.data_ptr()
         assert_same_bits(other(x), layer(x))
@@ -213,8 +225,8 @@ def test_a_pickle_holds_no_packed_bytes():
             stored.append(value)
 
     Recorder(io.BytesIO()).dump(layer)
-    dtypes = {value.dtype for value in stored if isinstance(value, torch.Tensor)}
-    assert dtypes == {torch.int8, torch.int32, torch.float32}
+    shapes = {value.shape for value in stored if isinstance(value, torch.Tensor)}
+    assert shapes == {(N, K), (N, 2), (N, 1), (N,)}
 
 
 @pytest.mark.parametrize("strict", [True, False])

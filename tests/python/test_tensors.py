@@ -80,8 +80,9 @@ def test_a_packed_weight_owns_its_bytes(device):
     assert_same_bits(tb.linear(x, packed), before)
 
 
-def test_packed_weights_move_copy_and_pickle(device):
-    q, x = samples.operand("int8+zp", (20, 48)), torch.randn(3, 48).to(device)
+@pytest.mark.parametrize("kind", ["int8+zp", "fp8_e4m3"])
+def test_packed_weights_move_copy_and_pickle(device, kind):
+    q, x = samples.operand(kind, (20, 48)), torch.randn(3, 48).to(device)
     packed = tb.pack(q, activations="int8").to(device)
     for other in (packed, copy.deepcopy(packed), pickle.loads(pickle.dumps(packed))):
         assert other.device.type == device

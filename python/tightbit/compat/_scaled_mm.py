@@ -53,6 +53,8 @@ def scaled_mm(
     if blockwise or (blockwise is None and not by_rows):
         k_blocks, n_blocks = ((extent + _BLOCK - 1) // _BLOCK for extent in (k, n))
         shapes = [m, k_blocks], [k_blocks, n_blocks]
+        if scale_a.dim() > 2 and scale_a.shape[:-1] == a.shape[:-1]:
+            scale_a = scale_a.flatten(end_dim=-2)
         if not (_has_shape(scale_a, shapes[0]) and _has_shape(scale_b, shapes[1])):
             otherwise = "" if blockwise else f", or 1 or {m} and 1 or {n} elements"
             raise ValueError(

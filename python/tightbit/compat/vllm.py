@@ -99,6 +99,8 @@ def per_token_group_quant_fp8(
     op = "compat.vllm.per_token_group_quant_fp8"
     _common.check_input(op, "x", x)
     groups = _common.count_groups(op, x, group_size)
+    if not isinstance(eps, (int, float)):
+        raise TypeError(f"tightbit.{op}: eps must be a number, got {eps!r}")
     format = E4M3 if dtype is None else _common.format_of(op, "dtype", dtype, FP8_CODES)
     if out_q is None:
         out_q = x.new_empty(x.shape, dtype=format.data_dtype)
@@ -209,7 +211,8 @@ def _static_groups(
     if scale.numel() == 1:
         return scale, TENSOR
     if group_shape is not None:
-        if len(group_shape) != 2 or not all(n == -1 or n > 0 for n in group_shape):
+        is_pair = isinstance(group_shape, (tuple, list)) and len(group_shape) == 2
+        if not is_pair or not all(isinstance(n, int) and (n == -1 or n > 0) for n in group_shape):
             raise ValueError(
                 f"tightbit.{op}: group_shape must be two integers, each positive or -1, got "
                 f"{group_shape!r}"

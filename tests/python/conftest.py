@@ -50,6 +50,10 @@ def pytest_runtest_setup(item):
             pytest.skip("needs an NVIDIA GPU")
         if not _targets.built_targets("cuda"):
             pytest.skip("needs a build with CUDA")
+    # Here and not in the fixtures, so that the summary has one line for each instruction set.
+    for value in item.callspec.params.values() if hasattr(item, "callspec") else ():
+        if isinstance(value, Backend) and value.target not in _targets.usable_targets(value.device):
+            pytest.skip(f"this machine cannot run {value.target}")
 
 
 @pytest.fixture(autouse=True)
@@ -58,8 +62,6 @@ def _seed():
 
 
 def _capped(backend):
-    if backend.target not in _targets.usable_targets(backend.device):
-        pytest.skip(f"this machine cannot run {backend.target}")
     with _targets.capped(*backend):
         yield backend
 

@@ -25,10 +25,10 @@ great improvement came in the nineteenth century, when rings of glass prisms wer
 the lamp to gather its light into a single flat beam. A small flame could then be seen from more \
 than twenty miles away. Each station was given its own pattern of flashes, so that a navigator who \
 counted the seconds between them could look the pattern up in a book and know which part of the \
-coast lay ahead. The keepers trimmed the wicks, wound the clockwork that turned the lens, and wrote \
-down the weather every few hours. Today nearly all of the lights are automatic, and ships find \
-their position by satellite, but the towers are still maintained, because a light on a rock keeps \
-working when the instruments on board have failed."""
+coast lay ahead. The keepers trimmed the wicks, wound the clockwork that turned the lens, and \
+wrote down the weather every few hours. Today nearly all of the lights are automatic, and ships \
+find their position by satellite, but the towers are still maintained, because a light on a rock \
+keeps working when the instruments on board have failed."""
 
 
 def load():

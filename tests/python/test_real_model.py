@@ -51,8 +51,17 @@ def test_real_layers(backend, layers, format):
                 rounded = samples.rounded(x, format, activation_block)
                 assert_product(out, rounded, w, None, backend.target, context)
                 assert_product(tb.linear(x, tb.pack(w)), x, w, None, backend.target, context)
-            original = oracle.product(inputs, weight)
-            assert (out - original).norm() < 0.1 * original.norm(), context
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8_e4m3"])
+@pytest.mark.parametrize("block", ["row", (128, 128)], ids=str)
+def test_default_layers_stay_near_the_original(device, layers, format, block):
+    """With one INT8 scale for each token, the outliers would put a layer past this bound."""
+    for name, (weight, inputs) in layers.items():
+        weight, inputs = weight[:192].to(device), inputs[:70].to(device)
+        out = tb.nn.Linear(tb.quantize(weight, format, block=block))(inputs)
+        original = oracle.product(inputs, weight)
+        assert (out - original).norm() < 0.1 * original.norm(), name
 
 
 @torch.no_grad()

@@ -11,8 +11,12 @@ struct Avx2 : Register<32> {
   static constexpr int kRegisters = 16;
   static constexpr bool kHasByteDot = false;
   static constexpr bool kHasBf16Dot = false;
+  static constexpr bool kHasNibbleLookup = true;
 
-  TB_INLINE static __m256i raw(Ints ints) { return as<__m256i>(ints); }
+  template <class V>
+  TB_INLINE static __m256i raw(V vector) {
+    return as<__m256i>(vector);
+  }
 
   TB_INLINE static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -26,12 +30,31 @@ struct Avx2 : Register<32> {
   TB_INLINE static Ints zip_high(Ints a, Ints b) { return zip<0x31>(a, b); }
 
   TB_INLINE static Unzipped unzip(Ints ints) {
-    const __m256i order = _mm256_broadcastsi128_si256(
-        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
     const __m256i words =
-        _mm256_permute4x64_epi64(_mm256_shuffle_epi8(raw(ints), order), _MM_SHUFFLE(3, 1, 2, 0));
+        _mm256_permute4x64_epi64(raw(order_for_zip(ints)), _MM_SHUFFLE(3, 1, 2, 0));
     return {as<HalfWords>(_mm256_castsi256_si128(words)),
             as<HalfWords>(_mm256_extracti128_si256(words, 1))};
+  }
+
+  /// An index is a low nibble. One with its top bit set gives zero.
+  TB_INLINE static Uchars look_up(const uint8_t (&table)[16], Uchars indices) {
+    return as<Uchars>(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), raw(indices)));
+  }
+  /// Makes `look_up` give zero for each byte above 15.
+  TB_INLINE static Uchars index_or_none(Uchars bytes) {
+    return as<Uchars>(_mm256_adds_epu8(raw(bytes), _mm256_set1_epi8(0x70)));
+  }
+
+  /// After `order_for_zip`, `zip_bytes` makes words of each lane's first or second pair of bytes.
+  TB_INLINE static Uchars order_for_zip(Ints runs) {
+    const __m256i order = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    return as<Uchars>(_mm256_shuffle_epi8(raw(runs), order));
+  }
+  TB_INLINE static Ints zip_bytes(Uchars low, Uchars high, int pair) {
+    return as<Ints>(pair == 0 ? _mm256_unpacklo_epi8(raw(low), raw(high))
+                              : _mm256_unpackhi_epi8(raw(low), raw(high)));
   }
 
   TB_INLINE static Ints load_bytes(const uint8_t* from) {

@@ -73,6 +73,52 @@ struct Decoder<Fp32Dot<Isa>, F> : DecoderBase<Fp32Dot<Isa>> {
   }
 };
 
+/// Builds the two bytes of each code's bf16 value with 16-entry lookups, which work on four times
+/// as many codes at once as the conversion from fp16 does. The high nibble of a normal code gives
+/// the high byte, and the low nibble is the top of the low byte. A second lookup mends the other
+/// codes.
+template <class Isa>
+  requires(Isa::kHasNibbleLookup)
+struct Decoder<Fp32Dot<Isa>, Fp8E4m3> : DecoderBase<Fp32Dot<Isa>> {
+  using Ints = typename Isa::Ints;
+  using Bytes = typename Isa::Uchars;
+  static constexpr int kEntries = 16;
+
+  struct Tables {
+    uint8_t high[kEntries] = {};
+    /// What to flip, by magnitude plus one: NaN wraps to 0, and the subnormals follow it.
+    uint8_t low_mends[kEntries] = {};
+    uint8_t high_mends[kEntries] = {};
+  };
+  static constexpr Tables kTables = [] {
+    const auto as_if_normal = [](uint32_t magnitude) {
+      return (magnitude << E4m3::kDroppedBits) + E4m3::kRebias;
+    };
+    Tables tables;
+    for (uint32_t i = 0; i < kEntries; ++i) {
+      const uint32_t code = i << 4;
+      tables.high[i] = as_if_normal(code & E4m3::kMagnitudeMask) >> 24 | (code & E4m3::kSignBit);
+      const uint32_t magnitude = (i - 1) & E4m3::kMagnitudeMask;
+      const uint32_t wrong =
+          as_if_normal(magnitude) ^ __builtin_bit_cast(uint32_t, E4m3::decode(magnitude));
+      tables.low_mends[i] = static_cast<uint8_t>(wrong >> 16);
+      tables.high_mends[i] = static_cast<uint8_t>(wrong >> 24);
+    }
+    return tables;
+  }();
+
+  TB_INLINE Ints operator()(Ints runs, int step, const float* /*zero_points*/) const {
+    const auto codes = as<Bytes>(Isa::order_for_zip(runs));
+    const auto words = as<typename Isa::Words>(codes);
+    const Bytes mend = Isa::index_or_none((codes + 1) & uint8_t{E4m3::kMagnitudeMask});
+    const Bytes low = (as<Bytes>(words << 4) & 0xF0) ^ Isa::look_up(kTables.low_mends, mend);
+    const Bytes high = Isa::look_up(kTables.high, as<Bytes>(words >> 4) & 0x0F) ^
+                       Isa::look_up(kTables.high_mends, mend);
+    const auto pair = as<typename Isa::Uints>(Isa::zip_bytes(low, high, step / 2));
+    return as<Ints>(step % 2 == 0 ? pair << 16 : pair & 0xFFFF0000U);
+  }
+};
+
 /// The two bytes of the bf16 value of each code from 0 to 127.
 template <class Isa, class F>
 struct Bf16Bytes {

@@ -32,10 +32,13 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   widen_fp16(h), narrow_fp16(f)    NaN stays some NaN
 ///   dot_bytes or dot_words           adds each lane's u8 x s8, or 16-bit, products to its sum
 ///   dot_bf16, ByteTable              if kHasBf16Dot
+///   look_up, index_or_none           if kHasNibbleLookup
+///   order_for_zip, zip_bytes         if either
 template <int Bytes>
 struct Register {
   static constexpr int kBytes = Bytes;
   static constexpr int kLanes = Bytes / 4;
+  static constexpr bool kHasNibbleLookup = false;
 
   using Floats = Vector<float, Bytes>;
   using Ints = Vector<int32_t, Bytes>;
@@ -43,6 +46,7 @@ struct Register {
   using Shorts = Vector<int16_t, Bytes>;
   using Words = Vector<uint16_t, Bytes>;
   using Chars = Vector<int8_t, Bytes>;
+  using Uchars = Vector<uint8_t, Bytes>;
   /// One 16-bit word for each lane.
   using HalfWords = Vector<uint16_t, Bytes / 2>;
 

@@ -56,21 +56,29 @@ class Task {
     std::fill_n(scratch.sums, plan.block_tokens * kGroupChannels, 0.0F);
   }
 
-  void run(int64_t item) const {
+  /// Returns the next item, which it takes just in time to prefetch that one's first chunk.
+  int64_t run(int64_t item, std::atomic<int64_t>& untaken) const {
     const int64_t first_token = item / plan_.groups * plan_.block_tokens;
     const int tokens =
         static_cast<int>(min_of<int64_t>(plan_.block_tokens, product_.m - first_token));
     const Group group(product_, item % plan_.groups);
-    const Group next_group(product_, (item + 1) % plan_.groups);
+    const auto take = [&] { return untaken.fetch_add(1, std::memory_order_relaxed); };
+    int64_t next_item = product_.k == 0 ? take() : item;
     Tile tile;
     for (int64_t column = 0; column < product_.k; column += plan_.chunk_columns) {
       if (scratch_.staged != nullptr && column % Plan::kStagedColumns == 0) stage(group, column);
       const int64_t next = column + plan_.chunk_columns;
-      locate(next < product_.k ? group : next_group, next < product_.k ? next : 0, tile.ahead);
+      if (next < product_.k) {
+        locate(group, next, tile.ahead);
+      } else {
+        next_item = take();
+        locate(Group(product_, next_item % plan_.groups), 0, tile.ahead);
+      }
       tile.w = chunk(group, column);
       multiply(tile, column, first_token, tokens);
     }
     finish(group, first_token, tokens);
+    return next_item;
   }
 
  private:
@@ -196,9 +204,9 @@ class Task {
 }  // namespace
 
 void multiply_items(const Plan& plan, const Activations& x, const TaskScratch& scratch,
-                    int64_t begin, int64_t end) {
+                    int64_t first, std::atomic<int64_t>& untaken) {
   const Task task(plan, x, scratch);
-  for (int64_t item = begin; item < end; ++item) task.run(item);
+  for (int64_t item = first; item < plan.items;) item = task.run(item, untaken);
 }
 
 }  // namespace tightbit::cpu

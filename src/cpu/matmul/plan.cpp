@@ -78,10 +78,10 @@ void run(const Plan& plan, std::byte* scratch, const Executor& executor) {
   Arena shared({scratch, shared_bytes});
   const Activations x(plan, shared);
   prepare_activations(plan, x, executor);
+  alignas(kLineBytes) std::atomic<int64_t> untaken = plan.tasks;
   run_tasks(executor, plan.tasks, [&](int task) {
     Arena own({scratch + shared_bytes + task * task_bytes, task_bytes});
-    multiply_items(plan, x, TaskScratch(plan, own), plan.items * task / plan.tasks,
-                   plan.items * (task + 1) / plan.tasks);
+    multiply_items(plan, x, TaskScratch(plan, own), task, untaken);
   });
 }
 

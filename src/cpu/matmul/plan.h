@@ -1,6 +1,8 @@
 // How a product is divided, and where its pieces lie in scratch memory.
 #pragma once
 
+#include <atomic>
+
 #include "backend/backend.h"
 #include "cpu/kernels.h"
 
@@ -9,8 +11,8 @@ namespace tightbit::cpu {
 /// The most columns, up to `columns` and dividing it, within which no block scale changes.
 int segment_columns(const Matmul& product, int columns);
 
-/// A work item is one block of tokens by one group of channels, over the whole of K. Each task
-/// takes a range of items, so no sum depends on the number of threads.
+/// A work item is one block of tokens by one group of channels, over the whole of K. One task
+/// does all of an item, so no sum depends on the number of threads.
 struct Plan {
   /// A row-major weight is packed this many columns at a time.
   static constexpr int kStagedColumns = 2048;
@@ -56,9 +58,10 @@ struct TaskScratch {
 
 void prepare_activations(const Plan& plan, const Activations& out, const Executor& executor);
 
-/// Computes and writes the outputs of the items from `begin` to `end`.
+/// Computes and writes the outputs of item `first`, and then of each that it takes from `untaken`.
+/// So a thread that wakes late or has a slower core does fewer.
 void multiply_items(const Plan& plan, const Activations& x, const TaskScratch& scratch,
-                    int64_t begin, int64_t end);
+                    int64_t first, std::atomic<int64_t>& untaken);
 
 int64_t scratch_bytes_of(const Plan& plan);
 void run(const Plan& plan, std::byte* scratch, const Executor& executor);

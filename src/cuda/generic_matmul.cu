@@ -31,7 +31,8 @@ TB_DEVICE void expand(const Matmul& product, const Operand& operand, int64_t row
 }
 
 template <class Sum>
-__global__ void __launch_bounds__(kThreads) multiply_tiles(const __grid_constant__ Matmul product) {
+__global__ void __launch_bounds__(kThreads, 2)
+    multiply_tiles(const __grid_constant__ Matmul product) {
   __shared__ Expanded x;
   __shared__ Expanded w;
   const int64_t token_tiles = ceil_div(product.m, kTile);
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) multiply_tiles(const __grid_constant
   const int64_t first_channel = blockIdx.x / token_tiles * kTile;
   const int token = threadIdx.x / kSide;
   const int channel = threadIdx.x % kSide;
-  ptx::wait_for_predecessor();
+  ptx::follow_predecessor();
 
   Sum sums[kEach * kEach] = {};
   for (int64_t k = 0; k < product.k; k += kDepth) {

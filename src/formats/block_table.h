@@ -1,6 +1,7 @@
 // Looking up the scale, or the zero point, that an element has.
 #pragma once
 
+#include <bit>
 #include <limits>
 #include <optional>
 
@@ -30,6 +31,8 @@ struct BlockTable {
                 view.shape.columns > 1 ? view.strides.column : 0},
         block_rows(view.shape.rows > 1 ? block.rows : kUndivided),
         block_columns(view.shape.columns > 1 ? block.columns : kUndivided),
+        row_shift_(shift_for(block_rows)),
+        column_shift_(shift_for(block_columns)),
         present_(view.shape.count() > 0) {}
 
   template <class Void>
@@ -40,9 +43,11 @@ struct BlockTable {
   [[nodiscard]] TB_HD bool present() const { return present_; }
   [[nodiscard]] TB_HD bool varies_along_rows() const { return block_columns != kUndivided; }
 
-  [[nodiscard]] TB_HD int64_t block_row(int64_t row) const { return index(row, block_rows); }
+  [[nodiscard]] TB_HD int64_t block_row(int64_t row) const {
+    return index(row, block_rows, row_shift_);
+  }
   [[nodiscard]] TB_HD int64_t block_column(int64_t column) const {
-    return index(column, block_columns);
+    return index(column, block_columns, column_shift_);
   }
 
   /// By the block's position among the blocks.
@@ -58,11 +63,22 @@ struct BlockTable {
   }
 
  private:
-  TB_HD static int64_t index(int64_t coordinate, int64_t extent) {
-    if (extent == 1) return coordinate;
-    return coordinate < extent ? 0 : coordinate / extent;
+  static constexpr int8_t kUndividedShift = 63;
+  static constexpr int8_t kNoShift = -1;
+
+  /// Nearly every block's extent is a power of two, and a GPU has no integer division.
+  static int8_t shift_for(int64_t extent) {
+    if (extent == kUndivided) return kUndividedShift;
+    const auto bits = static_cast<uint64_t>(extent);
+    return std::has_single_bit(bits) ? static_cast<int8_t>(std::countr_zero(bits)) : kNoShift;
   }
 
+  TB_HD static int64_t index(int64_t coordinate, int64_t extent, int8_t shift) {
+    return shift == kNoShift ? coordinate / extent : coordinate >> shift;
+  }
+
+  int8_t row_shift_ = kUndividedShift;
+  int8_t column_shift_ = kUndividedShift;
   bool present_ = false;
 };
 

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
     dequantize_chunks(const __grid_constant__ Params p) {
   const Dequantize& job = p.job;
   const Position start = p.walk.start(blockIdx.x);
-  ptx::wait_for_predecessor();
+  ptx::follow_predecessor();
   if (start.column >= job.out.shape.columns) return;
 
   CodeChunk chunks[Walk::kChunksPerThread];
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
 template <class Float>
 __global__ void __launch_bounds__(Walk::kThreads)
     dequantize_elements(const __grid_constant__ Params p) {
-  ptx::wait_for_predecessor();
+  ptx::follow_predecessor();
   p.walk.for_each_element(blockIdx.x, [&](const Position& at) {
     visit_format(p.job.format,
                  [&]<class F>(F) { reference::dequantize_element<F, Float>(p.job, at); });

@@ -16,7 +16,7 @@ template <class Float>
 __global__ void __launch_bounds__(Walk::kThreads) encode_chunks(const __grid_constant__ Params p) {
   const Encode& job = p.job;
   const Position start = p.walk.start(blockIdx.x);
-  ptx::wait_for_predecessor();
+  ptx::follow_predecessor();
   if (start.column >= job.x.shape.columns) return;
 
   FloatChunk<Float> chunks[Walk::kChunksPerThread];
@@ -24,27 +24,25 @@ __global__ void __launch_bounds__(Walk::kThreads) encode_chunks(const __grid_con
   for (int i = 0; i < Walk::kChunksPerThread; ++i) {
     chunks[i] = FloatChunk<Float>::load(job.x, p.walk.chunk(start, i));
   }
-  Scaling scaling = job.scaling(start);
-  Divider divider(scaling.scale);
+  const float largest = largest_magnitude<Float>(chunks);
+  if (!job.scale.varies_along_rows()) {
+    return p.encoder.encode<Float>(
+        chunks, job.scaling(start), largest,
+        [&](int i, const CodeChunk& codes) { codes.store(job.codes, p.walk.chunk(start, i)); });
+  }
 #pragma unroll
   for (int i = 0; i < Walk::kChunksPerThread; ++i) {
     const Position at = p.walk.chunk(start, i);
     if (at.column >= job.x.shape.columns) return;
-    if (i > 0 && job.scale.varies_along_rows()) {
-      scaling = job.scaling(at);
-      divider = Divider(scaling.scale);
-    }
-    float values[kChunk];
-    widen<Float>(chunks[i], values);
-    if (job.scale.present()) divider.divide(values);
-    p.encoder.encode(values, scaling.zero_point).store(job.codes, at);
+    p.encoder.encode<Float>({chunks[i]}, job.scaling(at), largest,
+                            [&](int, const CodeChunk& codes) { codes.store(job.codes, at); });
   }
 }
 
 /// For blocks so narrow or so odd that a chunk would need several scales.
 __global__ void __launch_bounds__(Walk::kThreads)
     encode_elements(const __grid_constant__ Params p) {
-  ptx::wait_for_predecessor();
+  ptx::follow_predecessor();
   p.walk.for_each_element(blockIdx.x, [&](const Position& at) {
     const Scaling scaling = p.job.scaling(at);
     visit_format(p.job.format,

@@ -16,54 +16,6 @@ constexpr int kSmallTeamsThreads = 128;
 /// Enough thread blocks to keep any GPU's memory busy.
 constexpr int64_t kMeasuringBlocks = 1024;
 
-/// A running Range, kept in the bits of the input type: for 16-bit floats, two to a word.
-template <class Float>
-struct Extremes {
-  uint32_t lowest = 0;
-  uint32_t highest = 0;
-
-  TB_DEVICE void include(const FloatChunk<Float>& chunk) {
-#pragma unroll
-    for (const uint32_t word : chunk.words) ptx::extend_range<Float>(lowest, highest, word, word);
-  }
-
-  /// Over each group of `lanes` neighbours, a power of two.
-  TB_DEVICE void merge_lanes(int lanes) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      if (distance >= lanes) break;
-      ptx::extend_range<Float>(lowest, highest, __shfl_xor_sync(kAllLanes, lowest, distance),
-                               __shfl_xor_sync(kAllLanes, highest, distance));
-    }
-  }
-
-  /// Over the whole thread block.
-  TB_DEVICE void merge_block() {
-    __shared__ uint2 of_warp[kMaxTeam / kWarpSize];
-    const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
-    const unsigned lane = thread % kWarpSize;
-    merge_lanes(kWarpSize);
-    if (lane == 0) of_warp[thread / kWarpSize] = {lowest, highest};
-    __syncthreads();
-    if (lane < blockDim.x * blockDim.y / kWarpSize) {
-      lowest = of_warp[lane].x;
-      highest = of_warp[lane].y;
-    }
-    merge_lanes(kWarpSize);
-  }
-
-  [[nodiscard]] TB_DEVICE Range range() const {
-    if constexpr (std::is_same_v<Float, Float32>) {
-      return {float_of(lowest), float_of(highest)};
-    } else {
-      uint32_t low = lowest;
-      uint32_t high = highest;
-      ptx::extend_range<Float>(low, high, lowest >> 16, highest >> 16);
-      return {ptx::widen_pair<Float>(low).x, ptx::widen_pair<Float>(high).x};
-    }
-  }
-};
-
 TB_DEVICE Scaling scaling_for(const Quantize& job, const Range& range) {
   return visit_format(job.format, [&]<class F>(F) { return choose_scaling<F>(range, job.policy); });
 }
@@ -74,66 +26,125 @@ struct TeamParams {
   int row_chunks;
 };
 
-/// threadIdx.y is the team and threadIdx.x its member. A team of more than a warp is alone.
+/// A team member's chunks of a block of any shape, in a view of any strides.
 template <class Float>
-__global__ void __launch_bounds__(kMaxTeam)
+class AnyChunks {
+ public:
+  static constexpr int kRegisters = 64;
+
+  TB_DEVICE AnyChunks(const TeamParams& p, int64_t index)
+      : p_(p), block_(p.job.block_position(index)), region_(p.job.region(block_)) {}
+
+  [[nodiscard]] TB_DEVICE const Position& block() const { return block_; }
+
+  [[nodiscard]] TB_DEVICE FloatChunk<Float> load(int i) const {
+    const Piece at = piece(i);
+    const View& x = p_.job.x;
+    return FloatChunk<Float>::load(element<typename FloatChunk<Float>::Element>(x, at.first),
+                                   x.strides.column, at.length);
+  }
+
+  TB_DEVICE void store(int i, const CodeChunk& chunk) const {
+    const Piece at = piece(i);
+    const MutableView& codes = p_.job.codes;
+    chunk.store(element<uint8_t>(codes, at.first), codes.strides.column, at.length);
+  }
+
+ private:
+  struct Piece {
+    Position first;
+    int length;
+  };
+
+  [[nodiscard]] TB_DEVICE Piece piece(int i) const {
+    const unsigned chunk = i * blockDim.x + threadIdx.x;
+    const int row = p_.job.block.rows == 1 ? 0 : chunk / p_.row_chunks;
+    const int column = (chunk - row * p_.row_chunks) * kChunk;
+    const bool inside = region_.shape.batch > 0 && row < region_.shape.rows;
+    return {{region_.first.batch, region_.first.row + row, region_.first.column + column},
+            inside ? min(static_cast<int>(region_.shape.columns) - column, kChunk) : 0};
+  }
+
+  const TeamParams& p_;
+  Position block_;
+  Region region_;
+};
+
+/// The same for a block within one row, in whole aligned chunks. Indexing then costs so little that
+/// memory sets the pace.
+template <class Float>
+class RowChunks {
+ public:
+  static constexpr int kRegisters = std::is_same_v<Float, Float32> ? 64 : 48;
+
+  static bool fit(const Quantize& job) {
+    return job.x.shape.batch == 1 && job.x.shape.count() > 0 && job.block.rows == 1 &&
+           job.blocks.count() <= std::numeric_limits<int32_t>::max() &&
+           job.block.columns % kChunk == 0 && job.x.shape.columns % kChunk == 0 &&
+           has_aligned_rows(job.x, alignof(FloatChunk<Float>)) &&
+           has_aligned_rows(job.codes, alignof(CodeChunk));
+  }
+
+  TB_DEVICE RowChunks(const TeamParams& p, uint32_t index)
+      : row_(index / static_cast<uint32_t>(p.job.blocks.columns)),
+        column_(index - row_ * static_cast<uint32_t>(p.job.blocks.columns)) {
+    const Quantize& job = p.job;
+    const Position first{0, row_, column_ * job.block.columns};
+    const auto offset = [&](const Strides& strides) {
+      return (first.row * strides.row + first.column) / kChunk + threadIdx.x;
+    };
+    x_ = static_cast<const FloatChunk<Float>*>(job.x.data) + offset(job.x.strides);
+    codes_ = static_cast<CodeChunk*>(job.codes.data) + offset(job.codes.strides);
+    chunks_ =
+        static_cast<int>(min_of(job.block.columns, job.x.shape.columns - first.column)) / kChunk;
+  }
+
+  [[nodiscard]] TB_DEVICE Position block() const { return {0, row_, column_}; }
+  [[nodiscard]] TB_DEVICE FloatChunk<Float> load(int i) const {
+    return has(i) ? x_[i * blockDim.x] : FloatChunk<Float>{};
+  }
+  TB_DEVICE void store(int i, const CodeChunk& chunk) const {
+    if (has(i)) codes_[i * blockDim.x] = chunk;
+  }
+
+ private:
+  [[nodiscard]] TB_DEVICE bool has(int i) const { return i * blockDim.x + threadIdx.x < chunks_; }
+
+  uint32_t row_;
+  uint32_t column_;
+  int chunks_;
+  const FloatChunk<Float>* x_;
+  CodeChunk* codes_;
+};
+
+/// threadIdx.y is the team and threadIdx.x its member. A team of more than a warp is alone.
+template <class Float, class Chunks>
+__global__ void __maxnreg__(Chunks::kRegisters)
     quantize_in_teams(const __grid_constant__ TeamParams p) {
-  using Floats = FloatChunk<Float>;
-  using Stored = typename Floats::Element;
   const Quantize& job = p.job;
   const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const bool has_block = index < job.blocks.count();
-  const Position block = job.block_position(has_block ? index : 0);
-  const Region region = job.region(block);
-  const int rows = has_block && region.shape.batch > 0 ? static_cast<int>(region.shape.rows) : 0;
-  const int columns = static_cast<int>(region.shape.columns);
-
-  struct Piece {
-    int row;
-    int column;
-    int length;
-  };
-  const auto piece = [&](int i) {
-    const unsigned chunk = i * blockDim.x + threadIdx.x;
-    const int row = job.block.rows == 1 ? 0 : chunk / p.row_chunks;
-    const int column = (chunk - row * p.row_chunks) * kChunk;
-    return Piece{row, column, row < rows ? min(columns - column, kChunk) : 0};
-  };
-
-  const Stored* x = element<Stored>(job.x, region.first);
-  ptx::wait_for_predecessor();
-  Floats chunks[kTeamChunks];
+  const Chunks mine(p, has_block ? index : 0);
+  ptx::follow_predecessor();
+  FloatChunk<Float> chunks[kTeamChunks];
 #pragma unroll
-  for (int i = 0; i < kTeamChunks; ++i) {
-    const auto [row, column, length] = piece(i);
-    chunks[i] =
-        Floats::load(x + offset_of(job.x.strides, {0, row, column}), job.x.strides.column, length);
-  }
+  for (int i = 0; i < kTeamChunks; ++i) chunks[i] = mine.load(i);
 
   Extremes<Float> extremes;
 #pragma unroll
-  for (const Floats& chunk : chunks) extremes.include(chunk);
+  for (const FloatChunk<Float>& chunk : chunks) extremes.include(chunk);
   if (blockDim.x > kWarpSize) {
     extremes.merge_block();
   } else {
     extremes.merge_lanes(blockDim.x);
   }
+  if (!has_block) return;
+
   const Range range = extremes.range();
   const Scaling scaling = scaling_for(job, range);
-  if (has_block && threadIdx.x == 0) job.store(block, scaling);
-
-  const Divider divider(scaling.scale, max_of(range.highest, -range.lowest));
-  uint8_t* codes = element<uint8_t>(job.codes, region.first);
-#pragma unroll
-  for (int i = 0; i < kTeamChunks; ++i) {
-    const auto [row, column, length] = piece(i);
-    float values[kChunk];
-    widen<Float>(chunks[i], values);
-    divider.divide(values);
-    p.encoder.encode(values, scaling.zero_point)
-        .store(codes + offset_of(job.codes.strides, {0, row, column}), job.codes.strides.column,
-               length);
-  }
+  if (threadIdx.x == 0) job.store(mine.block(), scaling);
+  p.encoder.encode<Float>(chunks, scaling, max_of(range.highest, -range.lowest),
+                          [&](int i, const CodeChunk& codes) { mine.store(i, codes); });
 }
 
 struct PartParams {
@@ -152,7 +163,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
   View x = p.job.x;
   x.data = element<typename Float::Storage>(x, region.first);
   x.shape = region.shape;
-  ptx::wait_for_predecessor();
+  ptx::follow_predecessor();
 
   Extremes<Float> extremes;
   const int64_t tiles = p.walk.tiles();
@@ -173,7 +184,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
 
 /// One thread block for each block of values, and one thread for each part.
 __global__ void __launch_bounds__(kMaxTeam) scale_from_parts(const __grid_constant__ PartParams p) {
-  ptx::wait_for_predecessor();
+  ptx::follow_predecessor();
   Extremes<Float32> extremes;
   if (threadIdx.x < p.parts) {
     const Range part = p.ranges[int64_t{blockIdx.x} * p.parts + threadIdx.x];
@@ -207,8 +218,13 @@ void quantize_once(const Quantize& job, const Queue& queue) {
   const Grid grid{ceil_div(job.blocks.count(), teams), dim3(team, teams)};
   const int row_chunks = needed == 0 ? 1 : static_cast<int>(ceil_div(job.block.columns, kChunk));
   const TeamParams params{job, Encoder(job.format, queue.target), row_chunks};
-  visit_float(job.x.dtype,
-              [&]<class Float>(Float) { launch<quantize_in_teams<Float>>(grid, params, queue); });
+  visit_float(job.x.dtype, [&]<class Float>(Float) {
+    if (RowChunks<Float>::fit(job)) {
+      launch<quantize_in_teams<Float, RowChunks<Float>>>(grid, params, queue);
+    } else {
+      launch<quantize_in_teams<Float, AnyChunks<Float>>>(grid, params, queue);
+    }
+  });
 }
 
 void quantize_twice(const Quantize& job, Range* ranges, const Queue& queue) {

@@ -151,6 +151,9 @@ class DecodeBlock {
         full.arrive_after_copies();
       }
     }
+    // The successor's first loads now queue behind our last, and keep the memory busy while we
+    // finish. Any sooner, and its ring would be full by then.
+    ptx::release_successor();
   }
 
   TB_DEVICE void sum(int warp, Total (&totals)[kSums]) const {

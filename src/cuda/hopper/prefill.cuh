@@ -230,7 +230,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill(const __grid_const
     ptx::publish_barriers();
   }
   ptx::sync_cluster();
-  ptx::wait_for_predecessor();
+  ptx::follow_predecessor();
 
   if (warp < kGroupWarps) {
     ptx::shrink_registers<kFetchingRegisters>();

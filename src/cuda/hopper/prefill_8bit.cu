@@ -70,34 +70,10 @@ struct Main8Bit {
     const ScaleTable& w_table = product.w.block_scale;
 
     // The scales come straight from global memory, a block ahead: the ring leaves them no room.
-    const float* x_scales[2];
-    const float* w_scales[kParts];
-    float next_x[2] = {1.0F, 1.0F};
-    float next_w[kParts];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      x_scales[half] =
-          first_block_scale(x_table, tile.first_token + summer.place(2 * half).x, product.m);
-    }
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      w_scales[part] =
-          first_block_scale(w_table, tile.first_channel + part * kPartChannels, product.n);
-      next_w[part] = 1.0F;
-    }
-    const auto fetch_scales = [&](int block) {
-      if (x_table.present()) {
-        const int64_t offset = block_scale_offset(x_table, block);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) next_x[half] = x_scales[half][offset];
-      }
-      if (w_table.present()) {
-        const int64_t offset = block_scale_offset(w_table, block);
-#pragma unroll
-        for (int part = 0; part < kParts; ++part) next_w[part] = w_scales[part][offset];
-      }
-    };
-    fetch_scales(0);
+    BlockScaleStream<2> x(x_table, tile.first_token + summer.place(0).x, kWarpRows / 2, product.m);
+    BlockScaleStream<kParts> w(w_table, tile.first_channel, kPartChannels, product.n);
+    x.read_next(x_table, true);
+    w.read_next(w_table, true);
 
 #pragma unroll
     for (float& total : totals) total = 0.0F;
@@ -111,9 +87,10 @@ struct Main8Bit {
                                summer.columns(stage, part * kPartChannels), /*accumulate=*/false);
         if (part == 0) {
 #pragma unroll
-          for (int i = 0; i < 2 * kParts; ++i) scales[i] = next_w[i / 2] * next_x[i % 2];
+          for (int i = 0; i < 2 * kParts; ++i) scales[i] = w.scales[i / 2] * x.scales[i % 2];
           ptx::pin(scales);
-          if (block + 1 < summer.params.depth) fetch_scales(block + 1);
+          x.read_next(x_table, block + 1 < summer.params.depth);
+          w.read_next(w_table, block + 1 < summer.params.depth);
         }
         await_products(partials);
         if (part == kParts - 1) summer.release(stage);

@@ -20,6 +20,39 @@ TB_DEVICE int64_t block_scale_offset(const ScaleTable& table, uint32_t depth_blo
   return depth_block * table.strides.column;
 }
 
+/// The block scales of a few rows, read from global memory one depth block after another. It has no
+/// branch and no division, so that it hides behind a matrix instruction.
+template <int Rows>
+class BlockScaleStream {
+ public:
+  /// The latest ones read, or ones if the table is absent.
+  float scales[Rows];
+
+  /// The rows are `row_step` apart, out of `rows`.
+  TB_DEVICE BlockScaleStream(const ScaleTable& table, int first_row, int row_step, int64_t rows) {
+#pragma unroll
+    for (int i = 0; i < Rows; ++i) {
+      next_[i] = first_block_scale(table, first_row + i * row_step, rows);
+      scales[i] = 1.0F;
+    }
+  }
+
+  TB_DEVICE void read_next(const ScaleTable& table, bool exists) {
+    columns_read_ += kDepthBlock;
+    const bool ends_block = columns_read_ == static_cast<int>(table.block_columns);
+    if (ends_block) columns_read_ = 0;
+#pragma unroll
+    for (int i = 0; i < Rows; ++i) {
+      if (exists && table.present()) scales[i] = *next_[i];
+      next_[i] += ends_block ? table.strides.column : 0;
+    }
+  }
+
+ private:
+  const float* next_[Rows];
+  int columns_read_ = 0;
+};
+
 /// One thread's share in copying a tile's block scales to shared memory, a depth block at a time.
 /// They lie there as one float for each channel, then one for each token.
 template <int Threads, int MaxRows>

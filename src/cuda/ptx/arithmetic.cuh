@@ -98,11 +98,4 @@ TB_DEVICE void extend_range(uint32_t& lowest, uint32_t& highest, uint32_t low, u
   }
 }
 
-/// A NaN passes through.
-TB_DEVICE float clamp_magnitude(float value, float limit) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(-limit));
-  return value;
-}
-
 }  // namespace tightbit::cuda::ptx

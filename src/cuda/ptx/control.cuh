@@ -16,12 +16,23 @@ TB_DEVICE SharedAddress shared_address(const void* pointer) {
 
 /// Under programmatic dependent launch a kernel starts while its predecessor runs. Every kernel
 /// that is launched so must call this before it touches global memory (packed weights aside).
-/// It waits for the predecessor's results, then lets the successor start.
 TB_DEVICE void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Lets the next kernel start, once a thread of every block has called this or has left.
+TB_DEVICE void release_successor() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+/// Both, for a kernel with no better moment to release its successor.
+TB_DEVICE void follow_predecessor() {
+  wait_for_predecessor();
+  release_successor();
 }
 
 /// A barrier, numbered from 1, for `threads` threads of the block.

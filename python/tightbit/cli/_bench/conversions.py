@@ -11,6 +11,7 @@ from tightbit.cli._bench.timing import Contender, rotation
 _BAND_ROWS = 128
 """A multiple of the rows of every block."""
 _OUTLIER = 8.0
+_PAGE_BYTES = 4096
 
 
 def time_conversion(case: Case, device: torch.device) -> Measurement:
@@ -44,6 +45,8 @@ def _sample_bands(rows: int) -> torch.Tensor:
 
 
 def _copy_floor(moved_bytes: int, device: torch.device) -> Entry:
-    sources = rotation(random_bytes(moved_bytes // 2, device), device)
+    # A ragged size would put the driver on a slower copy, and so flatter our kernel.
+    size = max(moved_bytes // 2 // _PAGE_BYTES, 1) * _PAGE_BYTES
+    sources = rotation(random_bytes(size, device), device)
     buffers = [(source.clone(), source) for source in sources]
     return Entry(Contender(lambda pair: pair[0].copy_(pair[1]), buffers))

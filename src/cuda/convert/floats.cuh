@@ -1,0 +1,89 @@
+// Chunks of floats: their values, and their range.
+#pragma once
+
+#include "cuda/convert/walk.cuh"
+#include "cuda/ptx/arithmetic.cuh"
+#include "formats/scaling.h"
+
+namespace tightbit::cuda {
+
+template <class Float>
+using FloatChunk = Chunk<std::conditional_t<std::is_same_v<Float, Float32>, uint32_t, uint16_t>>;
+
+template <class Float>
+TB_DEVICE void widen(const FloatChunk<Float>& chunk, float (&values)[kChunk]) {
+#pragma unroll
+  for (int i = 0; i < chunk.kWords; ++i) {
+    if constexpr (std::is_same_v<Float, Float32>) {
+      values[i] = float_of(chunk.words[i]);
+    } else {
+      const float2 pair = ptx::widen_pair<Float>(chunk.words[i]);
+      values[2 * i] = pair.x;
+      values[2 * i + 1] = pair.y;
+    }
+  }
+}
+
+template <class Float>
+TB_DEVICE FloatChunk<Float> narrow(const float (&values)[kChunk]) {
+  FloatChunk<Float> chunk;
+#pragma unroll
+  for (int i = 0; i < chunk.kWords; ++i) {
+    if constexpr (std::is_same_v<Float, Float32>) {
+      chunk.words[i] = bits_of(values[i]);
+    } else {
+      chunk.words[i] = ptx::narrow_pair<Float>(values[2 * i], values[2 * i + 1]);
+    }
+  }
+  return chunk;
+}
+
+/// A running Range, kept in the bits of the input type: for 16-bit floats, two to a word.
+template <class Float>
+struct Extremes {
+  uint32_t lowest = 0;
+  uint32_t highest = 0;
+
+  TB_DEVICE void include(const FloatChunk<Float>& chunk) {
+#pragma unroll
+    for (const uint32_t word : chunk.words) ptx::extend_range<Float>(lowest, highest, word, word);
+  }
+
+  /// Over each group of `lanes` neighbours, a power of two.
+  TB_DEVICE void merge_lanes(int lanes) {
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      if (distance >= lanes) break;
+      ptx::extend_range<Float>(lowest, highest, __shfl_xor_sync(kAllLanes, lowest, distance),
+                               __shfl_xor_sync(kAllLanes, highest, distance));
+    }
+  }
+
+  /// Over the whole thread block.
+  TB_DEVICE void merge_block() {
+    __shared__ uint2 of_warp[kWarpSize];
+    const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+    const unsigned lane = thread % kWarpSize;
+    merge_lanes(kWarpSize);
+    if (lane == 0) of_warp[thread / kWarpSize] = {lowest, highest};
+    __syncthreads();
+    if (lane < blockDim.x * blockDim.y / kWarpSize) {
+      lowest = of_warp[lane].x;
+      highest = of_warp[lane].y;
+    }
+    merge_lanes(kWarpSize);
+  }
+
+  [[nodiscard]] TB_DEVICE Range range() const {
+    if constexpr (std::is_same_v<Float, Float32>) {
+      return {float_of(lowest), float_of(highest)};
+    } else {
+      uint32_t low = lowest;
+      uint32_t high = highest;
+      ptx::extend_range<Float>(low, high, lowest >> 16, highest >> 16);
+      return {ptx::widen_pair<Float>(low).x, ptx::widen_pair<Float>(high).x};
+    }
+  }
+};
+
+}  // namespace tightbit::cuda

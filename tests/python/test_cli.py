@@ -32,6 +32,10 @@ def test_no_arguments_lists_the_commands():
     assert all(command in out for command in ("compare", "bench", "info"))
 
 
+def test_version():
+    assert tuple(run("--version")) == (0, f"tightbit {tb.__version__}\n", "")
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [

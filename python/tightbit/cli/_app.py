@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
 import typer
 
+from tightbit import __version__
 from tightbit.cli._bench.command import bench
 from tightbit.cli._compare.command import compare
 from tightbit.cli._info import info
@@ -21,8 +23,18 @@ for _command in (compare, bench, info):
     _app.command()(_command)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print("tightbit", __version__)
+        raise typer.Exit
+
+
 @_app.callback()
-def _tightbit() -> None:
+def _tightbit(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
     """Low-precision kernels for NVIDIA GPUs and CPUs."""
 
 

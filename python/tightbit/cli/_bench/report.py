@@ -91,7 +91,10 @@ def print_json(
 
 
 def plot(machine: Machine, summaries: Sequence[Summary], path: Path) -> None:
-    """A panel for each group, with a bar for each row of the summary."""
+    """A panel for each group, with a bar from 1x for each row of the summary.
+
+    The axis is logarithmic, so that one slow peer does not flatten the other bars.
+    """
     panels: dict[str, list[Summary]] = defaultdict(list)
     for row in summaries:
         panels[row.group].append(row)
@@ -102,7 +105,7 @@ def plot(machine: Machine, summaries: Sequence[Summary], path: Path) -> None:
     for axes, (group, rows) in zip(grid[:, 0], panels.items(), strict=True):
         places = range(len(rows))
         colors = [f"C{baselines.index(row.baseline)}" for row in rows]
-        bars = axes.barh(places, [row.mean for row in rows], color=colors, alpha=0.75)
+        bars = axes.barh(places, [row.mean - 1 for row in rows], left=1, color=colors, alpha=0.75)
         labels = [f"{row.mean:.2f}x" if row.correct else _WRONG for row in rows]
         axes.bar_label(bars, labels, padding=3, fontsize=8)
         axes.plot([row.worst for row in rows], places, "k|")
@@ -112,7 +115,11 @@ def plot(machine: Machine, summaries: Sequence[Summary], path: Path) -> None:
         ]
         axes.set_yticks(places, names, fontsize=8)
         axes.set_ylim(len(rows) - 0.4, -0.6)
-        axes.set_xlim(0, 1.1 * max(1, *(row.mean for row in rows)))
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}x")
+        axes.set_xlim(
+            min(1, *(row.worst for row in rows)) / 2, max(1, *(row.mean for row in rows)) * 2
+        )
         axes.set_title(group, loc="left", fontsize=10)
     grid[-1, 0].set_xlabel("Speed over the baseline's. Bar: geometric mean. Tick: worst case")
     save_figure(figure, path)

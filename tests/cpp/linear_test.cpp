@@ -9,7 +9,7 @@ TB_TEST_ON_EACH_TARGET(Linear);
 
 /// A format's name, or else a float type.
 struct Kind {
-  const char* format = nullptr;
+  std::string_view format;
   Block block;
   bool has_zero_points = false;
   DType dtype = DType::float32;
@@ -47,8 +47,8 @@ Matrix random_floats(DType dtype, const Shape& shape, Random& random) {
 Product random_product(const Kind& x, const Kind& w, const Sizes& sizes, Random& random) {
   using Activations = decltype(Product::x);
   const Shape x_shape{1, sizes.m, sizes.k};
-  Product product{.x = x.format == nullptr ? Activations(random_floats(x.dtype, x_shape, random))
-                                           : random_quantized(x, x_shape, random),
+  Product product{.x = x.format.empty() ? Activations(random_floats(x.dtype, x_shape, random))
+                                        : random_quantized(x, x_shape, random),
                   .w = random_quantized(w, {1, sizes.n, sizes.k}, random),
                   .out_dtype = random.below(2) == 0 ? DType::float32 : random.pick(kFloatTypes),
                   .out_spacing = random.below(2) == 0 ? Spacing::dense : Spacing::padded_rows};
@@ -89,11 +89,11 @@ TEST_P(Linear, EmptyProducts) {
 TEST_P(Linear, EveryPairOfFormats) {
   Random random(3);
   for (const Format& w : formats()) {
-    const Kind weight{w.name.data()};
+    const Kind weight{w.name};
     for (const Kind& x : {kFp32, kFp16, kBf16}) {
       check(x, weight, {{1, 70, 45}, {2, 70, 45}, {3, 70, 45}, {4, 70, 45}, {7, 20, 300}}, random);
     }
-    for (const Format& x : formats()) check({x.name.data()}, weight, {{3, 33, 131}}, random);
+    for (const Format& x : formats()) check({x.name}, weight, {{3, 33, 131}}, random);
   }
 }
 
@@ -159,7 +159,7 @@ TEST_P(Linear, EveryWeightCodeHasItsValue) {
 TEST_P(Linear, NanReachesOnlyItsOwnRowOrColumn) {
   Random random(6);
   for (const Format& format : formats()) {
-    const Kind blocks{format.name.data(), {1, 32}};
+    const Kind blocks{format.name, {1, 32}};
     const Product product = random_product(blocks, blocks, {4, 20, 70}, random);
     product.w.scale.set(7, std::nan(""));
     std::get<Quantized>(product.x).data.set(139, std::nan(""));

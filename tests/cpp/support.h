@@ -143,9 +143,11 @@ class OnEachTarget : public ::testing::TestWithParam<std::string> {
   const Context context_{.executor = &three_threads_};
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define TB_TEST_ON_EACH_TARGET(Suite)                                                        \
   class Suite : public OnEachTarget {};                                                      \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(detail::targets(Device::Kind::cpu)), \
                            [](const auto& test) { return test.param; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace tightbit::testing

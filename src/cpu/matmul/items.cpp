@@ -147,6 +147,7 @@ class Task {
     const int larger_tiles = tokens % tiles;
     const int next_bytes = plan_.chunk_columns * kPanelChannels;
     tile.pace = min_of(ceil_div(next_bytes, tiles * tile.w.lines), kLineBytes);
+    const int share = tile.pace * tile.w.lines;
     tile.x = x_.steps + (column / plan_.chunk_columns * product_.m + first_token) * kChunkRowBytes;
     tile.segments = x_.segments + column / plan_.segment_columns * product_.m + first_token;
     tile.segment_stride = product_.m;
@@ -158,7 +159,8 @@ class Task {
       tile.x += count * kChunkRowBytes;
       tile.segments += count;
       sums += count * kGroupChannels;
-      if (const int share = tile.pace * tile.w.lines; (fetched += share) < next_bytes) {
+      fetched += share;
+      if (fetched < next_bytes) {
         for (const uint8_t*& ahead : tile.ahead) ahead += share;
       }
     }

@@ -1,10 +1,12 @@
 #include "call.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 #include <array>
+#include <memory>
 
 namespace tightbit::binding {
 namespace {
@@ -72,6 +74,18 @@ std::optional<Axis> fold_axes(const std::int64_t* sizes, const std::int64_t* str
     folded.extent *= sizes[axis];
   }
   return folded;
+}
+
+/// malloc maps a large block afresh each time, and faulting it in by small pages takes several
+/// times as long as a conversion that fills it. This is only advice, so a refusal is ignored.
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = 2 << 20;
+  constexpr std::size_t kLarge = 8 * kHugePage;
+  if (bytes >= kLarge && std::align(kHugePage, kHugePage, data, bytes) != nullptr) {
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
 }
 
 }  // namespace
@@ -213,7 +227,9 @@ Tensor Call::allocate(const Integers& sizes, DType dtype) const {
     for (const std::int64_t size : sizes) text << ' ' << size;
     throw DeviceError(text.str());
   }
-  return Tensor(handle);
+  Tensor tensor(handle);
+  if (!cuda) prefer_huge_pages(tensor.data_ptr(), tensor.numel() * size_of(dtype));
+  return tensor;
 }
 
 Context Call::context(std::size_t workspace_bytes) {

@@ -19,6 +19,9 @@ std::string formats_query() {
          {"unit_values", format.unit_values},
          {"unit_bytes", format.unit_bytes},
          {"scale_dtype", name_of(format.scale_dtype)},
+         {"other_scale_dtype", format.other_scale_dtype ? name_of(*format.other_scale_dtype) : ""},
+         {"has_fixed_block", format.has_fixed_block},
+         {"has_global_scale", format.has_global_scale},
          {"zero_point_dtype", format.zero_point_dtype ? name_of(*format.zero_point_dtype) : ""},
          {"default_block", Json::array(block, std::identity{})}});
   };

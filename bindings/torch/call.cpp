@@ -6,7 +6,9 @@
 
 #include <algorithm>
 #include <array>
+
 #include <memory>
+#include "tightbit/detail/extras.h"
 
 namespace tightbit::binding {
 namespace {
@@ -109,8 +111,8 @@ Device Call::device_of(const Tensor& tensor) const {
 DType Call::dtype(ScalarType type) const {
   const auto* found = std::ranges::find(kDTypes, type, &DTypeNames::torch);
   require(found != kDTypes.end(),
-          "values must be float32, float16 or bfloat16, codes FP8 or int8, scales float32 and "
-          "zero points int32, got a tensor of ",
+          "values must be float32, float16 or bfloat16, and codes, scales and zero points of their "
+          "format's dtypes, got a tensor of ",
           torch::headeronly::toString(type));
   return found->ours;
 }
@@ -142,7 +144,9 @@ PackedLayout Call::layout(const Integers& spec) const {
           .columns = spec[5],
           .block = block(spec),
           .has_zero_point = spec[6] != 0,
-          .global_scales = spec[7]};
+          .global_scales = spec[7],
+          .scale_dtype = spec[8] != 0 ? format(spec).other_scale_dtype.value_or(DType::int32)
+                                      : format(spec).scale_dtype};
 }
 
 std::optional<MutableView> Call::try_view(const Tensor& tensor, Fold fold) const {
@@ -199,6 +203,19 @@ MutableQuantizedView Call::quantized(const Parts& parts, const Integers& spec, F
           .scale = view(parts.scale, fold).value_or(MutableView{}),
           .zero_point = view(parts.zero_point, fold),
           .global_scale = view(parts.global_scale, fold)};
+}
+
+MutableQuantizedView Call::swizzled(const Parts& parts, const Integers& spec) {
+  MutableQuantizedView q = quantized(parts, spec, Fold::into_rows);
+  const Shape blocks = scale_shape(q.block, q.shape());
+  require(parts.scale.has_value() && parts.scale->is_contiguous(),
+          "swizzled scales must be contiguous");
+  require(q.scale.shape.count() == detail::swizzled_bytes(blocks), "the swizzled scales of ",
+          blocks.rows, " rows of ", blocks.columns, " blocks must have ",
+          detail::swizzled_bytes(blocks), " bytes, got ", q.scale.shape.count());
+  q.scale =
+      MutableView::matrix(q.scale.data, q.scale.dtype, blocks.rows, blocks.columns, q.scale.device);
+  return q;
 }
 
 PackedView Call::packed(const Tensor& buffer, const Integers& spec) {

@@ -32,11 +32,12 @@ struct Parts {
 ///
 /// Ops describe an operand with a list of integers, its "spec":
 ///   standard layout  [format, block rows, block columns]
-///   packed           those, then [layout id, rows, columns, has zero point, global scales]
+///   packed           those, then [layout id, rows, columns, has zero point, global scales,
+///                    has the other scale dtype]
 class Call {
  public:
   static constexpr std::size_t kStandardSpec = 3;
-  static constexpr std::size_t kPackedSpec = 8;
+  static constexpr std::size_t kPackedSpec = 9;
 
   /// The call runs on the device of `first`.
   Call(const char* op, const Tensor& first);
@@ -65,6 +66,8 @@ class Call {
   static MutableView as_codes(MutableView view, const Format& format);
   MutableQuantizedView quantized(const Parts& parts, const Integers& spec,
                                  Fold fold = Fold::into_batch);
+  /// The same for one matrix whose scales are swizzled bytes, in a contiguous tensor of any shape.
+  MutableQuantizedView swizzled(const Parts& parts, const Integers& spec);
   PackedView packed(const Tensor& buffer, const Integers& spec);
 
   /// A dense, uninitialised tensor on the call's device.

@@ -18,10 +18,9 @@ Integers sizes_for(const Tensor& like, const Shape& shape) {
   return sizes;
 }
 
-void run_quantize(Call& call, const View& x, const MutableQuantizedView& out, std::int64_t rule,
-                  const detail::AmaxBounds& bounds) {
-  const QuantizeOptions options{static_cast<ScaleRule>(rule)};
-  detail::quantize(x, out, options, bounds,
+void run_quantize(Call& call, const View& x, const MutableQuantizedView& out,
+                  const QuantizeOptions& options, const detail::QuantizeExtras& extras) {
+  detail::quantize(x, out, options, extras,
                    call.context(quantize_workspace_bytes(x, out, options)));
 }
 
@@ -32,30 +31,44 @@ Tensor cast_op(Tensor x, std::int64_t format) {
   return out;
 }
 
-/// The zero point of a symmetric result is empty.
-std::tuple<Tensor, Tensor, Tensor> quantize_op(Tensor x, Integers spec, bool symmetric,
-                                               std::int64_t rule) {
+/// Data, scale, zero point and global scale. Those that are not chosen here are empty.
+std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_op(Tensor x, Integers spec, bool symmetric,
+                                                       std::int64_t rule,
+                                                       MaybeTensor global_scale) {
   Call call("quantize", x);
   const Format& format = call.format(spec);
   const View values = call.view(x);
   const Integers blocks = sizes_for(x, scale_shape(call.block(spec), values.shape));
+  const bool chooses_global = format.has_global_scale && !global_scale;
   Tensor data = call.allocate(sizes_for(x, data_shape(format, values.shape)), format.data_dtype);
-  Tensor scale = call.allocate(blocks, format.scale_dtype);
+  Tensor scale = call.allocate(
+      blocks, values.dtype == format.other_scale_dtype ? values.dtype : format.scale_dtype);
   Tensor zero_point = call.allocate(symmetric ? Integers{0} : blocks,
                                     format.zero_point_dtype.value_or(DType::int32));
+  Tensor chosen =
+      call.allocate(chooses_global ? Integers(blocks.size(), 1) : Integers{0}, DType::float32);
   const MaybeTensor used_zero_point = symmetric ? MaybeTensor{} : zero_point;
-  run_quantize(call, values, call.quantized({data, scale, used_zero_point, {}}, spec), rule, {});
-  return {data, scale, zero_point};
+  const MaybeTensor used_global = chooses_global ? chosen : global_scale;
+  run_quantize(call, values, call.quantized({data, scale, used_zero_point, used_global}, spec),
+               {static_cast<ScaleRule>(rule), !chooses_global}, {});
+  return {data, scale, zero_point, chosen};
 }
 
 void quantize_into_op(Tensor data, Tensor scale, Tensor x, Integers spec, std::int64_t rule,
-                      double amax_floor, MaybeTensor amax_ceiling) {
+                      double amax_floor, MaybeTensor amax_ceiling, MaybeTensor global_scale,
+                      bool swizzled) {
   Call call("quantize", x);
   const Format& format = call.format(spec);
-  const MutableQuantizedView out{&format, call.block(spec),
-                                 Call::as_codes(call.output(data), format), call.output(scale)};
-  run_quantize(call, call.view(x), out, rule,
-               {static_cast<float>(amax_floor), call.view(amax_ceiling)});
+  const Fold fold = swizzled ? Fold::into_rows : Fold::into_batch;
+  const MutableQuantizedView out{
+      .format = &format,
+      .block = call.block(spec),
+      .data = Call::as_codes(call.output(data, fold), format),
+      .scale = swizzled ? call.swizzled({data, scale, {}, {}}, spec).scale : call.output(scale),
+      .global_scale = call.view(global_scale)};
+  run_quantize(call, call.view(x, fold), out,
+               {static_cast<ScaleRule>(rule), /*keep_global_scale=*/true},
+               {static_cast<float>(amax_floor), call.view(amax_ceiling), swizzled});
 }
 
 void quantize_static_into_op(Tensor data, Tensor x, Tensor scale, MaybeTensor zero_point,
@@ -100,17 +113,20 @@ Integers packed_spec_query(Tensor data, Tensor scale, MaybeTensor zero_point,
           layout.columns,
           layout.has_zero_point ? 1 : 0,
           layout.global_scales,
+          layout.scale_dtype == layout.format->scale_dtype ? 0 : 1,
           static_cast<std::int64_t>(packed_bytes(layout))};
 }
 
-void pack_into_op(Tensor buffer, Tensor data, Tensor scale, MaybeTensor zero_point,
-                  MaybeTensor global_scale, Integers spec) {
+/// Returns the layout id that goes with the filled buffer.
+std::int64_t pack_query(Tensor buffer, Tensor data, Tensor scale, MaybeTensor zero_point,
+                        MaybeTensor global_scale, Integers spec) {
   Call call("pack", data);
   const QuantizedView w = call.quantized({data, scale, zero_point, global_scale}, spec);
   const PackedView packed = call.packed(buffer, spec);
   call.require(packed.device == w.data.device, "the buffer must be on the device of the weight");
-  pack(w, packed.layout, {static_cast<std::byte*>(buffer.data_ptr()), packed.bytes},
-       call.context());
+  return pack(w, packed.layout, {static_cast<std::byte*>(buffer.data_ptr()), packed.bytes},
+              call.context())
+      .layout.id;
 }
 
 void unpack_into_op(Tensor data, Tensor scale, MaybeTensor zero_point, MaybeTensor global_scale,
@@ -139,7 +155,7 @@ STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
   m.impl("quantize_static", TORCH_BOX(&quantize_static_op));
   m.impl("quantize_static_into", TORCH_BOX(&quantize_static_into_op));
   m.impl("dequantize", TORCH_BOX(&dequantize_op));
-  m.impl("pack_into", TORCH_BOX(&pack_into_op));
+  m.impl("_pack", TORCH_BOX(&pack_query));
   m.impl("unpack_into", TORCH_BOX(&unpack_into_op));
   m.impl("read_floor", TORCH_BOX(&read_floor_op));
   m.impl("_packed_spec", TORCH_BOX(&packed_spec_query));

@@ -13,9 +13,15 @@ bool holds_codes(const Call& call, const Tensor& x) {
 /// Everything but the output. A float `x` with a spec is to be quantized; a spec of just a format
 /// leaves its block to the library.
 LinearArguments read_inputs(Call& call, const Parts& x, const Integers& x_spec, const Parts& w,
-                            const Integers& w_spec, const MaybeTensor& bias) {
+                            const Integers& w_spec, const MaybeTensor& bias,
+                            bool swizzled = false) {
   call.require(x.data.dim() > 0, "x must have at least one axis, got a scalar");
   LinearArguments arguments{.bias = call.view(bias)};
+  if (swizzled) {
+    arguments.x = QuantizedView(call.swizzled(x, x_spec));
+    arguments.w = QuantizedView(call.swizzled(w, w_spec));
+    return arguments;
+  }
   if (holds_codes(call, x.data) && !x_spec.empty()) {
     arguments.x = QuantizedView(call.quantized(x, x_spec, Fold::into_rows));
   } else {
@@ -49,13 +55,14 @@ Tensor attach_output(Call& call, LinearArguments& arguments, const Tensor& x, Sc
 Tensor linear_op(Tensor x, Integers x_spec, Tensor w, Integers w_spec, MaybeTensor bias,
                  ScalarType dtype, MaybeTensor x_scale, MaybeTensor x_zero_point,
                  MaybeTensor x_global_scale, MaybeTensor w_scale, MaybeTensor w_zero_point,
-                 MaybeTensor w_global_scale, MaybeTensor w_sums,
-                 std::optional<std::int64_t> choice) {
+                 MaybeTensor w_global_scale, MaybeTensor w_sums, std::optional<std::int64_t> choice,
+                 bool swizzled) {
   Call call("linear", x);
-  LinearArguments arguments = read_inputs(call, {x, x_scale, x_zero_point, x_global_scale}, x_spec,
-                                          {w, w_scale, w_zero_point, w_global_scale}, w_spec, bias);
+  LinearArguments arguments =
+      read_inputs(call, {x, x_scale, x_zero_point, x_global_scale}, x_spec,
+                  {w, w_scale, w_zero_point, w_global_scale}, w_spec, bias, swizzled);
   Tensor out = attach_output(call, arguments, x, dtype);
-  const detail::LinearExtras extras{call.view(w_sums), choice};
+  const detail::LinearExtras extras{call.view(w_sums), choice, swizzled};
   Context context = call.context();
   const std::size_t bytes = detail::linear_workspace_bytes(arguments, extras, context);
   if (bytes > 0) context = call.context(bytes);

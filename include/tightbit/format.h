@@ -33,10 +33,17 @@ struct Format {
   /// A row is a whole number of units, each `unit_values` values in `unit_bytes` bytes.
   int unit_values = 1;
   int unit_bytes = 1;
+  /// uint8 stands for the bytes of E4M3 scales in NVFP4, and of E8M0 scales in the MX formats.
   DType scale_dtype = DType::float32;
+  /// A second type that the scales may have.
+  std::optional<DType> other_scale_dtype;
   /// Empty if the format has no zero points.
   std::optional<DType> zero_point_dtype;
   Block default_block;
+  /// Whether `default_block` is the only block that it takes.
+  bool has_fixed_block = false;
+  /// Whether `quantize` gives it a global scale. Any format may be given one by hand.
+  bool has_global_scale = false;
 };
 
 std::span<const Format> formats();
@@ -51,6 +58,8 @@ Shape data_shape(const Format& format, const Shape& values);
 Shape scale_shape(const Block& block, const Shape& values);
 
 /// value = (code - zero_point) * scale * global_scale
+///
+/// The zero point is 0 where there is none, but 8 for the unsigned codes of INT4.
 template <class Void>
 struct BasicQuantizedView {
   const Format* format = nullptr;

@@ -15,9 +15,10 @@ namespace tightbit {
 /// Asks for float activations to be quantized on the fly, to reach the 8-bit units.
 struct ActivationRounding {
   const Format* format = nullptr;
-  /// Empty: a row's columns that share a weight scale, or the tensor under a one-element `scale`.
+  /// Empty: the format's fixed block, the tensor under a one-element `scale`, or else a stretch of
+  /// a row that suits the weight.
   std::optional<Block> block;
-  /// Makes the quantization static.
+  /// Makes the quantization static. For a format that `has_global_scale`, it is that.
   std::optional<View> scale;
 };
 

@@ -21,6 +21,7 @@ struct PackedLayout {
   bool has_zero_point = false;
   /// 0 without a global scale, else 1 or `rows`.
   std::int64_t global_scales = 0;
+  DType scale_dtype = DType::float32;
 };
 
 /// A packed buffer starts at a multiple of this many bytes.
@@ -39,6 +40,7 @@ PackedLayout packed_layout(const QuantizedView& w, const Format* activations = n
 std::size_t packed_bytes(const PackedLayout& layout);
 
 /// Fills `buffer`, which is on the device of `w`, and waits until its bytes are complete.
+/// Keep the layout that it returns: its id also records what the weight's values allow.
 PackedView pack(const QuantizedView& w, const PackedLayout& layout, std::span<std::byte> buffer,
                 const Context& context = {});
 

@@ -15,18 +15,22 @@ namespace tightbit {
 void cast(const View& x, const MutableView& out, const Context& context = {});
 
 enum class ScaleRule : std::uint8_t {
-  absmax,  ///< The largest magnitude maps to the largest code.
-  ceil,    ///< That scale, rounded up to a power of two.
+  absmax,  ///< The largest magnitude maps to the largest code, or in MX formats to its binade.
+  ceil,    ///< The least power of two under which no value is clipped.
+  mse,     ///< Of several scales near the first, the one with the least squared error.
 };
 
 struct QuantizeOptions {
   ScaleRule scale_rule = ScaleRule::absmax;
+  /// For a format that `has_global_scale`: use the one in `out` as it is, and do not write it.
+  bool keep_global_scale = false;
 };
 
 std::size_t quantize_workspace_bytes(const View& x, const MutableQuantizedView& out,
                                      const QuantizeOptions& options = {});
 
-/// Chooses scales from `x` and writes all of `out`: asymmetric if it has a `zero_point`.
+/// Chooses scales from `x` and writes all of `out`: asymmetric if it has a `zero_point`. It has a
+/// `global_scale`, of one element unless that is kept, exactly if its format `has_global_scale`.
 void quantize(const View& x, const MutableQuantizedView& out, const QuantizeOptions& options = {},
               const Context& context = {});
 
@@ -35,6 +39,7 @@ struct StaticScales {
   Block block;
   View scale;
   std::optional<View> zero_point;
+  std::optional<View> global_scale;
 };
 
 /// Writes the codes of `x` under `scales` to `data`. Needs no workspace.

@@ -9,7 +9,7 @@ from torch import Tensor
 from tightbit._formats import REGISTRY, data_shape, scale_shape, value_shape
 from tightbit._ops import library
 
-_PACKED_SPEC_LENGTH = 8
+_PACKED_SPEC_LENGTH = 9
 _PACKED_ROWS = 4
 _READ_FLOOR_PARTS = 1024
 
@@ -92,7 +92,6 @@ _FAKES: dict[str, Any] = {
     "read_floor": _read_floor,
     "quantize_into": _nothing,
     "quantize_static_into": _nothing,
-    "pack_into": _nothing,
     "unpack_into": _nothing,
 }
 for _name, _fake in _FAKES.items():

@@ -18,17 +18,18 @@ _PRODUCT = (
 )
 _OPS = (
     "cast(Tensor x, int format) -> Tensor",
-    "quantize(Tensor x, int[] spec, bool symmetric, int rule) -> (Tensor, Tensor, Tensor)",
+    "quantize(Tensor x, int[] spec, bool symmetric, int rule, Tensor? global_scale=None) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
     "quantize_into(Tensor(a!) data, Tensor(b!) scale, Tensor x, int[] spec, int rule=0, "
-    "float amax_floor=0.0, Tensor? amax_ceiling=None) -> ()",
+    "float amax_floor=0.0, Tensor? amax_ceiling=None, Tensor? global_scale=None, "
+    "bool swizzled=False) -> ()",
     "quantize_static(Tensor x, Tensor scale, Tensor? zero_point, int[] spec) -> Tensor",
     "quantize_static_into(Tensor(a!) data, Tensor x, Tensor scale, Tensor? zero_point, "
     "int[] spec) -> ()",
     f"dequantize(Tensor data, {_TABLES}, int[] spec, ScalarType dtype) -> Tensor",
-    f"pack_into(Tensor(a!) buffer, Tensor data, {_TABLES}, int[] spec) -> ()",
     "unpack_into(Tensor(a!) data, Tensor(b!) scale, Tensor(c!)? zero_point, "
     "Tensor(d!)? global_scale, Tensor buffer, int[] spec) -> ()",
-    f"linear({_PRODUCT}, Tensor? w_sums=None, int? choice=None) -> Tensor",
+    f"linear({_PRODUCT}, Tensor? w_sums=None, int? choice=None, bool swizzled=False) -> Tensor",
     "read_floor(Tensor bytes) -> Tensor",
 )
 # Questions to the library, which never appear in a graph.
@@ -38,6 +39,7 @@ _QUERIES = (
     "_targets(bool cuda) -> str",
     "_cap_target(bool cuda, str name) -> ()",
     f"_packed_spec(Tensor data, {_TABLES}, int[] spec, int? activations) -> int[]",
+    f"_pack(Tensor(a!) buffer, Tensor data, {_TABLES}, int[] spec) -> int",
     f"_explain(str target, {_PRODUCT}) -> str",
 )
 

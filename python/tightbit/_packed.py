@@ -15,6 +15,7 @@ from tightbit._ops import ops, public_error
 from tightbit._tensor import QuantizedTensor, assemble, load_context
 
 Sizes = tuple[int, ...]
+_LAYOUT_ID = 3
 
 
 class Layout(NamedTuple):
@@ -114,7 +115,7 @@ def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:
     except RuntimeError as error:
         raise public_error(error) from None
     buffer = torch.empty(size, dtype=torch.uint8, device=w.device)
-    ops.pack_into.default(buffer, *operands, spec)
+    spec[_LAYOUT_ID] = ops._pack(buffer, *operands, spec)
     zero_point, global_scale = (
         None if table is None else tuple(table.shape) for table in (w.zero_point, w.global_scale)
     )

@@ -9,7 +9,7 @@ from tightbit._formats import BY_FP8_DTYPE, Block, check_block, find_format, spe
 from tightbit._ops import ops
 from tightbit._tensor import QuantizedTensor, assemble
 
-SCALE_RULES = ("absmax", "ceil")
+SCALE_RULES = ("absmax", "ceil", "mse")
 """In the order of the native library's enumeration."""
 
 
@@ -67,10 +67,11 @@ def quantize(
         if zero_point is not None:
             raise ValueError(f"tightbit.{op}: zero_point goes with a scale, got scale=None")
         block = info.default_block if block is None else check_block(op, block)
-        parts["data"], parts["scale"], chosen = ops.quantize.default(
+        parts["data"], parts["scale"], chosen, global_scale = ops.quantize.default(
             x, spec_of(info, block), symmetric, SCALE_RULES.index(scale_rule)
         )
         parts["zero_point"] = None if symmetric else chosen
+        parts["global_scale"] = global_scale if global_scale.numel() > 0 else None
         return assemble(format, block, parts)
 
     if scale_rule != "absmax":

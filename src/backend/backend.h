@@ -10,6 +10,7 @@
 #include "backend/matmul.h"
 #include "base/arena.h"
 #include "tightbit/context.h"
+#include "tightbit/pack.h"
 
 namespace tightbit {
 
@@ -50,7 +51,11 @@ struct MatmulKernel {
   /// Each row must start at a multiple of this many bytes. Operands that do not are copied first.
   int row_alignment = 1;
   /// If set, quantized activations arrive as their code values in this type, with their scales.
+  /// The scales of a format with a fixed block are folded in, which only bfloat16 can take: so
+  /// those arrive as bfloat16, whatever this says. The product is exact.
   std::optional<DType> widen_activations_to;
+  /// Treats all quantized activations so, zero points included, though that rounds them.
+  bool folds_activation_scales = false;
 
   bool (*accepts)(const Matmul&, const Target&) = nullptr;
   /// The untuned choice.
@@ -71,6 +76,14 @@ struct Reorder {
   CodeOrder order;
 };
 
+/// A look at a weight's values, to find its Span.
+struct Survey {
+  /// In the standard layout.
+  Dequantize weight;
+  /// One for each row, and then one int32 of scratch, which starts at zero.
+  float* units = nullptr;
+};
+
 /// Except for `quantize`, no function is given empty work.
 class Backend {
  public:
@@ -87,6 +100,8 @@ class Backend {
 
   /// Between two views of one shape and element size.
   virtual void copy(const View& from, const MutableView& to, const Queue& queue) const = 0;
+  /// Sets bytes to zero.
+  virtual void clear(std::span<std::byte> bytes, const Queue& queue) const = 0;
   virtual void encode(const Encode& job, const Queue& queue) const = 0;
   [[nodiscard]] virtual int64_t quantize_scratch_bytes(const Quantize& job) const = 0;
   virtual void quantize(const Quantize& job, std::byte* scratch, const Queue& queue) const = 0;
@@ -100,9 +115,16 @@ class Backend {
 
   /// The orders that `pack` may give, and the index of the one to use. Null stands for floats.
   [[nodiscard]] virtual std::span<const CodeOrder> packed_orders() const = 0;
-  [[nodiscard]] virtual int choose_order(const Format& weight, const Shape& shape,
-                                         const Format* activations) const = 0;
-  /// Writes the padding too.
+  /// It is asked again once the span is known, and must then choose an order of the same size.
+  [[nodiscard]] virtual int choose_order(const PackedLayout& weight, const Format* activations,
+                                         Span span) const = 0;
+  /// Whether packed weights whose scales are narrower than fp32, and vary along a row, get a
+  /// `survey`. That waits for its answer.
+  [[nodiscard]] virtual bool surveys() const { return false; }
+  [[nodiscard]] virtual Span survey(const Survey& /*job*/, const Queue& /*queue*/) const {
+    return Span::unknown;
+  }
+  /// The packed bytes start as zeros.
   virtual void pack_codes(const Reorder& job, const Queue& queue) const = 0;
   virtual void unpack_codes(const Reorder& job, const Queue& queue) const = 0;
 

@@ -13,9 +13,11 @@ struct Encode {
   MutableView codes;
   ScaleTable scale;
   ZeroPointTable zero_point;
+  ScaleTable global_scale;
 
+  /// Its scale is what the value is divided by.
   [[nodiscard]] TB_HD Scaling scaling(const Position& at) const {
-    return {scale.at(at, 1.0F), zero_point.at(at, 0)};
+    return {scale.at(at, 1.0F) * global_scale.at(at, 1.0F), zero_point.at(at, 0)};
   }
 };
 
@@ -25,13 +27,16 @@ struct Region {
   Shape shape;
 };
 
-/// Floats to codes and scales. `x` may be empty while `blocks` is not.
+/// Floats to codes and scales. `x` may be empty while there are still scales to write.
 struct Quantize {
   int format = 0;
   View x;
   MutableView codes;
-  BlockTable<float> scale;
-  BlockTable<int32_t> zero_point;
+  BlockTable<ScaleEntries, void> scale;
+  BlockTable<ZeroPointEntries, void> zero_point;
+  /// If set, the global scale is chosen first and written here, where `encode.global_scale` reads
+  /// it.
+  float* new_global_scale = nullptr;
   ScalePolicy policy;
   /// The number of blocks along each axis, and the extents of a full one (at most those of `x`).
   Shape blocks;
@@ -54,8 +59,8 @@ struct Quantize {
   }
 
   TB_HD void store(const Position& at, const Scaling& scaling) const {
-    scale.of_block(at) = scaling.scale;
-    if (zero_point.present()) zero_point.of_block(at) = scaling.zero_point;
+    scale.set(at, scaling.scale);
+    if (zero_point.present()) zero_point.set(at, scaling.zero_point);
   }
 };
 

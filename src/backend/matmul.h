@@ -9,6 +9,10 @@
 
 namespace tightbit {
 
+/// The narrowest type in which every code times its block scale is as good as in fp32, once each
+/// row is divided by its unit. `pack` finds it, on devices whose kernels need to know.
+enum class Span : uint8_t { unknown, float32, bfloat16, float16, fp8 };
+
 /// The activations [M, K] or the weight [N, K].
 struct Operand {
   static constexpr int kFloats = -1;
@@ -31,8 +35,16 @@ struct Operand {
   /// The sum of each row's codes. A packed INT8 weight always has them; otherwise they are there
   /// when the product `has_integer_sums` and the other operand has zero points.
   const int32_t* sums = nullptr;
+  Span span = Span::unknown;
+  /// If the span is known: for each row, the power of two at or below its largest block scale.
+  const float* units = nullptr;
 
   [[nodiscard]] TB_HD bool is_quantized() const { return format != kFloats; }
+
+  /// The bytes of `columns` elements in a row-major row.
+  [[nodiscard]] TB_HD int64_t row_bytes(int64_t columns) const {
+    return is_quantized() ? columns * code_bits(format) / 8 : columns * size_of(dtype);
+  }
 
   template <class F>
   [[nodiscard]] TB_HD bool is() const {

@@ -1,5 +1,6 @@
 #include "cpu/backend.h"
 
+#include <algorithm>
 #include <array>
 
 #include "cpu/convert.h"
@@ -27,6 +28,9 @@ class CpuBackend final : public Backend {
   void copy(const View& from, const MutableView& to, const Queue& queue) const override {
     cpu::copy(from, to, queue);
   }
+  void clear(std::span<std::byte> bytes, const Queue& /*queue*/) const override {
+    std::ranges::fill(bytes, std::byte{});
+  }
   void encode(const Encode& job, const Queue& queue) const override { cpu::encode(job, queue); }
   [[nodiscard]] int64_t quantize_scratch_bytes(const Quantize& /*job*/) const override { return 0; }
   void quantize(const Quantize& job, std::byte* /*scratch*/, const Queue& queue) const override {
@@ -40,8 +44,8 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] std::span<const CodeOrder> packed_orders() const override { return kOrders; }
-  [[nodiscard]] int choose_order(const Format& /*weight*/, const Shape& /*shape*/,
-                                 const Format* /*activations*/) const override {
+  [[nodiscard]] int choose_order(const PackedLayout& /*weight*/, const Format* /*activations*/,
+                                 Span /*span*/) const override {
     return 0;
   }
   void pack_codes(const Reorder& job, const Queue& queue) const override {

@@ -155,7 +155,8 @@ void quantize_bands(const Quantize& job, const FloatKernels& kernels, const Queu
 void encode(const Encode& job, const Queue& queue) {
   const CodecKernels* codec =
       codec_for(job.format, job.x, job.codes, job.scale.block_columns, queue);
-  if (codec == nullptr) return reference::encode(job, *queue.executor);
+  if (codec == nullptr || job.global_scale.present())
+    return reference::encode(job, *queue.executor);
   for_each_scaled_stretch(
       job, job.x.shape, queue, [&](const Position& at, Stretch stretch, const Scaling* scalings) {
         codec->encode(address(job.x, at), stretch, scalings, address(job.codes, at));
@@ -163,7 +164,8 @@ void encode(const Encode& job, const Queue& queue) {
 }
 
 void quantize(const Quantize& job, const Queue& queue) {
-  if (codec_for(job.format, job.x, job.codes, job.block.columns, queue) == nullptr) {
+  if (job.policy.rule == ScaleRule::mse ||
+      codec_for(job.format, job.x, job.codes, job.block.columns, queue) == nullptr) {
     return reference::quantize(job, *queue.executor);
   }
   const FloatKernels& kernels = kernels_at(queue.target.level).of(job.x.dtype);

@@ -5,6 +5,7 @@
 
 #include "base/check.h"
 #include "cuda/kernels.h"
+#include "cuda/matmul/operands.h"
 #include "cuda/runtime.h"
 #include "cuda/tensor_map.h"
 
@@ -13,8 +14,27 @@ namespace {
 
 constexpr std::array kTargetNames{"sm_80", "sm_90a"};
 
-/// The copy engine tiles and swizzles plain rows by itself, so packing only aligns them.
-constexpr std::array kOrders{CodeOrder{.row_multiple = kTensorMapAlignment}};
+constexpr CodeOrder in_fragments(Fragments kind) {
+  constexpr int kRunBytes = fragments::kUnitColumns / 2;
+  return {fragments::kUnitRows, kRunBytes, kRunBytes, kind, kDepthBlock};
+}
+
+/// Indexed by Fragments. The copy engine tiles and swizzles plain rows by itself, so for 8-bit
+/// codes packing only aligns them.
+constexpr std::array kOrders{
+    CodeOrder{.row_multiple = kTensorMapAlignment}, in_fragments(Fragments::e2m1_pairs),
+    in_fragments(Fragments::uint4_pairs), in_fragments(Fragments::e2m1_quads)};
+
+Fragments choose_fragments(const PackedLayout& weight, const Format* activations, Span span) {
+  const Block& block = weight.block;
+  const int format = weight.format->id;
+  const bool has_block_scales = block.columns != Block::kWhole && block.columns < weight.columns;
+  if (code_bits(format) != 4 || block.rows != 1 || !has_block_scales) return Fragments::none;
+  if (format == kFormatId<Int4>)
+    return is_tuned_group(block.columns) ? Fragments::uint4_pairs : Fragments::none;
+  const bool meets_fp8 = activations != nullptr && activations->id == kFormatId<Fp8E4m3>;
+  return meets_fp8 && span == Span::fp8 ? Fragments::e2m1_quads : Fragments::e2m1_pairs;
+}
 
 constexpr std::array kKernels{
     &kHopperPrefill8Bit, &kHopperDecode8Bit, &kMma8Bit,       &kHopperPrefill16Bit,
@@ -90,6 +110,11 @@ class CudaBackend final : public Backend {
   void copy(const View& from, const MutableView& to, const Queue& queue) const override {
     cuda::copy(from, to, queue);
   }
+  void clear(std::span<std::byte> bytes, const Queue& queue) const override {
+    const DeviceScope scope(queue.device.index);
+    check(cudaMemsetAsync(bytes.data(), 0, bytes.size(), static_cast<cudaStream_t>(queue.stream)),
+          "clear a buffer");
+  }
   void encode(const Encode& job, const Queue& queue) const override { cuda::encode(job, queue); }
   [[nodiscard]] int64_t quantize_scratch_bytes(const Quantize& job) const override {
     return cuda::quantize_scratch_bytes(job);
@@ -109,14 +134,21 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] std::span<const CodeOrder> packed_orders() const override { return kOrders; }
-  [[nodiscard]] int choose_order(const Format& /*weight*/, const Shape& /*shape*/,
-                                 const Format* /*activations*/) const override {
-    return 0;
+  [[nodiscard]] int choose_order(const PackedLayout& weight, const Format* activations,
+                                 Span span) const override {
+    return static_cast<int>(choose_fragments(weight, activations, span));
+  }
+  [[nodiscard]] bool surveys() const override { return true; }
+  [[nodiscard]] Span survey(const Survey& job, const Queue& queue) const override {
+    const Span span = cuda::survey(job, queue);
+    return span == Span::fp8 && queue.target.level != kHopper ? Span::float16 : span;
   }
   void pack_codes(const Reorder& job, const Queue& queue) const override {
+    if (job.order.fragments != Fragments::none) return pack_fragments(job, queue);
     cuda::copy(job.standard, packed_rows(job), queue);
   }
   void unpack_codes(const Reorder& job, const Queue& queue) const override {
+    if (job.order.fragments != Fragments::none) return unpack_fragments(job, queue);
     cuda::copy(packed_rows(job), job.standard, queue);
   }
 

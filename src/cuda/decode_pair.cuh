@@ -1,4 +1,4 @@
-// Two neighbouring 8-bit codes to a pair of 16-bit floats. Every code of every 8-bit format is
+// Two codes to a pair of 16-bit floats. Every code of every format is
 // exact in both float16 and bfloat16.
 #pragma once
 
@@ -6,6 +6,9 @@
 #include "formats/registry.h"
 
 namespace tightbit::cuda {
+
+/// Times this, a 16-bit pattern fills both halves of a pair.
+inline constexpr uint32_t kBothHalves = 0x00010001U;
 
 /// 2^23, whose low mantissa byte counts in ones, plus the 128 that makes an INT8 code unsigned.
 inline constexpr float kInt8Origin = 0x1p23F + 128.0F;
@@ -23,15 +26,16 @@ TB_DEVICE uint32_t spread_e4m3(uint32_t codes) {
   constexpr int kMantissaBits = kIsFloat16 ? 10 : 7;
   constexpr uint32_t kBias = kIsFloat16 ? 15 : 127;
   constexpr int kShift = kMantissaBits - E4m3::kMantissaBits;
-  constexpr uint32_t kBoth = 0x00010001U;
-  constexpr uint32_t kRepair = ((2 * kBias - E4m3::kBias) << kMantissaBits) * kBoth;
+
+  constexpr uint32_t kRepair = ((2 * kBias - E4m3::kBias) << kMantissaBits) * kBothHalves;
   constexpr uint32_t kUpperExponentOnes = (1U << (8 - kShift)) - 1;
 
   const uint32_t high_bytes = __byte_perm(codes, 0, 0x1404);
-  const uint32_t magnitudes = (high_bytes >> (8 - kShift)) & ((0x7FU << kShift) * kBoth);
+  const uint32_t magnitudes = (high_bytes >> (8 - kShift)) & ((0x7FU << kShift) * kBothHalves);
   // Only the NaN code carries out of its seven bits. The carry then fills the rest of the exponent.
-  const uint32_t carries = (magnitudes + (1U << kShift) * kBoth) & ((0x80U << kShift) * kBoth);
-  const uint32_t signs = high_bytes & (0x8000U * kBoth);
+  const uint32_t carries =
+      (magnitudes + (1U << kShift) * kBothHalves) & ((0x80U << kShift) * kBothHalves);
+  const uint32_t signs = high_bytes & (0x8000U * kBothHalves);
   return ptx::multiply_pairs<Half>((carries * kUpperExponentOnes + magnitudes) | signs, kRepair);
 }
 
@@ -50,14 +54,48 @@ TB_DEVICE uint32_t decode_pair(uint32_t codes, float origin) {
                                   float_of(__byte_perm(unsigned_codes, base, 0x7651)) - origin);
   } else if constexpr (std::is_same_v<F, Fp8E5m2>) {
     return from_float16(__byte_perm(codes, 0, 0x1404));  // The high byte of a float16.
-  } else if constexpr (std::is_same_v<F, Fp8E4m3> && ptx::kHasFp8) {
+  } else if constexpr (std::is_base_of_v<Floating<E4m3>, F> && ptx::kHasFp8) {
     return from_float16(ptx::e4m3_to_float16_pair(codes));
-  } else if constexpr (std::is_same_v<F, Fp8E4m3>) {
+  } else if constexpr (std::is_base_of_v<Floating<E4m3>, F>) {
     return spread_e4m3<Half>(codes);
   } else {
     const auto first = static_cast<uint8_t>(codes);
     const auto second = static_cast<uint8_t>(codes >> 8);
-    return ptx::narrow_pair<Half>(F::decode(&first, 0), F::decode(&second, 0));
+    return ptx::narrow_pair<Half>(F::decode(first), F::decode(second));
+  }
+}
+
+/// How the 16-bit floats hold 4-bit codes before any arithmetic.
+template <class Half>
+struct Nibbles {
+  static constexpr bool kIsFloat16 = std::is_same_v<Half, Float16>;
+  static constexpr int kMantissaBits = kIsFloat16 ? 10 : 7;
+  static constexpr int kBias = kIsFloat16 ? 15 : 127;
+
+  /// An E2M1 code keeps its sign, and has its magnitude at the low end of the exponent. Subnormals
+  /// then come out right, and every value is kE2m1Factor times too small.
+  static constexpr int kE2m1Shift = kMantissaBits - 1;
+  static constexpr uint32_t kE2m1Mask = (0x8000U | 7U << kE2m1Shift) * kBothHalves;
+  static constexpr float kE2m1Factor = power_of_two(kBias - 1);
+  static constexpr uint32_t kE2m1Factors = ((2U * kBias - 1) << kMantissaBits) * kBothHalves;
+
+  /// An unsigned code is the low bits of the least float whose mantissa counts in ones.
+  static constexpr uint32_t kCounters =
+      (uint32_t{kBias + kMantissaBits} << kMantissaBits) * kBothHalves;
+};
+
+/// `codes` holds them at bits 0 and 16. `zero_points`, of INT4, holds those as stored, one in each
+/// half.
+template <class F, class Half>
+TB_DEVICE uint32_t decode_nibbles(uint32_t codes,
+                                  uint32_t zero_points = kNibbleOrigin * kBothHalves) {
+  using Bits = Nibbles<Half>;
+  codes &= 0xFU * kBothHalves;
+  if constexpr (F::kIsInteger) {
+    return ptx::subtract_pairs<Half>(codes | Bits::kCounters, zero_points + Bits::kCounters);
+  } else {
+    return ptx::multiply_pairs<Half>((codes << Bits::kE2m1Shift | codes << 12) & Bits::kE2m1Mask,
+                                     Bits::kE2m1Factors);
   }
 }
 

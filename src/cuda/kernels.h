@@ -13,6 +13,9 @@ void dequantize(const Dequantize& job, const Queue& queue);
 /// Fills with zeros any columns that `to` has beyond those of `from`.
 void copy(const View& from, const MutableView& to, const Queue& queue);
 void sum_rows(const View& codes, int32_t* sums, const Queue& queue);
+void pack_fragments(const Reorder& job, const Queue& queue);
+void unpack_fragments(const Reorder& job, const Queue& queue);
+Span survey(const Survey& job, const Queue& queue);
 void read_floor(std::span<const uint8_t> bytes, std::span<uint32_t> checksums, const Queue& queue);
 
 // "8bit" kernels multiply codes by codes. "16bit" ones decode the weight in registers.

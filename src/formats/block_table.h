@@ -6,38 +6,67 @@
 #include <optional>
 
 #include "base/views.h"
+#include "formats/scale_coding.h"
 #include "tightbit/format.h"
 
 namespace tightbit {
 
-/// One T for each block of a stack of matrices, or none at all.
-template <class T>
+/// Where the entries of a table lie. Only the first order is public, and only it has a batch.
+enum class TableOrder : uint8_t {
+  strided,
+  /// [row / kTableGroup][column][row % kTableGroup], with `strides.row` from group to group.
+  grouped,
+  /// TensorRT-LLM's: [row / 128][column / 4][row % 32][row / 32 % 4][column % 4], with
+  /// `strides.row` from one 128 rows to the next.
+  swizzled,
+};
+
+inline constexpr int kTableGroup = 64;
+inline constexpr int kSwizzleRows = 128;
+inline constexpr int kSwizzleColumns = 4;
+
+/// One entry for each block of a stack of matrices, or none at all.
+template <class Entries, class Void>
 struct BlockTable {
+  using Value = typename Entries::Value;
+
   /// The block extent along an axis that has a single block. The stride there is zero.
   static constexpr int64_t kUndivided = std::numeric_limits<int64_t>::max();
 
-  T* data = nullptr;
+  Void* data = nullptr;
   Strides strides;
   int64_t block_rows = kUndivided;
   int64_t block_columns = kUndivided;
+  Entries entries;
+  TableOrder order = TableOrder::strided;
 
   BlockTable() = default;
 
-  template <class Void>
-  BlockTable(const BasicView<Void>& view, const Block& block)
-      : data(static_cast<T*>(view.data)),
+  template <class ViewVoid>
+  BlockTable(const BasicView<ViewVoid>& view, const Block& block, Entries entries = {})
+      : data(view.data),
         strides{view.shape.batch > 1 ? view.strides.batch : 0,
                 view.shape.rows > 1 ? view.strides.row : 0,
                 view.shape.columns > 1 ? view.strides.column : 0},
         block_rows(view.shape.rows > 1 ? block.rows : kUndivided),
         block_columns(view.shape.columns > 1 ? block.columns : kUndivided),
+        entries(entries),
         row_shift_(shift_for(block_rows)),
         column_shift_(shift_for(block_columns)),
         present_(view.shape.count() > 0) {}
 
-  template <class Void>
-  BlockTable(const std::optional<BasicView<Void>>& view, const Block& block)
-      : BlockTable(view ? BlockTable(*view, block) : BlockTable()) {}
+  template <class ViewVoid>
+  BlockTable(const std::optional<BasicView<ViewVoid>>& view, const Block& block,
+             Entries entries = {})
+      : BlockTable(view ? BlockTable(*view, block, entries) : BlockTable()) {}
+
+  /// Says that the entries lie in another order, with `columns` to a row, padding included.
+  void reorder(TableOrder other, int64_t columns) {
+    order = other;
+    strides = other == TableOrder::grouped
+                  ? Strides{0, columns * kTableGroup, kTableGroup}
+                  : Strides{0, round_up(columns, kSwizzleColumns) * kSwizzleRows, 0};
+  }
 
   /// True from the moment that a call is planned, when `data` may still be null.
   [[nodiscard]] TB_HD bool present() const { return present_; }
@@ -50,14 +79,30 @@ struct BlockTable {
     return index(column, block_columns, column_shift_);
   }
 
+  /// The index of an entry is the sum of these two, and of its batch's share.
+  [[nodiscard]] TB_HD int64_t row_offset(uint64_t row) const {
+    if (order == TableOrder::strided) return row * strides.row;
+    if (order == TableOrder::grouped) return row / kTableGroup * strides.row + row % kTableGroup;
+    return row / kSwizzleRows * strides.row + (row % 32 * 4 + row / 32 % 4) * kSwizzleColumns;
+  }
+  [[nodiscard]] TB_HD int64_t column_offset(uint64_t column) const {
+    if (order != TableOrder::swizzled) return column * strides.column;
+    return column / kSwizzleColumns * (kSwizzleRows * kSwizzleColumns) + column % kSwizzleColumns;
+  }
+  [[nodiscard]] TB_HD int64_t offset(const Position& block) const {
+    return block.batch * strides.batch + row_offset(block.row) + column_offset(block.column);
+  }
+
   /// By the block's position among the blocks.
-  [[nodiscard]] TB_HD T& of_block(const Position& block) const {
-    return data[offset_of(strides, block)];
+  [[nodiscard]] TB_HD Value of_block(const Position& block) const {
+    return entries.load(data, offset(block));
+  }
+  TB_HD void set(const Position& block, Value value) const {
+    entries.store(data, offset(block), value);
   }
 
   /// By the position of any element in the block.
-  [[nodiscard]] TB_HD std::remove_const_t<T> at(const Position& element,
-                                                std::remove_const_t<T> absent) const {
+  [[nodiscard]] TB_HD Value at(const Position& element, Value absent) const {
     if (!present_) return absent;
     return of_block({element.batch, block_row(element.row), block_column(element.column)});
   }
@@ -82,7 +127,7 @@ struct BlockTable {
   bool present_ = false;
 };
 
-using ScaleTable = BlockTable<const float>;
-using ZeroPointTable = BlockTable<const int32_t>;
+using ScaleTable = BlockTable<ScaleEntries, const void>;
+using ZeroPointTable = BlockTable<ZeroPointEntries, const void>;
 
 }  // namespace tightbit

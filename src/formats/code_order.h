@@ -1,7 +1,7 @@
 // The order of a matrix's code bytes in memory, standard or packed.
 #pragma once
 
-#include "base/bits.h"
+#include "formats/fragment_order.h"
 
 namespace tightbit {
 
@@ -15,6 +15,11 @@ struct CodeOrder {
   int panel_rows = 1;
   int run_bytes = 1;
   int row_multiple = 1;
+  /// If set, each turn of all the rows is one unit of fragment_order.h.
+  Fragments fragments = Fragments::none;
+  /// If set, scales and zero points that vary along a row are packed in TableOrder::grouped, with
+  /// zeros for as many more as would fill the row up to a multiple of this many elements.
+  int grouped_columns = 0;
 
   [[nodiscard]] TB_HD bool is_row_major() const { return panel_rows == 1; }
 
@@ -27,6 +32,18 @@ struct CodeOrder {
     if (is_row_major()) return row * panel_stride + byte;
     return row / panel_rows * panel_stride +
            (byte / run_bytes * panel_rows + row % panel_rows) * run_bytes + byte % run_bytes;
+  }
+
+  /// The byte that the standard layout has at [row][byte].
+  [[nodiscard]] TB_HD uint8_t read(const uint8_t* codes, int64_t row, int64_t byte,
+                                   int64_t panel_stride) const {
+    if (fragments == Fragments::none) return codes[offset(row, byte, panel_stride)];
+    const auto unit_row = static_cast<int>(row % fragments::kUnitRows);
+    const auto unit_byte = static_cast<int>(byte % (fragments::kUnitColumns / 2));
+    const uint8_t* unit = codes + row / fragments::kUnitRows * panel_stride +
+                          (byte - unit_byte) * fragments::kUnitRows;
+    return fragments::standard_byte(fragments, reinterpret_cast<const uint32_t*>(unit), unit_row,
+                                    unit_byte);
   }
 
   bool operator==(const CodeOrder&) const = default;

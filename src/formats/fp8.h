@@ -1,21 +1,15 @@
 // The four FP8 formats: one small float to a byte, row-major, under fp32 scales.
 #pragma once
 
-#include "numeric/small_float.h"
+#include "formats/floating.h"
+#include "formats/scale_coding.h"
 #include "tightbit/format.h"
 
 namespace tightbit {
 
 template <class Float>
-struct Fp8 {
-  using Element = Float;
-  static constexpr float kTop = Element::kMax;
-  static constexpr bool kIsInteger = false;
-
-  TB_HD static uint8_t encode(float quotient, int32_t /*zero_point*/) {
-    return static_cast<uint8_t>(Element::encode(quotient));
-  }
-  TB_HD static float decode(const uint8_t* unit, int /*index*/) { return Element::decode(*unit); }
+struct Fp8 : Floating<Float> {
+  static constexpr ScaleCoding kScaleCoding = ScaleCoding::float32;
 };
 
 struct Fp8E4m3 : Fp8<E4m3> {

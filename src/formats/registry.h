@@ -5,7 +5,10 @@
 #include <type_traits>
 
 #include "formats/fp8.h"
+#include "formats/int4.h"
 #include "formats/int8.h"
+#include "formats/mx.h"
+#include "formats/nvfp4.h"
 
 namespace tightbit {
 
@@ -14,14 +17,18 @@ namespace tightbit {
 ///   kTop                          the code value that a block's largest magnitude maps to
 ///   kIsInteger                    whether codes are integers, from kMinCode to kMaxCode
 ///   encode(quotient, zero_point)  the code for a value that has been divided by its scale
-///   decode(unit, index)           the code value at `index` within one storage unit
+///   decode(code)                  the value of a code
+///   kCodeBits                     8, or 4 for two codes to a byte with the even element low
+///   kScaleCoding                  how a scale of the format's `scale_dtype` is stored
 template <class F>
-concept FormatDefinition = requires(float quotient, const uint8_t* unit) {
+concept FormatDefinition = requires(float quotient, uint8_t code) {
   { F::kFormat } -> std::convertible_to<Format>;
   { F::kTop } -> std::convertible_to<float>;
   { F::kIsInteger } -> std::convertible_to<bool>;
   { F::encode(quotient, 0) } -> std::same_as<uint8_t>;
-  { F::decode(unit, 0) } -> std::same_as<float>;
+  { F::decode(code) } -> std::same_as<float>;
+  { F::kCodeBits } -> std::convertible_to<int>;
+  { F::kScaleCoding } -> std::convertible_to<ScaleCoding>;
 };
 
 template <FormatDefinition... Fs>
@@ -32,7 +39,11 @@ using Registry = FormatList<  //
     Fp8E4m3Fnuz,              //
     Fp8E5m2,                  //
     Fp8E5m2Fnuz,              //
-    Int8>;
+    Int8,                     //
+    Int4,                     //
+    Nvfp4,                    //
+    Mxfp4,                    //
+    Mxfp8>;
 
 namespace registry {
 
@@ -65,6 +76,30 @@ inline constexpr int kFormatId = registry::position<F>(Registry{});
 template <class Visitor>
 TB_HD decltype(auto) visit_format(int id, Visitor&& visitor) {
   return registry::visit(id, visitor, Registry{});
+}
+
+/// The same for an id that is known to be one of `list`, for which alone `visitor` is compiled.
+TB_CALLS_EITHER_SIDE
+template <class Visitor, class First, class... Rest>
+TB_HD decltype(auto) visit_format(int id, FormatList<First, Rest...> /*list*/, Visitor&& visitor) {
+  if constexpr (sizeof...(Rest) == 0) {
+    return visitor(First{});
+  } else {
+    if (id == kFormatId<First>) return visitor(First{});
+    return visit_format(id, FormatList<Rest...>{}, visitor);
+  }
+}
+
+template <class... Fs>
+TB_HD bool is_among(int id, FormatList<Fs...> /*list*/) {
+  return ((id == kFormatId<Fs>) || ...);
+}
+
+/// One code to a byte, under float32 scales in blocks of any shape.
+using ByteFormats = FormatList<Fp8E4m3, Fp8E4m3Fnuz, Fp8E5m2, Fp8E5m2Fnuz, Int8>;
+
+TB_HD int code_bits(int id) {
+  return visit_format(id, []<class F>(F) { return F::kCodeBits; });
 }
 
 }  // namespace tightbit

@@ -7,6 +7,7 @@ namespace tightbit {
 
 /// Which codes are not numbers.
 enum class Specials : uint8_t {
+  none,               ///< Every code is a number. A NaN is encoded as zero.
   ieee,               ///< The top exponent holds the infinities and NaNs.
   nan_all_ones,       ///< "fn": the largest magnitude is NaN, and there is no infinity.
   nan_negative_zero,  ///< "fnuz": the code of -0 is NaN, and there is no infinity.
@@ -24,8 +25,9 @@ struct SmallFloat {
   static constexpr uint32_t kSignBit = 1U << kMagnitudeBits;
   static constexpr uint32_t kMagnitudeMask = kSignBit - 1;
   static constexpr uint32_t kMinNormalCode = 1U << MantissaBits;
-  static constexpr uint32_t kNanCode =
-      Kind == Specials::nan_negative_zero ? kSignBit : kMagnitudeMask;
+  static constexpr uint32_t kNanCode = Kind == Specials::none                ? 0
+                                       : Kind == Specials::nan_negative_zero ? kSignBit
+                                                                             : kMagnitudeMask;
   static constexpr uint32_t kMaxCode =
       kMagnitudeMask - (Kind == Specials::ieee ? kMinNormalCode : Kind == Specials::nan_all_ones);
 
@@ -82,6 +84,7 @@ struct SmallFloat {
   }
 };
 
+using E2m1 = SmallFloat<2, 1, 1, Specials::none>;
 using E4m3 = SmallFloat<4, 3, 7, Specials::nan_all_ones>;
 using E4m3Fnuz = SmallFloat<4, 3, 8, Specials::nan_negative_zero>;
 using E5m2 = SmallFloat<5, 2, 15, Specials::ieee>;

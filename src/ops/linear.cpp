@@ -131,8 +131,13 @@ Explanation detail::explain_on(std::string_view target, const LinearArguments& a
   Matmul& product = call.product;
   const Format* activations = product.x.is_quantized() ? &formats()[product.x.format] : nullptr;
   product.weight_is_packed = true;
-  product.w.order = backend.packed_orders()[backend.choose_order(
-      formats()[product.w.format], {1, product.n, product.k}, activations)];
+  const auto* packed = std::get_if<PackedView>(&arguments.w);
+  const PackedLayout layout =
+      packed != nullptr ? packed->layout : packed_layout(std::get<QuantizedView>(arguments.w));
+  // The weights of real models have the narrowest span.
+  product.w.span = backend.surveys() ? Span::fp8 : Span::unknown;
+  product.w.order =
+      backend.packed_orders()[backend.choose_order(layout, activations, product.w.span)];
   const Planner planner(call, queue);
   return planner.explain(planner.choose());
 }

@@ -27,8 +27,8 @@ struct LinearCall {
 
 LinearCall check_linear(const LinearArguments& arguments, const detail::LinearExtras& extras);
 
-/// Sorts `scale` into the operand's block or row scale.
-void set_scale(Operand& operand, const View& scale, const Block& block);
+/// Gives the operand the format and the tables of `q`, sorting its scale into a block or row scale.
+void set_tables(Operand& operand, const QuantizedView& q);
 
 struct Choice {
   const MatmulKernel* kernel = nullptr;

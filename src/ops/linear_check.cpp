@@ -1,18 +1,11 @@
 // The rules for the arguments of `linear`.
+#include "ops/jobs.h"
 #include "ops/linear_call.h"
 #include "ops/packed.h"
 #include "ops/validate.h"
 
 namespace tightbit::ops {
 namespace {
-
-void set_tables(Operand& operand, const QuantizedView& q) {
-  operand.format = q.format->id;
-  operand.dtype = q.format->data_dtype;
-  set_scale(operand, q.scale, q.block);
-  operand.zero_point = {q.zero_point, q.block};
-  operand.global_scale = {q.global_scale, Block::row()};
-}
 
 Shape take_activations(const LinearArguments& arguments, const Validator& check, LinearCall& call) {
   if (const auto* floats = std::get_if<View>(&arguments.x)) {
@@ -46,34 +39,69 @@ Shape take_weight(const LinearArguments& arguments, const Validator& check, Line
   w.order = sections.order;
   w.stride = sections.stride;
   w.sums = sections.sums;
+  w.units = sections.units;
+  w.span = sections.span;
+  if (sections.grouped_columns > 0) {
+    w.block_scale.reorder(TableOrder::grouped, sections.grouped_columns);
+    w.zero_point.reorder(TableOrder::grouped, sections.grouped_columns);
+  }
   call.product.weight_is_packed = true;
   return sections.tables.shape();
 }
 
+Block default_block(const ActivationRounding& rounding, const Operand& w) {
+  // The blocks of NVFP4 and MX are finer than activations need.
+  constexpr Block kIntegerBlock{1, 128};
+  const Format& format = *rounding.format;
+  if (format.has_fixed_block) return format.default_block;
+  if (rounding.scale && rounding.scale->shape.count() == 1) return Block::tensor();
+  if (!w.block_scale.present()) return Block::row();
+  if (!formats()[w.format].has_fixed_block) return {1, w.block_scale.block_columns};
+  return format.zero_point_dtype ? kIntegerBlock : Block::row();
+}
+
 void take_rounding(ActivationRounding rounding, const Validator& check, LinearCall& call) {
   check.format("activations.", rounding.format);
-  const ScaleTable& weight_scale = call.product.w.block_scale;
-  const Block suits_weight{1, weight_scale.present() ? weight_scale.block_columns : Block::kWhole};
-  const bool one_scale = rounding.scale && rounding.scale->shape.count() == 1;
-  const Block block = rounding.block.value_or(one_scale ? Block::tensor() : suits_weight);
-  check.block("activation_", block);
-  if (rounding.scale) {
-    check.scales("activation_", *rounding.format, call.x.shape, block, *rounding.scale, {});
-  }
+  const Format& format = *rounding.format;
+  const Block block = rounding.block.value_or(default_block(rounding, call.product.w));
+  check.whole_units(format, call.x.shape);
+  check.block("activation_", format, block);
   rounding.block = block;
   call.rounding = rounding;
 
-  Operand& x = call.product.x;
-  x.format = rounding.format->id;
-  x.dtype = rounding.format->data_dtype;
-  set_scale(x, rounding.scale.value_or(View{.shape = scale_shape(block, call.x.shape)}), block);
+  QuantizedView planned{
+      .format = &format,
+      .block = block,
+      .scale = {.dtype = format.scale_dtype, .shape = scale_shape(block, call.x.shape)}};
+  if (format.has_global_scale) {
+    if (rounding.scale)
+      check.view("activation_", "scale", *rounding.scale, DType::float32, {1, 1, 1});
+    planned.global_scale = rounding.scale.value_or(View{.shape = {1, 1, 1}});
+  } else if (rounding.scale) {
+    check.scales("activation_", format, call.x.shape, block, *rounding.scale, {});
+    planned.scale = *rounding.scale;
+  }
+  set_tables(call.product.x, planned);
+}
+
+void take_swizzle(const char* owner, const QuantizedView* q, const Validator& check,
+                  Operand& operand) {
+  check.require(q != nullptr, "swizzled scales need two quantized operands that are not packed");
+  check.swizzled(owner, *q);
+  for (ScaleTable* table : {&operand.block_scale, &operand.row_scale}) {
+    table->reorder(TableOrder::swizzled, q->scale.shape.columns);
+  }
 }
 
 }  // namespace
 
-void set_scale(Operand& operand, const View& scale, const Block& block) {
-  const ScaleTable table(scale, block);
-  (table.varies_along_rows() ? operand.block_scale : operand.row_scale) = table;
+void set_tables(Operand& operand, const QuantizedView& q) {
+  operand.format = q.format->id;
+  operand.dtype = q.format->data_dtype;
+  const ScaleTable scale = scale_table(q);
+  (scale.varies_along_rows() ? operand.block_scale : operand.row_scale) = scale;
+  operand.zero_point = zero_point_table(q);
+  operand.global_scale = {q.global_scale, Block::row()};
 }
 
 LinearCall check_linear(const LinearArguments& arguments, const detail::LinearExtras& extras) {
@@ -92,6 +120,11 @@ LinearCall check_linear(const LinearArguments& arguments, const detail::LinearEx
   product.n = w.rows;
   product.k = w.columns;
   if (arguments.activations) take_rounding(*arguments.activations, check, call);
+
+  if (extras.swizzled_scales) {
+    take_swizzle("x.", std::get_if<QuantizedView>(&arguments.x), check, product.x);
+    take_swizzle("w.", std::get_if<QuantizedView>(&arguments.w), check, product.w);
+  }
 
   check.floats("out", out);
   check.view("", "out", out, out.dtype, {1, product.m, product.n});

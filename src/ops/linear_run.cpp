@@ -1,5 +1,7 @@
 // The steps between validated arguments and a kernel: quantize, widen, copy and sum, each only
 // where this call needs it.
+#include <utility>
+
 #include "ops/jobs.h"
 #include "ops/linear_call.h"
 
@@ -16,25 +18,35 @@ class Preparation {
     const Format& format = *rounding.format;
     const Block block = rounding.block.value_or(Block::row());
     const MutableView codes = allocate_rows(format.data_dtype, data_shape(format, x.shape));
-    if (rounding.scale) {
-      const Encode job = encode_job(x, format, {block, *rounding.scale}, codes);
-      if (runs(x)) backend_.encode(job, queue_);
+    if (rounding.scale && !format.has_global_scale) {
+      if (runs(x)) backend_.encode(encode_job(x, {&format, block, codes, *rounding.scale}), queue_);
       return codes;
     }
-    const MutableView scale = allocate(format.scale_dtype, scale_shape(block, x.shape));
-    const Quantize job = quantize_job(x, {&format, block, codes, scale}, {});
+    MutableQuantizedView out{&format, block, codes,
+                             allocate(format.scale_dtype, scale_shape(block, x.shape))};
+    if (format.has_global_scale) {
+      out.global_scale =
+          rounding.scale ? as_mutable(*rounding.scale) : allocate(DType::float32, {1, 1, 1});
+    }
+    const Quantize job = quantize_job(x, out, {}, rounding.scale.has_value());
     std::byte* scratch = arena_.take(backend_.quantize_scratch_bytes(job));
-    if (runs(scale)) backend_.quantize(job, scratch, queue_);
-    set_scale(operand, scale, block);
+    if (runs(out.scale) || (execute_ && out.global_scale)) backend_.quantize(job, scratch, queue_);
+    set_tables(operand, out);
     return codes;
   }
 
   View widen(const View& codes, const Shape& values, DType dtype, Operand& operand) {
-    const MutableView floats = allocate_rows(dtype, values);
-    if (runs(codes)) backend_.dequantize({operand.format, codes, floats}, queue_);
+    Dequantize job{operand.format, codes};
+    if (kernel_.folds_activation_scales || formats()[operand.format].has_fixed_block) {
+      dtype = DType::bfloat16;
+      job.scale = std::exchange(operand.block_scale, {});
+      job.zero_point = std::exchange(operand.zero_point, {});
+    }
+    job.out = allocate_rows(dtype, values);
+    if (runs(codes)) backend_.dequantize(job, queue_);
     operand.format = Operand::kFloats;
     operand.dtype = dtype;
-    return floats;
+    return job.out;
   }
 
   const int32_t* sum_rows(const View& codes) {

@@ -1,6 +1,7 @@
 // The inside of a packed buffer:
 //
-//   codes, in the back end's order | scales | zero points | global scales | row sums (INT8)
+//   codes, in the back end's order | scales | zero points | global scales | row sums (INT8) or row
+//   units
 //
 // Each section is dense and starts at a multiple of Arena::kAlignment from the buffer's start.
 #pragma once
@@ -17,7 +18,11 @@ struct PackedSections {
   int64_t stride = 0;
   /// The tables. Its `data` has the standard shape, and points to `codes`.
   MutableQuantizedView tables;
+  /// The columns of the scales and zero points if they are grouped, padding included, or else 0.
+  int64_t grouped_columns = 0;
   int32_t* sums = nullptr;
+  float* units = nullptr;
+  Span span = Span::unknown;
   std::size_t bytes = 0;
 };
 

@@ -18,29 +18,43 @@ void run(const char* op, const Encode& job, const Context& context) {
 }
 
 Quantize checked_job(const View& x, const MutableQuantizedView& out, const QuantizeOptions& options,
-                     const detail::AmaxBounds& bounds) {
+                     const detail::QuantizeExtras& extras) {
   const ops::Validator check(kQuantize, x.device);
   check.floats("x", x);
+  check.format("out.", out.format);
+  check.whole_units(*out.format, x.shape);
   check.quantized("out.", out);
   check.require(out.shape() == x.shape, "out must have the shape of x, ", x.shape, ", got ",
                 out.shape());
-  check.require(!out.global_scale, out.format->name, " is not quantized with a global scale");
+  check.require(out.global_scale.has_value() == out.format->has_global_scale, out.format->name,
+                " is quantized ", out.format->has_global_scale ? "with" : "without",
+                " a global scale, got ", out.global_scale ? "one" : "none");
+  if (out.global_scale && !options.keep_global_scale) {
+    check.view("out.", "global_scale", *out.global_scale, DType::float32, {1, 1, 1});
+  }
   check.writable("out.data", out.data);
   check.writable("out.scale", out.scale);
   if (out.zero_point) check.writable("out.zero_point", *out.zero_point);
-  check.require(options.scale_rule <= ScaleRule::ceil, "scale_rule must be absmax or ceil, got ",
+  check.require(options.scale_rule <= ScaleRule::mse,
+                "scale_rule must be absmax, ceil or mse, got ",
                 static_cast<int>(options.scale_rule));
-  check.require(bounds.floor >= 0.0F && is_finite(bounds.floor),
+  check.require(extras.amax_floor >= 0.0F && is_finite(extras.amax_floor),
                 "the floor on a block's magnitude must be finite and not negative, got ",
-                bounds.floor);
+                extras.amax_floor);
 
-  ScalePolicy policy{.rule = options.scale_rule, .amax_floor = bounds.floor};
-  if (bounds.ceiling) {
-    check.view("", "the ceiling on a block's magnitude", *bounds.ceiling, DType::float32,
+  ScalePolicy policy{.rule = options.scale_rule, .amax_floor = extras.amax_floor};
+  if (extras.amax_ceiling) {
+    check.view("", "the ceiling on a block's magnitude", *extras.amax_ceiling, DType::float32,
                {1, 1, 1});
-    policy.amax_ceiling = static_cast<const float*>(bounds.ceiling->data);
+    policy.amax_ceiling = static_cast<const float*>(extras.amax_ceiling->data);
   }
-  return ops::quantize_job(x, out, policy);
+  Quantize job = ops::quantize_job(x, out, policy, options.keep_global_scale);
+  if (extras.swizzled_scales) {
+    check.swizzled("out.", out);
+    job.scale.reorder(TableOrder::swizzled, job.blocks.columns);
+    job.encode.scale.reorder(TableOrder::swizzled, job.blocks.columns);
+  }
+  return job;
 }
 
 std::byte* take_scratch(const Quantize& job, Arena& arena) {
@@ -68,16 +82,26 @@ std::size_t quantize_workspace_bytes(const View& x, const MutableQuantizedView& 
   return counter.required_bytes();
 }
 
+int64_t detail::swizzled_bytes(const Shape& scales) {
+  return round_up(scales.rows, kSwizzleRows) * round_up(scales.columns, kSwizzleColumns);
+}
+
 void detail::quantize(const View& x, const MutableQuantizedView& out,
-                      const QuantizeOptions& options, const AmaxBounds& bounds,
+                      const QuantizeOptions& options, const QuantizeExtras& extras,
                       const Context& context) {
-  const Quantize job = checked_job(x, out, options, bounds);
+  const Quantize job = checked_job(x, out, options, extras);
   const Queue queue = ops::queue_for(kQuantize, x.device, context);
   Arena arena(context.workspace);
   std::byte* scratch = take_scratch(job, arena);
   ops::Validator(kQuantize, x.device).workspace(context, arena.required_bytes());
-  if (job.blocks.count() == 0) return;
-  ops::backend_for(kQuantize, x.device.kind).quantize(job, scratch, queue);
+  if (job.blocks.count() == 0 && job.new_global_scale == nullptr) return;
+  const Backend& backend = ops::backend_for(kQuantize, x.device.kind);
+  if (extras.swizzled_scales && swizzled_bytes(job.blocks) > job.blocks.count()) {
+    backend.clear({static_cast<std::byte*>(out.scale.data),
+                   static_cast<std::size_t>(swizzled_bytes(job.blocks))},
+                  queue);
+  }
+  backend.quantize(job, scratch, queue);
 }
 
 void quantize(const View& x, const MutableQuantizedView& out, const QuantizeOptions& options,
@@ -90,10 +114,13 @@ void quantize_static(const View& x, const Format& format, const StaticScales& sc
   const ops::Validator check(kQuantize, x.device);
   check.floats("x", x);
   check.format("", &format);
-  check.scales("", format, x.shape, scales.block, scales.scale, scales.zero_point);
+  check.whole_units(format, x.shape);
   check.view("", "data", data, format.data_dtype, data_shape(format, x.shape));
   check.writable("data", data);
-  run(kQuantize, ops::encode_job(x, format, scales, data), context);
+  const QuantizedView q{&format,      scales.block,      data,
+                        scales.scale, scales.zero_point, scales.global_scale};
+  check.quantized("", q);
+  run(kQuantize, ops::encode_job(x, q), context);
 }
 
 void dequantize(const QuantizedView& q, const MutableView& out, const Context& context) {
@@ -105,13 +132,7 @@ void dequantize(const QuantizedView& q, const MutableView& out, const Context& c
   check.writable("out", out);
   const Queue queue = ops::queue_for(kOp, out.device, context);
   if (out.shape.count() == 0) return;
-  const Dequantize job{.format = q.format->id,
-                       .codes = q.data,
-                       .out = out,
-                       .scale = {q.scale, q.block},
-                       .zero_point = {q.zero_point, q.block},
-                       .global_scale = {q.global_scale, Block::row()}};
-  ops::backend_for(kOp, out.device.kind).dequantize(job, queue);
+  ops::backend_for(kOp, out.device.kind).dequantize(ops::dequantize_job(q, out), queue);
 }
 
 }  // namespace tightbit

@@ -47,19 +47,39 @@ void Validator::format(const char* owner, const Format* format) const {
           static_cast<const void*>(format));
 }
 
-void Validator::block(const char* owner, const Block& block) const {
+void Validator::block(const char* owner, const Format& format, const Block& block) const {
   require(block.rows >= 0 && block.columns >= 0, owner, "block must have no negative extent, got ",
           block);
+  require(!format.has_fixed_block || block == format.default_block, owner, "block must be ",
+          format.default_block, " for ", format.name, ", got ", block);
+}
+
+void Validator::scale_dtype(const char* owner, const Format& format, DType dtype) const {
+  if (dtype == format.scale_dtype || dtype == format.other_scale_dtype) return;
+  require(false, owner, "scale must be ", format.scale_dtype,
+          format.other_scale_dtype ? join(" or ", *format.other_scale_dtype) : "", ", got ", dtype);
+}
+
+void Validator::whole_units(const Format& format, const Shape& values) const {
+  require(values.columns % format.unit_values == 0, "a row of ", format.name,
+          " must hold a multiple of ", format.unit_values, " values, got shape ", values);
+}
+
+void Validator::swizzled(const char* owner, const QuantizedView& q) const {
+  require(q.format->has_fixed_block && q.scale.shape.batch == 1, owner,
+          "scale can be swizzled only for one matrix of NVFP4 or MX, got ", q.format->name, ' ',
+          q.shape());
 }
 
 void Validator::scales(const char* owner, const Format& format, const Shape& values,
                        const Block& block, const View& scale,
                        const std::optional<View>& zero_point) const {
-  this->block(owner, block);
+  this->block(owner, format, block);
   const Shape blocks = scale_shape(block, values);
   require(scale.shape == blocks, owner, "scale must have shape ", blocks, " for block ", block,
           " of ", values, ", got ", scale.shape);
-  view(owner, "scale", scale, format.scale_dtype, blocks);
+  view(owner, "scale", scale);
+  scale_dtype(owner, format, scale.dtype);
   if (!zero_point) return;
   require(format.zero_point_dtype.has_value(), format.name, " has no zero points, got ", owner,
           "zero_point of shape ", zero_point->shape);

@@ -27,7 +27,12 @@ class Validator {
   void writable(const char* name, const MutableView& view) const;
 
   void format(const char* owner, const Format* format) const;
-  void block(const char* owner, const Block& block) const;
+  void block(const char* owner, const Format& format, const Block& block) const;
+  void scale_dtype(const char* owner, const Format& format, DType dtype) const;
+  /// A row of `values` must be a whole number of the format's units.
+  void whole_units(const Format& format, const Shape& values) const;
+  /// Whether scales of this shape can be swizzled.
+  void swizzled(const char* owner, const QuantizedView& q) const;
   void scales(const char* owner, const Format& format, const Shape& values, const Block& block,
               const View& scale, const std::optional<View>& zero_point) const;
   void quantized(const char* owner, const QuantizedView& q) const;

@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "base/parallel.h"
+#include "formats/scale_search.h"
 #include "reference/elements.h"
 #include "reference/kernels.h"
 
@@ -16,17 +17,29 @@ void for_each_element(const Shape& shape, const Executor& executor, const Body& 
   });
 }
 
-Range measure(const View& x, const Region& region) {
-  Range range;
-  for (int64_t batch = 0; batch < region.shape.batch; ++batch) {
-    for (int64_t row = 0; row < region.shape.rows; ++row) {
-      for (int64_t column = 0; column < region.shape.columns; ++column) {
-        range.include(float_at(
-            x, {region.first.batch + batch, region.first.row + row, region.first.column + column}));
+template <class Body>
+void for_each_value(const View& x, const Region& region, const Body& body) {
+  const auto& [first, shape] = region;
+  for (int64_t batch = 0; batch < shape.batch; ++batch) {
+    for (int64_t row = 0; row < shape.rows; ++row) {
+      for (int64_t column = 0; column < shape.columns; ++column) {
+        body(float_at(x, {first.batch + batch, first.row + row, first.column + column}));
       }
     }
   }
-  return range;
+}
+
+template <class F>
+Scaling scaling_of(const Quantize& job, const Region& region) {
+  Range range;
+  for_each_value(job.x, region, [&](float value) { range.include(value); });
+  const ScaleSearch<F> search(range, job.policy, job.encode.global_scale.at(region.first, 1.0F));
+  return search.best([&](const Scaling& scaling) {
+    uint64_t total = 0;
+    for_each_value(job.x, region,
+                   [&](float value) { total += search.squared_error(value, scaling); });
+    return total;
+  });
 }
 
 template <class T>
@@ -51,20 +64,26 @@ void copy(const View& from, const MutableView& to, const Executor& executor) {
 
 void encode(const Encode& job, const Executor& executor) {
   visit_format(job.format, [&]<class F>(F) {
-    for_each_element(job.x.shape, executor,
-                     [&](const Position& at) { encode_element<F>(job, at, job.scaling(at)); });
+    for_each_element(job.codes.shape, executor,
+                     [&](const Position& at) { encode_byte<F>(job, at); });
   });
 }
 
 void quantize(const Quantize& job, const Executor& executor) {
-  parallel_for(executor, job.blocks.count(), job.block.count(), [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) {
-      const Position block = job.block_position(index);
-      const Range range = measure(job.x, job.region(block));
-      job.store(block, visit_format(job.format, [&]<class F>(F) {
-                  return choose_scaling<F>(range, job.policy);
-                }));
+  visit_format(job.format, [&]<class F>(F) {
+    if (job.new_global_scale != nullptr) {
+      float amax = 0.0F;
+      for_each_value(job.x, {{}, job.x.shape}, [&](float value) {
+        if (is_finite(value)) amax = max_of(amax, std::abs(value));
+      });
+      *job.new_global_scale = choose_global_scale<F>(amax);
     }
+    parallel_for(executor, job.blocks.count(), job.block.count(), [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index) {
+        const Position block = job.block_position(index);
+        job.store(block, scaling_of<F>(job, job.region(block)));
+      }
+    });
   });
   encode(job.encode, executor);
 }

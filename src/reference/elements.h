@@ -15,17 +15,22 @@ TB_HD float float_at(const View& x, const Position& at) {
 TB_CALLS_EITHER_SIDE
 template <class F, class ByteAt>
 TB_HD float decode_column(int64_t column, const ByteAt& byte_at) {
-  constexpr int kValues = F::kFormat.unit_values;
-  constexpr int kBytes = F::kFormat.unit_bytes;
-  uint8_t unit[kBytes];
-  for (int i = 0; i < kBytes; ++i) unit[i] = byte_at(column / kValues * kBytes + i);
-  return F::decode(unit, static_cast<int>(column % kValues));
+  if constexpr (F::kCodeBits == 8) return F::decode(byte_at(column));
+  return F::decode((byte_at(column / 2) >> (column % 2 * 4)) & 0xF);
 }
 
+/// `at` is a position among the bytes.
 template <class F>
-TB_HD void encode_element(const Encode& job, const Position& at, const Scaling& scaling) {
-  *element<uint8_t>(job.codes, at) =
-      F::encode(float_at(job.x, at) / scaling.scale, scaling.zero_point);
+TB_HD void encode_byte(const Encode& job, const Position& at) {
+  constexpr int kCodes = 8 / F::kCodeBits;
+  uint32_t byte = 0;
+  for (int i = 0; i < kCodes; ++i) {
+    const Position value{at.batch, at.row, at.column * kCodes + i};
+    const Scaling scaling = job.scaling(value);
+    byte |= F::encode(float_at(job.x, value) / scaling.scale, scaling.zero_point)
+            << (i * F::kCodeBits);
+  }
+  *element<uint8_t>(job.codes, at) = static_cast<uint8_t>(byte);
 }
 
 template <class F, class Out>
@@ -44,7 +49,7 @@ TB_HD float stored_value(const Operand& operand, int64_t row, int64_t column) {
   }
   return visit_format(operand.format, [&]<class F>(F) {
     return decode_column<F>(column, [&](int64_t byte) {
-      return operand.data[operand.order.offset(row, byte, operand.stride)];
+      return operand.order.read(operand.data, row, byte, operand.stride);
     });
   });
 }

@@ -11,15 +11,21 @@
 
 namespace tightbit::detail {
 
-/// Bounds on a block's largest magnitude, applied before its symmetric scale is chosen.
-struct AmaxBounds {
-  float floor = 0.0F;
-  /// One float32 on the device.
-  std::optional<View> ceiling;
+/// The bytes that a matrix of one-byte scales takes in TensorRT-LLM's swizzled order. A view of
+/// such scales has the matrix's shape and points to that many bytes. Its strides mean nothing.
+std::int64_t swizzled_bytes(const Shape& scales);
+
+struct QuantizeExtras {
+  /// Bounds on a block's largest magnitude, applied before its symmetric scale is chosen. The
+  /// ceiling is one float32 on the device.
+  float amax_floor = 0.0F;
+  std::optional<View> amax_ceiling;
+  /// Writes the scales swizzled, and zeros as their padding.
+  bool swizzled_scales = false;
 };
 
 void quantize(const View& x, const MutableQuantizedView& out, const QuantizeOptions& options,
-              const AmaxBounds& bounds, const Context& context);
+              const QuantizeExtras& extras, const Context& context);
 
 struct LinearExtras {
   /// int32 [1, N], used in place of the sums of an INT8 weight's rows. If `x` has no zero point,
@@ -27,6 +33,8 @@ struct LinearExtras {
   std::optional<View> weight_sums;
   /// An index into `linear_choices`, run in place of the default.
   std::optional<int> choice;
+  /// Both operands are quantized and not packed, and their scales are swizzled.
+  bool swizzled_scales = false;
 };
 
 std::size_t linear_workspace_bytes(const LinearArguments& arguments, const LinearExtras& extras,

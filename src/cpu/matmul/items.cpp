@@ -23,14 +23,15 @@ struct Group {
 };
 
 /// Writes a table's entry at `column` for each channel of the group, and `absent` for the rest.
-template <class T>
-void gather(const BlockTable<const T>& table, const Group& group, int64_t column, float absent,
-            float* out) {
+template <class Entries>
+void gather(const BlockTable<Entries, const void>& table, const Group& group, int64_t column,
+            float absent, float* out) {
   int channel = 0;
   if (table.present()) {
     int64_t block = table.block_row(group.first);
     const int64_t stride = table.strides.row;
-    const T* entry = &table.of_block({0, block, table.block_column(column)});
+    const auto* entry = static_cast<const typename Entries::Value*>(table.data) +
+                        table.offset({0, block, table.block_column(column)});
     if (table.block_rows == 1) {
       for (; channel < group.channels; ++channel) {
         out[channel] = static_cast<float>(entry[channel * stride]);

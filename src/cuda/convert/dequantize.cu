@@ -10,44 +10,100 @@ namespace {
 struct Params {
   Dequantize job;
   Walk walk;
+  /// Whether every chunk is whole and aligned, on both sides.
+  bool aligned;
 };
 
-TB_DEVICE void decode(int format, const CodeChunk& codes, float (&values)[kChunk]) {
-  FloatChunk<Float16> halves;
-  visit_format(format, [&]<class F>(F) {
+template <class F>
+TB_DEVICE void decode(const CodeChunk& codes, float (&values)[kChunk]) {
 #pragma unroll
-    for (int i = 0; i < halves.kWords; ++i) {
-      halves.words[i] = decode_pair<F, Float16>(codes.words[i / 2] >> (i % 2 * 16), kInt8Origin);
+  for (int i = 0; i < kChunk / 2; ++i) {
+    if constexpr (F::kCodeBits == 8) {
+      const float2 pair = ptx::widen_pair<Float16>(
+          decode_pair<F, Float16>(codes.words[i / 2] >> (i % 2 * 16), kInt8Origin));
+      values[2 * i] = pair.x;
+      values[2 * i + 1] = pair.y;
+    } else {
+      const float2 pair =
+          ptx::widen_pair<BFloat16>(decode_nibbles<F, BFloat16>(codes.words[0] >> (4 * i)));
+      values[i] = pair.x;
+      values[i + kChunk / 2] = pair.y;
     }
-  });
-  widen<Float16>(halves, values);
+  }
 }
 
-template <class Float>
+/// `scaled_value` for each, which needs no saturation if the largest code would need none.
+template <class F, class Float>
+TB_DEVICE void apply(const Scaling& scaling, float global_scale, float (&values)[kChunk]) {
+  const float zero_point = F::kIsInteger ? static_cast<float>(scaling.zero_point) : 0.0F;
+  const float farthest = F::kTop + (F::kIsInteger ? 1.0F + fabsf(zero_point) : 0.0F);
+  if (fabsf(farthest * scaling.scale * global_scale) <= Float::kMax) {
+#pragma unroll
+    for (float& value : values) value = (value - zero_point) * scaling.scale * global_scale;
+  } else {
+#pragma unroll
+    for (float& value : values) value = scaled_value(value, scaling, global_scale, Float::kMax);
+  }
+}
+
+template <class F, class Float>
 __global__ void __launch_bounds__(Walk::kThreads)
     dequantize_chunks(const __grid_constant__ Params p) {
+  using Floats = FloatChunk<Float>;
+  constexpr int kChunks = Walk::kChunksPerThread;
   const Dequantize& job = p.job;
   const Position start = p.walk.start(blockIdx.x);
+  const auto is_inside = [&](int i) {
+    return p.walk.chunk(start, i).column < job.out.shape.columns;
+  };
   ptx::follow_predecessor();
-  if (start.column >= job.out.shape.columns) return;
+  if (!is_inside(0)) return;
 
-  CodeChunk chunks[Walk::kChunksPerThread];
-  Scaling scalings[Walk::kChunksPerThread];
+  CodeChunk chunks[kChunks] = {};
+  if (p.aligned) {
+    const uint8_t* row = element<uint8_t>(job.codes, {start.batch, start.row, 0});
 #pragma unroll
-  for (int i = 0; i < Walk::kChunksPerThread; ++i) {
-    const Position at = p.walk.chunk(start, i);
-    chunks[i] = CodeChunk::load(job.codes, at);
-    const bool differs = job.scale.varies_along_rows() && at.column < job.out.shape.columns;
-    scalings[i] = i == 0 || differs ? job.scaling(at) : scalings[0];
+    for (int i = 0; i < kChunks; ++i) {
+      if (is_inside(i))
+        chunks[i] = load_whole_codes(row, F::kCodeBits, p.walk.chunk(start, i).column);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i)
+      chunks[i] = load_codes(F::kCodeBits, job.codes, p.walk.chunk(start, i));
+  }
+
+  // Only INT4's scales have a coding that the format does not fix.
+  const ScaleEntries entries =
+      F::kFormat.other_scale_dtype ? job.scale.entries : ScaleEntries{F::kScaleCoding};
+  const Position first_block{start.batch, job.scale.block_row(start.row), 0};
+  const int64_t row_offset = job.scale.offset(first_block);
+  Scaling scalings[kChunks];
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    if (!job.scale.present() || !is_inside(i)) continue;
+    const int64_t column = job.scale.block_column(p.walk.chunk(start, i).column);
+    scalings[i].scale = entries.load(job.scale.data, row_offset + job.scale.column_offset(column));
+    if (F::kIsInteger && job.zero_point.present()) {
+      scalings[i].zero_point =
+          job.zero_point.of_block({first_block.batch, first_block.row, column});
+    }
   }
   const float global_scale = job.global_scale.at(start, 1.0F);
+
+  auto* row = element<typename Floats::Element>(job.out, {start.batch, start.row, 0});
 #pragma unroll
-  for (int i = 0; i < Walk::kChunksPerThread; ++i) {
+  for (int i = 0; i < kChunks; ++i) {
+    if (!is_inside(i)) return;
     float values[kChunk];
-    decode(job.format, chunks[i], values);
-#pragma unroll
-    for (float& value : values) value = scaled_value(value, scalings[i], global_scale, Float::kMax);
-    narrow<Float>(values).store(job.out, p.walk.chunk(start, i));
+    decode<F>(chunks[i], values);
+    apply<F, Float>(scalings[i], global_scale, values);
+    const Position at = p.walk.chunk(start, i);
+    if (p.aligned) {
+      *reinterpret_cast<Floats*>(row + at.column) = narrow<Float>(values);
+    } else {
+      narrow<Float>(values).store(job.out, at);
+    }
   }
 }
 
@@ -65,13 +121,15 @@ __global__ void __launch_bounds__(Walk::kThreads)
 }  // namespace
 
 void dequantize(const Dequantize& job, const Queue& queue) {
-  const Params params{job, Walk(job.out.shape)};
+  const Params params{job, Walk(job.out.shape), has_whole_chunks(job.out, job.codes, job.format)};
+  const Grid grid = params.walk.grid();
   visit_float(job.out.dtype, [&]<class Float>(Float) {
-    if (chunks_share_entries(job.scale)) {
-      launch<dequantize_chunks<Float>>(params.walk.grid(), params, queue);
-    } else {
-      launch<dequantize_elements<Float>>(params.walk.grid(), params, queue);
+    // Zero points without scales would have no block to go by.
+    if (!chunks_share_entries(job.scale) || (job.zero_point.present() && !job.scale.present())) {
+      return launch<dequantize_elements<Float>>(grid, params, queue);
     }
+    visit_format(job.format,
+                 [&]<class F>(F) { launch<dequantize_chunks<F, Float>>(grid, params, queue); });
   });
 }
 

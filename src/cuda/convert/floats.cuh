@@ -44,9 +44,10 @@ struct Extremes {
   uint32_t lowest = 0;
   uint32_t highest = 0;
 
+  TB_DEVICE void include(uint32_t word) { ptx::extend_range<Float>(lowest, highest, word, word); }
   TB_DEVICE void include(const FloatChunk<Float>& chunk) {
 #pragma unroll
-    for (const uint32_t word : chunk.words) ptx::extend_range<Float>(lowest, highest, word, word);
+    for (const uint32_t word : chunk.words) include(word);
   }
 
   /// Over each group of `lanes` neighbours, a power of two.
@@ -74,6 +75,12 @@ struct Extremes {
     merge_lanes(kWarpSize);
   }
 
+  /// Over the threads with one threadIdx.y: a power of two up to a warp, or else the whole block.
+  TB_DEVICE void merge_team() {
+    if (blockDim.x > kWarpSize) return merge_block();
+    merge_lanes(blockDim.x);
+  }
+
   [[nodiscard]] TB_DEVICE Range range() const {
     if constexpr (std::is_same_v<Float, Float32>) {
       return {float_of(lowest), float_of(highest)};
@@ -85,5 +92,18 @@ struct Extremes {
     }
   }
 };
+
+/// The largest magnitude in some chunks. It is NaN if any of them is.
+template <class Float, int Count>
+TB_DEVICE float largest_magnitude(const FloatChunk<Float> (&chunks)[Count]) {
+  constexpr uint32_t kMagnitudes = std::is_same_v<Float, Float32> ? 0x7FFFFFFFU : 0x7FFF7FFFU;
+  Extremes<Float> extremes;
+#pragma unroll
+  for (const FloatChunk<Float>& chunk : chunks) {
+#pragma unroll
+    for (const uint32_t word : chunk.words) extremes.include(word & kMagnitudes);
+  }
+  return extremes.range().highest;
+}
 
 }  // namespace tightbit::cuda

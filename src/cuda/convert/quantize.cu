@@ -4,7 +4,7 @@
 // agrees on its range, and encodes it. A larger one is read twice: to measure it, in parts, and
 // then to encode it.
 #include "cuda/convert/codec.cuh"
-#include "cuda/kernels.h"
+#include "cuda/convert/steps.h"
 
 namespace tightbit::cuda {
 namespace {
@@ -16,8 +16,12 @@ constexpr int kSmallTeamsThreads = 128;
 /// Enough thread blocks to keep any GPU's memory busy.
 constexpr int64_t kMeasuringBlocks = 1024;
 
+/// Those whose blocks may have any shape.
+using FreeFormats = FormatList<Fp8E4m3, Int8, Int4, Fp8E5m2, Fp8E4m3Fnuz, Fp8E5m2Fnuz>;
+
 TB_DEVICE Scaling scaling_for(const Quantize& job, const Range& range) {
-  return visit_format(job.format, [&]<class F>(F) { return choose_scaling<F>(range, job.policy); });
+  return visit_format(job.format, FreeFormats{},
+                      [&]<class F>(F) { return choose_scaling<F>(range, job.policy); });
 }
 
 struct TeamParams {
@@ -47,7 +51,9 @@ class AnyChunks {
   TB_DEVICE void store(int i, const CodeChunk& chunk) const {
     const Piece at = piece(i);
     const MutableView& codes = p_.job.codes;
-    chunk.store(element<uint8_t>(codes, at.first), codes.strides.column, at.length);
+    const int bits = p_.encoder.bits;
+    chunk.store(element<uint8_t>(codes, {at.first.batch, at.first.row, at.first.column * bits / 8}),
+                codes.strides.column, at.length * bits / 8);
   }
 
  private:
@@ -80,21 +86,20 @@ class RowChunks {
   static bool fit(const Quantize& job) {
     return job.x.shape.batch == 1 && job.x.shape.count() > 0 && job.block.rows == 1 &&
            job.blocks.count() <= std::numeric_limits<int32_t>::max() &&
-           job.block.columns % kChunk == 0 && job.x.shape.columns % kChunk == 0 &&
-           has_aligned_rows(job.x, alignof(FloatChunk<Float>)) &&
-           has_aligned_rows(job.codes, alignof(CodeChunk));
+           job.block.columns % kChunk == 0 && has_whole_chunks(job.x, job.codes, job.format);
   }
 
   TB_DEVICE RowChunks(const TeamParams& p, uint32_t index)
       : row_(index / static_cast<uint32_t>(p.job.blocks.columns)),
-        column_(index - row_ * static_cast<uint32_t>(p.job.blocks.columns)) {
+        column_(index - row_ * static_cast<uint32_t>(p.job.blocks.columns)),
+        bits_(p.encoder.bits) {
     const Quantize& job = p.job;
     const Position first{0, row_, column_ * job.block.columns};
-    const auto offset = [&](const Strides& strides) {
-      return (first.row * strides.row + first.column) / kChunk + threadIdx.x;
-    };
-    x_ = static_cast<const FloatChunk<Float>*>(job.x.data) + offset(job.x.strides);
-    codes_ = static_cast<CodeChunk*>(job.codes.data) + offset(job.codes.strides);
+    const int64_t chunk = first.column / kChunk + threadIdx.x;
+    x_ = reinterpret_cast<const FloatChunk<Float>*>(
+             element<typename FloatChunk<Float>::Element>(job.x, {0, row_, 0})) +
+         chunk;
+    codes_ = element<uint8_t>(job.codes, {0, row_, 0}) + chunk * bits_;
     chunks_ =
         static_cast<int>(min_of(job.block.columns, job.x.shape.columns - first.column)) / kChunk;
   }
@@ -104,7 +109,12 @@ class RowChunks {
     return has(i) ? x_[i * blockDim.x] : FloatChunk<Float>{};
   }
   TB_DEVICE void store(int i, const CodeChunk& chunk) const {
-    if (has(i)) codes_[i * blockDim.x] = chunk;
+    if (!has(i)) return;
+    if (bits_ == 8) {
+      reinterpret_cast<CodeChunk*>(codes_)[i * blockDim.x] = chunk;
+    } else {
+      reinterpret_cast<uint32_t*>(codes_)[i * blockDim.x] = chunk.words[0];
+    }
   }
 
  private:
@@ -112,9 +122,10 @@ class RowChunks {
 
   uint32_t row_;
   uint32_t column_;
+  int bits_;
   int chunks_;
   const FloatChunk<Float>* x_;
-  CodeChunk* codes_;
+  uint8_t* codes_;
 };
 
 /// threadIdx.y is the team and threadIdx.x its member. A team of more than a warp is alone.
@@ -133,17 +144,13 @@ __global__ void __maxnreg__(Chunks::kRegisters)
   Extremes<Float> extremes;
 #pragma unroll
   for (const FloatChunk<Float>& chunk : chunks) extremes.include(chunk);
-  if (blockDim.x > kWarpSize) {
-    extremes.merge_block();
-  } else {
-    extremes.merge_lanes(blockDim.x);
-  }
+  extremes.merge_team();
   if (!has_block) return;
 
   const Range range = extremes.range();
   const Scaling scaling = scaling_for(job, range);
   if (threadIdx.x == 0) job.store(mine.block(), scaling);
-  p.encoder.encode<Float>(chunks, scaling, max_of(range.highest, -range.lowest),
+  p.encoder.encode<Float>(FreeFormats{}, chunks, scaling, range.largest(),
                           [&](int i, const CodeChunk& codes) { mine.store(i, codes); });
 }
 
@@ -200,8 +207,11 @@ int64_t team_size(const Shape& block) {
   return ceil_div(block.batch * block.rows * ceil_div(block.columns, kChunk), kTeamChunks);
 }
 
-bool fits_a_team(const Shape& block) {
-  return block.count() == 0 || (block.batch == 1 && team_size(block) <= kMaxTeam);
+/// Two teams must not share a byte of 4-bit codes.
+bool fits_a_team(const Quantize& job) {
+  const Shape& block = job.block;
+  return block.count() == 0 || (block.batch == 1 && team_size(block) <= kMaxTeam &&
+                                block.columns * code_bits(job.format) % 8 == 0);
 }
 
 int parts_for(const Quantize& job) {
@@ -239,12 +249,21 @@ void quantize_twice(const Quantize& job, Range* ranges, const Queue& queue) {
 }  // namespace
 
 int64_t quantize_scratch_bytes(const Quantize& job) {
-  if (job.blocks.count() == 0 || fits_a_team(job.block)) return 0;
+  if (formats()[job.format].has_global_scale) return kGlobalScaleScratchBytes;
+  if (job.blocks.count() == 0 || job.policy.rule == ScaleRule::mse || fits_a_team(job)) return 0;
   return job.blocks.count() * parts_for(job) * int64_t{sizeof(Range)};
 }
 
 void quantize(const Quantize& job, std::byte* scratch, const Queue& queue) {
-  if (fits_a_team(job.block)) return quantize_once(job, queue);
+  if (job.new_global_scale != nullptr) choose_global_scale(job, scratch, queue);
+  if (job.blocks.count() == 0) return;
+  if (job.policy.rule == ScaleRule::mse) {
+    search_scales(job, queue);
+    if (job.x.shape.count() > 0) encode(job.encode, queue);
+    return;
+  }
+  if (formats()[job.format].has_fixed_block) return quantize_fixed_blocks(job, queue);
+  if (fits_a_team(job)) return quantize_once(job, queue);
   quantize_twice(job, reinterpret_cast<Range*>(scratch), queue);
 }
 

@@ -9,7 +9,8 @@ namespace tightbit::cuda {
 /// A row's first block scale, or null if there are none. Rows past the last read the last's.
 TB_DEVICE const float* first_block_scale(const ScaleTable& table, int64_t row, int64_t rows) {
   if (!table.present()) return nullptr;
-  return &table.of_block({0, table.block_row(min_of(row, rows - 1)), 0});
+  return static_cast<const float*>(table.data) +
+         table.block_row(min_of(row, rows - 1)) * table.strides.row;
 }
 
 /// From there to the scale of a depth block.

@@ -61,7 +61,7 @@ class WeightDecoder {
       for (int i = 0; i < 4; ++i)
         a[step][i] = ptx::load_two_bytes(piece + i % 2 * 8 * RowBytes + i / 2 * 8);
     }
-    visit_format(format, [&]<class F>(F) {
+    visit_format(format, ByteFormats{}, [&]<class F>(F) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
 #pragma unroll

@@ -9,6 +9,11 @@ namespace tightbit::cuda {
 /// Hopper's short FP8 sums to fp32, apply between blocks.
 inline constexpr int kDepthBlock = 128;
 
+/// The INT4 blocks, in columns, that tuned kernels decode.
+inline bool is_tuned_group(int64_t columns) {
+  return columns == 32 || columns == 64 || columns % kDepthBlock == 0;
+}
+
 /// The outputs that one thread block computes. It may reach past the edges of the product.
 struct Tile {
   int first_token;
@@ -54,7 +59,9 @@ inline bool is_hopper_8bit_pair(const Matmul& product) {
 
 /// 16-bit activations, or 8-bit ones widened to float16, by a weight decoded in registers.
 inline bool is_16bit_pair(const Matmul& product) {
-  return product.x.dtype != DType::float32 && !product.has_integer_sums() &&
+  return is_among(product.w.format, ByteFormats{}) &&
+         (!product.x.is_quantized() || is_among(product.x.format, ByteFormats{})) &&
+         product.x.dtype != DType::float32 && !product.has_integer_sums() &&
          !product.has_x_zero_points() && !product.w.zero_point.varies_along_rows() &&
          fits_tuned_kernels(product);
 }

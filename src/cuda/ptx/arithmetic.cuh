@@ -47,6 +47,14 @@ TB_DEVICE uint32_t pack_int8(int32_t a, int32_t b, int32_t c, int32_t d) {
   return word;
 }
 
+/// The same into unsigned nibbles.
+TB_DEVICE uint32_t pack_uint4(int32_t a, int32_t b, int32_t c, int32_t d) {
+  uint32_t word = 0;
+  asm("cvt.pack.sat.u4.s32.b32 %0, %1, %2, 0;" : "=r"(word) : "r"(d), "r"(c));
+  asm("cvt.pack.sat.u4.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(b), "r"(a));
+  return word;
+}
+
 template <class Half>
 TB_DEVICE uint32_t narrow_pair(float first, float second) {
   uint32_t pair = 0;
@@ -71,16 +79,29 @@ TB_DEVICE float2 widen_pair(uint32_t pair) {
   }
 }
 
-/// Keeps subnormals. Written as a * b + -0, as sm_80 has no plain bf16 product.
+/// a * b + c, with one rounding. Keeps subnormals.
+template <class Half>
+TB_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (std::is_same_v<Half, Float16>) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
+// sm_80 has no plain bfloat16 product or difference.
+
 template <class Half>
 TB_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   constexpr uint32_t kNegativeZeros = 0x80008000U;
-  if constexpr (std::is_same_v<Half, Float16>) {
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(kNegativeZeros));
-  } else {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(kNegativeZeros));
-  }
-  return a;
+  return multiply_add_pairs<Half>(a, b, kNegativeZeros);
+}
+
+template <class Half>
+TB_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  constexpr uint32_t kMinusOnes = std::is_same_v<Half, Float16> ? 0xBC00BC00U : 0xBF80BF80U;
+  return multiply_add_pairs<Half>(b, kMinusOnes, a);
 }
 
 /// Updates the least and the greatest of a run of words, each one fp32 or a pair. NaN wins both.

@@ -1,9 +1,10 @@
-// What this build holds and what it finds. The schemas are in python/tightbit/_ops.py.
+// What this build holds and finds, and its settings. The schemas are in python/tightbit/_ops.py.
 #include <array>
 
 #include "call.h"
 #include "json.h"
 #include "tightbit/detail/extras.h"
+#include "tightbit/detail/tuning.h"
 
 namespace tightbit::binding {
 namespace {
@@ -44,6 +45,11 @@ std::string targets_query(bool cuda) {
 
 void cap_target(bool cuda, std::string name) { detail::cap_target(kind_of(cuda), name); }
 
+void set_tuning(std::string device, std::string product, std::int64_t bucket, std::string kernel,
+                std::string configuration) {
+  detail::set_tuning({device, product, bucket}, kernel, configuration);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
@@ -51,6 +57,8 @@ STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
   m.impl("_devices", TORCH_BOX(&devices_query));
   m.impl("_targets", TORCH_BOX(&targets_query));
   m.impl("_cap_target", TORCH_BOX(&cap_target));
+  m.impl("_set_tuning", TORCH_BOX(&set_tuning));
+  m.impl("_clear_tuning", TORCH_BOX(&detail::clear_tuning));
 }
 
 }  // namespace tightbit::binding

@@ -1,7 +1,7 @@
 // linear, and the query that explains it. The schemas are in python/tightbit/_ops.py.
 #include "call.h"
 #include "json.h"
-#include "tightbit/detail/extras.h"
+#include "tightbit/detail/tuning.h"
 
 namespace tightbit::binding {
 namespace {
@@ -63,14 +63,13 @@ Tensor linear_op(Tensor x, Integers x_spec, Tensor w, Integers w_spec, MaybeTens
                   {w, w_scale, w_zero_point, w_global_scale}, w_spec, bias, swizzled);
   Tensor out = attach_output(call, arguments, x, dtype);
   const detail::LinearExtras extras{call.view(w_sums), choice, swizzled};
-  Context context = call.context();
-  const std::size_t bytes = detail::linear_workspace_bytes(arguments, extras, context);
-  if (bytes > 0) context = call.context(bytes);
-  detail::linear(arguments, extras, context);
+  detail::tuned_linear(arguments, extras, call.context(),
+                       [&](std::size_t bytes) { return call.context(bytes).workspace; });
   return out;
 }
 
-/// Every choice for this call, the default first; or the default alone on a named target.
+/// Every choice for this call, the default first, and its place in the tuning table; or the default
+/// alone on a named target.
 std::string explain_query(std::string target, Tensor x, Integers x_spec, Tensor w, Integers w_spec,
                           MaybeTensor bias, ScalarType dtype, MaybeTensor x_scale,
                           MaybeTensor x_zero_point, MaybeTensor x_global_scale, MaybeTensor w_scale,
@@ -90,7 +89,14 @@ std::string explain_query(std::string target, Tensor x, Integers x_spec, Tensor 
                          {"tuned", choice.tuned},
                          {"workspace_bytes", choice.workspace_bytes}});
   };
-  return Json::array(choices, describe).text();
+  const auto [slot, measured] =
+      target.empty() ? detail::linear_tuning(arguments, call.context()) : detail::LinearTuning{};
+  const Json place =
+      Json::object({{"device", slot.device}, {"product", slot.product}, {"bucket", slot.bucket}});
+  return Json::object({{"choices", Json::array(choices, describe)},
+                       {"slot", place},
+                       {"measured", measured.value_or(-1)}})
+      .text();
 }
 
 }  // namespace

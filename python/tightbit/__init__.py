@@ -1,12 +1,13 @@
 """Quantize, dequantize and multiply low-precision tensors on NVIDIA GPUs and CPUs."""
 
-from tightbit import _fakes, compat, nn  # noqa: F401
+from tightbit import _fakes, _tuning_file, compat, nn  # noqa: F401
 from tightbit._formats import formats
 from tightbit._linear import Explanation, explain, linear
 from tightbit._model import quantize_model
 from tightbit._packed import PackedWeight, pack
 from tightbit._quantize import cast, quantize
 from tightbit._tensor import QuantizedTensor
+from tightbit._tune import Tuning, tune
 
 __version__ = "0.1.0"
 
@@ -14,6 +15,7 @@ __all__ = [
     "Explanation",
     "PackedWeight",
     "QuantizedTensor",
+    "Tuning",
     "cast",
     "compat",
     "explain",
@@ -23,4 +25,7 @@ __all__ = [
     "pack",
     "quantize",
     "quantize_model",
+    "tune",
 ]
+
+_tuning_file.load()

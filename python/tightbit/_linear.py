@@ -1,8 +1,8 @@
 """The matrix product, and the account of how it will run."""
 
 import json
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -80,9 +80,12 @@ class Explanation:
     tuned: bool
     """False for the generic kernel, which is correct for every pair of operands but slow."""
     workspace_bytes: int
+    measured: bool = False
+    """True if `tune` found this choice, in this process or an earlier one."""
 
     def __str__(self) -> str:
-        return f"{self.kernel} on {self.target} ({self.configuration}): {self.reason}"
+        origin = ", chosen by tuning" if self.measured else ""
+        return f"{self.kernel} on {self.target} ({self.configuration}{origin}): {self.reason}"
 
 
 def explain(
@@ -97,21 +100,48 @@ def explain(
     out_dtype: torch.dtype | None = None,
 ) -> Explanation:
     """Which kernel and configuration the same call of `linear` would use, and why."""
-    return choices(
+    return plan(
         product_arguments(x, w, bias, activations, activation_block, activation_scale, out_dtype)
-    )[0]
+    ).explanation()
+
+
+class Plan(NamedTuple):
+    """How the op sees one set of arguments."""
+
+    choices: list[Explanation]
+    """Every way to run it, in the order of its `choice` argument. The untuned choice is first."""
+    measured: int | None
+    """The index of the choice that tuning gives it."""
+    slot: dict[str, Any]
+    """Its place in the tuning table."""
+
+    def explanation(self) -> Explanation:
+        if self.measured is None:
+            return self.choices[0]
+        return replace(self.choices[self.measured], measured=True)
+
+
+def plan(arguments: tuple[Any, ...], target: str = "") -> Plan:
+    """With a target's name: only the untuned choice there, for a packed weight."""
+    try:
+        answer = json.loads(ops._explain(target, *arguments))
+    except RuntimeError as error:
+        raise public_error(error) from None
+    entries = [Explanation(**entry) for entry in answer["choices"]]
+    return Plan(entries, None if answer["measured"] < 0 else answer["measured"], answer["slot"])
 
 
 def choices(arguments: tuple[Any, ...], target: str = "") -> list[Explanation]:
-    """Every way to run the op with these arguments, in the order of its `choice` argument.
+    return plan(arguments, target).choices
 
-    With a target's name: only the default there, for a packed weight.
-    """
+
+def run_choice(arguments: tuple[Any, ...], index: int) -> torch.Tensor:
+    """Run one of `choices`, whatever the tuning."""
     try:
-        entries = json.loads(ops._explain(target, *arguments))
+        out: torch.Tensor = _linear(*arguments, choice=index)
     except RuntimeError as error:
         raise public_error(error) from None
-    return [Explanation(**entry) for entry in entries]
+    return out
 
 
 def product_arguments(

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 _OLDEST_TORCH = (2, 10)
-_LIBRARY_NAME = "libtightbit_torch.so"
+LIBRARY_PATH = Path(__file__).with_name("libtightbit_torch.so")
 
 _TABLES = "Tensor scale, Tensor? zero_point, Tensor? global_scale"
 _PRODUCT = (
@@ -38,6 +38,8 @@ _QUERIES = (
     "_devices() -> str",
     "_targets(bool cuda) -> str",
     "_cap_target(bool cuda, str name) -> ()",
+    "_set_tuning(str device, str product, int bucket, str kernel, str configuration) -> ()",
+    "_clear_tuning() -> ()",
     f"_packed_spec(Tensor data, {_TABLES}, int[] spec, int? activations) -> int[]",
     f"_pack(Tensor(a!) buffer, Tensor data, {_TABLES}, int[] spec) -> int",
     f"_explain(str target, {_PRODUCT}) -> str",
@@ -65,14 +67,13 @@ def _load() -> None:
             f"tightbit needs torch 2.10 or later, found {torch.__version__}: "
             "run `pip install --upgrade torch`"
         )
-    path = Path(__file__).with_name(_LIBRARY_NAME)
-    if not path.exists():
-        raise ImportError(f"tightbit is not built ({path} is missing): run `make build`")
+    if not LIBRARY_PATH.exists():
+        raise ImportError(f"tightbit is not built ({LIBRARY_PATH} is missing): run `make build`")
     for schema in _OPS:
         define(schema)
     for schema in _QUERIES:
         library.define(schema)
-    torch.ops.load_library(str(path))
+    torch.ops.load_library(str(LIBRARY_PATH))
 
 
 _load()

@@ -1,8 +1,13 @@
 // Choosing a kernel for `linear`, and the public functions around that choice.
 #include "tightbit/linear.h"
 
+#include <algorithm>
+#include <cstdlib>
+
+#include "ops/config_text.h"
 #include "ops/dispatch.h"
 #include "ops/linear_call.h"
+#include "ops/tuning.h"
 #include "ops/validate.h"
 
 namespace tightbit {
@@ -28,20 +33,45 @@ class Planner {
     return all[*index];
   }
 
+  /// Tuning changes neither the list nor its order.
   [[nodiscard]] std::vector<Choice> choices() const {
     const Choice first = preferred();
     std::vector<Choice> all{first};
     for (const MatmulKernel* kernel : backend_.matmul_kernels()) {
       if (!accepts(*kernel)) continue;
-      const std::vector<MatmulConfig> configs =
-          kernel->candidates == nullptr || is_empty()
-              ? std::vector{kernel->choose(call_.product, queue_.target)}
-              : kernel->candidates(call_.product, queue_.target);
-      for (const MatmulConfig& config : configs) {
-        if (kernel != first.kernel || config != first.config) all.push_back({kernel, config});
+      for (const MatmulConfig& config : configs_of(*kernel)) {
+        if (Choice{kernel, config} != first) all.push_back({kernel, config});
       }
     }
     return all;
+  }
+
+  /// The one of `choices` that the tuning table names. Some kernels fit their `tokens` to M, so
+  /// that field need only be the nearest on offer.
+  [[nodiscard]] std::optional<Choice> measured() const {
+    const std::optional<Choice> entry = ops::find_tuning(call_.product, backend_, queue_);
+    if (!entry || is_empty() || !accepts(*entry->kernel)) return std::nullopt;
+    const auto distance = [&](const MatmulConfig& config) {
+      return std::abs(int64_t{config.tokens} - entry->config.tokens);
+    };
+    std::optional<Choice> nearest;
+    for (const MatmulConfig& config : configs_of(*entry->kernel)) {
+      MatmulConfig wanted = entry->config;
+      wanted.tokens = config.tokens;
+      if (config == wanted && (!nearest || distance(config) < distance(nearest->config))) {
+        nearest = {entry->kernel, config};
+      }
+    }
+    return nearest;
+  }
+
+  [[nodiscard]] detail::LinearTuning tuning() const {
+    detail::LinearTuning found{.slot = ops::tuning_slot(call_.product, backend_, queue_)};
+    if (const std::optional<Choice> choice = measured()) {
+      const std::vector<Choice> all = choices();
+      found.choice = static_cast<int>(std::ranges::find(all, *choice) - all.begin());
+    }
+    return found;
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const Choice& choice) const {
@@ -57,19 +87,10 @@ class Planner {
   }
 
   [[nodiscard]] Explanation explain(const Choice& choice) const {
-    std::string configuration;
-    const auto add = [&](const char* name, int value) {
-      if (value != 0) configuration += join(configuration.empty() ? "" : " ", name, '=', value);
-    };
-    add("tokens", choice.config.tokens);
-    add("channels", choice.config.channels);
-    add("splits", choice.config.splits);
-    add("stages", choice.config.stages);
-    add("cluster", choice.config.cluster);
     const Matmul& product = call_.product;
     return {.kernel = choice.kernel->name,
             .target = backend_.target_names()[queue_.target.level],
-            .configuration = configuration,
+            .configuration = ops::to_text(choice.config),
             .reason = join(product.x.dtype, ' ', Shape{1, product.m, product.k}, " by ",
                            product.w.dtype, ' ', Shape{1, product.n, product.k}, ": ",
                            is_empty() ? "there is nothing to multiply" : choice.kernel->purpose),
@@ -85,6 +106,15 @@ class Planner {
   /// Tuned kernels never see an empty product.
   [[nodiscard]] bool accepts(const MatmulKernel& kernel) const {
     return is_empty() ? !kernel.tuned : kernel.accepts(call_.product, queue_.target);
+  }
+
+  /// For a kernel that accepts the product.
+  [[nodiscard]] std::vector<MatmulConfig> configs_of(const MatmulKernel& kernel) const {
+    const MatmulConfig untuned = kernel.choose(call_.product, queue_.target);
+    if (kernel.candidates == nullptr || is_empty()) return {untuned};
+    std::vector<MatmulConfig> configs = kernel.candidates(call_.product, queue_.target);
+    if (std::ranges::find(configs, untuned) == configs.end()) configs.push_back(untuned);
+    return configs;
   }
 
   [[nodiscard]] Choice preferred() const {
@@ -113,6 +143,24 @@ void detail::linear(const LinearArguments& arguments, const LinearExtras& extras
   const ops::LinearCall call = ops::check_linear(arguments, extras);
   const Planner planner(call, context);
   planner.run(planner.choose(extras.choice), context);
+}
+
+void detail::tuned_linear(const LinearArguments& arguments, const LinearExtras& extras,
+                          Context context, const WorkspaceSource& workspace) {
+  const ops::LinearCall call = ops::check_linear(arguments, extras);
+  const Planner planner(call, context);
+  const std::optional<Choice> measured = extras.choice ? std::nullopt : planner.measured();
+  const Choice choice = measured ? *measured : planner.choose(extras.choice);
+  if (const std::size_t bytes = planner.workspace_bytes(choice); bytes > 0) {
+    context.workspace = workspace(bytes);
+  }
+  planner.run(choice, context);
+}
+
+detail::LinearTuning detail::linear_tuning(const LinearArguments& arguments,
+                                           const Context& context) {
+  const ops::LinearCall call = ops::check_linear(arguments, {});
+  return Planner(call, context).tuning();
 }
 
 std::vector<Explanation> detail::linear_choices(const LinearArguments& arguments,

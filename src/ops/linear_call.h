@@ -33,6 +33,8 @@ void set_tables(Operand& operand, const QuantizedView& q);
 struct Choice {
   const MatmulKernel* kernel = nullptr;
   MatmulConfig config;
+
+  bool operator==(const Choice&) const = default;
 };
 
 /// Prepares the operands in `arena` and runs the kernel. Unless `execute` is set, it only takes

@@ -6,7 +6,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tightbit import _targets
+# Before the import, which would read the user's own tuning file.
+os.environ["TIGHTBIT_TUNING"] = "off"
+
+from tightbit import _targets, _timing
 
 CUDA_TARGETS = ("sm_80", "sm_90a")
 """Named here, so that a build without CUDA shows their tests as skipped."""
@@ -59,6 +62,22 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def tuning_file(tmp_path, monkeypatch):
+    """Switches the tuning file on, at a path of the test's own, and forgets all tuning after it."""
+    path = tmp_path / "cache" / "tuning.json"
+    monkeypatch.setenv("TIGHTBIT_TUNING", "on")
+    monkeypatch.setenv("TIGHTBIT_TUNING_FILE", str(path))
+    yield path
+    torch.ops.tightbit._clear_tuning()
+
+
+@pytest.fixture
+def short_timings(monkeypatch):
+    monkeypatch.setattr(_timing, "ROTATED_BYTES", dict.fromkeys(("cpu", "cuda"), 2**18))
+    monkeypatch.setattr(_timing, "ROUNDS", 1)
 
 
 def _capped(backend):

@@ -8,7 +8,8 @@ import torch
 
 import tightbit as tb
 from cli_runner import refusal, run, run_json
-from tightbit.cli._bench import plan, products, timing
+from tightbit import _timing as timing
+from tightbit.cli._bench import plan, products
 from tightbit.cli._bench.measure import Measurement
 from tightbit.cli._bench.summary import summarize
 
@@ -17,10 +18,7 @@ TINY = ("bench", "--device", "cpu", "--shapes", "128x256")
 INT8 = (*TINY, "--formats", "int8", "--activations", "int8", "--m", "4")
 
 
-@pytest.fixture(autouse=True)
-def _short_runs(monkeypatch):
-    monkeypatch.setattr(timing, "ROTATED_BYTES", dict.fromkeys(("cpu", "cuda"), 2**18))
-    monkeypatch.setattr(timing, "_ROUNDS", 1)
+pytestmark = pytest.mark.usefixtures("short_timings")
 
 
 def test_every_group_runs_and_is_right(device):

@@ -10,7 +10,8 @@ import tightbit as tb
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["python.md", "compat.md"])
+@pytest.mark.usefixtures("tuning_file", "short_timings")
+@pytest.mark.parametrize("page", ["python.md", "compat.md", "tuning.md"])
 def test_examples_run_in_order(page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     names = {}

@@ -1,7 +1,5 @@
 """What a measurement ran on."""
 
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -27,17 +25,3 @@ class Machine:
 def describe(info: DeviceInfo) -> Machine:
     threads = torch.get_num_threads() if info.device == "cpu" else None
     return Machine(*info, threads, tightbit.__version__, str(torch.__version__))
-
-
-def wall_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """How long the work takes, until the device has finished it."""
-    _finish(device)
-    start = time.perf_counter()
-    work()
-    _finish(device)
-    return time.perf_counter() - start
-
-
-def _finish(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -4,9 +4,9 @@ import torch
 
 from tightbit import QuantizedTensor
 from tightbit._targets import built_targets, capped
+from tightbit._timing import Contender, rotation
 from tightbit.cli._bench.measure import Entry, Measurement, measure, random_bytes, random_floats
 from tightbit.cli._bench.plan import Case
-from tightbit.cli._bench.timing import Contender, rotation
 
 _BAND_ROWS = 128
 """A multiple of the rows of every block."""

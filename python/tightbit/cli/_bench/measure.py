@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tightbit import Explanation
+from tightbit._timing import Contender, prepare, race
 from tightbit.cli._bench.plan import Case
-from tightbit.cli._bench.timing import Contender, prepare, race
 from tightbit.cli._terminal import first_line
 
 _OURS = "tightbit"

@@ -7,6 +7,7 @@ import torch
 
 from tightbit import QuantizedTensor, explain, linear, pack
 from tightbit._ops import ops
+from tightbit._timing import Contender, rotation
 from tightbit.cli._bench.measure import (
     Baselines,
     Entry,
@@ -16,7 +17,6 @@ from tightbit.cli._bench.measure import (
     random_floats,
 )
 from tightbit.cli._bench.plan import Case, Pair, Shape
-from tightbit.cli._bench.timing import Contender, rotation
 
 _SAMPLED_TOKENS = 64
 _SAMPLED_CHANNELS = 256

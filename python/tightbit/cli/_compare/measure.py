@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from tightbit._timing import wall_seconds
 from tightbit.cli._compare.model import Model, cache_argument, context_length, size_in_bytes, takes
-from tightbit.cli._machine import wall_seconds
 from tightbit.cli._terminal import Advance
 
 _CHUNK_TOKENS = 32

@@ -4,21 +4,35 @@ import functools
 import math
 import random
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.utils import _pytree as pytree
 
-from tightbit.cli._machine import wall_seconds
-
 ROTATED_BYTES = {"cuda": 200 * 2**20, "cpu": 256 * 2**20}
 _MOST_COPIES = 1024
-_ROUNDS = 11
+ROUNDS = 11
 _BUDGET_SECONDS = 1.0
 """A contender that would need longer for all the rounds sits out the later ones."""
 
 _Input = TypeVar("_Input")
+_Name = TypeVar("_Name")
+
+
+def wall_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """How long the work takes, until the device has finished it."""
+    _finish(device)
+    start = time.perf_counter()
+    work()
+    _finish(device)
+    return time.perf_counter() - start
+
+
+def _finish(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def rotation(value: _Input, device: torch.device) -> list[_Input]:
@@ -58,8 +72,8 @@ class _CpuSampler:
     def sample(self) -> None:
         self._samples.append(wall_seconds(self._run, self._device))
 
-    def median(self) -> float:
-        return statistics.median(self._samples) / self._calls
+    def seconds(self) -> list[float]:
+        return [sample / self._calls for sample in self._samples]
 
 
 class _GpuSampler:
@@ -76,7 +90,7 @@ class _GpuSampler:
         wanted = max(self._FEWEST_CALLS, self._SAMPLE_SECONDS / once)
         self._calls = math.ceil(wanted / contender.period) * contender.period
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=stream):
+        with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
             contender.run(self._calls)
         self._samples: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self.rounds = _affordable_rounds(once * self._calls)
@@ -88,10 +102,9 @@ class _GpuSampler:
         end.record()
         self._samples.append((start, end))
 
-    def median(self) -> float:
+    def seconds(self) -> list[float]:
         torch.cuda.synchronize()
-        milliseconds = [float(start.elapsed_time(end)) for start, end in self._samples]
-        return statistics.median(milliseconds) / 1e3 / self._calls
+        return [float(start.elapsed_time(end)) / 1e3 / self._calls for start, end in self._samples]
 
 
 Sampler = _CpuSampler | _GpuSampler
@@ -102,16 +115,16 @@ def prepare(contender: Contender, device: torch.device) -> Sampler:
     return (_GpuSampler if device.type == "cuda" else _CpuSampler)(contender, device)
 
 
-def race(samplers: dict[str, Sampler]) -> dict[str, float]:
+def race(samplers: dict[_Name, Sampler]) -> dict[_Name, float]:
     """Each one's seconds for a call. The order changes every round, so heat favours none."""
     order = list(samplers.values())
     shuffler = random.Random(0)
-    for turn in range(_ROUNDS):
+    for turn in range(ROUNDS):
         shuffler.shuffle(order)
         for sampler in order:
             if turn < sampler.rounds:
                 sampler.sample()
-    return {name: sampler.median() for name, sampler in samplers.items()}
+    return {name: statistics.median(sampler.seconds()) for name, sampler in samplers.items()}
 
 
 def _warm_up(contender: Contender, device: torch.device) -> float:

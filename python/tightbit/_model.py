@@ -57,10 +57,7 @@ def quantize_model(
             f"{type(model).__name__}. Use nn.Linear.from_float()"
         )
     modules = dict(model.named_modules(remove_duplicate=False))
-    kept = _skipped(modules, skip) | _needed_as_floats(model)
-    if not include_head:
-        kept |= _heads(model)
-    layers = {name: m for name, m in modules.items() if is_plain_layer(m) and m not in kept}
+    layers = replaceable_layers(model, skip, include_head)
     if not layers:
         raise ValueError(
             f"tightbit.{_OP}: the model must have a float Linear or Conv1D layer to replace, got "
@@ -92,6 +89,16 @@ def quantize_model(
         modules[parent].register_module(attribute, replacements[layer])
     _leave_fused_paths(model)
     return model
+
+
+def replaceable_layers(
+    model: Module, skip: str | Iterable[str], include_head: bool
+) -> dict[str, Module]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    kept = _skipped(modules, skip) | _needed_as_floats(model)
+    if not include_head:
+        kept |= _heads(model)
+    return {name: m for name, m in modules.items() if is_plain_layer(m) and m not in kept}
 
 
 def _skipped(modules: dict[str, Module], skip: str | Iterable[str]) -> set[Module]:

@@ -12,6 +12,7 @@ from tightbit.cli._bench.command import bench
 from tightbit.cli._compare.command import compare
 from tightbit.cli._info import info
 from tightbit.cli._terminal import CommandError, first_line
+from tightbit.cli._tune.command import tune
 
 _app = typer.Typer(
     add_completion=False,
@@ -19,7 +20,7 @@ _app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (compare, bench, info):
+for _command in (compare, bench, tune, info):
     _app.command()(_command)
 
 

@@ -1,5 +1,6 @@
 """Options that several commands share, checked before any work starts."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +9,20 @@ import torch
 import typer
 
 from tightbit._targets import DeviceInfo, built_targets, devices
+from tightbit.cli._models import DTYPES
 from tightbit.cli._terminal import CommandError
 
+_SIZE = r"[1-9][0-9]{0,8}"
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a model's folder.")
+]
+ActivationsOption = Annotated[
+    str, typer.Option(metavar="NAME", help="auto, none, or a format to round activations to.")
+]
+DtypeOption = Annotated[
+    str, typer.Option(metavar="NAME", help=f"What the model runs in: {', '.join(DTYPES)}.")
+]
 DeviceOption = Annotated[
     str | None,
     typer.Option(
@@ -32,6 +45,22 @@ def split_list(option: str, text: str) -> list[str]:
     if not items:
         raise CommandError(f"{option} takes a list with commas between, got {text!r}")
     return list(dict.fromkeys(items))
+
+
+def parse_counts(option: str, text: str) -> list[int]:
+    items = split_list(option, text)
+    for item in items:
+        if not re.fullmatch(_SIZE, item):
+            raise CommandError(f"{option} takes positive whole numbers, as in 1,16, got {item!r}")
+    return [int(item) for item in items]
+
+
+def parse_pair(text: str, rule: str) -> tuple[int, int]:
+    """Two positive numbers with an x between."""
+    match = re.fullmatch(rf"({_SIZE}) *x *({_SIZE})", text)
+    if match is None:
+        raise CommandError(f"{rule}, got {text!r}")
+    return int(match[1]), int(match[2])
 
 
 def choose_one(option: str, name: str, known: Collection[str]) -> str:

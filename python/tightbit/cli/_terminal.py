@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
+MICROSECONDS = 1e6
+
 Advance = Callable[[str], None]
 """Names the step that starts now, and so counts the one before it as done."""
 
@@ -30,6 +32,11 @@ def show(*items: Table | str) -> None:
 
 def show_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def microseconds(seconds: float) -> str:
+    value = seconds * MICROSECONDS
+    return f"{value:.1f}" if value < 100 else f"{value:.0f}"
 
 
 def new_table(labels: Sequence[str], figures: Sequence[str] = ()) -> Table:

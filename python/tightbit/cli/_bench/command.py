@@ -1,6 +1,5 @@
 """The options of `tightbit bench`, and its loop."""
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Annotated
@@ -21,6 +20,8 @@ from tightbit.cli._options import (
     PlotOption,
     choose,
     list_option,
+    parse_counts,
+    parse_pair,
     select_device,
     split_list,
 )
@@ -28,7 +29,6 @@ from tightbit.cli._plot import check_plot_path
 from tightbit.cli._terminal import CommandError, first_line, progress
 
 _GROUPS = (*plan.CONVERSIONS, *plan.PRODUCTS)
-_SIZE = r"[1-9][0-9]{0,8}"
 
 
 def bench(
@@ -64,7 +64,7 @@ def bench(
             if formats is None
             else choose("--formats", formats, BY_NAME),
             None if shapes is None else [_shape(item) for item in split_list("--shapes", shapes)],
-            None if tokens is None else [_count(item) for item in split_list("--m", tokens)],
+            None if tokens is None else parse_counts("--m", tokens),
         )
     )
     cases = _narrow(cases, "--groups", groups, [case.group for case in cases])
@@ -125,14 +125,5 @@ def _narrow(
     return [case for case, value in zip(cases, values, strict=True) if value in wanted]
 
 
-def _count(text: str) -> int:
-    if not re.fullmatch(_SIZE, text):
-        raise CommandError(f"--m takes positive whole numbers, as in 1,16, got {text!r}")
-    return int(text)
-
-
 def _shape(text: str) -> plan.Shape:
-    match = re.fullmatch(rf"({_SIZE}) *x *({_SIZE})", text)
-    if match is None:
-        raise CommandError(f"--shapes takes positive sizes N x K, as in 4096x4096, got {text!r}")
-    return int(match[1]), int(match[2])
+    return parse_pair(text, "--shapes takes positive sizes N x K, as in 4096x4096")

@@ -9,10 +9,9 @@ from tightbit.cli._bench.measure import Measurement
 from tightbit.cli._bench.summary import Summary
 from tightbit.cli._machine import Machine
 from tightbit.cli._plot import new_figure, save_figure
-from tightbit.cli._terminal import new_table, show, show_json
+from tightbit.cli._terminal import MICROSECONDS, microseconds, new_table, show, show_json
 
 _WRONG = "WRONG"
-_MICROSECONDS = 1e6
 
 
 def print_tables(
@@ -47,7 +46,7 @@ def _print_section(title: str, items: list[Measurement]) -> None:
         if item.kernel is not None:
             kernel = f"{item.kernel.kernel} on {item.kernel.target} ({item.kernel.configuration})"
             cells = [item.case.size, kernels.setdefault(kernel, f"[{len(kernels) + 1}]")]
-        cells.append(_microseconds(item.seconds) if item.correct else _WRONG)
+        cells.append(microseconds(item.seconds) if item.correct else _WRONG)
         table.add_row(*cells, *(_baseline_cell(item, name) for name in names))
     gaps = dict.fromkeys(f"n/a, {name}: {why}" for i in items for name, why in i.absent.items())
     show("", title, table, *(f"{mark} {kernel}" for kernel, mark in kernels.items()), *gaps)
@@ -56,12 +55,7 @@ def _print_section(title: str, items: list[Measurement]) -> None:
 def _baseline_cell(item: Measurement, name: str) -> str:
     if name not in item.baselines:
         return "n/a" if name in item.absent else ""
-    return f"{_microseconds(item.baselines[name])} {item.speed(name):.2f}x"
-
-
-def _microseconds(seconds: float) -> str:
-    value = seconds * _MICROSECONDS
-    return f"{value:.1f}" if value < 100 else f"{value:.0f}"
+    return f"{microseconds(item.baselines[name])} {item.speed(name):.2f}x"
 
 
 def print_json(
@@ -77,10 +71,10 @@ def print_json(
             "m": item.case.tokens,
             "shape": item.case.shape,
             "kernel": item.kernel and asdict(item.kernel),
-            "microseconds": item.seconds * _MICROSECONDS,
+            "microseconds": item.seconds * MICROSECONDS,
             "correct": item.correct,
             "baselines": {
-                name: {"microseconds": seconds * _MICROSECONDS, "speed": item.speed(name)}
+                name: {"microseconds": seconds * MICROSECONDS, "speed": item.speed(name)}
                 for name, seconds in item.baselines.items()
             },
             "absent": item.absent,

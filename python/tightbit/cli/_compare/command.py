@@ -23,9 +23,13 @@ from tightbit.cli._compare.model import (
 from tightbit.cli._compare.text import read_text
 from tightbit.cli._compare.verdict import ORIGINAL, Row, recommend
 from tightbit.cli._machine import describe
+from tightbit.cli._models import DTYPES
 from tightbit.cli._options import (
+    ActivationsOption,
     DeviceOption,
+    DtypeOption,
     JsonOption,
+    ModelArgument,
     PlotOption,
     choose,
     choose_one,
@@ -36,30 +40,23 @@ from tightbit.cli._plot import check_plot_path
 from tightbit.cli._terminal import Advance, CommandError, first_line, progress
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_DTYPES = ("auto", "bfloat16", "float16", "float32")
 _CHARACTERS_A_TOKEN = 32
 """More than any text averages, so that only the start of a large file is read."""
 
 
 def compare(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a model's folder.")
-    ] = _DEFAULT_MODEL,
+    model: ModelArgument = _DEFAULT_MODEL,
     formats: Annotated[
         str | None, list_option("--formats", "Formats to try, as in int8,fp8_e4m3. By default all.")
     ] = None,
-    activations: Annotated[
-        str, typer.Option(metavar="NAME", help="auto, none, or a format to round activations to.")
-    ] = "auto",
+    activations: ActivationsOption = "auto",
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Score this text, not the built-in one.")
     ] = None,
     tokens: Annotated[
         int, typer.Option(min=2, max=2**24, metavar="N", help="Score at most so many tokens.")
     ] = 4096,
-    dtype: Annotated[
-        str, typer.Option(metavar="NAME", help=f"What the model runs in: {', '.join(_DTYPES)}.")
-    ] = "auto",
+    dtype: DtypeOption = "auto",
     device: DeviceOption = None,
     as_json: JsonOption = False,
     plot: PlotOption = None,
@@ -70,7 +67,7 @@ def compare(
     """
     names = list(BY_NAME) if formats is None else choose("--formats", formats, BY_NAME)
     activations = choose_one("--activations", activations, ("auto", "none", *BY_NAME))
-    dtype = choose_one("--dtype", dtype, _DTYPES)
+    dtype = choose_one("--dtype", dtype, DTYPES)
     info = select_device(device)
     check_plot_path(plot)
     prose = read_text(text, tokens * _CHARACTERS_A_TOKEN)

@@ -3,17 +3,15 @@
 import copy
 import inspect
 import json
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
 import torch
 
-from tightbit.cli._terminal import CommandError, first_line
+from tightbit.cli._models import causal_config, cpu_is_fast_in, loading
+from tightbit.cli._terminal import CommandError
 
 Model = Any
 """A model of transformers, which is an optional dependency."""
@@ -24,17 +22,9 @@ _INDEX = "model.safetensors.index.json"
 
 def read_config(name: str) -> Any:
     """Refuses what can be refused without the weights."""
-    if find_spec("transformers") is None:
-        raise CommandError("compare needs transformers: pip install 'tightbit[models]'")
-    _check_location(name)
-    import transformers
-
-    _quiet_transformers()
-    with _loading(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = causal_config(name)
+    with loading(name):
         files = _weight_files(name, config)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-        raise CommandError(f"'{name}' is a {config.model_type} model, not a causal language model")
     if getattr(config, "quantization_config", None):
         raise CommandError(f"'{name}' is quantized already: give the original model")
     for file in files:
@@ -47,7 +37,7 @@ def tokenize(name: str, config: Any, text: str, limit: int) -> list[torch.Tensor
     """At most `limit` tokens, in windows. Each starts as this model's texts do."""
     import transformers
 
-    with _loading(name):
+    with loading(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         ids = tokenizer.encode(text, add_special_tokens=False)[:limit]
         start = [first for first in tokenizer.encode(".")[:1] if first == tokenizer.bos_token_id]
@@ -71,7 +61,7 @@ def load_model(name: str, config: Any, dtype: str, device: torch.device) -> Mode
     """With "auto": the stored dtype, or float32 on a CPU that multiplies that type slowly."""
     import transformers
 
-    with _loading(name):
+    with loading(name):
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
@@ -87,7 +77,7 @@ def load_model(name: str, config: Any, dtype: str, device: torch.device) -> Mode
             f"the weights of '{name}' do not fit a {type(model).__name__}: "
             f"{len(unset)} are missing or of the wrong shape, first {unset[0]}"
         )
-    if dtype == "auto" and device.type == "cpu" and not _cpu_is_fast_in(model.dtype):
+    if dtype == "auto" and device.type == "cpu" and not cpu_is_fast_in(model.dtype):
         model = model.float()
     model = model.to(device).eval().requires_grad_(False)
     probe = model(torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=True)
@@ -118,24 +108,6 @@ def _tensors(model: Model) -> Iterator[torch.Tensor]:
     return chain(model.parameters(), model.buffers())
 
 
-def _cpu_is_fast_in(dtype: torch.dtype) -> bool:
-    if dtype not in (torch.bfloat16, torch.float16):
-        return True
-    short = "bf16" if dtype == torch.bfloat16 else "fp16"
-    query = getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported", None)
-    return query is not None and bool(query())
-
-
-def _check_location(name: str) -> None:
-    if os.path.isdir(name):
-        if not os.path.isfile(os.path.join(name, "config.json")):
-            raise CommandError(f"the folder '{name}' holds no model: it has no config.json")
-    elif os.path.exists(name):
-        raise CommandError(f"'{name}' is a file: give a model's folder or its Hugging Face id")
-    elif name[:1] in ("", ".", "/", "~") or name.endswith("/") or name.count("/") > 1:
-        raise CommandError(f"there is no model folder '{name}'")
-
-
 def _weight_files(name: str, config: Any) -> list[str]:
     """Those that the model names for itself, which could be pickles."""
     from transformers.utils.hub import cached_file
@@ -151,33 +123,3 @@ def _weight_files(name: str, config: Any) -> list[str]:
         return []
     with open(index, "rb") as file:
         return list(json.load(file)["weight_map"].values())
-
-
-def _quiet_transformers() -> None:
-    """Leaves only a download's progress bar, on a terminal."""
-    from huggingface_hub import constants
-    from huggingface_hub.utils import logging as hub_logging
-    from huggingface_hub.utils.tqdm import enable_progress_bars
-    from transformers.utils import logging
-
-    # Otherwise a model with only pickles is sent to a converter on the hub.
-    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
-    hub_logging.set_verbosity_error()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    if sys.stderr.isatty() and not constants.HF_HUB_DISABLE_PROGRESS_BARS:
-        enable_progress_bars()
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    """The readers of a model's files raise errors of every class."""
-    try:
-        yield
-    except Exception as error:
-        reason = first_line(error)
-        if "trust_remote_code" in str(error):
-            reason = "it needs code of its own, which tightbit never runs"
-        elif not os.path.isdir(name):
-            reason = f"it is no folder, and Hugging Face gave: {reason}"
-        raise CommandError(f"cannot load the model '{name}': {reason}") from None

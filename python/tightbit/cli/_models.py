@@ -1,0 +1,76 @@
+"""Finds a causal language model by its folder or id, and runs no code that comes with it."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from tightbit.cli._terminal import CommandError, first_line
+
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+
+
+def causal_config(name: str) -> Any:
+    if find_spec("transformers") is None:
+        raise CommandError("this command needs transformers: pip install 'tightbit[models]'")
+    _check_location(name)
+    import transformers
+
+    _quiet_transformers()
+    with loading(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise CommandError(f"'{name}' is a {config.model_type} model, not a causal language model")
+    return config
+
+
+def cpu_is_fast_in(dtype: torch.dtype) -> bool:
+    if dtype not in (torch.bfloat16, torch.float16):
+        return True
+    short = "bf16" if dtype == torch.bfloat16 else "fp16"
+    query = getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported", None)
+    return query is not None and bool(query())
+
+
+def _check_location(name: str) -> None:
+    if os.path.isdir(name):
+        if not os.path.isfile(os.path.join(name, "config.json")):
+            raise CommandError(f"the folder '{name}' holds no model: it has no config.json")
+    elif os.path.exists(name):
+        raise CommandError(f"'{name}' is a file: give a model's folder or its Hugging Face id")
+    elif name[:1] in ("", ".", "/", "~") or name.endswith("/") or name.count("/") > 1:
+        raise CommandError(f"there is no model folder '{name}'")
+
+
+def _quiet_transformers() -> None:
+    """Leaves only a download's progress bar, on a terminal."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import logging as hub_logging
+    from huggingface_hub.utils.tqdm import enable_progress_bars
+    from transformers.utils import logging
+
+    # Otherwise a model with only pickles is sent to a converter on the hub.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
+    hub_logging.set_verbosity_error()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    if sys.stderr.isatty() and not constants.HF_HUB_DISABLE_PROGRESS_BARS:
+        enable_progress_bars()
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """The readers of a model's files raise errors of every class."""
+    try:
+        yield
+    except Exception as error:
+        reason = first_line(error)
+        if "trust_remote_code" in str(error):
+            reason = "it needs code of its own, which tightbit never runs"
+        elif not os.path.isdir(name):
+            reason = f"it is no folder, and Hugging Face gave: {reason}"
+        raise CommandError(f"cannot load the model '{name}': {reason}") from None

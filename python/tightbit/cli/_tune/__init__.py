@@ -1,0 +1,1 @@
+"""`tightbit tune`: the fastest configurations for a model's layers."""

@@ -1,0 +1,124 @@
+"""The options of `tightbit tune`, and its loop."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import torch
+import typer
+
+import tightbit
+from tightbit import _tuning_file, nn
+from tightbit._formats import BY_NAME, Block
+from tightbit._tune import largest_of_each_bucket
+from tightbit.cli._machine import describe
+from tightbit.cli._models import DTYPES, causal_config
+from tightbit.cli._options import (
+    ActivationsOption,
+    DeviceOption,
+    DtypeOption,
+    JsonOption,
+    ModelArgument,
+    choose_one,
+    list_option,
+    parse_counts,
+    parse_pair,
+    select_device,
+)
+from tightbit.cli._terminal import CommandError, first_line, progress
+from tightbit.cli._tune import report
+from tightbit.cli._tune.layers import layer_shapes, running_dtype
+
+_MOST_TOKENS = {"cpu": 512, "cuda": 4096}
+
+
+def tune(
+    model: ModelArgument,
+    format: Annotated[
+        str, typer.Option("--format", metavar="NAME", help="The format of the weights.")
+    ],
+    block: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="What shares a scale: row, tensor, or as in 128x128."),
+    ] = None,
+    zero_points: Annotated[
+        bool, typer.Option("--zero-points", help="The weights have zero points.")
+    ] = False,
+    include_head: Annotated[
+        bool, typer.Option("--include-head", help="Also tune the output head.")
+    ] = False,
+    activations: ActivationsOption = "auto",
+    dtype: DtypeOption = "auto",
+    tokens: Annotated[
+        str | None, list_option("--m", "Token counts, as in 1,16. By default powers of two.")
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Threads on a CPU. By default torch's.")
+    ] = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find and remember the fastest kernel configurations for a model's layers.
+
+    Later processes on this machine use them by themselves.
+    """
+    format = choose_one("--format", format, BY_NAME)
+    activations = choose_one("--activations", activations, ("auto", "none", *BY_NAME))
+    dtype = choose_one("--dtype", dtype, DTYPES)
+    scale_block = None if block is None else _block(block)
+    info = select_device(device)
+    where = torch.device(info.device)
+    powers = [2**power for power in range(_MOST_TOKENS[where.type].bit_length())]
+    sizes = largest_of_each_bucket(powers if tokens is None else parse_counts("--m", tokens))
+    config = causal_config(model)
+    shapes = layer_shapes(model, config, include_head)
+    x_dtype = running_dtype(config, dtype, where)
+    dtype_name = str(x_dtype).removeprefix("torch.")
+    file = _writable_file()
+    if threads is not None:
+        torch.set_num_threads(threads)
+
+    def tune_layers() -> Iterator[report.Layer]:
+        torch.manual_seed(0)
+        with progress(len(shapes) * len(sizes)) as advance:
+            for (n, k), count in shapes.items():
+                layer = nn.Linear.from_float(
+                    torch.nn.Linear(k, n, bias=False, device=where, dtype=x_dtype),
+                    format,
+                    block=scale_block,
+                    symmetric=not zero_points,
+                    activations=None if activations == "none" else activations,
+                )
+                results = []
+                for size in sizes:
+                    advance(f"{n}x{k}, M = {size}")
+                    results += tightbit.tune(
+                        layer.weight,
+                        [size],
+                        dtype=x_dtype,
+                        activations=layer.activations,
+                        activation_block=layer.activation_block,
+                    )
+                yield report.Layer((n, k), count, layer.activations or dtype_name, results)
+
+    try:
+        layers = list(tune_layers())
+    except (RuntimeError, ValueError) as error:
+        raise CommandError(f"cannot tune '{model}': {first_line(error)}") from None
+    result = report.Report(model, format, dtype_name, describe(info), file, layers)
+    (report.print_json if as_json else report.print_table)(result)
+
+
+def _block(text: str) -> Block:
+    if text.lower() in ("row", "tensor"):
+        return "row" if text.lower() == "row" else "tensor"
+    return parse_pair(text.lower(), "--block takes row, tensor or rows x columns, as in 128x128")
+
+
+def _writable_file() -> str | None:
+    """Fails now, and not after minutes of timing, if nothing could be saved."""
+    try:
+        _tuning_file.save({})
+    except _tuning_file.UnusableFileError as error:
+        raise CommandError(str(error)) from None
+    path = _tuning_file.location()
+    return None if path is None else str(path)

@@ -1,0 +1,100 @@
+"""`tightbit tune`, on a folder that holds only a configuration."""
+
+import pytest
+import torch
+
+import tightbit as tb
+from cli_runner import refusal, run, run_json
+from tightbit import _tune
+
+transformers = pytest.importorskip("transformers")
+
+pytestmark = pytest.mark.usefixtures("tuning_file", "short_timings")
+
+CONFIG = transformers.LlamaConfig(
+    vocab_size=300,
+    hidden_size=256,
+    intermediate_size=512,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    dtype="bfloat16",
+)
+INT8 = ("--format", "int8", "--device", "cpu")
+
+
+@pytest.fixture
+def llama(tmp_path):
+    CONFIG.save_pretrained(tmp_path / "llama")
+    return tmp_path / "llama"
+
+
+@pytest.fixture
+def _second_choices_win(monkeypatch):
+    monkeypatch.setattr(_tune._Trial, "final", lambda *_: (1, 3e-6, 2e-6))
+
+
+@pytest.mark.usefixtures("_second_choices_win")
+@pytest.mark.parametrize(
+    ("arguments", "options"),
+    [
+        ("--format int8", {"format": "int8"}),
+        ("--format fp8_e4m3 --block 128x128", {"format": "fp8_e4m3", "block": (128, 128)}),
+        (
+            "--format int8 --zero-points --activations none --include-head",
+            {"format": "int8", "symmetric": False, "activations": None, "include_head": True},
+        ),
+    ],
+)
+def test_it_tunes_the_calls_that_the_model_makes(llama, device, arguments, options):
+    run_json("tune", llama, *arguments.split(), "--m", 2, "--dtype", "bfloat16", "--device", device)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIG).to(device, torch.bfloat16)
+    layers = [m for m in tb.quantize_model(model, **options).modules() if type(m) is tb.nn.Linear]
+    assert len(layers) == 14 + options.get("include_head", False)
+    for layer in layers:
+        x = torch.ones(2, layer.in_features, dtype=torch.bfloat16, device=device)
+        rounding = {"activations": layer.activations, "activation_block": layer.activation_block}
+        assert tb.explain(x, layer.weight, **rounding).measured
+
+
+def test_json_has_each_shape_once_for_each_bucket(llama, tuning_file):
+    result = run_json("tune", llama, *INT8, "--m", "4,1,3", "--threads", 1)
+    shapes = {(256, 256): 4, (128, 256): 4, (512, 256): 4, (256, 512): 2}
+    assert [(c["n"], c["k"], c["layers"], c["m"]) for c in result["cases"]] == [
+        (*shape, count, m) for shape, count in shapes.items() for m in (1, 4)
+    ]
+    assert [total["m"] for total in result["totals"]] == [1, 4]
+    assert all(item["gain"] >= 1 for item in result["cases"] + result["totals"])
+    assert result["file"] == str(tuning_file) and result["machine"]["threads"] == 1
+
+
+@pytest.mark.usefixtures("_second_choices_win")
+def test_the_table_shows_the_gains(llama, monkeypatch):
+    monkeypatch.setenv("TIGHTBIT_TUNING", "off")
+    status, out, err = run("tune", llama, *INT8, "--m", 1)
+    assert (status, err) == (0, "")
+    (total,) = (line.split() for line in out.splitlines() if "all layers" in line)
+    assert total[2:] == ["1", "42.0", "28.0", "1.50x"]
+    assert "in 4 of 4 cases" in out and "nothing was saved" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", "--format"),
+        ("--format int9", "got 'int9'"),
+        ("--format int8 --m 0", "--m takes positive"),
+        ("--format int8 --block wide", "--block takes"),
+        ("--format int8 --dtype int8", "--dtype takes"),
+        ("--format fp8_e4m3 --zero-points", "zero point"),
+    ],
+)
+def test_bad_options(llama, arguments, words):
+    assert words in refusal("tune", llama, *arguments.split())
+
+
+def test_it_stops_at_once_if_nothing_could_be_saved(llama, tuning_file):
+    tuning_file.parent.mkdir()
+    tuning_file.write_text("notes")
+    assert "cannot use the tuning file" in refusal("tune", llama, *INT8)
+    assert tuning_file.read_text() == "notes"

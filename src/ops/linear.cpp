@@ -48,8 +48,8 @@ class Planner {
 
   /// The one of `choices` that the tuning table names. Some kernels fit their `tokens` to M, so
   /// that field need only be the nearest on offer.
-  [[nodiscard]] std::optional<Choice> measured() const {
-    const std::optional<Choice> entry = ops::find_tuning(call_.product, backend_, queue_);
+  [[nodiscard]] std::optional<Choice> measured(const MatmulKernel& untuned) const {
+    const std::optional<Choice> entry = ops::find_tuning(call_.product, untuned, backend_, queue_);
     if (!entry || is_empty() || !accepts(*entry->kernel)) return std::nullopt;
     const auto distance = [&](const MatmulConfig& config) {
       return std::abs(int64_t{config.tokens} - entry->config.tokens);
@@ -66,8 +66,9 @@ class Planner {
   }
 
   [[nodiscard]] detail::LinearTuning tuning() const {
-    detail::LinearTuning found{.slot = ops::tuning_slot(call_.product, backend_, queue_)};
-    if (const std::optional<Choice> choice = measured()) {
+    const MatmulKernel& untuned = *preferred().kernel;
+    detail::LinearTuning found{.slot = ops::tuning_slot(call_.product, untuned, backend_, queue_)};
+    if (const std::optional<Choice> choice = measured(untuned)) {
       const std::vector<Choice> all = choices();
       found.choice = static_cast<int>(std::ranges::find(all, *choice) - all.begin());
     }
@@ -149,8 +150,8 @@ void detail::tuned_linear(const LinearArguments& arguments, const LinearExtras& 
                           Context context, const WorkspaceSource& workspace) {
   const ops::LinearCall call = ops::check_linear(arguments, extras);
   const Planner planner(call, context);
-  const std::optional<Choice> measured = extras.choice ? std::nullopt : planner.measured();
-  const Choice choice = measured ? *measured : planner.choose(extras.choice);
+  Choice choice = planner.choose(extras.choice);
+  if (!extras.choice) choice = planner.measured(*choice.kernel).value_or(choice);
   if (const std::size_t bytes = planner.workspace_bytes(choice); bytes > 0) {
     context.workspace = workspace(bytes);
   }

@@ -44,6 +44,7 @@ struct Key {
   int index = 0;
   int level = 0;
   int processors = 0;
+  const MatmulKernel* untuned = nullptr;
 
   auto operator<=>(const Key&) const = default;
 };
@@ -55,7 +56,7 @@ OperandKey key_of(const Operand& operand) {
           operand.zero_point.present()};
 }
 
-Key key_of(const Matmul& product, const Queue& queue) {
+Key key_of(const Matmul& product, const MatmulKernel& untuned, const Queue& queue) {
   const bool packed = product.weight_is_packed;
   return {.n = product.n,
           .k = product.k,
@@ -69,7 +70,8 @@ Key key_of(const Matmul& product, const Queue& queue) {
           .kind = queue.device.kind,
           .index = queue.device.index,
           .level = queue.target.level,
-          .processors = queue.target.processors};
+          .processors = queue.target.processors,
+          .untuned = &untuned};
 }
 
 std::string describe(const OperandKey& operand, int64_t block_rows) {
@@ -83,7 +85,7 @@ std::string describe_product(const Key& key) {
   const std::string layout =
       key.panel_rows == 0 ? "unpacked" : join("packed ", key.panel_rows, 'x', key.run_bytes);
   return join(describe(key.x, 1), " by ", describe(key.w, key.block_rows), " to ", key.out, ", ",
-              layout, ", N=", key.n, " K=", key.k);
+              layout, ", N=", key.n, " K=", key.k, ", in place of ", key.untuned->name);
 }
 
 class Table {
@@ -162,12 +164,13 @@ std::optional<Choice> look_up(const Key& key, const Backend& backend) {
 
 }  // namespace
 
-TuningSlot ops::tuning_slot(const Matmul& product, const Backend& backend, const Queue& queue) {
-  return slot_of(key_of(product, queue), backend);
+TuningSlot ops::tuning_slot(const Matmul& product, const MatmulKernel& untuned,
+                            const Backend& backend, const Queue& queue) {
+  return slot_of(key_of(product, untuned, queue), backend);
 }
 
-std::optional<Choice> ops::find_tuning(const Matmul& product, const Backend& backend,
-                                       const Queue& queue) {
+std::optional<Choice> ops::find_tuning(const Matmul& product, const MatmulKernel& untuned,
+                                       const Backend& backend, const Queue& queue) {
   constexpr std::size_t kMostAnswers = 4096;
   const uint64_t edition = table().edition();
   if (edition == 0) return std::nullopt;
@@ -178,7 +181,7 @@ std::optional<Choice> ops::find_tuning(const Matmul& product, const Backend& bac
     answers.clear();
     answered_edition = edition;
   }
-  const Key key = key_of(product, queue);
+  const Key key = key_of(product, untuned, queue);
   auto answer = answers.find(key);
   if (answer == answers.end()) answer = answers.emplace(key, look_up(key, backend)).first;
   return answer->second;

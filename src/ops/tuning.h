@@ -8,11 +8,14 @@
 
 namespace tightbit::ops {
 
-detail::TuningSlot tuning_slot(const Matmul& product, const Backend& backend, const Queue& queue);
+/// `untuned` is the kernel that the product gets by rule. A winner says nothing about a kernel that
+/// it never raced, so products that differ in it share no slot, whatever makes them differ.
+detail::TuningSlot tuning_slot(const Matmul& product, const MatmulKernel& untuned,
+                               const Backend& backend, const Queue& queue);
 
 /// The entry of this product's slot. It was measured at another M, or came from a file, so the
 /// caller must still check that it can run.
-std::optional<Choice> find_tuning(const Matmul& product, const Backend& backend,
-                                  const Queue& queue);
+std::optional<Choice> find_tuning(const Matmul& product, const MatmulKernel& untuned,
+                                  const Backend& backend, const Queue& queue);
 
 }  // namespace tightbit::ops

@@ -36,9 +36,17 @@ def entries(path):
 
 
 def version_1_from_here(**changes):
-    """The stored file, as if this build had written its first entry on this device."""
+    """The stored file, as if this build had written its first entry on this device.
+
+    The wording of a device and of a product belongs to a build, and not to the file's version.
+    """
     document = json.loads(VERSION_1)
-    document["entries"][0] |= {"build": _tuning_file.build(), "device": slot(X, W).device} | changes
+    device, product, _ = slot(X, W.unpack())
+    document["entries"][0] |= {
+        "build": _tuning_file.build(),
+        "device": device,
+        "product": product,
+    } | changes
     return json.dumps(document, indent=2)
 
 

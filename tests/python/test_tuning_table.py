@@ -66,10 +66,11 @@ def test_tokens_follow_m():
 
 
 def test_an_entry_reaches_only_its_own_slot(device):
-    x, w = tokens(6, device), weight(device)
+    x, w = tokens(200, device), weight(device)
     force(x, w)
-    assert [m for m in range(20) if tb.explain(tokens(m, device), w).measured] == [5, 6, 7, 8]
-    assert tb.explain(x.view(2, 3, K), weight(device), torch.ones(N, device=device)).measured
+    reached = [m for m in (1, 128, 129, 256, 257) if tb.explain(tokens(m, device), w).measured]
+    assert reached == [129, 256]
+    assert tb.explain(x.view(2, 100, K), weight(device), torch.ones(N, device=device)).measured
     others = [
         tb.explain(x.half(), w, out_dtype=torch.bfloat16),
         tb.explain(x, w, out_dtype=torch.float32),
@@ -82,6 +83,13 @@ def test_an_entry_reaches_only_its_own_slot(device):
         tb.explain(x[:, 128:], weight(device, shape=(N, K - 128))),
     ]
     assert [index for index, other in enumerate(others) if other.measured] == []
+
+
+def test_calls_with_different_untuned_kernels_share_no_slot(backend):
+    w, kernels = weight(backend.device), {}
+    for x in (tokens(m, backend.device) for m in range(1, 70)):
+        kernel = tb.explain(x, w).kernel
+        assert kernels.setdefault(slot(x, w), kernel) == kernel
 
 
 def test_rounding_on_the_fly_and_beforehand_share_a_slot(device):

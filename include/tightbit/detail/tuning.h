@@ -17,7 +17,7 @@ namespace tightbit::detail {
 struct TuningSlot {
   /// The device's name, its instruction set, and its threads or multiprocessors.
   std::string device;
-  /// All that is known of the operands but M.
+  /// The operands but for M, and the kernel that they get untuned.
   std::string product;
   /// M, rounded up to a power of two.
   int64_t bucket = 0;

@@ -63,13 +63,14 @@ def print_table(report: Report) -> None:
     activations = " and ".join(sorted({layer.activations for layer in report.layers}))
     where = "TIGHTBIT_TUNING is off, so nothing was saved."
     show(
-        f"{report.model} in {report.dtype}: {report.format} weights, {activations} activations",
+        f"{report.model} in {report.dtype}",
+        f"{report.format} weights, {activations} activations",
         str(report.machine),
         "",
         table,
         "",
         f"A faster choice was found in {wins} of {len(results)} cases.",
-        where if report.file is None else f"Saved in {report.file}",
+        where if report.file is None else f"The tuning file is {report.file}",
     )
 
 

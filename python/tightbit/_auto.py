@@ -1,8 +1,8 @@
-"""What `activations="auto"` means. docs/python.md gives the rule and its reasons."""
+"""A layer's defaults, such as `activations="auto"`. docs/python.md gives them with reasons."""
 
 import torch
 
-from tightbit._formats import WHOLE, Block, extents_of
+from tightbit._formats import BY_NAME, WHOLE, Block, Format, extents_of
 from tightbit._linear import Weight
 from tightbit._targets import devices
 
@@ -14,7 +14,9 @@ _TUNED_COLUMNS = 128
 
 
 def choose_activations(w: Weight) -> str | None:
-    """The weight's own format where rounding to it buys speed, and otherwise None."""
+    """An 8-bit format where rounding to it buys speed, and otherwise None."""
+    if BY_NAME[w.format].code_bits == 4:
+        return "int8" if w.device.type == "cpu" else None
     columns = extents_of(w.block)[1]
     if columns % _TUNED_COLUMNS != 0 and columns < w.shape[-1]:
         return None
@@ -27,9 +29,14 @@ def choose_activations(w: Weight) -> str | None:
 
 def choose_activation_block(w: Weight) -> Block | None:
     """One INT8 scale for a whole token would let an outlier erase the token's other values."""
-    if w.format == "int8" and extents_of(w.block)[1] == WHOLE:
+    if choose_activations(w) == "int8" and extents_of(w.block)[1] == WHOLE:
         return (1, _TUNED_COLUMNS)
     return None
+
+
+def choose_scale_rule(format: Format) -> str:
+    """A weight is quantized once, so a search is worth its time where the codes are few."""
+    return "mse" if format.code_bits == 4 else "absmax"
 
 
 def _target_of(device: torch.device) -> str | None:

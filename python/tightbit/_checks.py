@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
-from tightbit._formats import FLOAT_DTYPES, Block, Format, check_block, extents_of, scale_shape
+from tightbit._formats import (
+    FLOAT_DTYPES,
+    Block,
+    Format,
+    check_format_block,
+    extents_of,
+    scale_dtype_for,
+    scale_shape,
+)
 
 
 def check_tensor(op: str, name: str, value: object) -> torch.Tensor:
@@ -41,6 +49,43 @@ def check_companion(
     return tensor
 
 
+def check_whole_units(op: str, format: Format, shape: Sequence[int]) -> None:
+    if shape[-1] % format.unit_values != 0:
+        raise ValueError(
+            f"tightbit.{op}: a row of {format.name} must hold a multiple of {format.unit_values} "
+            f"values, got shape {list(shape)}"
+        )
+
+
+def check_scale_table(
+    op: str, name: str, value: object, format: Format, device: torch.device
+) -> torch.Tensor:
+    """Scales in a dtype that the format stores."""
+    dtype = check_tensor(op, name, value).dtype
+    if dtype != scale_dtype_for(format, dtype):
+        other = "" if format.other_scale_dtype is None else f" or {format.other_scale_dtype}"
+        raise ValueError(
+            f"tightbit.{op}: {name} must be {format.scale_dtype}{other} for {format.name}, got "
+            f"{dtype}"
+        )
+    return check_companion(op, name, value, dtype, device)
+
+
+def check_global_scale(
+    op: str, name: str, value: object, shape: Sequence[int], device: torch.device
+) -> torch.Tensor:
+    scale = check_companion(op, name, value, torch.float32, device)
+    rows = [*shape[:-1], 1]
+    fits = scale.dim() <= len(rows) and all(
+        scale.shape[-axis] in (1, rows[-axis]) for axis in range(1, scale.dim() + 1)
+    )
+    if not fits:
+        raise ValueError(
+            f"tightbit.{op}: {name} must broadcast against {rows}, got {list(scale.shape)}"
+        )
+    return scale
+
+
 def check_table_shape(
     op: str, name: str, table: torch.Tensor, shape: Sequence[int], block: Block
 ) -> None:
@@ -63,12 +108,13 @@ def check_scales(
     zero_point: object,
 ) -> Block:
     """Check given scales, and return their block: for a lone scale, "tensor" by default."""
-    scale = check_companion(op, "scale", scale, format.scale_dtype, device)
+    scale = check_scale_table(op, "scale", scale, format, device)
     if block is None:
         block = format.default_block
-        if scale.numel() == 1 and list(scale.shape) != scale_shape(shape, extents_of(block)):
+        is_lone = scale.numel() == 1 and list(scale.shape) != scale_shape(shape, extents_of(block))
+        if is_lone and not format.has_fixed_block:
             block = "tensor"
-    block = check_block(op, block)
+    block = check_format_block(op, format, block)
     check_table_shape(op, "scale", scale, shape, block)
     if zero_point is not None:
         if format.zero_point_dtype is None:
@@ -76,6 +122,17 @@ def check_scales(
         table = check_companion(op, "zero_point", zero_point, format.zero_point_dtype, device)
         check_table_shape(op, "zero_point", table, shape, block)
     return block
+
+
+def as_static_scale(op: str, name: str, value: object, format: Format, x: torch.Tensor) -> object:
+    """`as_tensor`, for a given scale of `x`: its global scale, in a format that has one."""
+    dtype = torch.float32 if format.has_global_scale else scale_dtype_for(format, x.dtype)
+    if not dtype.is_floating_point and not isinstance(value, torch.Tensor):
+        raise TypeError(
+            f"tightbit.{op}: {name} must be a {dtype} tensor with a byte for each block of "
+            f"{format.name}, got {value!r}"
+        )
+    return as_tensor(op, name, value, dtype, x.device)
 
 
 def as_tensor(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightbit._formats import REGISTRY, data_shape, scale_shape, value_shape
+from tightbit._formats import REGISTRY, data_shape, scale_dtype_for, scale_shape, value_shape
 from tightbit._ops import library
 
 _PACKED_SPEC_LENGTH = 9
@@ -26,14 +26,16 @@ def _quantize_static(
 
 
 def _quantize(
-    x: Tensor, spec: Sequence[int], symmetric: bool, rule: int
-) -> tuple[Tensor, Tensor, Tensor]:
+    x: Tensor, spec: Sequence[int], symmetric: bool, rule: int, global_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     format = REGISTRY[spec[0]]
     blocks = scale_shape(x.shape, spec[1:])
+    chooses_global = format.has_global_scale and global_scale is None
     return (
         _quantize_static(x, None, None, spec),
-        x.new_empty(blocks, dtype=format.scale_dtype),
+        x.new_empty(blocks, dtype=scale_dtype_for(format, x.dtype)),
         x.new_empty([0] if symmetric else blocks, dtype=format.zero_point_dtype or torch.int32),
+        x.new_empty([1] * x.dim() if chooses_global else [0], dtype=torch.float32),
     )
 
 

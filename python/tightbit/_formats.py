@@ -29,8 +29,13 @@ class Format(NamedTuple):
     unit_values: int
     unit_bytes: int
     scale_dtype: torch.dtype
+    other_scale_dtype: torch.dtype | None
     zero_point_dtype: torch.dtype | None
     default_block: Block
+    has_fixed_block: bool
+    has_global_scale: bool
+    """Whether `quantize` makes one. Any format can carry one."""
+    code_bits: int
 
 
 def extents_of(block: Block) -> Extents:
@@ -53,8 +58,12 @@ REGISTRY = tuple(
         unit_values=entry["unit_values"],
         unit_bytes=entry["unit_bytes"],
         scale_dtype=getattr(torch, entry["scale_dtype"]),
+        other_scale_dtype=getattr(torch, entry["other_scale_dtype"], None),
         zero_point_dtype=getattr(torch, entry["zero_point_dtype"], None),
         default_block=block_of(*entry["default_block"]),
+        has_fixed_block=entry["has_fixed_block"],
+        has_global_scale=entry["has_global_scale"],
+        code_bits=entry["unit_bytes"] * 8 // entry["unit_values"],
     )
     for index, entry in enumerate(json.loads(ops._formats()))
 )
@@ -73,6 +82,21 @@ def find_format(op: str, name: object, argument: str = "format") -> Format:
             f"tightbit.{op}: {argument} must be one of {', '.join(BY_NAME)}, got {name!r}"
         )
     return BY_NAME[name]
+
+
+def scale_dtype_for(format: Format, dtype: torch.dtype | None) -> torch.dtype:
+    """The dtype of the scales that go with values of `dtype`: that one, where the format allows."""
+    return dtype if dtype is not None and dtype == format.other_scale_dtype else format.scale_dtype
+
+
+def check_format_block(op: str, format: Format, block: object, argument: str = "block") -> Block:
+    checked = check_block(op, block, argument)
+    if format.has_fixed_block and checked != format.default_block:
+        raise ValueError(
+            f"tightbit.{op}: {argument} must be {format.default_block} for {format.name}, got "
+            f"{block!r}"
+        )
+    return checked
 
 
 def check_block(op: str, block: object, argument: str = "block") -> Block:

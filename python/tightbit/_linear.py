@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import torch
 
 from tightbit._checks import (
-    as_tensor,
+    as_static_scale,
     check_companion,
     check_float_dtype,
     check_floats,
+    check_scale_table,
     check_table_shape,
     check_tensor,
 )
-from tightbit._formats import Block, check_block, extents_of, find_format, spec_of
+from tightbit._formats import Block, check_format_block, extents_of, find_format, spec_of
 from tightbit._ops import ops, public_error
 from tightbit._packed import PackedWeight
 from tightbit._quantize import quantize
@@ -47,8 +48,8 @@ def linear(
         activations: A format to quantize a float `x` to on the fly, for the 8-bit units. With
             None, `x` is never rounded.
         activation_block: What shares a scale in that quantization. By default, the columns of one
-            row that share a weight scale.
-        activation_scale: Makes that quantization static.
+            row that suit the weight's scales.
+        activation_scale: Makes that quantization static. For NVFP4 it is the global scale.
         round_weights: Allows a faster path that rounds the weight's values to 8 bits. Weights
             that have 8 bits already are never rounded.
         out_dtype: float32, float16 or bfloat16. By default that of `x`, or bfloat16 if `x` is
@@ -165,6 +166,7 @@ def product_arguments(
     if isinstance(x, torch.Tensor):
         check_floats(_OP, "x", x)
         default_dtype = x.dtype
+        x = _in_stored_order(x, w)
         if activations is not None:
             x, x_spec, x_scale = _rounding(x, w, activations, activation_block, activation_scale)
     elif not isinstance(x, QuantizedTensor):
@@ -178,6 +180,9 @@ def product_arguments(
         )
     else:
         default_dtype = torch.bfloat16
+        if x.column_order is not None or _has_column_order(w):
+            # Another order would scatter the blocks of x.
+            x = _in_stored_order(x.dequantize(), w)
     if isinstance(x, QuantizedTensor):
         x = _without_row_blocks(x) if _blocks_stop_at_batches(x.data, x.block) else x
         x_spec = x._spec()
@@ -207,18 +212,39 @@ def _checked_weight(w: object) -> QuantizedTensor:
     return w
 
 
+def _has_column_order(w: object) -> bool:
+    if isinstance(w, PackedWeight):
+        return w._layout.column_order_offset is not None
+    return isinstance(w, QuantizedTensor) and w.column_order is not None
+
+
+def _in_stored_order(x: torch.Tensor, w: Weight) -> torch.Tensor:
+    """`x`, with its columns in the order of the weight's codes."""
+    order = w._column_order() if isinstance(w, PackedWeight) else _checked_weight(w).column_order
+    # The op reports a mismatch.
+    if order is None or x.shape[-1:] != order.shape or x.device != order.device:
+        return x
+    if not isinstance(w, PackedWeight):
+        # Only `pack` has checked the values, and an index out of range would be fatal on a GPU.
+        order = order.clamp(0, order.shape[0] - 1)
+    return x.index_select(-1, order)
+
+
 def _rounding(
     x: torch.Tensor, w: Weight, activations: str, block: Block | None, scale: Any
 ) -> tuple[Activations, list[int], Any]:
     """`x`, its spec and its static scale, for quantization on the fly."""
     info = find_format(_OP, activations, "activations")
     if scale is not None:
-        scale = as_tensor(_OP, "activation_scale", scale, info.scale_dtype, x.device)
-        check_companion(_OP, "activation_scale", scale, info.scale_dtype, x.device)
+        scale = as_static_scale(_OP, "activation_scale", scale, info, x)
+        if info.has_global_scale:
+            check_companion(_OP, "activation_scale", scale, torch.float32, x.device)
+        else:
+            check_scale_table(_OP, "activation_scale", scale, info, x.device)
     if block is None:
         return x, [info.id], scale
-    block = check_block(_OP, block, "activation_block")
-    if scale is not None:
+    block = check_format_block(_OP, info, block, "activation_block")
+    if scale is not None and not info.has_global_scale:
         check_table_shape(_OP, "activation_scale", scale, x.shape, block)
     if _blocks_stop_at_batches(x, block):
         return quantize(x, activations, block=block, scale=scale), [], None
@@ -258,7 +284,7 @@ class _Product(torch.autograd.Function):
         grads: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
         if ctx.needs_input_grad[0]:
             w = ctx.weight.unpack() if isinstance(ctx.weight, PackedWeight) else ctx.weight
-            grads[0] = (grad @ w.dequantize(grad.dtype)).to(ctx.x_dtype)
+            grads[0] = (grad @ w._stored_values(grad.dtype)).to(ctx.x_dtype)
         if ctx.needs_input_grad[4]:
             rows = grad.unsqueeze(0).flatten(end_dim=-2)
             grads[4] = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
-from tightbit._formats import REGISTRY, Block, block_of, find_format
+from tightbit._formats import REGISTRY, Block, block_of, data_shape, find_format
 from tightbit._ops import ops, public_error
 from tightbit._tensor import QuantizedTensor, assemble, load_context
 
 Sizes = tuple[int, ...]
 _LAYOUT_ID = 3
+_HAS_OTHER_SCALE_DTYPE = 8
+_ORDER_ALIGNMENT = 16
 
 
 class Layout(NamedTuple):
@@ -27,6 +29,8 @@ class Layout(NamedTuple):
     scale_shape: Sizes
     zero_point_shape: Sizes | None
     global_scale_shape: Sizes | None
+    column_order_offset: int | None
+    """Where a column order starts. It follows the native bytes, and ends the buffer."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,18 +68,22 @@ class PackedWeight:
         """The weight that was packed, byte for byte."""
         layout = self._layout
         info = REGISTRY[layout.spec[0]]
-        rows, columns = self.shape
+        other_dtype = layout.spec[_HAS_OTHER_SCALE_DTYPE] != 0
 
-        def empty(shape: Sizes | None, dtype: torch.dtype | None) -> torch.Tensor | None:
+        def empty(shape: Sequence[int] | None, dtype: torch.dtype | None) -> torch.Tensor | None:
             return None if shape is None else torch.empty(shape, dtype=dtype, device=self.device)
 
         parts = {
-            "data": empty((rows, columns // info.unit_values * info.unit_bytes), info.data_dtype),
-            "scale": empty(layout.scale_shape, info.scale_dtype),
+            "data": empty(data_shape(info, self.shape), info.data_dtype),
+            "scale": empty(
+                layout.scale_shape, info.other_scale_dtype if other_dtype else info.scale_dtype
+            ),
             "zero_point": empty(layout.zero_point_shape, info.zero_point_dtype),
             "global_scale": empty(layout.global_scale_shape, torch.float32),
         }
         ops.unpack_into.default(*parts.values(), self._buffer, layout.spec)
+        order = self._column_order()
+        parts["column_order"] = None if order is None else order.clone()
         return assemble(info.name, self.block, parts)
 
     def to(self, device: torch.device | str | int) -> PackedWeight:
@@ -83,6 +91,10 @@ class PackedWeight:
         if isinstance(device, (torch.device, str)) and torch.device(device) == self.device:
             return self
         return _repack(self.unpack().to(device), self._layout.activations)
+
+    def _column_order(self) -> torch.Tensor | None:
+        offset = self._layout.column_order_offset
+        return None if offset is None else self._buffer[offset:].view(torch.int32)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _repack, (self.unpack(), self._layout.activations)
@@ -110,17 +122,32 @@ def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:
         raise RuntimeError("tightbit.pack: cannot run in a compiled graph. Pack the weight first")
     wanted = None if activations is None else find_format("pack", activations, "activations").id
     operands = w._operands()
+    order, offset = w.column_order, None
     try:
         *spec, size = ops._packed_spec(*operands, w._spec(), wanted)
     except RuntimeError as error:
         raise public_error(error) from None
+    if order is not None:
+        offset = size + -size % _ORDER_ALIGNMENT
+        size = offset + order.numel() * order.element_size()
     buffer = torch.empty(size, dtype=torch.uint8, device=w.device)
     spec[_LAYOUT_ID] = ops._pack(buffer, *operands, spec)
+    if order is not None:
+        _check_permutation(buffer[offset:].view(torch.int32).copy_(order))
     zero_point, global_scale = (
         None if table is None else tuple(table.shape) for table in (w.zero_point, w.global_scale)
     )
-    layout = Layout(tuple(spec), activations, tuple(w.scale.shape), zero_point, global_scale)
-    return PackedWeight(buffer, layout)
+    shapes = (tuple(w.scale.shape), zero_point, global_scale)
+    return PackedWeight(buffer, Layout(tuple(spec), activations, *shapes, offset))
+
+
+def _check_permutation(order: torch.Tensor) -> None:
+    missing = set(range(len(order))).difference(order.tolist())
+    if missing:
+        raise ValueError(
+            f"tightbit.pack: column_order must be a permutation of 0 to {len(order) - 1}, got one "
+            f"without {min(missing)}"
+        )
 
 
 def _repack(w: QuantizedTensor, activations: str | None) -> PackedWeight:

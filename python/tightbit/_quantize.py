@@ -1,13 +1,18 @@
 """From floats to codes."""
 
-from typing import Any
-
 import torch
 
-from tightbit._checks import as_tensor, check_floats, check_scales
-from tightbit._formats import BY_FP8_DTYPE, Block, check_block, find_format, spec_of
+from tightbit._checks import (
+    as_static_scale,
+    as_tensor,
+    check_floats,
+    check_global_scale,
+    check_scales,
+    check_whole_units,
+)
+from tightbit._formats import BY_FP8_DTYPE, Block, Format, check_format_block, find_format, spec_of
 from tightbit._ops import ops
-from tightbit._tensor import QuantizedTensor, assemble
+from tightbit._tensor import QuantizedTensor, assemble, for_each_row
 
 SCALE_RULES = ("absmax", "ceil", "mse")
 """In the order of the native library's enumeration."""
@@ -43,12 +48,14 @@ def quantize(
         x: The values, with at least one axis. Blocks tile the last two.
         format: A name from `formats()`.
         block: What shares a scale: "tensor", "row" or `(rows, columns)`. By default the format's
-            own, or "tensor" if `scale` is a single number.
+            own, or "tensor" if `scale` is a single number. NVFP4 and MX take only their own.
         scale: Scales to use as they are. Without them, each block's is chosen from its values.
+            For NVFP4 it is the global scale, and the blocks' are still chosen.
         zero_point: Zero points to go with `scale`.
         symmetric: False also chooses a zero point for each block, in an integer format.
-        scale_rule: "absmax" maps a block's largest magnitude to the largest code, and "ceil"
-            rounds that scale up to a power of two.
+        scale_rule: "absmax" is the format's standard rule, from a block's largest magnitude.
+            "ceil" takes the least power of two that clips nothing, and "mse" searches near the
+            standard scale for the least squared error.
     """
     op = "quantize"
     info = find_format(op, format)
@@ -61,19 +68,36 @@ def quantize(
         )
     if not symmetric and info.zero_point_dtype is None:
         raise ValueError(f"tightbit.{op}: {format} has no zero points, got symmetric=False")
+    check_whole_units(op, info, x.shape)
+    static = None if scale is None else as_static_scale(op, "scale", scale, info, x)
+    if static is not None and not info.has_global_scale:
+        return _under_given_scales(x, info, block, static, zero_point, symmetric, scale_rule)
 
-    parts: dict[str, Any] = {}
-    if scale is None:
-        if zero_point is not None:
-            raise ValueError(f"tightbit.{op}: zero_point goes with a scale, got scale=None")
-        block = info.default_block if block is None else check_block(op, block)
-        parts["data"], parts["scale"], chosen, global_scale = ops.quantize.default(
-            x, spec_of(info, block), symmetric, SCALE_RULES.index(scale_rule)
-        )
-        parts["zero_point"] = None if symmetric else chosen
-        parts["global_scale"] = global_scale if global_scale.numel() > 0 else None
-        return assemble(format, block, parts)
+    if zero_point is not None:
+        if info.zero_point_dtype is None:
+            raise ValueError(f"tightbit.{op}: {format} has no zero points, got zero_point")
+        raise ValueError(f"tightbit.{op}: zero_point goes with a scale, got scale=None")
+    block = info.default_block if block is None else check_format_block(op, info, block)
+    given = None if static is None else check_global_scale(op, "scale", static, x.shape, x.device)
+    data, scales, zero_points, chosen = ops.quantize.default(
+        x, spec_of(info, block), symmetric, SCALE_RULES.index(scale_rule), for_each_row(given, x)
+    )
+    parts = {"data": data, "scale": scales, "zero_point": None if symmetric else zero_points}
+    if info.has_global_scale:
+        parts["global_scale"] = chosen if given is None else given
+    return assemble(format, block, parts)
 
+
+def _under_given_scales(
+    x: torch.Tensor,
+    format: Format,
+    block: Block | None,
+    scale: object,
+    zero_point: object,
+    symmetric: bool,
+    scale_rule: str,
+) -> QuantizedTensor:
+    op = "quantize"
     if scale_rule != "absmax":
         raise ValueError(
             f"tightbit.{op}: a given scale is used as it is, got scale_rule={scale_rule!r} with one"
@@ -82,10 +106,7 @@ def quantize(
         raise ValueError(
             f"tightbit.{op}: symmetric=False with a given scale needs a zero_point, got None"
         )
-    parts["scale"] = as_tensor(op, "scale", scale, info.scale_dtype, x.device)
-    parts["zero_point"] = as_tensor(op, "zero_point", zero_point, info.zero_point_dtype, x.device)
-    block = check_scales(op, info, x.shape, x.device, block, parts["scale"], parts["zero_point"])
-    parts["data"] = ops.quantize_static.default(
-        x, parts["scale"], parts["zero_point"], spec_of(info, block)
-    )
-    return assemble(format, block, parts)
+    zero_point = as_tensor(op, "zero_point", zero_point, format.zero_point_dtype, x.device)
+    block = check_scales(op, format, x.shape, x.device, block, scale, zero_point)
+    data = ops.quantize_static.default(x, scale, zero_point, spec_of(format, block))
+    return assemble(format.name, block, {"data": data, "scale": scale, "zero_point": zero_point})

@@ -28,8 +28,9 @@ def keys_of(w: PackedWeight) -> list[str]:
     tables = {
         "zero_point": w._layout.zero_point_shape,
         "global_scale": w._layout.global_scale_shape,
+        "column_order": w._layout.column_order_offset,
     }
-    fields = ["data", "scale", *(field for field, shape in tables.items() if shape is not None)]
+    fields = ["data", "scale", *(field for field, held in tables.items() if held is not None)]
     return [*map(_key, fields), DESCRIPTOR]
 
 
@@ -46,6 +47,7 @@ def weight_from(entries: Mapping[str, torch.Tensor], like: PackedWeight) -> Quan
         zero_point=entries.get(_key("zero_point")),
         global_scale=entries.get(_key("global_scale")),
         block=like.block,
+        column_order=entries.get(_key("column_order")),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +14,11 @@ from torch.utils import _pytree as pytree
 from tightbit._checks import (
     check_companion,
     check_float_dtype,
+    check_global_scale,
     check_integers,
     check_scales,
     check_tensor,
+    check_whole_units,
 )
 from tightbit._formats import (
     BY_NAME,
@@ -32,6 +35,7 @@ from tightbit._ops import ops
 
 _OP = "QuantizedTensor"
 _TENSOR_FIELDS = ("data", "scale", "zero_point", "global_scale", "column_order")
+_ORDERED_FORMAT = "int4"
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -43,13 +47,15 @@ class QuantizedTensor:
     Args:
         format: A name from `formats()`.
         shape: The shape of the values.
-        data: The codes, row-major in the format's dtype (or their bytes, as `uint8`).
+        data: The codes, row-major in the format's dtype (or their bytes, as `uint8`). 4-bit codes
+            are `uint8`, two to a byte, the even column low.
         scale: One for each block: `[..., row blocks, column blocks]`.
         zero_point: Shaped like `scale`, for formats that have them.
         global_scale: float32 that broadcasts against `[..., rows, 1]`.
         block: What shares a scale: "tensor", "row" or `(rows, columns)`. By default the format's
             own, or "tensor" if there is a single scale.
-        column_order: A permutation of the columns, for formats that carry one.
+        column_order: For INT4, an int32 permutation: column j of `data`, and so of its blocks,
+            holds column `column_order[j]` of the values.
     """
 
     format: str
@@ -76,6 +82,7 @@ class QuantizedTensor:
         if not isinstance(shape, (tuple, list)) or len(shape) == 0:
             raise ValueError(f"tightbit.{_OP}: shape must have at least one axis, got {shape!r}")
         check_integers(_OP, "shape", shape)
+        check_whole_units(_OP, info, shape)
         if check_tensor(_OP, "data", data).dtype == torch.uint8:
             data = data.view(info.data_dtype)
         check_companion(_OP, "data", data, info.data_dtype, data.device)
@@ -86,14 +93,11 @@ class QuantizedTensor:
             )
         block = check_scales(_OP, info, shape, data.device, block, scale, zero_point)
         if global_scale is not None:
-            _check_global_scale(global_scale, shape, data.device)
+            check_global_scale(_OP, "global_scale", global_scale, shape, data.device)
         if column_order is not None:
-            raise ValueError(f"tightbit.{_OP}: {format} has no column order, got column_order")
-        self._fill(
-            format,
-            block,
-            {"data": data, "scale": scale, "zero_point": zero_point, "global_scale": global_scale},
-        )
+            _check_column_order(column_order, format, shape[-1], data.device)
+        tensors = (data, scale, zero_point, global_scale, column_order)
+        self._fill(format, block, dict(zip(_TENSOR_FIELDS, tensors, strict=True)))
 
     @property
     def shape(self) -> torch.Size:
@@ -112,8 +116,10 @@ class QuantizedTensor:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, as float32, float16 or bfloat16. One that `dtype` cannot hold saturates."""
         check_float_dtype("dequantize", "dtype", dtype)
-        values: torch.Tensor = ops.dequantize.default(*self._operands(), self._spec(), dtype)
-        return values
+        values = self._stored_values(dtype)
+        if self.column_order is None:
+            return values
+        return values.index_select(-1, self.column_order.argsort())
 
     def to(self, device: torch.device | str | int) -> QuantizedTensor:
         """The same bytes on another device."""
@@ -136,10 +142,16 @@ class QuantizedTensor:
         axis = dim % len(shape) - len(shape)
         extent = extents_of(self.block)[axis] if axis >= -2 else 1
         divided = world_size > 1 and extent != WHOLE and extent < shape[axis]
-        if shape[axis] % (world_size * (extent if divided else 1)) != 0:
+        unit = BY_NAME[self.format].unit_values if axis == -1 else 1
+        if axis == -1 and world_size > 1 and self.column_order is not None:
+            raise ValueError(
+                "tightbit.shard: a column_order spreads each block over the whole row, so the last "
+                f"axis cannot be cut, got dim={dim}"
+            )
+        if shape[axis] % (world_size * math.lcm(extent if divided else 1, unit)) != 0:
             raise ValueError(
                 f"tightbit.shard: axis {dim} of {list(shape)} must divide into {world_size} equal "
-                f"parts of whole blocks, got block {self.block!r}"
+                f"parts of whole blocks and bytes, got {self.format} in block {self.block!r}"
             )
 
         def cut(tensor: torch.Tensor) -> torch.Tensor:
@@ -179,14 +191,16 @@ class QuantizedTensor:
     def _spec(self) -> list[int]:
         return spec_of(BY_NAME[self.format], self.block)
 
+    def _stored_values(self, dtype: torch.dtype) -> torch.Tensor:
+        """The values, with their columns in the order of `data`."""
+        values: torch.Tensor = ops.dequantize.default(*self._operands(), self._spec(), dtype)
+        return values
+
     def _operands(
         self,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
         """Data, scale, zero point and global scale, as the ops take them."""
-        global_scale = self.global_scale
-        if global_scale is not None and global_scale.numel() != 1:
-            global_scale = global_scale.expand(*self.data.shape[:-1], 1)
-        return self.data, self.scale, self.zero_point, global_scale
+        return self.data, self.scale, self.zero_point, for_each_row(self.global_scale, self.data)
 
 
 def assemble(format: str, block: Block, tensors: dict[str, Any]) -> QuantizedTensor:
@@ -202,15 +216,20 @@ def _restore(format: str, block: Block, tensors: dict[str, Any]) -> QuantizedTen
     return assemble(format, block, tensors | {"data": data})
 
 
-def _check_global_scale(value: object, shape: Sequence[int], device: torch.device) -> None:
-    scale = check_companion(_OP, "global_scale", value, torch.float32, device)
-    rows = [*shape[:-1], 1]
-    fits = scale.dim() <= len(rows) and all(
-        scale.shape[-axis] in (1, rows[-axis]) for axis in range(1, scale.dim() + 1)
-    )
-    if not fits:
+def for_each_row(global_scale: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor | None:
+    """A global scale as the ops take it: one element, or one for each row."""
+    if global_scale is None or global_scale.numel() == 1:
+        return global_scale
+    return global_scale.expand(*rows.shape[:-1], 1)
+
+
+def _check_column_order(value: object, format: str, columns: int, device: torch.device) -> None:
+    if format != _ORDERED_FORMAT:
+        raise ValueError(f"tightbit.{_OP}: {format} has no column order, got column_order")
+    order = check_companion(_OP, "column_order", value, torch.int32, device)
+    if list(order.shape) != [columns]:
         raise ValueError(
-            f"tightbit.{_OP}: global_scale must broadcast against {rows}, got {list(scale.shape)}"
+            f"tightbit.{_OP}: column_order must have shape [{columns}], got {list(order.shape)}"
         )
 
 

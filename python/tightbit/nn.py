@@ -8,9 +8,17 @@ from typing import Any
 import torch
 
 from tightbit import _auto, _state
-from tightbit._checks import as_tensor, check_companion, check_floats
+from tightbit._checks import as_tensor, check_companion, check_floats, check_whole_units
 from tightbit._float_layers import float_weight
-from tightbit._formats import FLOAT_DTYPES, Block, check_block, extents_of, find_format, spec_of
+from tightbit._formats import (
+    FLOAT_DTYPES,
+    Block,
+    check_block,
+    check_format_block,
+    extents_of,
+    find_format,
+    spec_of,
+)
 from tightbit._linear import linear
 from tightbit._ops import ops, public_error
 from tightbit._packed import PackedWeight, pack
@@ -38,7 +46,8 @@ class Linear(torch.nn.Module):
         activations: A format to quantize the input to, None to leave it as it is, or "auto" for
             a choice by format and device. The attribute of this name holds the outcome.
         activation_block: What shares a scale, whenever the input is quantized.
-        activation_scale: One number, which makes that quantization static.
+        activation_scale: One number, which makes that quantization static. For NVFP4 it is the
+            global scale.
         round_weights: As for `tightbit.linear`.
     """
 
@@ -66,9 +75,7 @@ class Linear(torch.nn.Module):
             raise ValueError(f"tightbit.{_OP}: weight must be 2-D, got shape {list(weight.shape)}")
         self.out_features, self.in_features = weight.shape
         self.round_weights = round_weights
-        block, scale = _checked_rounding(
-            activations, activation_block, activation_scale, weight.device
-        )
+        block, scale = _checked_rounding(activations, activation_block, activation_scale, weight)
         self._wanted_activations = activations
         self._wanted_block = block
         self.register_parameter("bias", _checked_bias(bias, weight))
@@ -93,8 +100,8 @@ class Linear(torch.nn.Module):
     ) -> Linear:
         """Quantize a `torch.nn.Linear` or a transformers `Conv1D`. The two share their bias.
 
-        `block`, `symmetric` and `scale_rule` are those of `tightbit.quantize`; None is the
-        format's default.
+        `block`, `symmetric` and `scale_rule` are those of `tightbit.quantize`. By default the rule
+        is "mse" for 4-bit formats, and otherwise "absmax".
         """
         values = float_weight(module)
         if values is None:
@@ -103,7 +110,8 @@ class Linear(torch.nn.Module):
                 f"{type(module).__name__}"
             )
         _check_device(values.device)
-        rule = "absmax" if scale_rule is None else scale_rule
+        default_rule = _auto.choose_scale_rule(find_format(f"{_OP}.from_float", format))
+        rule = default_rule if scale_rule is None else scale_rule
         layer = cls(
             quantize(values, format, block=block, symmetric=symmetric, scale_rule=rule),
             getattr(module, "bias", None),
@@ -186,7 +194,8 @@ class Linear(torch.nn.Module):
             weight = pack(weight, activations=activations)
         self._packed, self._layout = weight._buffer, weight._layout
         self._w_spec = list(weight._layout.spec)
-        self._x_spec = None if static else _direct_spec(activations, block)
+        reorders = weight._layout.column_order_offset is not None
+        self._x_spec = None if static or reorders else _direct_spec(activations, block)
         self._block = None if activations is None else block
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Linear:
@@ -295,7 +304,10 @@ def _checked_bias(
 
 
 def _checked_rounding(
-    activations: str | None, block: Block | None, scale: object, device: torch.device
+    activations: str | None,
+    block: Block | None,
+    scale: object,
+    weight: QuantizedTensor | PackedWeight,
 ) -> tuple[Block | None, torch.Tensor | None]:
     if activations is None and (block is not None or scale is not None):
         raise ValueError(
@@ -303,7 +315,17 @@ def _checked_rounding(
             "got activations=None"
         )
     if activations not in (None, _AUTO):
-        find_format(_OP, activations, "activations, unless 'auto' or None,")
+        info = find_format(_OP, activations, "activations, unless 'auto' or None,")
+        check_whole_units(_OP, info, weight.shape)
+        if block is not None:
+            check_format_block(_OP, info, block, "activation_block")
+        if scale is not None and info.has_global_scale:
+            return None, _checked_scale(scale, weight.device)
+        if scale is not None and info.scale_dtype != torch.float32:
+            raise ValueError(
+                f"tightbit.{_OP}: activation_scale needs FP8, int8 or nvfp4 activations, got "
+                f"activations={activations!r}"
+            )
     if block is not None:
         block = check_block(_OP, block, "activation_block")
     if scale is None:
@@ -313,7 +335,7 @@ def _checked_rounding(
             f"tightbit.{_OP}: activation_scale covers the whole input, got "
             f"activation_block={block!r}"
         )
-    return block, _checked_scale(scale, device)
+    return block, _checked_scale(scale, weight.device)
 
 
 def _checked_scale(value: object, device: torch.device) -> torch.Tensor:

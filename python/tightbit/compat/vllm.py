@@ -141,7 +141,7 @@ def scaled_int8_quant(
         )
     if scale is None:
         spec = [INT8.id, *ROW]
-        codes, scales, zeros = _common.call(op, ops.quantize.default, input, spec, symmetric, 0)
+        codes, scales, zeros, _ = _common.call(op, ops.quantize.default, input, spec, symmetric, 0)
         column = (math.prod(input.shape[:-1]), 1)
         return codes, scales.view(column), None if symmetric else zeros.view(column)
     _common.check_single(op, "scale", scale, input)

@@ -40,6 +40,10 @@ TEST(Oracle, KnowsThePublishedLimits) {
   EXPECT_EQ(largest_of(DType::float8_e5m2), 57344);
   EXPECT_EQ(largest_of(DType::float8_e5m2fnuz), 57344);
   EXPECT_EQ(largest_of(DType::float16), 65504);
+  EXPECT_EQ(largest_of(format_named("mxfp4")), 6);
+  EXPECT_EQ(largest_of(format_named("int4")), 7);
+  EXPECT_EQ(nearest(format_named("nvfp4"), 5), nearest(format_named("nvfp4"), 3.5));
+  EXPECT_EQ(nearest(format_named("nvfp4"), -0.25), 8);
   EXPECT_EQ(value_of(DType::float8_e4m3fn, 1), 0x1p-9);
   EXPECT_EQ(value_of(DType::float8_e5m2fnuz, 1), 0x1p-17);
   EXPECT_EQ(nearest(DType::float8_e4m3fn, 17), nearest(DType::float8_e4m3fn, 16));
@@ -62,15 +66,18 @@ TEST_P(Codec, CastRoundsToNearestEvenAndSaturates) {
 }
 
 TEST_P(Codec, StaticScalesRoundTheFp32Quotient) {
-  const Matrix scale = scalar(DType::float32, -0.3);
   for (const Matrix& x : all_inputs()) {
     for (const Format& format : formats()) {
-      const Matrix out(format.data_dtype, x.view().shape);
-      quantize_static(x.view(), format, {Block::tensor(), scale.view()}, out.view(), context_);
-      for (int64_t i = 0; i < x.size(); ++i) {
-        const float quotient = static_cast<float>(x.value(i)) / -0.3F;
-        ASSERT_EQ(out.bits(i), nearest(format.data_dtype, quotient))
-            << x.value(i) << ' ' << format.name;
+      // The second makes ties.
+      for (const double scale : {-0.3, 2.0}) {
+        const Quantized q(format, x.view().shape, Block::tensor(), false);
+        for (int64_t i = 0; i < q.scale.size(); ++i) q.set_scale(i, scale);
+        quantize_static(x.view(), format, {q.block, q.scale.view()}, q.data.view(), context_);
+        const auto stored = static_cast<float>(q.scale_of(0));
+        for (int64_t i = 0; i < x.size(); ++i) {
+          ASSERT_EQ(q.code(i), nearest(format, static_cast<float>(x.value(i)) / stored))
+              << x.value(i) << ' ' << format.name;
+        }
       }
     }
   }
@@ -91,25 +98,38 @@ TEST_P(Codec, Int8AddsAnyZeroPointAfterRounding) {
   }
 }
 
+/// A row with every byte of codes under each of these scales, or under every scale that is a byte.
+Quantized every_code_under_many_scales(const Format& format, bool has_other_scale_dtype) {
+  constexpr std::array kScales{1.0, -0.37, 1.00390625, 0x1p-20,  0x1p-130,
+                               0.0, 700.0, 3e38,       HUGE_VAL, double{NAN}};
+  const bool in_bytes = format.scale_dtype == DType::uint8;
+  const Shape shape{1, in_bytes ? 256 : std::ssize(kScales), has_nibbles(format) ? 512 : 256};
+  const Quantized q(format, shape, Block::row(), false, Spacing::dense, has_other_scale_dtype);
+  for (int64_t i = 0; i < q.data.size(); ++i) q.data.set_bits(i, i % 256);
+  for (int64_t i = 0; i < q.scale.size(); ++i) {
+    const int64_t row = i / q.scale.view().shape.columns;
+    q.scale.set(i, in_bytes ? static_cast<double>(row) : kScales.at(row));
+  }
+  if (q.global_scale) q.global_scale->set(0, 0.7);
+  return q;
+}
+
 TEST_P(Codec, DequantizeRoundsOnceAndSaturatesFiniteValues) {
   for (const Format& format : formats()) {
-    Quantized q(format, {1, 1, 256}, Block::tensor(), false);
-    q.data = every_pattern(format.data_dtype);
-    for (const float scale : {1.0F, -0.37F, 1.00390625F, 0x1p-20F, 0x1p-130F, 0.0F, 700.0F, 3e38F,
-                              HUGE_VALF, std::nanf("")}) {
-      q.scale.set(0, scale);
-      for (const DType dtype : kFloatTypes) {
-        const Matrix out(dtype, {1, 1, 256});
-        const Matrix expected(dtype, {1, 1, 256});
-        dequantize(q.view(), out.view(), context_);
-        for (int64_t i = 0; i < 256; ++i) {
-          const double value = static_cast<float>(q.data.value(i)) * scale;
-          const bool is_finite = std::isfinite(q.data.value(i)) && std::isfinite(scale);
-          expected.set(
-              i, is_finite ? std::clamp(value, -largest_of(dtype), largest_of(dtype)) : value);
-        }
-        ASSERT_TRUE(same(out, expected)) << format.name << " under " << scale;
+    for (const DType dtype : kFloatTypes) {
+      const Quantized q = every_code_under_many_scales(format, dtype == DType::float16);
+      const float global = q.global_scale ? static_cast<float>(q.global_scale->value(0)) : 1.0F;
+      const Matrix out(dtype, q.shape);
+      const Matrix expected(dtype, q.shape);
+      dequantize(q.view(), out.view(), context_);
+      for (int64_t i = 0; i < out.size(); ++i) {
+        const auto scale = static_cast<float>(q.scale_of(q.block_of(i)));
+        const double value = static_cast<float>(q.code_value(i)) * scale * global;
+        const bool is_finite = std::isfinite(q.code_value(i)) && std::isfinite(scale);
+        expected.set(i,
+                     is_finite ? std::clamp(value, -largest_of(dtype), largest_of(dtype)) : value);
       }
+      ASSERT_TRUE(same(out, expected)) << format.name;
     }
   }
 }

@@ -17,6 +17,9 @@ struct Kind {
 
 constexpr Kind kInt8{"int8"};
 constexpr Kind kFp8{"fp8_e4m3"};
+constexpr Kind kInt4{"int4", {1, 128}};
+constexpr Kind kNvfp4{"nvfp4"};
+constexpr Kind kMxfp4{"mxfp4"};
 constexpr Kind kBf16{.dtype = DType::bfloat16};
 constexpr Kind kFp16{.dtype = DType::float16};
 constexpr Kind kFp32{};
@@ -29,7 +32,7 @@ struct Sizes {
 
 Quantized random_quantized(const Kind& kind, const Shape& shape, Random& random) {
   Quantized q(format_named(kind.format), shape, kind.block, kind.has_zero_points,
-              random.pick(kSpacings));
+              random.pick(kSpacings), random.below(2) == 0);
   if (random.below(4) == 0) {
     q.global_scale.emplace(DType::float32, Shape{1, random.below(2) == 0 ? 1 : shape.rows, 1});
   }
@@ -43,8 +46,12 @@ Matrix random_floats(DType dtype, const Shape& shape, Random& random) {
   return floats;
 }
 
-/// Strides, global scales, the bias and the output's type are drawn at random too.
-Product random_product(const Kind& x, const Kind& w, const Sizes& sizes, Random& random) {
+/// Strides, global scales, the bias and the output's type are drawn at random too. K is raised
+/// until both formats can hold it.
+Product random_product(const Kind& x, const Kind& w, Sizes sizes, Random& random) {
+  for (const std::string_view name : {x.format, w.format}) {
+    if (!name.empty()) sizes.k = fitted(format_named(name), {1, 1, sizes.k}).columns;
+  }
   using Activations = decltype(Product::x);
   const Shape x_shape{1, sizes.m, sizes.k};
   Product product{.x = x.format.empty() ? Activations(random_floats(x.dtype, x_shape, random))
@@ -62,11 +69,16 @@ void check(const Kind& x, const Kind& w, std::initializer_list<Sizes> all_sizes,
   for (const Sizes& sizes : all_sizes) check_every_kernel(random_product(x, w, sizes, random));
 }
 
-constexpr std::array<std::array<Kind, 2>, 3> kOnePairForEachArithmetic{
-    {{kInt8, kInt8}, {kBf16, kFp8}, {kFp32, kInt8}}};
+constexpr std::array<std::array<Kind, 2>, 7> kOnePairForEachArithmetic{{{kInt8, kInt8},
+                                                                        {kBf16, kFp8},
+                                                                        {kFp32, kInt8},
+                                                                        {kInt8, kInt4},
+                                                                        {kInt8, kNvfp4},
+                                                                        {kBf16, kMxfp4},
+                                                                        {kFp32, kInt4}}};
 
-// Tiles hold up to 6 tokens, panels 16 channels and groups 64. Runs are 4 columns, chunks 128 to
-// 512, and a row-major weight is packed 2048 at a time. Blocks hold up to 512 tokens.
+// Tiles hold up to 6 tokens, panels 16 channels and groups 64. Runs are 4 or 8 columns, chunks 128
+// to 512, and a row-major weight is packed 2048 at a time. Blocks hold up to 512 tokens.
 TEST_P(Linear, EveryTileAndTail) {
   Random random(1);
   for (const auto& [x, w] : kOnePairForEachArithmetic) {
@@ -106,6 +118,7 @@ TEST_P(Linear, BlockScalesAndZeroPoints) {
     for (const bool zero_points : {false, true}) {
       const Kind int8{"int8", block, zero_points};
       const Kind fp8{"fp8_e4m3", block};
+      const Kind int4{"int4", block, zero_points};
       const Kind other{"int8", random.pick(kBlocks), zero_points && random.below(2) == 0};
       for (const auto& [x, w] : {std::array{int8, int8},
                                  {int8, other},
@@ -115,7 +128,13 @@ TEST_P(Linear, BlockScalesAndZeroPoints) {
                                  {kBf16, int8},
                                  {kFp16, fp8},
                                  {int8, fp8},
-                                 {fp8, fp8}}) {
+                                 {fp8, fp8},
+                                 {kInt8, int4},
+                                 {Kind{"int8", block}, int4},
+                                 {other, int4},
+                                 {kBf16, int4},
+                                 {int4, int4},
+                                 {int8, kMxfp4}}) {
         const bool is_deep = block.columns > 512 || random.below(4) == 0;
         check(
             x, w,
@@ -138,21 +157,49 @@ TEST_P(Linear, ExtremeInt8SumsAreExact) {
   }
 }
 
+// Sums that are kept in 16 bits are longest where the scales do not change.
+TEST_P(Linear, ExtremeNibbleSumsDoNotOverflow) {
+  Random random(10);
+  for (const Kind& w : {Kind{"int4"}, Kind{"int4", Block::row(), true}, kNvfp4, kMxfp4}) {
+    const Product product = random_product(kInt8, w, {2, 16, 640}, random);
+    const Matrix& x = std::get<Quantized>(product.x).data;
+    for (int64_t i = 0; i < x.size(); ++i) x.set(i, i < 640 ? 127 : -128);
+    for (int64_t i = 0; i < product.w.shape.count(); ++i) product.w.set_code(i, i / 640);
+    if (product.w.zero_point) product.w.zero_point->set(0, 255);
+    check_every_kernel(product);
+  }
+}
+
 // A row holds one code, at a place of its own, so each output shows how that code was decoded.
-TEST_P(Linear, EveryWeightCodeHasItsValue) {
-  constexpr int64_t kCodes = 256;
-  constexpr int64_t kColumns = 7;
+// Where scales are bytes, each row has another.
+TEST_P(Linear, EveryWeightCodeAndScaleHasItsValue) {
+  constexpr int64_t kRows = 256;
   for (const Format& format : formats()) {
-    const Quantized w(format, {1, kCodes, kColumns}, Block::row(), false);
-    w.data.fill([] { return 0; });
-    w.scale.fill([] { return 1; });
-    for (int code = 0; code < kCodes; ++code)
-      w.data.set_bits(code * kColumns + code % kColumns, code);
-    for (const DType dtype : kFloatTypes) {
-      const Matrix x(dtype, {1, 1, kColumns});
-      x.fill([] { return 1; });
-      check_every_kernel({x, w});
+    const Quantized w(format, fitted(format, {1, kRows, 37}), Block::row(), false);
+    const int64_t columns = w.shape.columns;
+    for (int64_t i = 0; i < w.shape.count(); ++i) w.set_code(i, nearest(format, 0));
+    for (int64_t i = 0; i < w.scale.size(); ++i) w.set_scale(i, 1);
+    if (w.global_scale) w.global_scale->set(0, 1);
+    for (int row = 0; row < kRows; ++row) {
+      w.set_code(row * columns + row % 37, has_nibbles(format) ? row % 16 : row);
     }
+    const auto check_all_activations = [&] {
+      for (const DType dtype : kFloatTypes) {
+        const Matrix x(dtype, {1, 1, columns});
+        x.fill([] { return 1; });
+        check_every_kernel({x, w});
+      }
+      const Quantized x(format_named("int8"), {1, 1, columns}, Block::row(), false);
+      for (const Matrix& part : {x.data, x.scale}) part.fill([] { return 1; });
+      check_every_kernel({x, w});
+    };
+    check_all_activations();
+    if (format.scale_dtype != DType::uint8) continue;
+    for (int row = 0; row < kRows; ++row) {
+      w.set_code(row * columns + row % 37, nearest(format, 1));
+      w.scale.set_bits(w.block_of(row * columns + row % 37), row);
+    }
+    check_all_activations();
   }
 }
 
@@ -161,27 +208,42 @@ TEST_P(Linear, NanReachesOnlyItsOwnRowOrColumn) {
   for (const Format& format : formats()) {
     const Kind blocks{format.name, {1, 32}};
     const Product product = random_product(blocks, blocks, {4, 20, 70}, random);
-    product.w.scale.set(7, std::nan(""));
-    std::get<Quantized>(product.x).data.set(139, std::nan(""));
+    const auto& x = std::get<Quantized>(product.x);
+    product.w.set_scale(7, std::nan(""));
+    x.set_code(139, nearest(format, std::nan("")));
+    x.set_scale(x.scale.size() - 1, std::nan(""));
     check_every_kernel(product);
   }
 }
 
 TEST_P(Linear, RoundingOnTheFlyEqualsQuantizingFirst) {
   Random random(7);
-  for (const char* name : {"int8", "fp8_e4m3"}) {
-    for (const Block& block : {Block::row(), Block{1, 128}}) {
-      Product product = random_product(kBf16, {name, block}, {5, 40, 300}, random);
-      const Matrix out = product.new_output();
-      LinearArguments arguments = product.arguments(out);
-      arguments.activations = ActivationRounding{&format_named(name)};
-      run_linear(arguments, three_threads_);
+  struct Case {
+    Kind w;
+    /// With the block that it gets by default.
+    Kind x;
+  };
+  constexpr Kind kInt8Blocks{"int8", {1, 128}};
+  constexpr Kind kFp8Blocks{"fp8_e4m3", {1, 128}};
+  for (const auto& [w, rounding] : {Case{kInt8, kInt8},
+                                    {kInt8Blocks, kInt8Blocks},
+                                    {kFp8, kFp8},
+                                    {kFp8Blocks, kFp8Blocks},
+                                    {kInt4, kInt8Blocks},
+                                    {kNvfp4, kInt8Blocks},
+                                    {kNvfp4, kNvfp4},
+                                    {kMxfp4, {"mxfp8"}}}) {
+    const Format& format = format_named(rounding.format);
+    Product product = random_product(kBf16, w, {5, 40, 320}, random);
+    const Matrix out = product.new_output();
+    LinearArguments arguments = product.arguments(out);
+    arguments.activations = ActivationRounding{&format};
+    run_linear(arguments, three_threads_);
 
-      const Quantized x(format_named(name), {1, 5, 300}, block, false);
-      quantize(std::get<View>(arguments.x), x.view(), {}, context_);
-      product.x = x;
-      EXPECT_TRUE(is_right(product, out));
-    }
+    const Quantized x(format, {1, 5, 320}, rounding.block, false);
+    quantize(std::get<View>(arguments.x), x.view(), {}, context_);
+    product.x = x;
+    EXPECT_TRUE(is_right(product, out)) << rounding.format << " by " << w.format;
   }
 }
 
@@ -210,7 +272,9 @@ TEST(Comparator, RejectsOneWrongOutput) {
     EXPECT_FALSE(is_right(product, out));
     run_linear(product.arguments(out), Threads(1));
     EXPECT_TRUE(is_right(product, out));
-    out.set(59, out.value(59) * 1.001);
+    // Not one whose products happen to cancel.
+    const int wrong = std::abs(out.value(58)) > std::abs(out.value(59)) ? 58 : 59;
+    out.set(wrong, out.value(wrong) * 1.001);
     EXPECT_FALSE(is_right(product, out));
   }
 }

@@ -1,6 +1,7 @@
 #include "oracle.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -38,11 +39,14 @@ Layout layout_of(DType dtype) {
 
 bool is_integer(DType dtype) { return dtype == DType::int8 || dtype == DType::int32; }
 
+constexpr std::array kE2m1{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
+
 }  // namespace
 
 double value_of(DType dtype, std::uint32_t bits) {
   if (dtype == DType::float32) return std::bit_cast<float>(bits);
   if (dtype == DType::int8) return static_cast<std::int8_t>(bits);
+  if (dtype == DType::uint8) return bits;
   if (dtype == DType::int32) return static_cast<std::int32_t>(bits);
   const Layout layout = layout_of(dtype);
   const std::uint32_t magnitude = bits & (layout.sign - 1);
@@ -62,6 +66,7 @@ double largest_of(DType dtype) {
 }
 
 std::uint32_t nearest(DType dtype, double value) {
+  if (dtype == DType::uint8) return static_cast<std::uint32_t>(std::clamp(value, 0.0, 255.0));
   if (is_integer(dtype)) {
     if (std::isnan(value)) return 0;
     const double top = largest_of(dtype);
@@ -80,6 +85,38 @@ std::uint32_t nearest(DType dtype, double value) {
                layout.largest + (size_of(dtype) > 1 ? 1 : 0));
   const bool has_sign = code != 0 || layout.nan != layout.sign;
   return code | (std::signbit(value) && has_sign ? layout.sign : 0);
+}
+
+double value_of(const Format& format, std::uint32_t code) {
+  if (!has_nibbles(format)) return value_of(format.data_dtype, code);
+  if (is_integer(format)) return code - 8.0;
+  return code < 8 ? kE2m1.at(code) : -kE2m1.at(code - 8);
+}
+
+std::uint32_t nearest(const Format& format, double value) {
+  if (!has_nibbles(format)) return nearest(format.data_dtype, value);
+  if (std::isnan(value)) return is_integer(format) ? 8 : 0;
+  if (is_integer(format)) return nearest(DType::uint8, std::min(std::nearbyint(value), 7.0) + 8);
+  std::uint32_t code = 0;
+  for (; code < 7; ++code) {
+    const double midpoint = (kE2m1.at(code) + kE2m1.at(code + 1)) / 2;
+    if (std::abs(value) < midpoint || (std::abs(value) == midpoint && code % 2 == 0)) break;
+  }
+  return code + (std::signbit(value) ? 8 : 0);
+}
+
+double largest_of(const Format& format) { return value_of(format, nearest(format, HUGE_VAL)); }
+
+double value_of_scale(const Format& format, DType dtype, std::uint32_t bits) {
+  if (dtype != DType::uint8) return value_of(dtype, bits);
+  if (!is_microscaled(format)) return value_of(DType::float8_e4m3fn, bits);
+  return bits == 255 ? std::nan("") : std::ldexp(1.0, static_cast<int>(bits) - 127);
+}
+
+std::uint32_t nearest_scale(const Format& format, DType dtype, double value) {
+  if (dtype != DType::uint8) return nearest(dtype, value);
+  if (!is_microscaled(format)) return nearest(DType::float8_e4m3fn, value);
+  return std::isnan(value) ? 255 : std::clamp(std::ilogb(value), -127, 127) + 127;
 }
 
 }  // namespace tightbit::testing

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "tightbit/view.h"
+#include "tightbit/format.h"
 
 namespace tightbit::testing {
 
@@ -16,5 +16,18 @@ double value_of(DType dtype, std::uint32_t bits);
 std::uint32_t nearest(DType dtype, double value);
 
 double largest_of(DType dtype);
+
+/// The same three for a format's codes. An INT4 code has the value of its nibble less 8.
+double value_of(const Format& format, std::uint32_t code);
+std::uint32_t nearest(const Format& format, double value);
+double largest_of(const Format& format);
+
+/// And for its scales, stored as `dtype`. An E8M0 scale is rounded down.
+double value_of_scale(const Format& format, DType dtype, std::uint32_t bits);
+std::uint32_t nearest_scale(const Format& format, DType dtype, double value);
+
+inline bool has_nibbles(const Format& format) { return format.data_dtype == DType::uint8; }
+inline bool is_integer(const Format& format) { return format.name.starts_with("int"); }
+inline bool is_microscaled(const Format& format) { return format.name.starts_with("mx"); }
 
 }  // namespace tightbit::testing

@@ -14,8 +14,10 @@ constexpr std::array kShapes{Shape{1, 0, 8},    Shape{1, 8, 0},    Shape{1, 1, 1
 TEST_P(Pack, UnpackGivesBackEveryByte) {
   Random random(1);
   for (const Format& format : formats()) {
-    for (const Shape& shape : kShapes) {
-      const Block block = random.pick(std::array{Block::tensor(), Block::row(), Block{16, 32}});
+    for (const Shape& any : kShapes) {
+      const Shape shape = fitted(format, any);
+      const Block block =
+          random.pick(std::array{Block::tensor(), Block::row(), Block{16, 32}, Block{1, 32}});
       const bool zero_points = random.below(2) == 0;
       Quantized w(format, shape, block, zero_points, random.pick(kSpacings));
       Quantized back(format, shape, block, zero_points, random.pick(kSpacings));
@@ -50,7 +52,7 @@ TEST_P(Pack, BytesDependOnNeitherStridesNorInstructionSet) {
 TEST(PackedSize, IsWithinATenthOfTheWeightAtModelSizes) {
   for (const Format& format : formats()) {
     for (const Shape& shape : {Shape{1, 192, 576}, {1, 576, 1536}, {1, 1000, 250}}) {
-      const Quantized w(format, shape, Block::row(), false);
+      const Quantized w(format, fitted(format, shape), format.default_block, false);
       const int64_t standard = w.data.size() + w.scale.size() * size_of(format.scale_dtype);
       EXPECT_LE(packed_bytes(packed_layout(w.view())), standard * 11 / 10);
     }

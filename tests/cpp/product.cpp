@@ -12,18 +12,18 @@ struct Expansion {
     for (int64_t i = 0; i < x.size(); ++i) terms[i] = x.value(i);
   }
 
-  explicit Expansion(const Quantized& q) : Expansion(q.data) {
-    const auto& [batch, rows, columns] = q.data.view().shape;
+  explicit Expansion(const Quantized& q) : terms(q.shape.count()), factors(q.shape.rows, 1.0F) {
+    const auto& [batch, rows, columns] = q.shape;
     const bool has_block_scales = q.scale.view().shape.columns > 1;
     is_integer = q.format->data_dtype == DType::int8 && !has_block_scales;
-    for (int64_t i = 0; i < q.data.size(); ++i) {
+    for (int64_t i = 0; i < q.shape.count(); ++i) {
       const int64_t block = q.block_of(i);
-      if (q.zero_point) terms[i] -= q.zero_point->value(block);
-      if (has_block_scales) terms[i] *= q.scale.value(block);
+      terms[i] = q.code_value(i) - q.zero_point_of(block);
+      if (has_block_scales) terms[i] *= q.scale_of(block);
     }
     for (int64_t row = 0; row < rows && columns > 0; ++row) {
       if (!has_block_scales)
-        factors[row] *= static_cast<float>(q.scale.value(q.block_of(row * columns)));
+        factors[row] *= static_cast<float>(q.scale_of(q.block_of(row * columns)));
       if (q.global_scale) {
         factors[row] *= static_cast<float>(q.global_scale->value(row % q.global_scale->size()));
       }
@@ -41,7 +41,7 @@ class Answer {
   explicit Answer(const Product& product) {
     const Expansion x = std::visit([](const auto& part) { return Expansion(part); }, product.x);
     const Expansion w(product.w);
-    const int64_t k = product.w.data.view().shape.columns;
+    const int64_t k = product.w.shape.columns;
     const auto rounded = [&](double value) {
       return value_of(product.out_dtype, nearest(product.out_dtype, value));
     };

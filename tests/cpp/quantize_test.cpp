@@ -1,7 +1,5 @@
-// Scales and blocks: the vector kernels against the reference, and the rules against the oracle.
-#include <algorithm>
+// Scales and blocks: the vector kernels against the reference.
 #include <cmath>
-#include <vector>
 
 #include "ops/jobs.h"
 #include "reference/kernels.h"
@@ -38,27 +36,36 @@ Spacing mostly_contiguous(Random& random) {
   return random.below(8) == 0 ? Spacing::transposed : kSpacings[random.below(2)];
 }
 
-void compare_with_reference(const Format& format, const Shape& shape, const Block& block,
+void compare_with_reference(const Format& format, const Shape& any_shape, const Block& block,
                             const Context& context, Random& random) {
+  const Shape shape = fitted(format, any_shape);
   const Threads serial(1);
   const DType dtype = random.pick(kFloatTypes);
   const bool zero_points = random.below(2) == 0;
-  const ScaleRule rule = random.below(3) == 0 ? ScaleRule::ceil : ScaleRule::absmax;
+  const ScaleRule rule =
+      random.pick(std::array{ScaleRule::absmax, ScaleRule::ceil, ScaleRule::mse});
+  const bool other_scales = random.below(2) == 0;
+  const bool keeps = format.has_global_scale && random.below(3) == 0;
   SCOPED_TRACE(::testing::Message()
                << format.name << " of " << name_of(dtype) << ' ' << shape.rows << 'x'
                << shape.columns << " in " << block.rows << 'x' << block.columns);
   const Matrix x = awkward_floats(dtype, shape, mostly_contiguous(random), random);
 
-  Quantized q(format, shape, block, zero_points, mostly_contiguous(random));
-  const Quantized expected(format, shape, block, zero_points);
-  quantize(x.view(), q.view(), {rule}, context);
-  reference::quantize(ops::quantize_job(x.view(), expected.view(), {.rule = rule}), serial);
+  Quantized q(format, shape, block, zero_points, mostly_contiguous(random), other_scales);
+  Quantized expected(format, shape, block, zero_points, Spacing::dense, other_scales);
+  if (keeps) {
+    expected.global_scale = q.global_scale.emplace(DType::float32, Shape{1, shape.rows, 1});
+    q.global_scale->fill(
+        [&] { return random.pick(std::array{0.01, 0.01, 1e-9, -0.1, 0.0, HUGE_VAL}); });
+  }
+  quantize(x.view(), q.view(), {rule, keeps}, context);
+  reference::quantize(ops::quantize_job(x.view(), expected.view(), {.rule = rule}, keeps), serial);
   ASSERT_TRUE(same(q, expected));
 
-  const Matrix codes(format.data_dtype, shape, mostly_contiguous(random));
+  const Matrix codes(format.data_dtype, data_shape(format, shape), mostly_contiguous(random));
   const QuantizedView scales = q.view();
-  quantize_static(x.view(), format, {block, scales.scale, scales.zero_point}, codes.view(),
-                  context);
+  quantize_static(x.view(), format, {q.block, scales.scale, scales.zero_point, scales.global_scale},
+                  codes.view(), context);
   ASSERT_TRUE(same(codes, expected.data));
 
   if (random.below(2) == 0) {
@@ -69,13 +76,7 @@ void compare_with_reference(const Format& format, const Shape& shape, const Bloc
   const Matrix out(random.pick(kFloatTypes), shape, mostly_contiguous(random));
   const Matrix values(out.view().dtype, shape);
   dequantize(from, out.view(), context);
-  reference::dequantize({format.id,
-                         from.data,
-                         values.view(),
-                         {from.scale, block},
-                         {from.zero_point, block},
-                         {from.global_scale, Block::row()}},
-                        serial);
+  reference::dequantize(ops::dequantize_job(from, values.view()), serial);
   ASSERT_TRUE(same(out, values));
 }
 
@@ -100,58 +101,57 @@ TEST_P(Blocks, SmallShapesGiveTheReferenceBytes) {
 // These need several threads, several stretches to a row, or several bands to a row of blocks.
 TEST_P(Blocks, LargeShapesGiveTheReferenceBytes) {
   Random random(2);
-  for (const Block& block : kBlocks) {
-    for (const Shape& shape : {Shape{1, 130, 1100}, {2, 3, 16390}}) {
+  for (const Shape& shape : {Shape{1, 130, 1100}, {2, 3, 16390}}) {
+    for (const Block& block : kBlocks) {
       compare_with_reference(formats()[random.below(std::ssize(formats()))], shape, block, context_,
                              random);
+    }
+    for (const Format& format : formats()) {
+      compare_with_reference(format, shape, format.default_block, context_, random);
     }
   }
 }
 
-TEST_P(Blocks, ScalesFollowTheRules) {
+TEST_P(Blocks, SwizzledScalesAreThePlainOnesMoved) {
   Random random(3);
-  const Matrix x(DType::bfloat16, {1, 6, 300});
-  x.fill([&] { return random.normal() + 1; });
-  for (int64_t i = 0; i < 128; ++i) x.set(i, 0);
   for (const Format& format : formats()) {
-    for (const bool asymmetric : {false, true}) {
-      const Quantized q(format, x.view().shape, {1, 128}, asymmetric);
-      const Quantized ceiled(format, x.view().shape, {1, 128}, asymmetric);
-      quantize(x.view(), q.view(), {}, context_);
-      quantize(x.view(), ceiled.view(), {ScaleRule::ceil}, context_);
-      std::vector<std::array<float, 2>> ranges(q.scale.size());
-      for (int64_t i = 0; i < x.size(); ++i) {
-        auto& [lowest, highest] = ranges[q.block_of(i)];
-        lowest = std::min(lowest, static_cast<float>(x.value(i)));
-        highest = std::max(highest, static_cast<float>(x.value(i)));
-      }
-      for (int64_t block = 0; block < q.scale.size(); ++block) {
-        const auto [lowest, highest] = ranges[block];
-        const auto top = static_cast<float>(largest_of(format.data_dtype));
-        const float scale = std::max(
-            q.zero_point ? (highest - lowest) / 255 : std::max(highest, -lowest) / top, 0x1p-126F);
-        EXPECT_EQ(q.scale.value(block), scale);
-        EXPECT_EQ(ceiled.scale.value(block), std::exp2(std::ceil(std::log2(double{scale}))));
-        if (q.zero_point) {
-          EXPECT_EQ(q.zero_point->value(block), -128 - std::nearbyint(lowest / scale));
-        }
-      }
+    if (!format.has_fixed_block) continue;
+    const Matrix x = awkward_floats(DType::bfloat16, {1, 131, 160}, Spacing::dense, random);
+    const Quantized plain(format, x.view().shape, {}, false);
+    const Quantized moved(format, x.view().shape, {}, false);
+    const Shape blocks = plain.scale.view().shape;
+    const Matrix swizzled(DType::uint8, {1, 1, detail::swizzled_bytes(blocks)});
+    MutableQuantizedView out = moved.view();
+    out.scale.data = swizzled.view().data;
+    quantize(x.view(), plain.view(), {}, context_);
+    detail::quantize(x.view(), out, {}, {.swizzled_scales = true}, context_);
+
+    const Matrix expected(DType::uint8, swizzled.view().shape);
+    expected.fill([] { return 0; });
+    for (int64_t i = 0; i < blocks.count(); ++i) {
+      const int64_t row = i / blocks.columns;
+      const int64_t column = i % blocks.columns;
+      const int64_t tile = row / 128 * ((blocks.columns + 3) / 4) + column / 4;
+      expected.set_bits(tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + column % 4,
+                        plain.scale.bits(i));
     }
+    EXPECT_TRUE(same(swizzled, expected)) << format.name;
+    EXPECT_TRUE(same(moved.data, plain.data)) << format.name;
   }
 }
 
 TEST_P(Blocks, ANonFiniteValueSpoilsOnlyItsOwnBlock) {
   for (const Format& format : formats()) {
     for (const double spoiler : {std::nan(""), HUGE_VAL, -HUGE_VAL}) {
-      const Matrix x(DType::float16, {1, 4, 100});
+      const Matrix x(DType::float16, {1, 4, 96});
       x.fill([] { return 1; });
-      x.set(299, spoiler);
+      x.set(287, spoiler);
       const Quantized q(format, x.view().shape, {2, 64}, false);
       const Matrix out(DType::float32, x.view().shape);
       quantize(x.view(), q.view(), {}, context_);
       dequantize(q.view(), out.view(), context_);
       for (int64_t i = 0; i < x.size(); ++i) {
-        ASSERT_EQ(std::isnan(out.value(i)), q.block_of(i) == q.block_of(299))
+        ASSERT_EQ(std::isnan(out.value(i)), q.block_of(i) == q.block_of(287))
             << format.name << ' ' << i;
       }
     }

@@ -97,15 +97,24 @@ bool Matrix::gaps_are_intact() const {
   return ::testing::AssertionSuccess();
 }
 
+Shape fitted(const Format& format, Shape shape) {
+  shape.columns += (format.unit_values - shape.columns % format.unit_values) % format.unit_values;
+  return shape;
+}
+
 Quantized::Quantized(const Format& format, const Shape& shape, const Block& block,
-                     bool has_zero_points, Spacing spacing)
-    : format(&format),
-      block(block),
+                     bool has_zero_points, Spacing spacing, bool has_other_scale_dtype)
+    : shape(shape),
+      format(&format),
+      block(format.has_fixed_block ? format.default_block : block),
       data(format.data_dtype, data_shape(format, shape), spacing),
-      scale(format.scale_dtype, scale_shape(block, shape), spacing) {
+      scale(has_other_scale_dtype ? format.other_scale_dtype.value_or(format.scale_dtype)
+                                  : format.scale_dtype,
+            scale_shape(this->block, shape), spacing) {
   if (has_zero_points && format.zero_point_dtype) {
-    zero_point.emplace(*format.zero_point_dtype, scale_shape(block, shape), spacing);
+    zero_point.emplace(*format.zero_point_dtype, scale.view().shape, spacing);
   }
+  if (format.has_global_scale) global_scale.emplace(DType::float32, Shape{1, 1, 1});
 }
 
 void Quantized::randomize(Random& random) const {
@@ -113,10 +122,35 @@ void Quantized::randomize(Random& random) const {
     auto code = static_cast<uint32_t>(random.below(256));
     data.set_bits(i, std::isfinite(value_of(format->data_dtype, code)) ? code : 0);
   }
-  const double unit = 1 / largest_of(format->data_dtype);
-  scale.fill([&] { return random.normal() * unit; });
-  if (zero_point) zero_point->fill([&] { return static_cast<double>(random.below(256) - 128); });
+  const double unit = 1 / largest_of(*format);
+  for (int64_t i = 0; i < scale.size(); ++i) set_scale(i, random.normal() * unit);
+  if (zero_point) {
+    zero_point->fill([&] {
+      return static_cast<double>(has_nibbles(*format) ? random.below(16) : random.below(256) - 128);
+    });
+  }
   if (global_scale) global_scale->fill([&] { return random.normal(); });
+}
+
+uint32_t Quantized::code(int64_t index) const {
+  return has_nibbles(*format) ? data.bits(index / 2) >> (index % 2 * 4) & 15 : data.bits(index);
+}
+
+void Quantized::set_code(int64_t index, uint32_t code) const {
+  if (!has_nibbles(*format)) return data.set_bits(index, code);
+  data.set_bits(index / 2, data.bits(index / 2) ^ (code ^ this->code(index)) << (index % 2 * 4));
+}
+
+double Quantized::scale_of(int64_t block) const {
+  return value_of_scale(*format, scale.view().dtype, scale.bits(block));
+}
+
+void Quantized::set_scale(int64_t block, double value) const {
+  scale.set_bits(block, nearest_scale(*format, scale.view().dtype, value));
+}
+
+double Quantized::zero_point_of(int64_t block) const {
+  return zero_point ? zero_point->value(block) - (has_nibbles(*format) ? 8 : 0) : 0;
 }
 
 MutableQuantizedView Quantized::view() const {
@@ -128,7 +162,6 @@ MutableQuantizedView Quantized::view() const {
 
 int64_t Quantized::block_of(int64_t index) const {
   if (block == Block::tensor()) return 0;
-  const Shape& shape = data.view().shape;
   const Shape& blocks = scale.view().shape;
   const auto along = [](int64_t at, int64_t size) { return size == Block::kWhole ? 0 : at / size; };
   const int64_t row = index / shape.columns;

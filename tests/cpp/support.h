@@ -91,10 +91,13 @@ class Random {
   std::normal_distribution<double> normal_;
 };
 
-/// The parts of a quantized matrix, poisoned.
+/// The shape with its rows lengthened to a whole number of the format's units.
+Shape fitted(const Format& format, Shape shape);
+
+/// The parts of a quantized matrix, poisoned. A format that fixes its block ignores `block`.
 struct Quantized {
   Quantized(const Format& format, const Shape& shape, const Block& block, bool has_zero_points,
-            Spacing spacing = Spacing::dense);
+            Spacing spacing = Spacing::dense, bool has_other_scale_dtype = false);
 
   /// Finite codes, scales of both signs, and zero points among the codes.
   void randomize(Random& random) const;
@@ -102,6 +105,17 @@ struct Quantized {
   /// The index of the block that holds an element.
   [[nodiscard]] int64_t block_of(int64_t index) const;
 
+  /// By an element's index.
+  [[nodiscard]] uint32_t code(int64_t index) const;
+  void set_code(int64_t index, uint32_t code) const;
+  [[nodiscard]] double code_value(int64_t index) const { return value_of(*format, code(index)); }
+
+  /// By a block's index. Zero points count from the code whose value is zero.
+  [[nodiscard]] double scale_of(int64_t block) const;
+  void set_scale(int64_t block, double value) const;
+  [[nodiscard]] double zero_point_of(int64_t block) const;
+
+  Shape shape;
   const Format* format;
   Block block;
   Matrix data;

@@ -37,6 +37,7 @@ struct MatmulConfig {
   int splits = 0;    ///< Parts of K that are summed apart, and then added in order.
   int stages = 0;    ///< Tiles that are being loaded at once.
   int cluster = 0;   ///< Thread blocks that share their loads.
+  int groups = 0;    ///< Warpgroups in a thread block.
 
   bool operator==(const MatmulConfig&) const = default;
 };
@@ -58,6 +59,8 @@ struct MatmulKernel {
   bool folds_activation_scales = false;
 
   bool (*accepts)(const Matmul&, const Target&) = nullptr;
+  /// Null if it suits all that it accepts. Otherwise the untuned choice may pass it over.
+  bool (*suits)(const Matmul&, const Target&) = nullptr;
   /// The untuned choice.
   MatmulConfig (*choose)(const Matmul&, const Target&) = nullptr;
   /// Every valid configuration that is worth timing. Null if `choose` gives the only one.

@@ -5,7 +5,7 @@
 
 #include "base/check.h"
 #include "cuda/kernels.h"
-#include "cuda/matmul/operands.h"
+#include "cuda/matmul/pairings.h"
 #include "cuda/runtime.h"
 #include "cuda/tensor_map.h"
 
@@ -37,8 +37,12 @@ Fragments choose_fragments(const PackedLayout& weight, const Format* activations
 }
 
 constexpr std::array kKernels{
-    &kHopperPrefill8Bit, &kHopperDecode8Bit, &kMma8Bit,       &kHopperPrefill16Bit,
-    &kHopperDecode16Bit, &kMma16Bit,         &kGenericMatmul,
+    &kHopperPrefillDirect,     &kHopperDecodeDirect,     &kMmaDirect,      //
+    &kHopperPrefillQuads,      &kHopperDecodeQuads,                        //
+    &kHopperPrefillBytes,      &kHopperDecodeBytes,      &kMmaBytes,       //
+    &kHopperPrefillPairs,      &kHopperDecodePairs,      &kMmaPairs,       //
+    &kHopperPrefillScaledRows, &kHopperDecodeScaledRows, &kMmaScaledRows,  //
+    &kGenericMatmul,
 };
 
 struct Gpu {

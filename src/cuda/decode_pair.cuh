@@ -84,16 +84,21 @@ struct Nibbles {
       (uint32_t{kBias + kMantissaBits} << kMantissaBits) * kBothHalves;
 };
 
-/// `codes` holds them at bits 0 and 16. `zero_points`, of INT4, holds those as stored, one in each
-/// half.
+/// The nibbles at bits 0 and 16, each added to Nibbles::kCounters.
+template <class Half>
+TB_DEVICE uint32_t count_nibbles(uint32_t codes) {
+  return ptx::mask_and_set(codes, 0xFU * kBothHalves, Nibbles<Half>::kCounters);
+}
+
+/// The values of the nibbles at bits 0 and 16. Only INT4 uses `origin`.
 template <class F, class Half>
-TB_DEVICE uint32_t decode_nibbles(uint32_t codes,
-                                  uint32_t zero_points = kNibbleOrigin * kBothHalves) {
+TB_DEVICE uint32_t decode_nibbles(uint32_t codes, uint32_t origin = kNibbleOrigin) {
   using Bits = Nibbles<Half>;
-  codes &= 0xFU * kBothHalves;
   if constexpr (F::kIsInteger) {
-    return ptx::subtract_pairs<Half>(codes | Bits::kCounters, zero_points + Bits::kCounters);
+    return ptx::subtract_pairs<Half>(count_nibbles<Half>(codes),
+                                     origin * kBothHalves + Bits::kCounters);
   } else {
+    codes &= 0xFU * kBothHalves;
     return ptx::multiply_pairs<Half>((codes << Bits::kE2m1Shift | codes << 12) & Bits::kE2m1Mask,
                                      Bits::kE2m1Factors);
   }

@@ -18,13 +18,21 @@ void unpack_fragments(const Reorder& job, const Queue& queue);
 Span survey(const Survey& job, const Queue& queue);
 void read_floor(std::span<const uint8_t> bytes, std::span<uint32_t> checksums, const Queue& queue);
 
-// "8bit" kernels multiply codes by codes. "16bit" ones decode the weight in registers.
-extern const MatmulKernel kHopperDecode8Bit;
-extern const MatmulKernel kHopperDecode16Bit;
-extern const MatmulKernel kHopperPrefill8Bit;
-extern const MatmulKernel kHopperPrefill16Bit;
-extern const MatmulKernel kMma8Bit;
-extern const MatmulKernel kMma16Bit;
+// Each is named for its Source, which weights/stage.h explains.
+extern const MatmulKernel kHopperPrefillDirect;
+extern const MatmulKernel kHopperPrefillQuads;
+extern const MatmulKernel kHopperPrefillBytes;
+extern const MatmulKernel kHopperPrefillPairs;
+extern const MatmulKernel kHopperPrefillScaledRows;
+extern const MatmulKernel kHopperDecodeDirect;
+extern const MatmulKernel kHopperDecodeQuads;
+extern const MatmulKernel kHopperDecodeBytes;
+extern const MatmulKernel kHopperDecodePairs;
+extern const MatmulKernel kHopperDecodeScaledRows;
+extern const MatmulKernel kMmaDirect;
+extern const MatmulKernel kMmaBytes;
+extern const MatmulKernel kMmaPairs;
+extern const MatmulKernel kMmaScaledRows;
 extern const MatmulKernel kGenericMatmul;
 
 }  // namespace tightbit::cuda

@@ -22,7 +22,7 @@ find_package(CUDAToolkit 13 REQUIRED)
 set(tightbit_has_cuda ON)
 
 set(folder ${CMAKE_CURRENT_LIST_DIR})
-file(GLOB host_sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS ${folder}/*.cpp ${folder}/*/*.cpp)
 file(GLOB common_kernels CONFIGURE_DEPENDS ${folder}/*.cu ${folder}/convert/*.cu ${folder}/pack/*.cu)
 file(GLOB mma_kernels CONFIGURE_DEPENDS ${folder}/mma/*.cu)
 file(GLOB hopper_kernels CONFIGURE_DEPENDS ${folder}/hopper/*.cu)

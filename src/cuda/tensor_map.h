@@ -16,17 +16,21 @@ struct ByteMatrix {
   int64_t stride;
 };
 
-/// A box is the piece that one copy moves. Its rows are 64 or 128 bytes, swizzled in shared memory
-/// as `swizzled` describes. Whatever a load finds outside the matrix is zero.
+/// A box is the piece that one copy moves. Whatever a load finds outside the matrix is zero.
 struct Box {
   int rows;
   int row_bytes;
+  /// Rows of 32, 64 or 128 bytes, permuted in shared memory as `swizzled` describes. Otherwise they
+  /// have up to 2048 bytes, and places along them count in kPlainBoxElement bytes.
+  bool swizzled = true;
 };
+
+inline constexpr int kPlainBoxElement = 8;
 
 CUtensorMap tensor_map(const ByteMatrix& matrix, const Box& box);
 
 inline CUtensorMap tensor_map(const Operand& operand, int64_t rows, int64_t k, const Box& box) {
-  return tensor_map({operand.data, rows, k * size_of(operand.dtype), operand.stride}, box);
+  return tensor_map({operand.data, rows, operand.row_bytes(k), operand.stride}, box);
 }
 
 }  // namespace tightbit::cuda

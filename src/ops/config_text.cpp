@@ -16,7 +16,7 @@ struct Field {
 constexpr std::array kFields{
     Field{"tokens=", &MatmulConfig::tokens},   Field{"channels=", &MatmulConfig::channels},
     Field{"splits=", &MatmulConfig::splits},   Field{"stages=", &MatmulConfig::stages},
-    Field{"cluster=", &MatmulConfig::cluster},
+    Field{"cluster=", &MatmulConfig::cluster}, Field{"groups=", &MatmulConfig::groups},
 };
 static_assert(sizeof(MatmulConfig) == kFields.size() * sizeof(int), "every field needs a label");
 

@@ -120,7 +120,10 @@ class Planner {
 
   [[nodiscard]] Choice preferred() const {
     for (const MatmulKernel* kernel : backend_.matmul_kernels()) {
-      if (accepts(*kernel)) return {kernel, kernel->choose(call_.product, queue_.target)};
+      if (accepts(*kernel) &&
+          (kernel->suits == nullptr || kernel->suits(call_.product, queue_.target))) {
+        return {kernel, kernel->choose(call_.product, queue_.target)};
+      }
     }
     throw std::logic_error("tightbit.linear: the back end lacks a generic kernel");
   }

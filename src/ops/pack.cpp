@@ -178,15 +178,24 @@ void for_each_table_part(const QuantizedView& standard, const ops::PackedSection
   pair_up(standard.global_scale, sections.tables.global_scale, 0);
 }
 
-}  // namespace
-
-ops::PackedSections ops::sections_of(const char* op, const PackedView& packed) {
-  const PackedSections sections = lay_out(op, packed.layout, packed.data, packed.device);
+ops::PackedSections sections_in(const char* op, const PackedView& packed) {
+  const ops::PackedSections sections = lay_out(op, packed.layout, packed.data, packed.device);
   require(packed.bytes >= sections.bytes && (packed.data != nullptr || sections.bytes == 0), op,
           "the packed buffer must hold ", sections.bytes, " bytes, got ", packed.bytes, " at ",
           packed.data);
   require(is_aligned(packed.data, kPackedAlignment), op, "the packed buffer must be aligned to ",
           kPackedAlignment, " bytes, got address ", packed.data);
+  return sections;
+}
+
+}  // namespace
+
+ops::PackedSections ops::sections_of(const char* op, const PackedView& packed) {
+  const PackedSections sections = sections_in(op, packed);
+  require(sections.units == nullptr || packed.layout.rows == 0 || sections.span != Span::unknown,
+          op,
+          "the layout must be the one that pack returned, got the one that it was given, with id ",
+          packed.layout.id);
   return sections;
 }
 
@@ -209,7 +218,7 @@ PackedView pack(const QuantizedView& w, const PackedLayout& layout, std::span<st
                 const Context& context) {
   constexpr const char* kOp = "pack";
   PackedView packed{layout, buffer.data(), buffer.size(), w.data.device};
-  ops::PackedSections sections = ops::sections_of(kOp, packed);
+  ops::PackedSections sections = sections_in(kOp, packed);
   check_match(kOp, w, packed);
   const Backend& backend = ops::backend_for(kOp, packed.device.kind);
   const Queue queue = ops::queue_for(kOp, packed.device, context);

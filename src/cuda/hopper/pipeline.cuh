@@ -27,9 +27,10 @@ struct RingCursor {
   /// On the first lap every stage is free.
   [[nodiscard]] TB_DEVICE uint32_t empty_parity() const { return lap ^ 1; }
 
-  TB_DEVICE void advance(int stages) {
-    if (++stage < stages) return;
-    stage = 0;
+  TB_DEVICE void advance(int stages, int by = 1) {
+    stage += by;
+    if (stage < stages) return;
+    stage -= stages;
     lap ^= 1;
   }
 };

@@ -4,8 +4,8 @@
 // fetches: warp 0 drives the copy engine, running ahead into the next tile, and the others get each
 // tile's epilogue terms. The other two warpgroups take 64 of the tile's rows each.
 //
-// A stage of the ring is [128 rows x kRowOperandBytes], then [kColumns x 128 bytes]. The two blocks
-// of a cluster each load half of the columns' part, for both.
+// A stage of the ring is the rows' part, as their Source has it, then [kColumns x 128 bytes]. The
+// two blocks of a cluster each load half of the columns' part, for both.
 //
 // A `Main` type supplies the rest:
 //   Shape               a TileShape
@@ -13,6 +13,7 @@
 //   run(summer, tile)   sums a warp's share of one tile, and writes it
 #pragma once
 
+#include "cuda/hopper/operand_feed.cuh"
 #include "cuda/hopper/pipeline.cuh"
 #include "cuda/hopper/prefill_config.h"
 #include "cuda/matmul/epilogue.cuh"
@@ -30,16 +31,17 @@ inline constexpr int kSummingRegisters = 232;
 inline constexpr int kSlabColumns = kRowBytes / 2;
 inline constexpr int kSlabMemory = 32 * 1024;
 
-template <bool TokensAreRows, int Columns, int RowOperandBytes>
+template <Source From, int Columns>
 struct TileShape {
-  static constexpr bool kTokensAreRows = TokensAreRows;
+  static constexpr Source kSource = From;
+  static constexpr bool kTokensAreRows = From == Source::direct;
   static constexpr int kColumns = Columns;
-  /// The rows' operand has one byte to an element, so this is also a stage's share of K.
-  static constexpr int kRowOperandBytes = RowOperandBytes;
+  /// A stage's share of K.
+  static constexpr int kDepth = kRowBytes / activation_bytes(From);
 };
 
 struct Params {
-  CUtensorMap rows;
+  OperandFeed rows;
   CUtensorMap columns;
   CUtensorMap out;
   Matmul product;
@@ -55,7 +57,8 @@ template <class Shape>
 struct Memory {
   static constexpr int kTokens = Shape::kTokensAreRows ? kRows : Shape::kColumns;
   static constexpr int kChannels = Shape::kTokensAreRows ? Shape::kColumns : kRows;
-  static constexpr int kRowsBytes = kRows * Shape::kRowOperandBytes;
+  static constexpr int kRowsBytes =
+      round_up(weight_stage_bytes(Shape::kSource, kRows, Shape::kDepth), kTileAlignment);
   static constexpr int kStageBytes = kRowsBytes + Shape::kColumns * kRowBytes;
   static constexpr int kStages = 192 * 1024 / kStageBytes;
 
@@ -93,11 +96,11 @@ struct Summer {
     if (lane_index() < params.cluster) memory.empty[stage].arrive_in_block(lane_index());
   }
 
-  [[nodiscard]] TB_DEVICE SharedAddress rows(int stage, int first_row) const {
-    return ptx::shared_address(memory.ring[stage]) + first_row * Shape::kRowOperandBytes;
+  [[nodiscard]] TB_DEVICE SharedAddress rows(int stage) const {
+    return ptx::shared_address(memory.ring[stage]);
   }
   [[nodiscard]] TB_DEVICE SharedAddress columns(int stage, int first_column) const {
-    return rows(stage, kRows) + first_column * kRowBytes;
+    return rows(stage) + Memory<Shape>::kRowsBytes + first_column * kRowBytes;
   }
 
   /// Turns sums into output values, in place.
@@ -189,8 +192,8 @@ TB_DEVICE void load_tiles(const Params& p, Memory<Shape>& memory) {
       const SharedAddress columns = rows + Layout::kRowsBytes + own_columns * kRowBytes;
       const ptx::BoxOrigin columns_at{step * kRowBytes, column + own_columns};
       memory.empty[ring.stage].wait(ring.empty_parity());
-      full.arrive_expecting(Layout::kStageBytes);
-      ptx::load_box(rows, p.rows, {step * Shape::kRowOperandBytes, row}, full);
+      full.arrive_expecting(p.rows.bytes() + Shape::kColumns * kRowBytes);
+      p.rows.load<Shape::kSource, Shape::kDepth>(rows, step, row, full, ptx::evict_normally());
       if (p.cluster == 1) {
         ptx::load_box(columns, p.columns, columns_at, full);
       } else {
@@ -219,7 +222,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill(const __grid_const
   const int warp = warp_index();
 
   if (warp == 0 && ptx::elect_one()) {
-    ptx::prefetch_map(p.rows);
+    p.rows.prefetch_maps();
     ptx::prefetch_map(p.columns);
     for (int stage = 0; stage < Memory<Shape>::kStages; ++stage) {
       memory.full[stage].init(1);
@@ -267,7 +270,7 @@ void launch_prefill(const Matmul& product, const MatmulConfig& config, const Que
                            out_row_bytes % kTensorMapAlignment == 0 &&
                            is_aligned(out.data, kTensorMapAlignment);
   const Params params{
-      .rows = tensor_map(row_operand, rows, product.k, {kRows, Shape::kRowOperandBytes}),
+      .rows = {row_operand, rows, product.k, kRows, Shape::kDepth},
       .columns = tensor_map(column_operand, columns, product.k,
                             {Shape::kColumns / config.cluster, kRowBytes}),
       .out = has_out_map ? tensor_map({out.data, product.m, out_row_bytes, out_stride},
@@ -276,7 +279,7 @@ void launch_prefill(const Matmul& product, const MatmulConfig& config, const Que
       .product = product,
       .order = {rows, columns, Shape::kColumns, config.cluster},
       .cluster = config.cluster,
-      .depth = static_cast<int>(ceil_div(product.k, Shape::kRowOperandBytes)),
+      .depth = static_cast<int>(ceil_div(product.k, Shape::kDepth)),
       .has_out_map = has_out_map,
   };
   const int64_t clusters =

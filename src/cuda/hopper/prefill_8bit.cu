@@ -17,7 +17,7 @@ constexpr int kMaxPartChannels = 128;
 
 template <class Math, int Channels>
 struct Main8Bit {
-  using Shape = TileShape<true, Channels, kRowBytes>;
+  using Shape = TileShape<Source::direct, Channels>;
   using Element = typename Math::Element;
   static constexpr int kSlabTokens = kWarpRows;
   static constexpr int kSums = Channels / 2;
@@ -41,7 +41,7 @@ struct Main8Bit {
 
  private:
   TB_DEVICE static SharedAddress x_tile(const Summer<Shape>& summer, int stage) {
-    return summer.rows(stage, summer.warp / kGroupWarps * kGroupRows);
+    return summer.rows(stage) + summer.warp / kGroupWarps * kGroupRows * kRowBytes;
   }
 
   /// One stage's instructions are always queued behind the last's.
@@ -166,16 +166,16 @@ constexpr std::array kChannels{256, 128, 64};
 constexpr Tiling kTiling{.tokens_are_rows = true, .columns = kChannels};
 
 bool accepts(const Matmul& product, const Target& target) {
-  constexpr int kMaxDecodeTokens = 64;
   const int64_t scale_rows = product.w.block_scale.block_rows;
-  return target.level == kHopper && product.m > kMaxDecodeTokens && is_hopper_8bit_pair(product) &&
+  return target.level == kHopper && product.m > kMaxDecodeTokens &&
+         is_served_by(Source::direct, product) &&
          (scale_rows == ScaleTable::kUndivided || scale_rows % kMaxPartChannels == 0);
 }
 
 void launch_8bit(const Matmul& product, const MatmulConfig& config, std::byte* /*scratch*/,
                  const Queue& queue) {
-  visit_8bit(product, [&]<class Element>(Element) {
-    visit_arithmetic<Element>(product, [&]<class Math>(Math) {
+  visit_element<Source::direct>(product, [&]<class Element>(Element) {
+    visit_arithmetic<Source::direct, Element>(product, [&]<class Math>(Math) {
       visit_size<256, 128, 64>(config.channels, [&](auto channels) {
         launch_prefill<Main8Bit<Math, channels.value>>(product, config, queue);
       });
@@ -185,7 +185,7 @@ void launch_8bit(const Matmul& product, const MatmulConfig& config, std::byte* /
 
 }  // namespace
 
-constinit const MatmulKernel kHopperPrefill8Bit{
+constinit const MatmulKernel kHopperPrefillDirect{
     .name = "hopper_prefill_8bit",
     .purpose = "keeps the 8-bit tensor cores busy with large tiles, on a persistent grid",
     .row_alignment = kTensorMapAlignment,

@@ -7,13 +7,15 @@
 #include <span>
 #include <vector>
 
-#include "cuda/matmul/operands.h"
+#include "cuda/matmul/pairings.h"
 #include "cuda/runtime.h"
 
 namespace tightbit::cuda::prefill {
 
 inline constexpr int kRows = 128;
 inline constexpr int kMaxCluster = 2;
+/// Products with no more tokens than this are left to the decode kernel.
+inline constexpr int kMaxDecodeTokens = 64;
 
 struct TileIndex {
   int row;

@@ -2,20 +2,20 @@
 #pragma once
 
 #include "cuda/matmul/fragments.cuh"
-#include "cuda/matmul/operands.h"
+#include "cuda/matmul/pairings.h"
 
 namespace tightbit::cuda {
 
 /// A row's first block scale, or null if there are none. Rows past the last read the last's.
 TB_DEVICE const float* first_block_scale(const ScaleTable& table, int64_t row, int64_t rows) {
-  if (!table.present()) return nullptr;
+  if (!applies_to_sums(table)) return nullptr;
   return static_cast<const float*>(table.data) +
          table.block_row(min_of(row, rows - 1)) * table.strides.row;
 }
 
 /// From there to the scale of a depth block.
 TB_DEVICE int64_t block_scale_offset(const ScaleTable& table, uint32_t depth_block) {
-  if (table.block_columns != kDepthBlock && table.present()) {
+  if (table.block_columns > kDepthBlock && table.present()) {
     depth_block /= static_cast<uint32_t>(table.block_columns) / kDepthBlock;
   }
   return depth_block * table.strides.column;
@@ -59,6 +59,7 @@ class BlockScaleStream {
 template <int Threads, int MaxRows>
 class BlockScaleLoader {
  public:
+  BlockScaleLoader() = default;
   TB_DEVICE BlockScaleLoader(const Matmul& product, const Tile& tile)
       : channels_(tile.channels), rows_(tile.channels + tile.tokens) {
 #pragma unroll

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "cuda/matmul/fragments.cuh"
-#include "cuda/matmul/operands.h"
+#include "cuda/matmul/tiles.h"
+#include "cuda/ptx/arithmetic.cuh"
 
 namespace tightbit::cuda {
 

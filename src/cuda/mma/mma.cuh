@@ -1,20 +1,20 @@
 // The product on any GPU from sm_80 on: `cp.async` into a ring of stages, and `mma.sync`.
 //
 // Channels take the 16-row side of the instruction and tokens the side that steps by 8, so the same
-// loop serves one token or thousands. A stage is one depth block: [channels x 128 bytes] of the
-// weight, one or two [tokens x 128 bytes] of x, and later its block scales. When there are too few
-// tiles to fill the GPU, K is split, and a second kernel adds the parts in order.
+// loop serves one token or thousands. A stage is one depth block: the weight's part, one or two
+// [tokens x 128 bytes] of x, and later its block scales. When there are too few tiles to fill the
+// GPU, K is split, and a second kernel adds the parts in order.
 #pragma once
 
 #include "cuda/kernels.h"
 #include "cuda/matmul/block_scales.cuh"
 #include "cuda/matmul/epilogue.cuh"
+#include "cuda/mma/copies.cuh"
 #include "cuda/mma/mma_config.h"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/weights/decoders.cuh"
 
 namespace tightbit::cuda::mma {
-
-inline constexpr int kPieceBytes = 16;
 
 struct Params {
   Matmul product;
@@ -48,8 +48,10 @@ struct TileShape {
 template <class Math, class Shape>
 struct Memory {
   static constexpr int kRows = Shape::kChannels + Shape::kTokens;
+  static constexpr int kWeightBytes =
+      weight_stage_bytes(Math::kSource, Shape::kChannels, kDepthBlock);
   static constexpr int kStageBytes =
-      (Shape::kChannels + Math::kActivationBytes * Shape::kTokens) * kRowBytes;
+      kWeightBytes + Math::kActivationBytes * Shape::kTokens * kRowBytes;
   static constexpr int kStages = min_of(4, 96 * 1024 / kStageBytes);
 
   /// The sums take this over at the end, and then the terms take over the scales.
@@ -60,47 +62,31 @@ struct Memory {
   };
 };
 
-/// Starts copying [Rows x 128 bytes] from `first_byte` on, with zeros outside the operand.
-template <int Rows, int Threads>
-TB_DEVICE void copy_tile(SharedAddress to, const Operand& operand, int first_row, int64_t rows,
-                         int first_byte, int row_bytes) {
-  constexpr int kRowPieces = kRowBytes / kPieceBytes;
-  const int piece = threadIdx.x % kRowPieces;
-  const int byte = first_byte + piece * kPieceBytes;
-  const int valid_bytes = clamped(row_bytes - byte, 0, kPieceBytes);
-#pragma unroll
-  for (int first = 0; first < Rows; first += Threads / kRowPieces) {
-    const int row = first + threadIdx.x / kRowPieces;
-    const bool inside = first_row + row < rows && valid_bytes > 0;
-    ptx::copy_async(to + swizzled(row, piece),
-                    operand.data + (inside ? (first_row + row) * operand.stride + byte : 0),
-                    inside ? valid_bytes : 0);
-  }
-}
-
-/// sums += w * x.T over one stage. `w` and `x` are the warp's first rows.
+/// sums += w * x.T over one stage. `w` is the stage's weights, and `x` the warp's first token.
 template <class Math, class Shape, int RowGroups, int Sums>
-TB_DEVICE void multiply_stage(typename Math::Partial (&sums)[RowGroups][Sums], int format,
-                              const WeightDecoder (&decoders)[RowGroups], SharedAddress w,
-                              SharedAddress x) {
+TB_DEVICE void multiply_stage(typename Math::Partial (&sums)[RowGroups][Sums],
+                              DecoderOf<Math, kDepthBlock> (&decoders)[RowGroups], int block,
+                              SharedAddress w, int first_row, SharedAddress x) {
   using Element = typename Math::Element;
   using Four = typename Math::Partial[4];
   const int lane = lane_index();
 #pragma unroll 1
   for (int part = 0; part < Math::kActivationBytes; ++part, x += Shape::kTokens * kRowBytes) {
     uint32_t weights[RowGroups][kSteps][4];
+    if constexpr (Math::kSource == Source::direct) {
 #pragma unroll
-    for (int group = 0; group < RowGroups; ++group) {
-      const SharedAddress rows = w + group * kWarpRows * kRowBytes;
-      if constexpr (Math::kDecodesWeight) {
-        decoders[group].template decode<Element, kRowBytes>(format, rows, part, weights[group]);
-      } else {
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          ptx::load_matrices(weights[group][step],
-                             rows + swizzled(lane % 16, 2 * step + lane / 16));
-        }
+      for (int i = 0; i < RowGroups * kSteps; ++i) {
+        ptx::load_matrices(weights[i / kSteps][i % kSteps],
+                           w + (first_row + i / kSteps * kWarpRows) * kRowBytes +
+                               swizzled(lane % 16, i % kSteps * 2 + lane / 16));
       }
+    } else {
+      decoders[0].visit([&](auto variant) {
+#pragma unroll
+        for (int group = 0; group < RowGroups; ++group) {
+          decoders[group].decode(variant, w, part, 2 * block + part + 1, weights[group]);
+        }
+      });
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -127,7 +113,7 @@ __global__ void __launch_bounds__(Shape::kThreads) mma_tiles(const __grid_consta
   constexpr int kStages = Layout::kStages;
   constexpr int kRowGroups = Shape::kWarpChannels / kWarpRows;
   constexpr int kSums = Shape::kWarpTokens / 2;
-  constexpr int kWeightBytes = Shape::kChannels * kRowBytes;
+  constexpr int kWeightBytes = Layout::kWeightBytes;
 
   extern __shared__ __align__(kRowBytes) uint8_t bytes[];
   auto& memory = *reinterpret_cast<Layout*>(bytes);
@@ -144,8 +130,8 @@ __global__ void __launch_bounds__(Shape::kThreads) mma_tiles(const __grid_consta
       const int stage = block % kStages;
       const int first = (depth.first + block) * kDepthBlock;
       const SharedAddress w = ptx::shared_address(memory.ring[stage]);
-      copy_tile<Shape::kChannels, Shape::kThreads>(w, product.w, tile.first_channel, product.n,
-                                                   first, product.k);
+      copy_weights<Math::kSource, Shape::kChannels, Shape::kThreads>(w, product, tile.first_channel,
+                                                                     depth.first + block);
 #pragma unroll
       for (int part = 0; part < Math::kActivationBytes; ++part) {
         copy_tile<Shape::kTokens, Shape::kThreads>(
@@ -163,11 +149,13 @@ __global__ void __launch_bounds__(Shape::kThreads) mma_tiles(const __grid_consta
   if constexpr (Math::kInBlocks) {
     for (float* scales : memory.scales) scale_loader.fill_absent(scales);
   }
-  WeightDecoder decoders[kRowGroups];
-  if constexpr (Math::kDecodesWeight) {
+  DecoderOf<Math, kDepthBlock> decoders[kRowGroups];
+  if constexpr (Math::kSource != Source::direct) {
 #pragma unroll
     for (int group = 0; group < kRowGroups; ++group) {
-      decoders[group] = {product, tile.first_channel + warp_channel + group * kWarpRows};
+      decoders[group] = {
+          product,
+          {tile.first_channel, tile.channels, warp_channel + group * kWarpRows, 2 * depth.first}};
     }
   }
 
@@ -178,12 +166,12 @@ __global__ void __launch_bounds__(Shape::kThreads) mma_tiles(const __grid_consta
     start_stage(block + kStages - 1);
 
     const int stage = block % kStages;
-    const SharedAddress w = ptx::shared_address(memory.ring[stage]) + warp_channel * kRowBytes;
+    const SharedAddress w = ptx::shared_address(memory.ring[stage]);
     const SharedAddress x =
         ptx::shared_address(memory.ring[stage]) + kWeightBytes + warp_token * kRowBytes;
     if constexpr (Math::kInBlocks) {
       typename Math::Partial partials[kRowGroups][kSums] = {};
-      multiply_stage<Math, Shape>(partials, product.w.format, decoders, w, x);
+      multiply_stage<Math, Shape>(partials, decoders, depth.first + block, w, warp_channel, x);
       const float* scales = memory.scales[stage];
 #pragma unroll
       for (int group = 0; group < kRowGroups; ++group) {
@@ -191,7 +179,7 @@ __global__ void __launch_bounds__(Shape::kThreads) mma_tiles(const __grid_consta
                    scales + Shape::kChannels + warp_token);
       }
     } else {
-      multiply_stage<Math, Shape>(totals, product.w.format, decoders, w, x);
+      multiply_stage<Math, Shape>(totals, decoders, depth.first + block, w, warp_channel, x);
     }
   }
 
@@ -200,6 +188,7 @@ __global__ void __launch_bounds__(Shape::kThreads) mma_tiles(const __grid_consta
   const SumTile<Total> sums(memory.ring, tile);
 #pragma unroll
   for (int group = 0; group < kRowGroups; ++group) {
+    if constexpr (folds_scales(Math::kSource)) decoders[group].restore(totals[group]);
     sums.put(totals[group], warp_token, warp_channel + group * kWarpRows);
   }
   __syncthreads();
@@ -233,12 +222,12 @@ __global__ void __launch_bounds__(kAddingThreads) add_parts(const __grid_constan
   });
 }
 
-template <class Element>
+template <Source From, class Element>
 void launch_mma(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
                 const Queue& queue) {
   const Params params{product, config.splits, scratch};
   const int64_t tiles = tile_count(product, config);
-  visit_arithmetic<Element>(product, [&]<class Math>(Math) {
+  visit_arithmetic<From, Element>(product, [&]<class Math>(Math) {
     visit_size<16, 64, 128>(config.tokens, [&](auto tokens) {
       using Shape = TileShape<tokens.value>;
       using Layout = Memory<Math, Shape>;
@@ -255,6 +244,29 @@ void launch_mma(const Matmul& product, const MatmulConfig& config, std::byte* sc
           {.blocks = tiles, .threads = kAddingThreads, .overlaps = false}, params, queue);
     });
   });
+}
+
+/// The table's row for one source.
+template <Source From>
+constexpr MatmulKernel describe(const char* name, const char* purpose) {
+  MatmulKernel kernel = describe_source<From>(name, purpose);
+  kernel.accepts = [](const Matmul& product, const Target&) {
+    return is_served_by(From, product) && (From != Source::direct || product.w.is<Int8>());
+  };
+  kernel.choose = choose;
+  kernel.candidates = candidates;
+  kernel.scratch_bytes = scratch_bytes;
+  kernel.launch = [](const Matmul& product, const MatmulConfig& config, std::byte* scratch,
+                     const Queue& queue) {
+    if constexpr (From == Source::direct) {
+      launch_mma<From, Int8>(product, config, scratch, queue);
+    } else {
+      visit_element<From>(product, [&]<class Element>(Element) {
+        launch_mma<From, Element>(product, config, scratch, queue);
+      });
+    }
+  };
+  return kernel;
 }
 
 }  // namespace tightbit::cuda::mma

@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "cuda/matmul/operands.h"
+#include "cuda/matmul/pairings.h"
 #include "cuda/runtime.h"
 
 namespace tightbit::cuda::mma {

@@ -11,7 +11,7 @@ namespace {
 constexpr int kRowsPerBlock = 4;
 
 // The most binades below the unit at which each type is still exact, as the decoders place them.
-constexpr int kFp8Reach = 14;
+constexpr int kFp8Reach = 11;
 constexpr int kFloat16Reach = 21;
 constexpr int kBFloat16Reach = 100;
 constexpr int kOutOfReach = 1000;

@@ -79,6 +79,28 @@ TB_DEVICE float2 widen_pair(uint32_t pair) {
   }
 }
 
+/// One half of a pair, in both. The instruction that uses it does this for nothing.
+TB_DEVICE uint32_t repeat_half(uint32_t pair, int half) {
+  if (half == 0) {
+    asm("{\n.reg .b16 a, b;\nmov.b32 {a, b}, %0;\nmov.b32 %0, {a, a};\n}" : "+r"(pair));
+  } else {
+    asm("{\n.reg .b16 a, b;\nmov.b32 {a, b}, %0;\nmov.b32 %0, {b, b};\n}" : "+r"(pair));
+  }
+  return pair;
+}
+
+/// (word & mask) | ones, in one instruction, which the compiler will not make of two constants.
+TB_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t ones) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(ones));
+  return word;
+}
+
+/// The bytes of a table of eight that the four low nibbles of `selectors`, each below 8, name.
+TB_DEVICE uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+}
+
 /// a * b + c, with one rounding. Keeps subnormals.
 template <class Half>
 TB_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {

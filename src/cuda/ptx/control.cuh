@@ -48,6 +48,12 @@ TB_DEVICE int cluster_rank() {
   return rank;
 }
 
+TB_DEVICE uint32_t cluster_index() {
+  uint32_t index = 0;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
 /// The same place in the shared memory of another block of the cluster.
 TB_DEVICE SharedAddress in_block(SharedAddress address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));

@@ -1,6 +1,8 @@
 // Per-thread and per-warp moves into, out of and within shared memory.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/ptx/control.cuh"
 
 namespace tightbit::cuda::ptx {
@@ -24,10 +26,21 @@ TB_DEVICE void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-TB_DEVICE uint32_t load_two_bytes(SharedAddress from) {
-  uint32_t bytes = 0;
-  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bytes) : "r"(from) : "memory");
-  return bytes;
+/// One or two bytes, with zeros above them, or a uint4.
+template <class T>
+TB_DEVICE auto load_shared(SharedAddress from) {
+  std::conditional_t<std::is_integral_v<T>, uint32_t, uint4> loaded;
+  if constexpr (sizeof(T) == 1) {
+    asm volatile("ld.shared.u8 %0, [%1];" : "=r"(loaded) : "r"(from) : "memory");
+  } else if constexpr (sizeof(T) == 2) {
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(loaded) : "r"(from) : "memory");
+  } else {
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(loaded.x), "=r"(loaded.y), "=r"(loaded.z), "=r"(loaded.w)
+                 : "r"(from)
+                 : "memory");
+  }
+  return loaded;
 }
 
 /// Four matrices of 8 rows of 16 bytes. Lane i names row i % 8 of matrix i / 8, and receives

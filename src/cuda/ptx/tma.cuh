@@ -72,6 +72,12 @@ TB_DEVICE uint64_t evict_first() {
   return policy;
 }
 
+TB_DEVICE uint64_t evict_normally() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 /// Where a box starts in its matrix.
 struct BoxOrigin {
   int byte;

@@ -45,8 +45,7 @@ TB_DEVICE void wait_for_batches() {
 }
 
 // PTX wants every register spelled out, so the overloads of `wgmma` come from macros. The first
-// argument names the element type. 8-bit operands are both in shared memory. With 16-bit ones, `a`
-// is in registers, laid out as for `mma`.
+// argument names the element type. `a` is in shared memory, or in registers, laid out as for `mma`.
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define TB_NAMES_4 "%0, %1, %2, %3"
 #define TB_NAMES_8 TB_NAMES_4 ", %4, %5, %6, %7"
@@ -86,23 +85,24 @@ TB_DEVICE void wait_for_batches() {
                  : "l"(a), "l"(b), "r"(int{accumulate}));                                 \
   }
 
-#define TB_FROM_REGISTERS(element, types, n, r, r1, r2, r3, r4, r5)                           \
+#define TB_FROM_REGISTERS(element, types, flags, n, r, r1, r2, r3, r4, r5)                    \
   TB_DEVICE void wgmma(element, float (&sums)[r], const uint32_t (&a)[4], uint64_t b,         \
                        bool accumulate) {                                                     \
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" #r5                                     \
                  ", 0;\n"                                                                     \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16." types " {" TB_NAMES_##r        \
-                 "}, {%" #r ", %" #r1 ", %" #r2 ", %" #r3 "}, %" #r4 ", p, 1, 1, 0;\n}"       \
+                 "wgmma.mma_async.sync.aligned.m64n" #n types " {" TB_NAMES_##r               \
+                 "}, {%" #r ", %" #r1 ", %" #r2 ", %" #r3 "}, %" #r4 ", p, " flags ";\n}"     \
                  : TB_SUMS_##r("+f", 0)                                                       \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate})); \
   }
 
-#define TB_WGMMA(n, r, r1, r2, r3, r4, r5)                                      \
-  TB_FROM_SHARED(Int8, int32_t, "+r", "s32.s8.s8", "", n, r, r1, r2)            \
-  TB_FROM_SHARED(Fp8E4m3, float, "+f", "f32.e4m3.e4m3", ", 1, 1", n, r, r1, r2) \
-  TB_FROM_SHARED(Fp8E5m2, float, "+f", "f32.e5m2.e5m2", ", 1, 1", n, r, r1, r2) \
-  TB_FROM_REGISTERS(Float16, "f32.f16.f16", n, r, r1, r2, r3, r4, r5)           \
-  TB_FROM_REGISTERS(BFloat16, "f32.bf16.bf16", n, r, r1, r2, r3, r4, r5)
+#define TB_WGMMA(n, r, r1, r2, r3, r4, r5)                                           \
+  TB_FROM_SHARED(Int8, int32_t, "+r", "s32.s8.s8", "", n, r, r1, r2)                 \
+  TB_FROM_SHARED(Fp8E4m3, float, "+f", "f32.e4m3.e4m3", ", 1, 1", n, r, r1, r2)      \
+  TB_FROM_SHARED(Fp8E5m2, float, "+f", "f32.e5m2.e5m2", ", 1, 1", n, r, r1, r2)      \
+  TB_FROM_REGISTERS(Fp8E4m3, "k32.f32.e4m3.e4m3", "1, 1", n, r, r1, r2, r3, r4, r5)  \
+  TB_FROM_REGISTERS(Float16, "k16.f32.f16.f16", "1, 1, 0", n, r, r1, r2, r3, r4, r5) \
+  TB_FROM_REGISTERS(BFloat16, "k16.f32.bf16.bf16", "1, 1, 0", n, r, r1, r2, r3, r4, r5)
 // NOLINTEND(bugprone-macro-parentheses)
 
 TB_WGMMA(8, 4, 5, 6, 7, 8, 9)

@@ -1,0 +1,189 @@
+// Hopper, many tokens, by a weight that is decoded in registers. Only the rows' operand of `wgmma`
+// can come from there, so channels are the rows of a tile and tokens its columns. While one
+// warpgroup decodes, the other has the tensor cores.
+#pragma once
+
+#include <array>
+
+#include "cuda/hopper/prefill.cuh"
+#include "cuda/kernels.h"
+#include "cuda/matmul/block_scales.cuh"
+#include "cuda/weights/decoders.cuh"
+#include "cuda/weights/quads.cuh"
+
+namespace tightbit::cuda::prefill {
+
+/// Sums that go in blocks need a second set of registers, so they take this many tokens at a time.
+inline constexpr int kMaxTokensInBlocks = 128;
+
+template <class Math, int Tokens>
+struct MainDecoding {
+  using Shape = TileShape<Math::kSource, Tokens>;
+  using Element = typename Math::Element;
+  using Decoder = DecoderOf<Math, Shape::kDepth>;
+  static constexpr int kSlabTokens = 64;
+  static constexpr int kSums = Tokens / 2;
+
+  TB_DEVICE static void run(Summer<Shape>& summer, const Tile& tile) {
+    const WarpPlace place{tile.first_channel, kRows, summer.warp * kWarpRows, 0};
+    float values[kSums] = {};
+    if constexpr (Math::kSource == Source::quads) {
+      sum_quads(summer, {summer.params.product, place}, values);
+    } else {
+      Decoder decoder(summer.params.product, place);
+      if constexpr (Math::kInBlocks) {
+        sum_in_blocks(summer, tile, decoder, values);
+      } else {
+        sum(summer, decoder, summer.params.depth, values);
+      }
+      decoder.restore(values);
+    }
+    summer.finish(values);
+    if (summer.params.has_out_map) {
+      store_slabs(summer, tile, values);
+    } else {
+      summer.store_directly(values, tile);
+    }
+  }
+
+ private:
+  /// Adds the next `stages` stages to the sums.
+  TB_DEVICE static void sum(Summer<Shape>& summer, Decoder& decoder, int stages,
+                            float (&sums)[kSums]) {
+#pragma unroll 1
+    for (int step = 0; step < stages; ++step) {
+      const int stage = summer.acquire();
+      uint32_t weights[kSteps][4];
+      decoder.visit(
+          [&](auto variant) { decoder.decode(variant, summer.rows(stage), 0, step + 1, weights); });
+      start_product<Element>(sums, weights, summer.columns(stage, 0), /*accumulate=*/true);
+      await_products(sums);
+      summer.release(stage);
+    }
+  }
+
+  TB_DEVICE static void sum_in_blocks(Summer<Shape>& summer, const Tile& tile, Decoder& decoder,
+                                      float (&totals)[kSums]) {
+    constexpr int kBlockStages = kDepthBlock / Shape::kDepth;
+    const Matmul& product = summer.params.product;
+    const ScaleTable& table = product.w.block_scale;
+    const float* first_scales[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      first_scales[half] =
+          first_block_scale(table, tile.first_channel + summer.place(2 * half).y, product.n);
+    }
+
+    for (int step = 0; step < summer.params.depth; step += kBlockStages) {
+      const int64_t offset = block_scale_offset(table, step / kBlockStages);
+      const float scales[2] = {first_scales[0][offset], first_scales[1][offset]};
+      float partials[kSums] = {};
+      sum(summer, decoder, min_of(kBlockStages, summer.params.depth - step), partials);
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) totals[i] = fmaf(partials[i], scales[i / 2 % 2], totals[i]);
+    }
+  }
+
+  /// A stage is one depth block here, after which the short FP8 sums are promoted.
+  TB_DEVICE static void sum_quads(Summer<Shape>& summer, const QuadDecoder<kDepthBlock>& decoder,
+                                  float (&totals)[kSums]) {
+    constexpr int kPartSums = kMaxTokensInBlocks / 2;
+    constexpr int kParts = Tokens / kMaxTokensInBlocks;
+#pragma unroll 1
+    for (int block = 0; block < summer.params.depth; ++block) {
+      const int stage = summer.acquire();
+      uint32_t weights[kSteps][4];
+      decoder.decode(summer.rows(stage), weights);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        float partials[kPartSums];
+        start_product<Element>(partials, weights, summer.columns(stage, part * kMaxTokensInBlocks),
+                               /*accumulate=*/false);
+        await_products(partials);
+        if (part == kParts - 1) summer.release(stage);
+#pragma unroll
+        for (int i = 0; i < kPartSums; ++i) totals[part * kPartSums + i] += partials[i];
+      }
+    }
+    decoder.restore(totals);
+  }
+
+  /// A warpgroup shares its slabs: 64 tokens by its 64 channels, transposed on the way in.
+  TB_DEVICE static void store_slabs(Summer<Shape>& summer, const Tile& tile,
+                                    const float (&values)[kSums]) {
+    constexpr int kSlabBytes = kSlabTokens * kRowBytes;
+    static_assert(2 * (kRows / kGroupRows) * kSlabBytes == kSlabMemory &&
+                  kGroupRows == kSlabColumns);
+    const int group = summer.warp / kGroupWarps;
+    const bool is_leader = threadIdx.x % kGroupThreads == 0;
+    const int lane = lane_index();
+    const int lane_token = lane / 16 * 8 + lane % 8;
+    const int lane_piece = summer.warp % kGroupWarps * 2 + lane / 8 % 2;
+#pragma unroll
+    for (int first = 0; first < Tokens; first += kSlabTokens) {
+      const SharedAddress slab = ptx::shared_address(summer.memory.slabs) +
+                                 (2 * group + summer.slabs_written++ % 2) * kSlabBytes;
+      if (is_leader) ptx::wait_for_store_sources<1>();
+      ptx::sync_group(1 + group, kGroupThreads);
+#pragma unroll
+      for (int token = 0; token < kSlabTokens; token += 16) {
+        uint32_t words[4];
+        narrow_matrices(values, (first + token) / 2, summer.params.product.out.dtype, words);
+        ptx::store_matrices<true>(slab + swizzled(token + lane_token, lane_piece), words);
+      }
+      ptx::publish_to_copy_engine();
+      ptx::sync_group(1 + group, kGroupThreads);
+      if (is_leader) {
+        ptx::store_box(summer.params.out,
+                       {2 * (tile.first_channel + group * kGroupRows), tile.first_token + first},
+                       slab);
+      }
+    }
+  }
+};
+
+inline Tiling tiling_for(const Matmul& product) {
+  static constexpr std::array kTokens{256, kMaxTokensInBlocks};
+  return {.tokens_are_rows = false,
+          .columns = std::span(kTokens).subspan(applies_to_sums(product.w.block_scale) ? 1 : 0)};
+}
+
+template <Source From>
+void launch_decoding(const Matmul& product, const MatmulConfig& config, std::byte* /*scratch*/,
+                     const Queue& queue) {
+  visit_element<From>(product, [&]<class Element>(Element) {
+    visit_arithmetic<From, Element>(product, [&]<class Math>(Math) {
+      visit_size<256, kMaxTokensInBlocks>(config.tokens, [&](auto tokens) {
+        if constexpr (From != Source::bytes || !Math::kInBlocks ||
+                      tokens.value == kMaxTokensInBlocks) {
+          launch_prefill<MainDecoding<Math, tokens.value>>(product, config, queue);
+        }
+      });
+    });
+  });
+}
+
+/// The table's row for one source.
+template <Source From>
+constexpr MatmulKernel describe(const char* name, const char* purpose) {
+  MatmulKernel kernel = describe_source<From>(name, purpose);
+  kernel.accepts = [](const Matmul& product, const Target& target) {
+    return target.level == kHopper && product.m > kMaxDecodeTokens && is_served_by(From, product) &&
+           (folds_scales(From) || !applies_to_sums(product.x.block_scale));
+  };
+  // With tiles for only a few multiprocessors, the decode kernel's split of K does better.
+  kernel.suits = [](const Matmul& product, const Target& target) {
+    return 2 * ceil_div(product.m, kMaxTokensInBlocks) * ceil_div(product.n, kRows) >
+           target.processors;
+  };
+  kernel.choose = [](const Matmul& product, const Target& target) {
+    return tiling_for(product).choose(product, target);
+  };
+  kernel.candidates = [](const Matmul& product, const Target&) {
+    return tiling_for(product).candidates();
+  };
+  kernel.launch = launch_decoding<From>;
+  return kernel;
+}
+
+}  // namespace tightbit::cuda::prefill

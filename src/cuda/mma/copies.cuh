@@ -1,0 +1,76 @@
+// Filling a stage with `cp.async`, as Hopper's copy engine would.
+#pragma once
+
+#include "cuda/matmul/fragments.cuh"
+#include "cuda/matmul/pairings.h"
+
+namespace tightbit::cuda::mma {
+
+inline constexpr int kPieceBytes = 16;
+
+/// Starts copying [Rows x RowBytes] from `first_byte` on, swizzled, with zeros outside the operand.
+template <int Rows, int Threads, int RowBytes = kRowBytes>
+TB_DEVICE void copy_tile(SharedAddress to, const Operand& operand, int first_row, int64_t rows,
+                         int first_byte, int row_bytes) {
+  constexpr int kRowPieces = RowBytes / kPieceBytes;
+  const int piece = threadIdx.x % kRowPieces;
+  const int byte = first_byte + piece * kPieceBytes;
+  const int valid_bytes = clamped(row_bytes - byte, 0, kPieceBytes);
+#pragma unroll
+  for (int first = 0; first < Rows; first += Threads / kRowPieces) {
+    const int row = first + threadIdx.x / kRowPieces;
+    const bool inside = first_row + row < rows && valid_bytes > 0;
+    ptx::copy_async(to + swizzled<RowBytes>(row, piece),
+                    operand.data + (inside ? (first_row + row) * operand.stride + byte : 0),
+                    inside ? valid_bytes : 0);
+  }
+}
+
+/// Starts copying the weight's part of one depth block, as weights/stage.h lays it out.
+template <Source From, int Channels, int Threads>
+TB_DEVICE void copy_weights(SharedAddress to, const Matmul& product, int first_channel, int block) {
+  const Operand& w = product.w;
+  const int first = block * kDepthBlock;
+  if constexpr (From != Source::pairs) {
+    if (From == Source::scaled_rows && !w.is<Mxfp8>()) {
+      copy_tile<Channels, Threads, kRowBytes / 2>(to, w, first_channel, product.n, first / 2,
+                                                  product.k / 2);
+    } else {
+      copy_tile<Channels, Threads>(to, w, first_channel, product.n, first, product.k);
+    }
+  } else {
+    constexpr FragmentStage kStage{Channels / fragments::kUnitRows, kDepthBlock};
+    // `bytes` from each of the tile's panels, which lie `stride` apart.
+    const auto copy_panels = [&](int offset, const void* data, int64_t stride, int64_t from,
+                                 int bytes) {
+#pragma unroll
+      for (int i = 0; i < kStage.panels; ++i) {
+        const int channel = first_channel + i * fragments::kUnitRows;
+        const bool inside = channel < product.n && from < stride;
+        const int byte = threadIdx.x * kPieceBytes;
+        if (byte >= bytes) continue;
+        ptx::copy_async(to + offset + i * bytes + byte,
+                        static_cast<const uint8_t*>(data) +
+                            (inside ? channel / fragments::kUnitRows * stride + from + byte : 0),
+                        inside ? kPieceBytes : 0);
+      }
+    };
+    static_assert(Threads * kPieceBytes >= fragments::kUnitBytes);
+#pragma unroll
+    for (int slice = 0; slice < kDepthBlock / kSliceColumns; ++slice) {
+      copy_panels(kStage.codes(slice), w.data, w.stride,
+                  (first / kSliceColumns + slice) * int64_t{fragments::kUnitBytes},
+                  fragments::kUnitBytes);
+    }
+    const int size = w.block_scale.entries.bytes();
+    const int entries = kStage.panel_entries(w);
+    const int64_t entry = w.block_scale.block_column(first) * kTableGroup;
+    copy_panels(kStage.scales(), w.block_scale.data, w.block_scale.strides.row * size, entry * size,
+                entries * size);
+    if (w.zero_point.present())
+      copy_panels(kStage.zero_points(), w.zero_point.data, w.zero_point.strides.row, entry,
+                  entries);
+  }
+}
+
+}  // namespace tightbit::cuda::mma

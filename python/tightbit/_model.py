@@ -80,7 +80,9 @@ def quantize_model(
                 round_weights=round_weights,
             )
         except ValueError as error:
-            raise ValueError(f"tightbit.{_OP}: at layer {name!r}: {error}") from None
+            raise ValueError(
+                f"tightbit.{_OP}: at layer {name!r}: {error}. Layers named in skip stay as they are"
+            ) from None
 
     for name, layer in layers.items():
         for hooks in _FORWARD_HOOKS:

@@ -6,9 +6,12 @@ import oracle
 
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+FIELDS = ("data", "scale", "zero_point", "global_scale", "column_order")
+
 FLOAT32_STEP = 2.0**-23
 """Allowed for each term of a sum. A whole step, because tensor cores truncate."""
 BFLOAT16_ROUNDING = 2.0**-8
+FLOAT16_ROUNDING = 2.0**-11
 HOPPER_FP8_ERROR = 2.0**-6
 EPILOGUE_STEPS = 8
 
@@ -43,7 +46,7 @@ def assert_same_bits(actual, expected, context=""):
 def assert_same_quantized(actual, expected, context=""):
     described = [(q.format, q.shape, q.block) for q in (actual, expected)]
     assert described[0] == described[1], context
-    for name in ("data", "scale", "zero_point", "global_scale"):
+    for name in FIELDS:
         ours, theirs = getattr(actual, name), getattr(expected, name)
         assert (ours is None) == (theirs is None), f"{context} {name}"
         if ours is not None:
@@ -54,11 +57,26 @@ def has_block_scales(operand):
     return not isinstance(operand, torch.Tensor) and operand.scale.shape[-1:] not in ((), (1,))
 
 
+def _may_round(operand):
+    """Whether code times block scale may not fit 16 bits. In NVFP4 and MX it always does."""
+    return has_block_scales(operand) and operand.format not in oracle.FIXED_BLOCKS
+
+
+def _weight_rounding(x, w):
+    if w.format == "int4" and isinstance(x, torch.Tensor):
+        return {torch.bfloat16: BFLOAT16_ROUNDING, torch.float16: FLOAT16_ROUNDING}.get(x.dtype, 0)
+    return BFLOAT16_ROUNDING
+
+
 def relative_bound(x, w, target):
     """The published bound on a product's error, as a share of the sum of its terms' magnitudes."""
     bound = (w.shape[-1] + EPILOGUE_STEPS) * FLOAT32_STEP
-    bound += BFLOAT16_ROUNDING * (has_block_scales(x) + has_block_scales(w))
-    both_fp8 = getattr(x, "format", None) in oracle.FP8 and w.format in oracle.FP8
+    is_widened = w.format not in oracle.EIGHT_BIT and getattr(x, "zero_point", None) is not None
+    bound += BFLOAT16_ROUNDING * (_may_round(x) or is_widened)
+    bound += _weight_rounding(x, w) * _may_round(w)
+    x_format = getattr(x, "format", None)
+    both_fp8 = x_format in oracle.FP8 and w.format in oracle.FP8
+    both_fp8 |= (x_format, w.format) == ("fp8_e4m3", "mxfp4")
     return max(bound, HOPPER_FP8_ERROR) if both_fp8 and target == "sm_90a" else bound
 
 

@@ -4,7 +4,7 @@ import torch
 
 import oracle
 import tightbit as tb
-from comparisons import bits
+from comparisons import FIELDS, assert_same_bits, bits
 
 POISON = 0x7F
 """A byte that is NaN or huge in every dtype."""
@@ -43,11 +43,13 @@ def operand(kind, shape, block="row", *, exact=False, global_scale=False, device
     """Floats if `kind` is a dtype, else a QuantizedTensor. "int8+zp" has zero points.
 
     `exact` gives small integers under powers of two, whose products no kernel may round.
-    Otherwise the codes span their range. Scales have both signs.
+    Otherwise the codes span their range. Float scales have both signs, and INT4's either dtype.
+    A format with a block of its own ignores `block`.
     """
     if isinstance(kind, torch.dtype):
         return (small_integers(shape) if exact else torch.randn(shape)).to(kind).to(device)
     format = kind.removesuffix("+zp")
+    block = oracle.FIXED_BLOCKS.get(format, block)
     top, blocks = oracle.top(format), oracle.scale_shape(shape, block)
     if exact:
         codes, scale = small_integers(shape), torch.exp2(torch.randint(-1, 2, blocks).float())
@@ -55,30 +57,60 @@ def operand(kind, shape, block="row", *, exact=False, global_scale=False, device
         scale = torch.exp2(torch.rand(blocks) * 3 - 1) / top
         if format == "int8":
             codes = torch.randint(-128, 128, shape)
-        else:
+        elif format not in oracle.FOUR_BIT:
             codes = (torch.randn(shape) * (top / 3)).clamp(-top, top)
     tables = {}
-    if kind != format:
+    if kind == "int4+zp":
+        reach = 3 if exact else 8
+        tables["zero_point"] = torch.randint(8 - reach, 8 + reach, blocks, dtype=torch.uint8)
+    elif kind != format:
         reach = 3 if exact else 127
         tables["zero_point"] = torch.randint(-reach, reach + 1, blocks, dtype=torch.int32)
     if global_scale:
         factors = torch.exp2(torch.randint(-1, 2, (*shape[:-1], 1)).float())
         tables["global_scale"] = factors if exact else factors * 0.7
-    data = codes.to(oracle.code_dtype(format))
-    scale = scale * _signs(blocks)
+    elif format == "nvfp4":
+        tables["global_scale"] = torch.tensor(0.5 if exact else 0.7)
+
+    if format not in oracle.FOUR_BIT:
+        data = codes.to(oracle.code_dtype(format))
+    elif exact:
+        data = nibbles_of(codes, format)
+    else:
+        data = torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8)
+    if format not in oracle.FIXED_BLOCKS:
+        scale = scale * _signs(blocks)
+    dtype = torch.float16 if format == "int4" and torch.rand(()) < 0.5 else torch.bfloat16
+    scale = oracle.stored_scales(scale, format, dtype)
     return tb.QuantizedTensor(format, shape, data, scale, block=block, **tables).to(device)
 
 
-def rounded(x, format, block):
+def nibbles_of(integers, format):
+    """The `data` of integers from -4 to 4."""
+    table = range(4, 13) if format == "int4" else [14, 13, 12, 10, 0, 2, 4, 5, 6]
+    return oracle.to_data(torch.tensor(table, dtype=torch.uint8)[integers.long() + 4], format)
+
+
+def rounded(x, format, block=None, symmetric=True, rule="absmax", global_scale=None):
     """`x` as the oracle quantizes it, on the device of `x`."""
-    data, scale, _ = oracle.quantize(x, format, block)
-    return tb.QuantizedTensor(format, x.shape, data, scale, block=block).to(x.device)
+    block = oracle.FIXED_BLOCKS.get(format, block)
+    if format == "nvfp4":
+        global_scale = oracle.choose_global_scale(x) if global_scale is None else global_scale.cpu()
+    data, scale, zeros = oracle.quantize(
+        x, format, block, symmetric, rule, global_scale=global_scale
+    )
+    tables = {"zero_point": zeros, "global_scale": global_scale}
+    return tb.QuantizedTensor(format, x.shape, data, scale, block=block, **tables).to(x.device)
 
 
 def with_fields(q, **changes):
-    fields = {name: getattr(q, name) for name in ("data", "scale", "zero_point", "global_scale")}
-    fields |= changes
-    return tb.QuantizedTensor(q.format, fields["data"].shape, block=q.block, **fields)
+    fields = {name: getattr(q, name) for name in FIELDS} | changes
+    shape = (*fields["data"].shape[:-1], q.shape[-1])
+    return tb.QuantizedTensor(q.format, shape, block=q.block, **fields)
+
+
+def with_column_order(q):
+    return with_fields(q, column_order=torch.randperm(q.shape[-1]).to(q.device, torch.int32))
 
 
 def poisoned(shape, dtype, device):
@@ -86,11 +118,27 @@ def poisoned(shape, dtype, device):
     return torch.full((size,), POISON, dtype=torch.uint8, device=device).view(dtype).view(shape)
 
 
+def check_framed_quantize(x, q, margin):
+    """Quantizing `x` into the middle of poisoned frames writes `q` there, and nothing else."""
+    frames, outputs = [], []
+    for part in (q.data, q.scale):
+        shape = (part.shape[0] + 2, part.shape[1] + 2 * margin)
+        frames.append(poisoned(shape, part.dtype, x.device))
+        outputs.append(frames[-1][1:-1, margin:-margin])
+    torch.ops.tightbit.quantize_into(*outputs, x, q._spec(), global_scale=q.global_scale)
+    for frame, part in zip(frames, (q.data, q.scale), strict=True):
+        expected = bits(poisoned(frame.shape, frame.dtype, x.device))
+        expected[1:-1, margin:-margin] = bits(part)
+        assert_same_bits(bits(frame), expected, f"{q} {margin}")
+
+
 VIEWS = ("misaligned", "padded", "odd_padding", "transposed", "stepped")
 
 
 def as_view(tensor, kind):
     """The same values with other strides or another offset, with poison all around them."""
+    if tensor.dim() == 0:
+        return tensor
     *leading, columns = tensor.shape
 
     def space(*shape):

@@ -174,7 +174,7 @@ def test_per_tensor_quant_equals_scaled_fp8_quant(x, format):
         assert scale is None or (ours[1] is scale and scale.item() == 0.5)
 
 
-@pytest.mark.parametrize("format", oracle.FORMATS)
+@pytest.mark.parametrize("format", oracle.EIGHT_BIT)
 def test_aiter_ops(x, format):
     dtype = oracle.code_dtype(format)
     out, scale = samples.poisoned(x.shape, dtype, x.device), torch.full((1,), 9e9, device=x.device)

@@ -21,6 +21,7 @@ def op_calls(device):
     int8 = tb.quantize(x, "int8", symmetric=False)
     w = samples.operand("int8+zp", (24, 160), device=device)
     packed = tb.pack(w)
+    nvfp4, int4 = tb.quantize(x[0], "nvfp4"), tb.quantize(x.half(), "int4", symmetric=False)
     one = torch.ones(1, device=device)
 
     def product(*arguments, **options):
@@ -29,16 +30,25 @@ def op_calls(device):
 
     return {
         "cast": [(x.transpose(0, 2), 0)],
-        "quantize": [(x, fp8._spec(), True, 1), (x[0].T, int8._spec(), False, 0)],
+        "quantize": [
+            (x, fp8._spec(), True, 1),
+            (x[0].T, int8._spec(), False, 0),
+            (x.half(), int4._spec(), False, 2),
+            (x, nvfp4._spec(), True, 0),
+            (x, nvfp4._spec(), True, 0, one),
+        ],
         "quantize_into": [(bits(fp8.data), fp8.scale, x, fp8._spec())],
         "quantize_static": [(x, int8.scale, int8.zero_point, int8._spec())],
         "quantize_static_into": [(bits(fp8.data), x, fp8.scale, None, fp8._spec())],
-        "dequantize": [(bits(fp8.data), fp8.scale, None, one, fp8._spec(), torch.float16)],
-        "pack_into": [(packed._buffer, *w._operands(), packed._layout.spec)],
+        "dequantize": [
+            (bits(fp8.data), fp8.scale, None, one, fp8._spec(), torch.float16),
+            (*nvfp4._operands(), nvfp4._spec(), torch.float32),
+        ],
         "unpack_into": [(*w._operands(), packed._buffer, packed._layout.spec)],
         "linear": [
             product(x, packed, one.repeat(24), activations="int8"),
             product(fp8, w, out_dtype=torch.float32),
+            product(int4, tb.pack(nvfp4)),
         ],
         "read_floor": [(packed._buffer,)],
         "rocm_aiter_per_tensor_quant": [(bits(fp8.data), x, one, mode) for mode in (False, True)],
@@ -95,6 +105,21 @@ def public_api(x, w, packed, scale):
     ]
 
 
+def low_bit_api(x, w, packed, scale):
+    nvfp4, int4 = tb.quantize(x, "nvfp4"), tb.quantize(x, "int4", symmetric=False)
+    order = torch.arange(x.shape[-1], dtype=torch.int32, device=x.device).flip(0)
+    ordered = tb.QuantizedTensor("int4", x.shape, int4.data, int4.scale, column_order=order)
+    return [
+        (nvfp4, int4, nvfp4.dequantize(), ordered.dequantize()),
+        tb.quantize(x, "nvfp4", scale=scale, scale_rule="mse").data,
+        tb.quantize(x, "mxfp8"),
+        tb.linear(x, packed),
+        tb.linear(x, ordered, activations="int8"),
+        tb.linear(x, nvfp4, activations="nvfp4", activation_scale=scale),
+        tb.linear(tb.quantize(x, "mxfp4"), w),
+    ]
+
+
 def drop_in_api(x, w, packed, scale):
     half = torch.bfloat16
     fp8, fp8_scale = vllm.scaled_fp8_quant(x, use_per_token_if_dynamic=True)
@@ -124,11 +149,14 @@ def drop_in_api(x, w, packed, scale):
     ]
 
 
-@pytest.mark.parametrize("function", [public_api, drop_in_api])
+@pytest.mark.parametrize("function", [public_api, low_bit_api, drop_in_api])
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_compiled_equals_eager(device, compiler, function, dynamic):
     w = samples.operand("fp8_e4m3", (136, 256), (128, 128), device=device)
     packed = tb.pack(samples.operand("int8", (24, 256), device=device))
+    if function is low_bit_api:
+        int4 = samples.operand("int4", (24, 256), (1, 128), device=device)
+        packed = tb.pack(samples.with_column_order(int4))
     scale = torch.tensor([0.5], device=device)
     compiled = compiler(function, **({"backend": "aot_eager"} if dynamic else {}))
     for m in (6, 9, 11) if dynamic else (6,):

@@ -17,6 +17,12 @@ def every_op(device):
     packed_int8, packed_fp8 = tb.pack(int8, activations="int8"), tb.pack(fp8)
     square = tb.pack(samples.operand("int8", (384, 384), device=device), activations="int8")
     bias = torch.randn(136).to(device)
+    nvfp4, mxfp4, int4 = (
+        samples.operand(kind, (384, 384), (1, 128), device=device)
+        for kind in ("nvfp4", "mxfp4", "int4+zp")
+    )
+    four_bit = [tb.pack(nvfp4), tb.pack(mxfp4), tb.pack(samples.with_column_order(int4))]
+    packed_mxfp4 = tb.pack(mxfp4, activations="fp8_e4m3")
 
     def run(x):
         quantized = [
@@ -24,7 +30,11 @@ def every_op(device):
             for block in ("tensor", "row", (1, 128), (128, 128), (3, 7))
         ]
         quantized += [tb.quantize(x, "int8", symmetric=False), tb.quantize(x, "int8", scale=0.1)]
+        for format in ("int4", "nvfp4", "mxfp4", "mxfp8"):
+            quantized[:0] = [tb.quantize(x, format, scale_rule=rule) for rule in ("absmax", "mse")]
         chained = x
+        for weight in four_bit:
+            chained = tb.linear(chained, weight) / 16
         for _ in range(3):
             chained = tb.linear(tb.linear(chained, square, activations="int8") / 16, square) / 16
         return [
@@ -36,7 +46,10 @@ def every_op(device):
             tb.linear(x, packed_fp8, bias),
             tb.linear(quantized[-2], int8),
             tb.linear(x.float(), packed_int8),
+            tb.linear(x, packed_mxfp4, activations="fp8_e4m3"),
+            tb.linear(x, nvfp4, activations="nvfp4"),
             packed_int8.unpack().data,
+            four_bit[0].unpack().scale,
             chained,
         ]
 

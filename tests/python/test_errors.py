@@ -16,6 +16,9 @@ A, B = Q.data, W.data.T
 ONE = torch.ones(1)
 SUMS = torch.ones(6, dtype=torch.int32)
 HALF = torch.float16
+INT4, NVFP4 = tb.quantize(X, "int4"), tb.quantize(X, "nvfp4")
+BYTES, ORDER = INT4.data, torch.zeros(32, dtype=torch.int32)
+ORDERED = tb.QuantizedTensor("int4", (4, 32), BYTES, INT4.scale, column_order=ORDER)
 
 # A call, and what its message must hold beside the function's name.
 CASES = [
@@ -41,6 +44,34 @@ CASES = [
     (partial(tb.quantize, X, "int8", zero_point=3), "scale=None"),
     (partial(tb.quantize, X, "int8", scale_rule="best"), "'best'"),
     (partial(tb.quantize, X, "fp8_e4m3", symmetric=False), "fp8_e4m3"),
+    (partial(tb.quantize, X[:, :24], "nvfp4"), "multiple of 16 values, got shape [4, 24]"),
+    (partial(tb.quantize, X[:, :16], "mxfp8"), "multiple of 32"),
+    (partial(tb.quantize, X[:, :7], "int4"), "multiple of 2"),
+    (partial(tb.quantize, X, "mxfp4", block="row"), "(1, 32)"),
+    (partial(tb.quantize, X, "mxfp4", scale=1), "uint8 tensor"),
+    (partial(tb.quantize, X, "mxfp4", scale=NVFP4.scale), "[4, 2]"),
+    (partial(tb.quantize, X, "nvfp4", scale=NVFP4.scale), "uint8"),
+    (partial(tb.quantize, X, "nvfp4", scale=torch.ones(4, 2)), "[4, 2]"),
+    (partial(tb.quantize, X, "nvfp4", scale=1.0, zero_point=3), "no zero points"),
+    (partial(tb.quantize, X, "nvfp4", symmetric=False), "nvfp4"),
+    (partial(tb.quantize, X, "int4", scale=ONE), "bfloat16 or torch.float16"),
+    (partial(tb.quantize, X, "int4", scale=1.0, zero_point=-1), "-1"),
+    (partial(tb.QuantizedTensor, "int4", (4, 33), BYTES, INT4.scale), "[4, 33]"),
+    (partial(tb.QuantizedTensor, "nvfp4", (4, 16), BYTES, NVFP4.scale), "[4, 8]"),
+    (partial(tb.QuantizedTensor, "nvfp4", (4, 32), BYTES, NVFP4.scale[:1, :1]), "[4, 2]"),
+    (partial(tb.QuantizedTensor, "nvfp4", (4, 32), BYTES, NVFP4.scale.float()), "float32"),
+    (partial(tb.QuantizedTensor, "int4", (4, 32), BYTES, INT4.scale, column_order=SUMS), "[6]"),
+    (partial(tb.QuantizedTensor, "int4", (4, 32), BYTES, INT4.scale, column_order=X[0]), "float32"),
+    (partial(tb.pack, ORDERED), "permutation"),
+    (partial(tb.linear, X[:, :30], ORDERED), "30"),
+    (partial(tb.linear, X[:, :16], NVFP4), "16"),
+    (partial(tb.linear, X[:, :24], tb.quantize(X[:, :24], "int8"), activations="nvfp4"), "24"),
+    (partial(tb.linear, X, NVFP4, activations="nvfp4", activation_block="row"), "'row'"),
+    (partial(tb.linear, X, NVFP4, activations="nvfp4", activation_scale=torch.ones(4, 1)), "4"),
+    (partial(tb.linear, X, NVFP4, activations="mxfp4", activation_scale=1.0), "1.0"),
+    (partial(tb.nn.Linear, NVFP4, activations="mxfp4", activation_scale=1.0), "'mxfp4'"),
+    (partial(tb.nn.Linear, NVFP4, activations="mxfp4", activation_block="row"), "'row'"),
+    (partial(tb.nn.Linear, tb.quantize(X[:, :16], "int8"), activations="mxfp4"), "[4, 16]"),
     (partial(tb.QuantizedTensor, "int8", (4, 16), A, Q.scale), "[4, 32]"),
     (partial(tb.QuantizedTensor, "int8", (4, 32.0), A, Q.scale), "32.0"),
     (partial(tb.QuantizedTensor, "fp8_e5m2", (4, 32), A, Q.scale), "int8"),

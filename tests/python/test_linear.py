@@ -25,7 +25,7 @@ def both_forms(w, activations=None):
     return w, tb.pack(w, activations=activations)
 
 
-@pytest.mark.parametrize("format", oracle.FORMATS)
+@pytest.mark.parametrize("format", oracle.EIGHT_BIT)
 def test_activations_are_quantized_by_the_usual_rule(backend, format):
     # The weight's block, the block asked for, and the block that this means.
     cases = [

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import oracle
-import samples
 import tightbit as tb
-from comparisons import assert_everywhere, bits, has_block_scales, product_limits
-from tightbit import _linear
+from comparisons import assert_everywhere
+from every_choice import check_case, pair_name, run_choices
 
 TOKENS = (1, 7, 16, 17, 33, 64, 65, 129, 300)
 CHANNELS = (1, 15, 64, 136, 257, 520)
@@ -43,91 +42,12 @@ MAIN_PAIRS = [
     (torch.float16, "int8"),
     (torch.float16, "fp8_e4m3"),
 ]
-X_KINDS = (*oracle.FORMATS, "int8+zp", *oracle.FLOATS)
-W_KINDS = (*oracle.FORMATS, "int8+zp")
-
-SLOW_PRODUCT = {"cpu": 10**6, "cuda": 10**9}
-"""Above this many multiplications, the generic kernel runs only where it is the default."""
-
-
-def run_choices(x, w, bias, dtype):
-    """The choices, and their outputs twice over: [2, choices, M, N]."""
-    arguments = _linear.product_arguments(x, w, bias, out_dtype=dtype)
-    small = x.shape[0] * w.shape.numel() <= SLOW_PRODUCT[x.device.type]
-    choices = {
-        index: choice
-        for index, choice in enumerate(_linear.choices(arguments))
-        if index == 0 or choice.tuned or small
-    }
-    outputs = samples.poisoned((2, len(choices), x.shape[0], w.shape[0]), dtype, x.device)
-    for slot, (index, choice) in enumerate(choices.items()):
-        for repeat in range(2):
-            # The allocator hands these bytes back as the output and the workspace.
-            sizes = (outputs[0, 0].nbytes, choice.workspace_bytes)
-            dirt = [
-                torch.full((n,), 255 - repeat, dtype=torch.uint8, device=x.device) for n in sizes
-            ]
-            del dirt
-            outputs[repeat, slot] = torch.ops.tightbit.linear(*arguments, None, index)
-    return list(choices.values()), outputs
-
-
-def judge(x, w, bias, dtype, target, exact):
-    """What every output should be, and a test of outputs against it."""
-    integers = all(
-        getattr(q, "format", None) == "int8" and not has_block_scales(q) and q.global_scale is None
-        for q in (x, w)
-    )
-    if exact:
-        expected = oracle.product(x, w, bias).float().to(dtype)
-    elif integers and {x.block, w.block} <= {"tensor", "row"}:
-        expected = oracle.integer_product(x, w, bias, dtype)
-    else:
-        expected, allowed = product_limits(x, w, bias, dtype, target)
-        return expected, lambda out: (out.double() - expected).abs() <= allowed
-    return expected, lambda out: out == expected
-
-
-def check_case(backend, draw, pair, layout, shape, exact, packed=None):
-    m, n, k = shape
-    x, w = (
-        samples.operand(kind, (rows, k), block, exact=exact, global_scale=draw.random() < 0.15).to(
-            backend.device
-        )
-        for kind, rows, block in zip(pair, (m, n), layout, strict=True)
-    )
-    dtype, bias_dtype = draw.choice(oracle.FLOATS), draw.choice([None, *oracle.FLOATS])
-    bias = bias_dtype and samples.operand(bias_dtype, (n,), exact=exact, device=backend.device)
-    expected, is_right = judge(x, w, bias, dtype, backend.target, exact)
-
-    suited = getattr(x, "format", None)
-    weights = {
-        "standard": lambda: w,
-        "packed": lambda: tb.pack(w, activations=suited),
-        "packed for others": lambda: tb.pack(w, activations=None if suited else w.format),
-    }
-    for form in packed or draw.choices(list(weights), weights=[2, 3, 1]):
-        choices, outputs = run_choices(x, weights[form](), bias, dtype)
-        if bool(is_right(outputs[0]).all() & (bits(outputs[0]) == bits(outputs[1])).all()):
-            continue
-        context = f"{pair} {layout} MNK={shape} {form} {dtype} bias={bias_dtype} exact={exact}"
-        faults = []
-        for choice, first, second in zip(choices, *outputs, strict=True):
-            name = f"{choice.kernel} ({choice.configuration})"
-            try:
-                assert_everywhere(is_right(first), first, expected, name)
-                assert_everywhere(bits(first) == bits(second), second, first, f"{name} repeated")
-            except AssertionError as fault:
-                faults.append(str(fault))
-        pytest.fail("\n".join([f"{context}: {len(faults)} of {len(choices)} choices", *faults]))
+X_KINDS = (*oracle.EIGHT_BIT, "int8+zp", *oracle.FLOATS)
+W_KINDS = (*oracle.EIGHT_BIT, "int8+zp")
 
 
 def draw_shape(draw):
     return draw.choice(TOKENS), draw.choice(CHANNELS), draw.choice(DEPTHS)
-
-
-def pair_name(pair):
-    return "-".join(str(kind).removeprefix("torch.") for kind in pair)
 
 
 @pytest.mark.parametrize("pair", MAIN_PAIRS, ids=pair_name)
@@ -197,7 +117,7 @@ def test_int8_sums_never_saturate(backend):
             assert_everywhere(outputs == expected, outputs, expected, f"{m} {n} {k} {codes}")
 
 
-@pytest.mark.parametrize("format", oracle.FORMATS)
+@pytest.mark.parametrize("format", oracle.EIGHT_BIT)
 def test_every_code_is_decoded(backend, format):
     """Each output is one code, times one. Subnormal codes must survive, and NaN must show."""
     data = torch.zeros(256, 128, dtype=torch.uint8)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import tightbit as tb
+from comparisons import assert_same_quantized
 
 
 def quantized_names(model):
@@ -57,6 +58,16 @@ def test_swaps_in_place_with_the_given_options():
     assert (model.out.activations, model.out.activation_block) == ("int8", "row")
 
 
+@pytest.mark.parametrize("format", tb.formats())
+def test_mse_is_the_default_rule_for_4_bits(format):
+    layer = nn.Linear(128, 16)
+    default = "mse" if format in ("int4", "nvfp4", "mxfp4") else "absmax"
+    for asked, meant in [(None, default), ("absmax", "absmax"), ("mse", "mse")]:
+        model = tb.quantize_model(nn.Sequential(layer), format, scale_rule=asked)
+        expected = tb.quantize(layer.weight, format, scale_rule=meant)
+        assert_same_quantized(model[0].weight.unpack(), expected)
+
+
 @pytest.mark.parametrize(
     ("skip", "left"),
     [
@@ -77,6 +88,7 @@ def test_skip(skip, left):
         ({"format": "fp7"}, "'fp7'"),
         ({"block": (0, 1)}, r"\(0, 1\)"),
         ({"activations": "fp7"}, "'fp7'"),
+        ({"format": "nvfp4"}, r"'layers.0.up_proj'.*multiple of 16.*\[16, 8\].*skip"),
         ({"skip": ["proj"]}, "'proj'"),
         ({"skip": [3]}, "3"),
         ({"skip": "*"}, "none"),

@@ -77,6 +77,48 @@ def test_auto_follows_the_documented_rule(backend):
     assert auto("int8", (1, 32)) == auto("fp8_e5m2") == auto("fp8_e4m3fnuz") == (None, None)
 
 
+def test_auto_for_low_bit_weights(device):
+    def auto(format, block=(1, 128)):
+        layer = tb.nn.Linear(samples.operand(format, (N, 256), block, device=device))
+        return layer.activations, layer.activation_block
+
+    on_cpu = device == "cpu"
+    for choice in (auto("int4"), auto("int4", (1, 32)), auto("nvfp4"), auto("mxfp4")):
+        assert choice == ("int8" if on_cpu else None, None)
+    assert auto("int4", "row") == (("int8", (1, 128)) if on_cpu else (None, None))
+    assert auto("mxfp8") == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("int4+zp", {"activations": None}),
+        ("int4", {"activations": "int8"}),
+        ("nvfp4", {"activations": "nvfp4", "activation_scale": 0.002}),
+        ("nvfp4", {"activations": "nvfp4", "activation_block": (1, 16)}),
+        ("mxfp4", {"activations": "fp8_e4m3"}),
+        ("mxfp8", {"activations": "mxfp8"}),
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_low_bit_layers_equal_linear_and_survive_their_state_dict(device, kind, options):
+    def weight():
+        w = samples.operand(kind, (N, 256), (1, 128), device=device)
+        return samples.with_column_order(w) if kind == "int4" else w
+
+    w, x = weight(), torch.randn(2, 3, 256).to(device, torch.bfloat16)
+    expected = tb.linear(x, tb.pack(w, activations=options["activations"]), **options)
+    layer, other = (tb.nn.Linear(each, **options) for each in (w, weight()))
+    state = layer.bfloat16().state_dict()
+    assert_same_bits(state["weight"], w.data)
+    assert ("weight_column_order" in state) == (kind == "int4")
+    other.load_state_dict(state)
+    for each in (layer, other, copy.deepcopy(layer)):
+        assert_same_quantized(each.weight.unpack(), w)
+        assert_same_bits(each(x), expected)
+
+
 def test_from_float(device):
     module = torch.nn.Linear(K, N).to(device).eval()
     options = {"block": (1, 64), "symmetric": False, "scale_rule": "ceil"}

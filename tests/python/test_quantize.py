@@ -13,7 +13,7 @@ from comparisons import assert_same_bits, assert_same_quantized, bits
 
 BLOCKS = ("tensor", "row", (1, 128), (128, 128), (1, 32), (1, 256), (3, 7), (64, 1), (1000, 1000))
 SHAPES = ((1, 1), (77,), (3, 128), (5, 1000), (130, 384), (129, 257), (2, 3, 5, 136), (2, 130, 128))
-SCHEMES = [pytest.param(format, True, id=format) for format in oracle.FORMATS]
+SCHEMES = [pytest.param(format, True, id=format) for format in oracle.EIGHT_BIT]
 SCHEMES.append(pytest.param("int8", False, id="int8+zp"))
 FLOAT32 = torch.finfo(torch.float32)
 
@@ -70,7 +70,7 @@ def test_long_rows_and_many_rows(backend, format):
             check_dynamic(x, format, block, backend.device, symmetric=False)
 
 
-@pytest.mark.parametrize("format", oracle.FORMATS)
+@pytest.mark.parametrize("format", oracle.EIGHT_BIT)
 def test_codes_round_the_true_quotient(backend, format):
     """Multiplying by a reciprocal would miss some of these by a step."""
     edges = samples.rounding_edges(format)
@@ -161,7 +161,7 @@ def test_one_signed_rows_still_hold_zero(backend):
     assert q.zero_point.flatten().tolist() == [-128, 127, -128]
 
 
-@pytest.mark.parametrize("kind", [*oracle.FORMATS, "int8+zp"])
+@pytest.mark.parametrize("kind", [*oracle.EIGHT_BIT, "int8+zp"])
 def test_dequantize(backend, kind):
     draw = random.Random(f"{backend} {kind}")
     for shape, block in itertools.product(SHAPES, BLOCKS):
@@ -172,7 +172,7 @@ def test_dequantize(backend, kind):
         assert_same_bits(values, oracle.dequantize(q, dtype), f"{shape} {block} {dtype}")
 
 
-@pytest.mark.parametrize("format", oracle.FORMATS)
+@pytest.mark.parametrize("format", oracle.EIGHT_BIT)
 def test_dequantize_every_code_under_extreme_scales(backend, format):
     sizes = [1.0, -0.3, 0.0, 2.0**-149, 2.0**-126, 2.0**-20, 600.0, 1e37, torch.inf, torch.nan]
     data = torch.arange(256, dtype=torch.uint8).repeat(len(sizes), 1)
@@ -203,17 +203,7 @@ def test_views_give_the_bits_of_their_dense_copy(backend, format, symmetric):
 def test_nothing_is_written_outside_the_outputs(backend):
     for columns, margin, block in itertools.product([256, 131], [16, 3], BLOCKS[:4]):
         x = samples.varied((5, columns), torch.bfloat16).to(backend.device)
-        q = tb.quantize(x, "int8", block=block)
-        frames, outputs = [], []
-        for part in (q.data, q.scale):
-            shape = (part.shape[0] + 2, part.shape[1] + 2 * margin)
-            frames.append(samples.poisoned(shape, part.dtype, backend.device))
-            outputs.append(frames[-1][1:-1, margin:-margin])
-        torch.ops.tightbit.quantize_into(*outputs, x, q._spec())
-        for frame, part in zip(frames, (q.data, q.scale), strict=True):
-            expected = samples.poisoned(frame.shape, frame.dtype, backend.device)
-            expected[1:-1, margin:-margin] = part
-            assert_same_bits(frame, expected, f"{columns} {margin} {block}")
+        samples.check_framed_quantize(x, tb.quantize(x, "int8", block=block), margin)
 
 
 @every_scheme

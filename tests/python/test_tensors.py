@@ -42,9 +42,31 @@ def test_shards_join_to_the_whole(block):
         assert_same_bits(torch.cat(parts, dim), q.dequantize(), dim)
 
 
-def test_a_shard_never_splits_a_block():
-    with pytest.raises(ValueError, match=r"whole blocks.*128"):
-        samples.operand("int8", (4, 384), (1, 128)).shard(1, 0, 2)
+@pytest.mark.parametrize("kind", ["int4+zp", "nvfp4", "mxfp4", "mxfp8"])
+def test_low_bit_shards_join_to_the_whole(kind):
+    for block, dim in itertools.product(["row", (1, 32)], (0, 1, -1)):
+        q = samples.operand(kind, (2, 8, 64), block, global_scale=True)
+        parts = [q.shard(dim, rank, 2).dequantize() for rank in range(2)]
+        assert_same_bits(torch.cat(parts, dim), q.dequantize(), dim)
+
+
+@pytest.mark.parametrize(
+    ("kind", "columns", "block"),
+    [("int8", 384, (1, 128)), ("int4", 6, "row"), ("int4", 6, (1, 3)), ("mxfp4", 32, (1, 32))],
+)
+def test_a_shard_never_splits_a_block_or_a_byte(kind, columns, block):
+    with pytest.raises(ValueError, match=f"whole blocks.*{kind}"):
+        samples.operand(kind, (4, columns), block).shard(1, 0, 2)
+
+
+def test_column_order(device):
+    stored = samples.operand("int4+zp", (2, 6, 64), (1, 32), device=device)
+    q = samples.with_column_order(stored)
+    assert_same_bits(q.dequantize()[..., q.column_order], stored.dequantize())
+    assert_same_bits(q.shard(1, 1, 2).dequantize(), q.dequantize()[:, 3:])
+    assert_same_quantized(pickle.loads(pickle.dumps(q)), q)
+    with pytest.raises(ValueError, match="column_order"):
+        q.shard(2, 0, 2)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int8+zp", "fp8_e4m3", "fp8_e5m2fnuz"])
@@ -64,11 +86,35 @@ def test_packing_is_lossless(backend, kind):
             assert torch.equal(bits(unpacked.data).cpu(), bits(q.data))
 
 
+@pytest.mark.parametrize("kind", ["int4", "int4+zp", "nvfp4", "mxfp4", "mxfp8"])
+def test_low_bit_packing_is_lossless(backend, kind):
+    shapes = [(1, 32), (15, 96), (64, 128), (257, 576), (0, 32), (16, 0)]
+    shapes += {"int4": [(3, 2), (70, 202)], "nvfp4": [(3, 16), (70, 208)]}.get(kind, [])
+    blocks = itertools.cycle([(1, 128), (1, 32), "row", (1, 64), "tensor", (1, 256), (3, 7)])
+    views = itertools.cycle(samples.VIEWS[1:])
+    for shape, activations in itertools.product(shapes, [None, "int8", "fp8_e4m3"]):
+        usual = samples.operand(kind, shape, next(blocks), global_scale=activations is None)
+        any_bytes = pytree.tree_map(
+            lambda t: torch.randint(256, t.shape).byte() if t.dtype == torch.uint8 else t, usual
+        )
+        if kind == "int4":
+            any_bytes = samples.with_column_order(any_bytes)
+        for q in (usual, any_bytes):
+            on_device = q.to(backend.device)
+            for source in (on_device, samples.operand_view(on_device, next(views))):
+                packed = tb.pack(source, activations=activations)
+                assert (packed.format, packed.shape, packed.block) == (q.format, q.shape, q.block)
+                assert_same_quantized(packed.unpack(), q, f"{packed} {activations}")
+
+
 def test_packing_adds_at_most_a_tenth(device):
-    for format, shape in itertools.product(["int8", "fp8_e4m3"], [(192, 576), (576, 1536)]):
-        q = samples.operand(format, shape, device=device)
-        for activations in (None, format):
-            assert tb.pack(q, activations=activations).nbytes <= 1.1 * q.nbytes
+    formats = ["int8", "fp8_e4m3", "int4", "int4+zp", *oracle.FIXED_BLOCKS]
+    for kind, shape in itertools.product(formats, [(192, 576), (576, 1536)]):
+        q = samples.operand(kind, shape, (1, 128) if "int4" in kind else "row", device=device)
+        for activations in (None, "int8", "fp8_e4m3"):
+            assert tb.pack(q, activations=activations).nbytes <= 1.1 * q.nbytes, (
+                f"{q} {activations}"
+            )
 
 
 def test_a_packed_weight_owns_its_bytes(device):
@@ -80,9 +126,9 @@ def test_a_packed_weight_owns_its_bytes(device):
     assert_same_bits(tb.linear(x, packed), before)
 
 
-@pytest.mark.parametrize("kind", ["int8+zp", "fp8_e4m3"])
+@pytest.mark.parametrize("kind", ["int8+zp", "fp8_e4m3", "int4+zp", "nvfp4", "mxfp8"])
 def test_packed_weights_move_copy_and_pickle(device, kind):
-    q, x = samples.operand(kind, (20, 48)), torch.randn(3, 48).to(device)
+    q, x = samples.operand(kind, (20, 64)), torch.randn(3, 64).to(device)
     packed = tb.pack(q, activations="int8").to(device)
     for other in (packed, copy.deepcopy(packed), pickle.loads(pickle.dumps(packed))):
         assert other.device.type == device
@@ -101,7 +147,7 @@ def test_a_foreign_or_short_packed_buffer_is_refused():
         tb.linear(torch.ones(1, 32), tb.PackedWeight(packed._buffer[:64], packed._layout))
 
 
-@pytest.mark.parametrize("format", oracle.FORMATS)
+@pytest.mark.parametrize("format", oracle.EIGHT_BIT)
 def test_a_round_trip_is_within_half_a_step(format):
     x = torch.randn(16, 256)
     q = tb.quantize(x, format)

@@ -5,21 +5,20 @@
 
 #include "base/parallel.h"
 #include "cpu/isa/levels.h"
+#include "formats/scale_search.h"
 #include "reference/kernels.h"
 
 namespace tightbit::cpu {
 namespace {
 
-/// The most blocks, and the most columns, that one call of a kernel is given.
-constexpr int64_t kMaxBlocks = 64;
+/// The most columns of an undivided row that one call of a kernel is given.
 constexpr int64_t kMaxColumns = 1 << 14;
 /// Narrower blocks would leave most of each vector empty.
 constexpr int64_t kMinBlockColumns = 4;
 /// What is measured in one go is still in the second-level cache when it is encoded.
 constexpr int64_t kCachedElements = 1 << 17;
-
-template <class T>
-using PerBlock = std::array<T, kMaxBlocks>;
+/// A whole tensor is measured in at most this many shares.
+constexpr int64_t kMaxShares = 64;
 
 template <class Void>
 auto* address(const BasicView<Void>& view, const Position& at) {
@@ -27,13 +26,20 @@ auto* address(const BasicView<Void>& view, const Position& at) {
   return static_cast<Byte*>(view.data) + offset_of(view.strides, at) * size_of(view.dtype);
 }
 
+/// The byte that holds the code of the value at `at`.
+template <class Void>
+auto* code_address(const BasicView<Void>& codes, int format, const Position& at) {
+  return address(codes, {at.batch, at.row, at.column * code_bits(format) / 8});
+}
+
 /// Null unless the vector kernels can convert between these views.
 const CodecKernels* codec_for(int format, const View& floats, const View& codes,
                               int64_t block_columns, const Queue& queue) {
   const CodecKernels& codec = kernels_at(queue.target.level).of(floats.dtype).codecs[format];
+  const int64_t columns = min_of(block_columns, floats.shape.columns);
   const bool usable = codec.encode != nullptr && has_contiguous_rows(floats) &&
                       has_contiguous_rows(codes) && floats.shape.count() > 0 &&
-                      min_of(block_columns, floats.shape.columns) >= kMinBlockColumns;
+                      columns >= kMinBlockColumns && columns * code_bits(format) % 8 == 0;
   return usable ? &codec : nullptr;
 }
 
@@ -66,111 +72,225 @@ class Stretches {
   int64_t in_row_;
 };
 
+/// The entry of `block` if those of the blocks after it in its row follow it, or else null.
+template <class Void>
+Void* consecutive_entries(const BlockTable<ScaleEntries, Void>& table, const Position& block) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const uint8_t, uint8_t>;
+  if (table.strides.column != 1) return nullptr;
+  return static_cast<Byte*>(table.data) + table.offset(block) * table.entries.bytes();
+}
+
 /// Calls `body(first element, stretch, scalings)` for all of an Encode or a Dequantize.
 template <class Job, class Body>
 void for_each_scaled_stretch(const Job& job, const Shape& shape, const Queue& queue,
                              const Body& body) {
   const Stretches stretches(shape, job.scale.block_columns);
+  const auto widen = kernels_at(queue.target.level).of(job.scale.entries).widen;
   const auto run = [&](int64_t begin, int64_t end) {
-    PerBlock<Scaling> scalings;
+    Scalings scalings;
     stretches.visit(begin, end, [&](const Position& at, Stretch stretch) {
-      Position block{at.batch, job.scale.block_row(at.row), job.scale.block_column(at.column)};
-      for (int64_t i = 0; i * stretch.block < stretch.count; ++i, ++block.column) {
-        if (job.scale.present()) scalings[i].scale = job.scale.of_block(block);
-        if (job.zero_point.present()) scalings[i].zero_point = job.zero_point.of_block(block);
+      const auto count = static_cast<int>(ceil_div(stretch.count, stretch.block));
+      const Position first{at.batch, job.scale.block_row(at.row),
+                           job.scale.block_column(at.column)};
+      const auto read = [&]<class Value>(const auto& table, Value absent, Value* out) {
+        if (!table.present()) return void(std::fill_n(out, count, absent));
+        for (int i = 0; i < count; ++i)
+          out[i] = table.of_block({first.batch, first.row, first.column + i});
+      };
+      if (const void* entries = consecutive_entries(job.scale, first)) {
+        widen(entries, count, scalings.scales);
+      } else {
+        read(job.scale, 1.0F, scalings.scales);
       }
-      body(at, stretch, scalings.data());
+      read(job.zero_point, 0, scalings.zero_points);
+      body(at, stretch, scalings);
     });
   };
   parallel_for(*queue.executor, stretches.count(), stretches.elements_in_each(), run);
 }
 
-/// Chooses and stores the scalings of `count` blocks in a row.
-void choose_scalings(const Quantize& job, Position block, const Range* ranges, int64_t count,
-                     Scaling* scalings) {
-  visit_format(job.format, [&]<class F>(F) {
-    for (int64_t i = 0; i < count; ++i, ++block.column) {
-      scalings[i] = choose_scaling<F>(ranges[i], job.policy);
-      job.store(block, scalings[i]);
-    }
-  });
+/// Makes the first `count` ranges empty, and those that `measure` touches with them.
+void clear(Ranges& ranges, int64_t count) {
+  constexpr int kMostLanes = kLineBytes / sizeof(float);
+  for (float* ends : {ranges.lowest, ranges.highest})
+    std::fill_n(ends, round_up(count, kMostLanes), 0.0F);
 }
 
-/// One scale for everything: the threads measure their shares, and then encode them.
-void quantize_whole(const Quantize& job, const FloatKernels& kernels, const Queue& queue) {
-  const Stretches stretches(job.x.shape, ScaleTable::kUndivided);
-  const int64_t shares = min_of(stretches.count(), kMaxBlocks);
-  PerBlock<Range> ranges;
-  parallel_for(*queue.executor, shares, job.x.shape.count() / shares,
-               [&](int64_t begin, int64_t end) {
-                 Range range;
-                 stretches.visit(
-                     stretches.count() * begin / shares, stretches.count() * end / shares,
-                     [&](const Position& at, Stretch stretch) {
-                       kernels.measure(address(job.x, at), stretch, job.policy.symmetric, &range);
-                     });
-                 ranges[begin] = range;
-               });
-  Range whole;
-  for (const Range& range : ranges) whole.include(range);
-  Scaling scaling;
-  choose_scalings(job, {}, &whole, 1, &scaling);
-  encode(job.encode, queue);
-}
+class Quantizer {
+ public:
+  Quantizer(const Quantize& job, const Queue& queue)
+      : job_(job),
+        queue_(queue),
+        kernels_(kernels_at(queue.target.level)),
+        floats_(kernels_.of(job.x.dtype)),
+        codec_(floats_.codecs[job.format]) {}
 
-/// Measures a band of blocks that lie side by side, and encodes it while it is in the cache.
-void quantize_bands(const Quantize& job, const FloatKernels& kernels, const Queue& queue) {
-  const int64_t band_blocks = clamped<int64_t>(kCachedElements / job.block.count(), 1,
-                                               min_of(kMaxBlocks, job.blocks.columns));
-  const int64_t in_row = ceil_div(job.blocks.columns, band_blocks);
-  const auto run = [&](int64_t begin, int64_t end) {
-    PerBlock<Range> ranges;
-    PerBlock<Scaling> scalings;
-    for (int64_t band = begin; band < end; ++band) {
-      Position block = row_position(job.blocks, band / in_row);
-      block.column = band % in_row * band_blocks;
-      const int64_t blocks = min_of(band_blocks, job.blocks.columns - block.column);
-      const auto [first, shape] = job.region(block);
-      const Stretch stretch{min_of(blocks * job.block.columns, job.x.shape.columns - first.column),
-                            job.block.columns};
-      const int64_t end_row = first.row + shape.rows;
+  void choose_global_scale() const {
+    const Range range = measure_all([&](const Position& at, Stretch stretch) {
+      const Range all = measure_one(at, stretch, true);
+      return is_finite(all.highest) ? all : finite_range(at, stretch.count);
+    });
+    *job_.new_global_scale = visit_format(
+        job_.format, [&]<class F>(F) { return tightbit::choose_global_scale<F>(range.largest()); });
+  }
 
-      std::fill_n(ranges.begin(), blocks, Range{});
-      for (Position at = first; at.row < end_row; ++at.row) {
-        kernels.measure(address(job.x, at), stretch, job.policy.symmetric, ranges.data());
+  /// One scale for everything: the threads measure their shares, and then encode them.
+  void quantize_whole() const {
+    const Range range = measure_all([&](const Position& at, Stretch stretch) {
+      return measure_one(at, stretch, job_.policy.symmetric);
+    });
+    Scalings scalings;
+    choose({}, {{range.lowest}, {range.highest}}, 1, scalings);
+    encode(job_.encode, queue_);
+  }
+
+  /// Measures a band of blocks that lie side by side, and encodes it while it is in the cache.
+  void quantize_bands() const {
+    const int64_t band_blocks = clamped<int64_t>(kCachedElements / job_.block.count(), 1,
+                                                 min_of<int64_t>(kMaxBlocks, job_.blocks.columns));
+    const int64_t in_row = ceil_div(job_.blocks.columns, band_blocks);
+    const auto run = [&](int64_t begin, int64_t end) {
+      for (int64_t band = begin; band < end; ++band) {
+        Position block = row_position(job_.blocks, band / in_row);
+        block.column = band % in_row * band_blocks;
+        quantize_band(block,
+                      static_cast<int>(min_of(band_blocks, job_.blocks.columns - block.column)));
       }
-      choose_scalings(job, block, ranges.data(), blocks, scalings.data());
-      for (Position at = first; at.row < end_row; ++at.row) {
-        kernels.codecs[job.format].encode(address(job.x, at), stretch, scalings.data(),
-                                          address(job.codes, at));
+    };
+    parallel_for(*queue_.executor, job_.blocks.batch * job_.blocks.rows * in_row,
+                 band_blocks * job_.block.count(), run);
+  }
+
+ private:
+  [[nodiscard]] Range measure_one(const Position& at, Stretch stretch, bool symmetric) const {
+    Ranges ranges;
+    clear(ranges, 1);
+    floats_.measure(address(job_.x, at), stretch, symmetric, ranges);
+    return {ranges.lowest[0], ranges.highest[0]};
+  }
+
+  [[nodiscard]] Range finite_range(const Position& at, int64_t count) const {
+    Range range;
+    for (int64_t i = 0; i < count; ++i) {
+      const float value = load_float(address(job_.x, at), job_.x.dtype, i);
+      if (is_finite(value)) range.include(value);
+    }
+    return range;
+  }
+
+  /// Joins `range_of(first element, stretch)` over the tensor.
+  template <class RangeOf>
+  [[nodiscard]] Range measure_all(const RangeOf& range_of) const {
+    const Stretches stretches(job_.x.shape, ScaleTable::kUndivided);
+    const int64_t shares = min_of(stretches.count(), kMaxShares);
+    std::array<Range, kMaxShares> ranges;
+    parallel_for(
+        *queue_.executor, shares, job_.x.shape.count() / shares, [&](int64_t begin, int64_t end) {
+          Range range;
+          stretches.visit(
+              stretches.count() * begin / shares, stretches.count() * end / shares,
+              [&](const Position& at, Stretch stretch) { range.include(range_of(at, stretch)); });
+          ranges[begin] = range;
+        });
+    Range whole;
+    for (const Range& range : ranges) whole.include(range);
+    return whole;
+  }
+
+  void quantize_band(const Position& block, int count) const {
+    const auto [first, shape] = job_.region(block);
+    const Stretch stretch{min_of(count * job_.block.columns, job_.x.shape.columns - first.column),
+                          job_.block.columns};
+    const int64_t end_row = first.row + shape.rows;
+    Ranges ranges;
+    clear(ranges, count);
+    for (Position at = first; at.row < end_row; ++at.row) {
+      floats_.measure(address(job_.x, at), stretch, job_.policy.symmetric, ranges);
+    }
+    Scalings scalings;
+    choose(block, ranges, count, scalings);
+    for (Position at = first; at.row < end_row; ++at.row) {
+      codec_.encode(address(job_.x, at), stretch, scalings,
+                    code_address(job_.codes, job_.format, at));
+    }
+  }
+
+  /// Stores the scalings of `count` blocks in a row, and gives them with the global scale applied.
+  void choose(const Position& first, const Ranges& ranges, int count, Scalings& scalings) const {
+    const float global_scale = job_.encode.global_scale.at(job_.region(first).first, 1.0F);
+    const auto block = [&](int i) { return Position{first.batch, first.row, first.column + i}; };
+    if (job_.policy.rule == ScaleRule::mse) {
+      visit_format(job_.format, [&]<class F>(F) {
+        for (int i = 0; i < count; ++i) {
+          const Scaling best =
+              search<F>(job_.region(block(i)), {ranges.lowest[i], ranges.highest[i]}, global_scale);
+          scalings.scales[i] = best.scale;
+          scalings.zero_points[i] = best.zero_point;
+        }
+      });
+    } else {
+      kernels_.choose[job_.format](ranges, count, job_.policy, global_scale, scalings);
+    }
+
+    if (void* entries = consecutive_entries(job_.scale, first)) {
+      kernels_.of(job_.scale.entries).narrow(scalings.scales, count, entries);
+    } else {
+      for (int i = 0; i < count; ++i) job_.scale.set(block(i), scalings.scales[i]);
+    }
+    if (job_.zero_point.present()) {
+      for (int i = 0; i < count; ++i) job_.zero_point.set(block(i), scalings.zero_points[i]);
+    }
+    for (int i = 0; i < count; ++i) scalings.scales[i] *= global_scale;
+  }
+
+  /// Follows ScaleSearch::best, but tries all the candidates on each row as it is read.
+  template <class F>
+  [[nodiscard]] Scaling search(const Region& region, const Range& range, float global_scale) const {
+    const ScaleSearch<F> rule(range, job_.policy, global_scale);
+    Trial trial{rule.candidates(), global_scale, rule.kErrorUnits / range.largest()};
+    if (trial.candidates == 1) return rule.candidate(0);
+    for (int i = 0; i < trial.candidates; ++i) trial.scalings[i] = rule.candidate(i);
+    const auto& [first, shape] = region;
+    for (int64_t batch = first.batch; batch < first.batch + shape.batch; ++batch) {
+      for (int64_t row = first.row; row < first.row + shape.rows; ++row) {
+        codec_.add_errors(address(job_.x, {batch, row, first.column}), shape.columns, trial);
       }
     }
-  };
-  parallel_for(*queue.executor, job.blocks.batch * job.blocks.rows * in_row,
-               band_blocks * job.block.count(), run);
-}
+    return trial
+        .scalings[std::min_element(trial.errors, trial.errors + trial.candidates) - trial.errors];
+  }
+
+  const Quantize& job_;
+  const Queue& queue_;
+  const Kernels& kernels_;
+  const FloatKernels& floats_;
+  const CodecKernels& codec_;
+};
 
 }  // namespace
 
 void encode(const Encode& job, const Queue& queue) {
   const CodecKernels* codec =
       codec_for(job.format, job.x, job.codes, job.scale.block_columns, queue);
-  if (codec == nullptr || job.global_scale.present())
-    return reference::encode(job, *queue.executor);
-  for_each_scaled_stretch(
-      job, job.x.shape, queue, [&](const Position& at, Stretch stretch, const Scaling* scalings) {
-        codec->encode(address(job.x, at), stretch, scalings, address(job.codes, at));
-      });
+  if (codec == nullptr) return reference::encode(job, *queue.executor);
+  for_each_scaled_stretch(job, job.x.shape, queue,
+                          [&](const Position& at, Stretch stretch, Scalings& scalings) {
+                            const float global_scale = job.global_scale.at(at, 1.0F);
+                            for (int64_t i = 0; i * stretch.block < stretch.count; ++i)
+                              scalings.scales[i] *= global_scale;
+                            codec->encode(address(job.x, at), stretch, scalings,
+                                          code_address(job.codes, job.format, at));
+                          });
 }
 
 void quantize(const Quantize& job, const Queue& queue) {
-  if (job.policy.rule == ScaleRule::mse ||
-      codec_for(job.format, job.x, job.codes, job.block.columns, queue) == nullptr) {
+  if (codec_for(job.format, job.x, job.codes, job.block.columns, queue) == nullptr) {
     return reference::quantize(job, *queue.executor);
   }
-  const FloatKernels& kernels = kernels_at(queue.target.level).of(job.x.dtype);
-  if (job.blocks.count() == 1) return quantize_whole(job, kernels, queue);
-  quantize_bands(job, kernels, queue);
+  const Quantizer quantizer(job, queue);
+  if (job.new_global_scale != nullptr) quantizer.choose_global_scale();
+  if (job.blocks.count() == 1) return quantizer.quantize_whole();
+  quantizer.quantize_bands();
 }
 
 void dequantize(const Dequantize& job, const Queue& queue) {
@@ -178,9 +298,10 @@ void dequantize(const Dequantize& job, const Queue& queue) {
       codec_for(job.format, job.out, job.codes, job.scale.block_columns, queue);
   if (codec == nullptr) return reference::dequantize(job, *queue.executor);
   for_each_scaled_stretch(job, job.out.shape, queue,
-                          [&](const Position& at, Stretch stretch, const Scaling* scalings) {
-                            codec->dequantize(address(job.codes, at), stretch, scalings,
-                                              job.global_scale.at(at, 1.0F), address(job.out, at));
+                          [&](const Position& at, Stretch stretch, const Scalings& scalings) {
+                            codec->dequantize(code_address(job.codes, job.format, at), stretch,
+                                              scalings, job.global_scale.at(at, 1.0F),
+                                              address(job.out, at));
                           });
 }
 

@@ -113,20 +113,57 @@ struct Stretch {
   int64_t block = 0;
 };
 
-/// Null for a format with no vector codec. There is one Scaling for each block.
+/// The most blocks in a stretch: a multiple of any vector's lanes.
+inline constexpr int kMaxBlocks = 256;
+
+/// A Range, and a Scaling, for each block of a stretch. Neither is initialised.
+struct Ranges {
+  float lowest[kMaxBlocks];
+  float highest[kMaxBlocks];
+};
+struct Scalings {
+  float scales[kMaxBlocks];
+  int32_t zero_points[kMaxBlocks];
+};
+
+/// The scalings that the "mse" rule tries for one block, and their errors so far.
+struct Trial {
+  static constexpr int kMaxCandidates = 16;
+  /// The squared errors of this many values fit 32 bits.
+  static constexpr int kMaxValues = 128;
+
+  int candidates = 0;
+  float global_scale = 1.0F;
+  float error_units = 0.0F;
+  Scaling scalings[kMaxCandidates];
+  uint64_t errors[kMaxCandidates] = {};
+};
+
+/// Null for a format with no vector codec.
 struct CodecKernels {
-  void (*encode)(const void* x, Stretch stretch, const Scaling* scalings, uint8_t* codes) = nullptr;
-  void (*dequantize)(const uint8_t* codes, Stretch stretch, const Scaling* scalings,
+  void (*encode)(const void* x, Stretch stretch, const Scalings& scalings,
+                 uint8_t* codes) = nullptr;
+  void (*dequantize)(const uint8_t* codes, Stretch stretch, const Scalings& scalings,
                      float global_scale, void* out) = nullptr;
+  /// Adds the errors of `count` consecutive values to the trial's.
+  void (*add_errors)(const void* x, int64_t count, Trial& trial) = nullptr;
 };
 
 struct FloatKernels {
   /// Widens each block's range to hold its values. If `symmetric`, only their magnitudes count.
-  void (*measure)(const void* x, Stretch stretch, bool symmetric, Range* ranges) = nullptr;
+  /// The ranges after the last block's, up to a whole vector, are read and written too.
+  void (*measure)(const void* x, Stretch stretch, bool symmetric, Ranges& ranges) = nullptr;
   void (*widen)(const void* x, int count, float* out) = nullptr;
   void (*finish)(const Matmul& product, const Epilogue& epilogue) = nullptr;
   CodecKernels codecs[kFormatCount];
 };
+
+/// Between consecutive entries of a table of scales and their values.
+struct ScaleKernels {
+  void (*widen)(const void* entries, int count, float* out) = nullptr;
+  void (*narrow)(const float* scales, int count, void* entries) = nullptr;
+};
+inline constexpr int kScaleCodings = static_cast<int>(ScaleCoding::e8m0) + 1;
 
 struct Kernels {
   Arithmetic int8;
@@ -134,6 +171,10 @@ struct Kernels {
   Arithmetic bf16;
   Arithmetic fp32;
   FloatKernels floats[kFloatTypes];
+  ScaleKernels scales[kScaleCodings];
+  /// By format: `choose_scaling` for each of `count` blocks.
+  void (*choose[kFormatCount])(const Ranges& ranges, int count, const ScalePolicy& policy,
+                               float global_scale, Scalings& out) = {};
 
   int32_t (*sum_codes)(const int8_t* codes, int64_t count) = nullptr;
   /// Between up to kPanelChannels rows of `bytes` bytes and one panel. Packing writes the padding.
@@ -144,6 +185,9 @@ struct Kernels {
 
   [[nodiscard]] TB_INLINE const FloatKernels& of(DType dtype) const {
     return floats[static_cast<int>(dtype)];
+  }
+  [[nodiscard]] TB_INLINE const ScaleKernels& of(ScaleEntries entries) const {
+    return scales[static_cast<int>(entries.coding)];
   }
 };
 

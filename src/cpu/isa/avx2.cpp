@@ -71,6 +71,14 @@ struct Avx2 : Register<32> {
     store(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(bytes),
                                                    _mm256_extracti128_si256(bytes, 1))));
   }
+  TB_INLINE static Longs load_byte_longs(const uint8_t* from) {
+    return as<Longs>(_mm256_cvtepu8_epi64(_mm_cvtsi32_si128(load<int32_t>(from))));
+  }
+  TB_INLINE static void store_long_bytes(uint8_t* to, Longs longs) {
+    const __m256i bytes = _mm256_shuffle_epi8(raw(longs), _mm256_set1_epi16(0x0800));
+    store(to, _mm_cvtsi128_si32(_mm_unpacklo_epi16(_mm256_castsi256_si128(bytes),
+                                                   _mm256_extracti128_si256(bytes, 1))));
+  }
 
   TB_INLINE static Floats widen_fp16(HalfWords halves) {
     return _mm256_cvtph_ps(as<__m128i>(halves));

@@ -42,6 +42,12 @@ struct Avx512Base : Register<64> {
   TB_INLINE static void store_bytes(uint8_t* to, Ints ints) {
     store(to, _mm512_cvtepi32_epi8(raw(ints)));
   }
+  TB_INLINE static Longs load_byte_longs(const uint8_t* from) {
+    return as<Longs>(_mm512_cvtepu8_epi64(_mm_cvtsi64_si128(load<int64_t>(from))));
+  }
+  TB_INLINE static void store_long_bytes(uint8_t* to, Longs longs) {
+    store(to, _mm_cvtsi128_si64(_mm512_cvtepi64_epi8(raw(longs))));
+  }
 
   TB_INLINE static Floats widen_fp16(HalfWords halves) {
     return _mm512_cvtph_ps(as<__m256i>(halves));

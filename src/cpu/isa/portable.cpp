@@ -39,6 +39,10 @@ struct Portable : Register<16> {
   TB_INLINE static void store_bytes(uint8_t* to, Ints ints) {
     store(to, __builtin_convertvector(ints, LaneBytes));
   }
+  TB_INLINE static Longs load_byte_longs(const uint8_t* from) { return Longs{from[0], from[1]}; }
+  TB_INLINE static void store_long_bytes(uint8_t* to, Longs longs) {
+    for (int i = 0; i < kLanes / 2; ++i) to[i] = static_cast<uint8_t>(longs[i]);
+  }
 
   TB_INLINE static Floats widen_fp16(HalfWords halves) {
     using Codec = Float16::Codec;

@@ -1,6 +1,8 @@
 // The conversions of numeric/ and formats/, on vectors, with the same bits.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/simd/vector.h"
 #include "formats/registry.h"
 #include "numeric/floats.h"
@@ -8,7 +10,16 @@
 namespace tightbit::cpu {
 
 /// The formats that the code in this folder handles. Any other runs on the reference kernels.
-using VectorFormats = FormatList<Fp8E4m3, Fp8E4m3Fnuz, Fp8E5m2, Fp8E5m2Fnuz, Int8>;
+using VectorFormats =
+    FormatList<Fp8E4m3, Fp8E4m3Fnuz, Fp8E5m2, Fp8E5m2Fnuz, Int8, Int4, Nvfp4, Mxfp4, Mxfp8>;
+
+/// Formats with the same codes share the kernels of one of them.
+template <class F>
+using CodesOf = std::conditional_t<std::is_same_v<F, Mxfp4>, Nvfp4,
+                                   std::conditional_t<std::is_same_v<F, Mxfp8>, Fp8E4m3, F>>;
+
+template <class F>
+inline constexpr int kCodesInByte = 8 / F::kCodeBits;
 
 template <class Isa, class T>
 TB_INLINE typename Isa::Floats load_floats(const typename T::Storage* from) {
@@ -41,28 +52,50 @@ TB_INLINE auto narrow(typename Isa::Floats values) {
   }
 }
 
+/// Rounds magnitudes to a small float's precision, saturating. A NaN saturates too.
+template <class Isa, class Element>
+struct Rounding {
+  using Ints = typename Isa::Ints;
+  using Floats = typename Isa::Floats;
+
+  TB_INLINE explicit Rounding(Ints magnitudes) {
+    const Ints bits = min_of(magnitudes, splat<Ints>(int32_t{Element::kMaxBits}));
+    binade =
+        max_of(bits & int32_t{kFloatInfinityBits}, splat<Ints>(int32_t{Element::kMinNormalBits}));
+    rounder = as<Floats>(binade + (Element::kDroppedBits << kFloatMantissaBits));
+    sum = as<Floats>(bits) + rounder;
+  }
+
+  [[nodiscard]] TB_INLINE Floats value() const { return sum - rounder; }
+  /// In the low byte. The significand's leading one carries into the exponent field.
+  [[nodiscard]] TB_INLINE Ints code() const {
+    return as<Ints>(sum) + ((binade - int32_t{Element::kMinNormalBits}) >> Element::kDroppedBits);
+  }
+
+  Ints binade;
+  /// A power of two whose last place is the code's last place. Adding it does the rounding, and
+  /// leaves the code's significand in the low bits.
+  Floats rounder;
+  Floats sum;
+};
+
+template <class Isa>
+TB_INLINE typename Isa::Ints magnitudes_of(typename Isa::Floats values) {
+  return as<typename Isa::Ints>(values) & int32_t{~kFloatSignBit};
+}
+
 /// SmallFloat::encode. Each code is the low byte of its lane.
 template <class Isa, class Element>
 TB_INLINE typename Isa::Ints encode_small_float(typename Isa::Floats values) {
   using Ints = typename Isa::Ints;
-  using Floats = typename Isa::Floats;
-  constexpr int kDropped = Element::kDroppedBits;
-  constexpr int32_t kExponentMask = kFloatInfinityBits;
-  const Ints unsigned_bits = as<Ints>(values) & int32_t{~kFloatSignBit};
-  const Ints bits = min_of(unsigned_bits, splat<Ints>(int32_t{Element::kMaxBits}));
-
-  // Adding a power of two whose last place is the code's last place does the rounding, and leaves
-  // the code's significand in the low bits. Its leading one carries into the exponent field.
-  const Ints binade = max_of(bits & kExponentMask, splat<Ints>(int32_t{Element::kMinNormalBits}));
-  const Ints rounder = binade + (kDropped << kFloatMantissaBits);
-  const Ints significand = as<Ints>(as<Floats>(bits) + as<Floats>(rounder));
-  const Ints magnitude = significand + ((binade - int32_t{Element::kMinNormalBits}) >> kDropped);
-
-  Ints code = magnitude | ((as<Ints>(values) >> 24) & int32_t{Element::kSignBit});
+  const Ints unsigned_bits = magnitudes_of<Isa>(values);
+  const Ints magnitude = Rounding<Isa, Element>(unsigned_bits).code();
+  Ints code = magnitude | ((as<Ints>(values) >> 31) & int32_t{Element::kSignBit});
   if constexpr (Element::kSpecials == Specials::nan_negative_zero) {
     code = (magnitude & 0xFF) == 0 ? Ints{} : code;
   }
-  return unsigned_bits > kExponentMask ? splat<Ints>(int32_t{Element::kNanCode}) : code;
+  return unsigned_bits > int32_t{kFloatInfinityBits} ? splat<Ints>(int32_t{Element::kNanCode})
+                                                     : code;
 }
 
 /// Every FP8 value is an fp16 value times kFactor, so the processor's fp16 conversion decodes it.
@@ -96,10 +129,43 @@ struct Fp8AsFp16 {
   }
 };
 
+/// The values of the codes in the lanes' low nibbles.
+template <class Isa, class F>
+TB_INLINE typename Isa::Floats decode_nibbles(typename Isa::Ints nibbles) {
+  using Floats = typename Isa::Floats;
+  using Uints = typename Isa::Uints;
+  if constexpr (F::kIsInteger) {
+    return to_floats<Isa>((nibbles & 0xF) - kNibbleOrigin);
+  } else {
+    static_assert(std::is_same_v<typename F::Element, E2m1>);
+    const auto codes = as<Uints>(nibbles);
+    const auto normal =
+        as<Floats>(((codes & E2m1::kMagnitudeMask) << E2m1::kDroppedBits) + E2m1::kRebias);
+    // Read as normal, the two subnormals are 0.5 and 0.75. Only they are below one.
+    const Floats magnitude =
+        min_of(normal, Isa::fma(normal, splat<Floats>(2.0F), splat<Floats>(-1.0F)));
+    return as<Floats>(as<Uints>(magnitude) | ((codes << 28) & kFloatSignBit));
+  }
+}
+
+/// Stores the codes in the lanes' low bits.
+template <class Isa, class F>
+TB_INLINE void store_codes(uint8_t* to, typename Isa::Ints codes) {
+  if constexpr (F::kCodeBits == 4) {
+    const auto pairs = as<typename Isa::Longs>(codes & 0xF);
+    Isa::store_long_bytes(to, pairs | pairs >> 28);
+  } else {
+    Isa::store_bytes(to, codes);
+  }
+}
+
 /// The values of kLanes consecutive codes.
 template <class Isa, class F>
 TB_INLINE typename Isa::Floats load_codes(const uint8_t* codes) {
-  if constexpr (F::kIsInteger) {
+  if constexpr (F::kCodeBits == 4) {
+    const auto pairs = Isa::load_byte_longs(codes);
+    return decode_nibbles<Isa, F>(as<typename Isa::Ints>(pairs | pairs << 28));
+  } else if constexpr (F::kIsInteger) {
     return to_floats<Isa>(Isa::load_bytes(codes));
   } else {
     using Codec = Fp8AsFp16<typename F::Element>;

@@ -1,7 +1,5 @@
-// Measuring, encoding and dequantizing a stretch of one row.
+// Encoding and dequantizing a stretch of one row.
 #pragma once
-
-#include <type_traits>
 
 #include "cpu/kernels.h"
 #include "cpu/simd/codecs.h"
@@ -12,21 +10,22 @@ namespace tightbit::cpu {
 /// that memory is busy while a row that was just measured is being encoded.
 inline constexpr int kConversionLookahead = 8192;
 
-/// Stores `convert(from + i)`, which gives kLanes results, at `to + i`. A partial vector at the end
-/// goes through buffers.
-template <class Isa, class From, class To, class Convert>
+/// Calls `convert(from, to)` for each kLanes of `count` values. An element of `from` holds
+/// FromValues of them, and one of `to` ToValues. A partial vector at the end goes through buffers.
+template <class Isa, int FromValues = 1, int ToValues = 1, class From, class To, class Convert>
 TB_INLINE void map_vectors(const From* from, int64_t count, To* to, const Convert& convert) {
-  int64_t i = 0;
-  for (; i + Isa::kLanes <= count; i += Isa::kLanes) {
-    prefetch(from + i, kConversionLookahead);
-    convert(from + i, to + i);
+  for (; count >= Isa::kLanes; count -= Isa::kLanes) {
+    prefetch(from, kConversionLookahead);
+    convert(from, to);
+    from += Isa::kLanes / FromValues;
+    to += Isa::kLanes / ToValues;
   }
-  if (i == count) return;
+  if (__builtin_expect(count <= 0, 1)) return;
   From input[Isa::kLanes] = {};
   To output[Isa::kLanes];
-  std::memcpy(input, from + i, (count - i) * sizeof(From));
+  std::memcpy(input, from, count / FromValues * sizeof(From));
   convert(input, output);
-  std::memcpy(to + i, output, (count - i) * sizeof(To));
+  std::memcpy(to, output, count / ToValues * sizeof(To));
 }
 
 template <class Isa, class T>
@@ -36,93 +35,67 @@ void widen(const void* x, int count, float* out) {
                    [](const Storage* from, float* to) { store(to, load_floats<Isa, T>(from)); });
 }
 
-/// The float whose bits, read as an Int and masked, are the largest; or zero.
-template <class Isa, class T, class Int>
-TB_INLINE float largest(const typename T::Storage* x, int64_t count, Int mask) {
-  using V = Vector<Int, Isa::kBytes>;
-  using Ints = typename Isa::Ints;
-  constexpr int kCount = Isa::kBytes / sizeof(Int);
-  V best{};
-  int64_t i = 0;
-  for (; i + kCount <= count; i += kCount) best = max_of(best, load<V>(x + i) & mask);
-  if (i < count) best = max_of(best, load_up_to<V>(x + i, (count - i) * sizeof(Int)) & mask);
-  TB_UNROLL
-  for (int lanes = Isa::kLanes; lanes > 1; lanes /= 2) {
-    const Ints bits = as<Ints>(best);
-    best = max_of(as<V>(Isa::zip_low(bits, bits)), as<V>(Isa::zip_high(bits, bits)));
-  }
-  return T::widen(as<typename T::Storage>(max_of<Int>(best[0], best[1])));
-}
+/// Adding this leaves the nearest integer in the low bits, for magnitudes below 2^22.
+inline constexpr float kRounder = 0x1.8p23F;
 
-/// Floats of one sign are ordered like their bits, with infinity and then NaN on top. So the signed
-/// maximum is the highest value, and the unsigned one is the lowest if any is negative.
-template <class Isa, class T>
-void measure(const void* x, Stretch stretch, bool symmetric, Range* ranges) {
-  using Signed = std::conditional_t<sizeof(typename T::Storage) == 2, int16_t, int32_t>;
-  using Unsigned = std::make_unsigned_t<Signed>;
-  constexpr auto kAll = static_cast<Unsigned>(-1);
-  for (int64_t first = 0; first < stretch.count; first += stretch.block, ++ranges) {
-    const auto* block = static_cast<const typename T::Storage*>(x) + first;
-    const int64_t count = min_of(stretch.block, stretch.count - first);
-    const auto mask = static_cast<Signed>(symmetric ? kAll >> 1 : kAll);
-    ranges->include(largest<Isa, T>(block, count, mask));
-    if (!symmetric) ranges->include(largest<Isa, T>(block, count, kAll));
-  }
-}
-
-template <class Isa, class F, class T>
-TB_INLINE void encode_integers(const typename T::Storage* x, int64_t count, Scaling scaling,
-                               uint8_t* codes) {
+/// kRounder plus the integer code, less its zero point, that is nearest to each number.
+template <class Isa, class F>
+TB_INLINE typename Isa::Floats round_to_code(typename Isa::Floats numbers, int32_t zero_point) {
   using Floats = typename Isa::Floats;
-  // Adding kRounder leaves the nearest integer in the low bits, for magnitudes below 2^22.
-  constexpr float kRounder = 0x1.8p23F;
-  constexpr int32_t kFarZeroPoint = 1 << 21;
-  const int32_t zero_point = scaling.zero_point;
-  if (zero_point < -kFarZeroPoint || zero_point > kFarZeroPoint) {
-    for (int64_t i = 0; i < count; ++i) {
-      codes[i] = F::encode(T::widen(x[i]) / scaling.scale, zero_point);
-    }
-    return;
-  }
-  const auto lowest = splat<Floats>(static_cast<float>(F::kMinCode - zero_point));
-  const auto highest = splat<Floats>(static_cast<float>(F::kMaxCode - zero_point));
-  map_vectors<Isa>(x, count, codes, [&](const typename T::Storage* from, uint8_t* to) {
-    const Floats quotient = load_floats<Isa, T>(from) / scaling.scale;
-    // NOLINTNEXTLINE(misc-redundant-expression)
-    const Floats number = quotient == quotient ? quotient : Floats{};
-    const Floats rounded = clamped(number, lowest, highest) + kRounder;
-    Isa::store_bytes(to, as<typename Isa::Ints>(rounded) + zero_point);
-  });
+  return clamped(numbers, splat<Floats>(static_cast<float>(F::kMinCode - zero_point)),
+                 splat<Floats>(static_cast<float>(F::kMaxCode - zero_point))) +
+         kRounder;
 }
 
 template <class Isa, class F, class T>
-void encode(const void* x, Stretch stretch, const Scaling* scalings, uint8_t* codes) {
-  using Storage = typename T::Storage;
-  for (int64_t first = 0; first < stretch.count; first += stretch.block, ++scalings) {
-    const Storage* block = static_cast<const Storage*>(x) + first;
-    const int64_t count = min_of(stretch.block, stretch.count - first);
-    if constexpr (F::kIsInteger) {
-      encode_integers<Isa, F, T>(block, count, *scalings, codes + first);
-    } else {
-      const float scale = scalings->scale;
-      map_vectors<Isa>(block, count, codes + first, [scale](const Storage* from, uint8_t* to) {
-        const auto quotient = load_floats<Isa, T>(from) / scale;
-        Isa::store_bytes(to, encode_small_float<Isa, typename F::Element>(quotient));
-      });
+TB_INLINE void encode_block(const typename T::Storage* x, int64_t count, Scaling scaling,
+                            uint8_t* codes) {
+  using Floats = typename Isa::Floats;
+  if constexpr (std::is_same_v<F, Int8>) {
+    constexpr int32_t kFarZeroPoint = 1 << 21;
+    if (scaling.zero_point < -kFarZeroPoint || scaling.zero_point > kFarZeroPoint) {
+      for (int64_t i = 0; i < count; ++i) {
+        codes[i] = F::encode(T::widen(x[i]) / scaling.scale, scaling.zero_point);
+      }
+      return;
     }
+  }
+  map_vectors<Isa, 1, kCodesInByte<F>>(
+      x, count, codes, [scaling](const typename T::Storage* from, uint8_t* to) {
+        const Floats quotient = load_floats<Isa, T>(from) / scaling.scale;
+        if constexpr (F::kIsInteger) {
+          constexpr int kOrigin = F::kCodeBits == 4 ? kNibbleOrigin : 0;
+          // NOLINTNEXTLINE(misc-redundant-expression)
+          const Floats number = quotient == quotient ? quotient : Floats{};
+          const auto rounded =
+              as<typename Isa::Ints>(round_to_code<Isa, F>(number, scaling.zero_point));
+          store_codes<Isa, F>(to, rounded + (scaling.zero_point + kOrigin));
+        } else {
+          store_codes<Isa, F>(to, encode_small_float<Isa, typename F::Element>(quotient));
+        }
+      });
+}
+
+template <class Isa, class F, class T>
+void encode(const void* x, Stretch stretch, const Scalings& scalings, uint8_t* codes) {
+  for (int64_t first = 0, i = 0; first < stretch.count; first += stretch.block, ++i) {
+    encode_block<Isa, F, T>(static_cast<const typename T::Storage*>(x) + first,
+                            min_of(stretch.block, stretch.count - first),
+                            {scalings.scales[i], scalings.zero_points[i]},
+                            codes + first / kCodesInByte<F>);
   }
 }
 
 /// Follows `scaled_value`.
 template <class Isa, class F, class T>
-void dequantize(const uint8_t* codes, Stretch stretch, const Scaling* scalings, float global_scale,
+void dequantize(const uint8_t* codes, Stretch stretch, const Scalings& scalings, float global_scale,
                 void* out) {
   using Floats = typename Isa::Floats;
   using Storage = typename T::Storage;
   const float infinity = float_of(kFloatInfinityBits);
-  for (int64_t first = 0; first < stretch.count; first += stretch.block, ++scalings) {
-    const float scale = scalings->scale;
-    const auto zero_point = static_cast<float>(scalings->zero_point);
+  for (int64_t first = 0, i = 0; first < stretch.count; first += stretch.block, ++i) {
+    const float scale = scalings.scales[i];
+    const auto zero_point = static_cast<float>(scalings.zero_points[i]);
     const auto block_limit =
         splat<Floats>(is_finite(scale) && is_finite(global_scale) ? T::kMax : infinity);
     const auto convert = [&](const uint8_t* from, Storage* to) {
@@ -135,8 +108,9 @@ void dequantize(const uint8_t* codes, Stretch stretch, const Scaling* scalings, 
       }
       store(to, narrow<Isa, T>(clamped(code * scale * global_scale, -limit, limit)));
     };
-    map_vectors<Isa>(codes + first, min_of(stretch.block, stretch.count - first),
-                     static_cast<Storage*>(out) + first, convert);
+    map_vectors<Isa, kCodesInByte<F>>(codes + first / kCodesInByte<F>,
+                                      min_of(stretch.block, stretch.count - first),
+                                      static_cast<Storage*>(out) + first, convert);
   }
 }
 

@@ -29,6 +29,8 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   load_bytes(p), load_words(p)     kLanes int8 or uint16, extended to Ints
 ///   load_byte_words(p)               kLanes uint8, extended to HalfWords
 ///   store_bytes(p, ints)             each lane's low byte
+///   load_byte_longs(p)               kLanes / 2 uint8, extended to Longs
+///   store_long_bytes(p, longs)       the low byte of each of those
 ///   widen_fp16(h), narrow_fp16(f)    NaN stays some NaN
 ///   dot_bytes or dot_words           adds each lane's u8 x s8, or 16-bit, products to its sum
 ///   dot_bf16, ByteTable              if kHasBf16Dot
@@ -43,6 +45,7 @@ struct Register {
   using Floats = Vector<float, Bytes>;
   using Ints = Vector<int32_t, Bytes>;
   using Uints = Vector<uint32_t, Bytes>;
+  using Longs = Vector<uint64_t, Bytes>;
   using Shorts = Vector<int16_t, Bytes>;
   using Words = Vector<uint16_t, Bytes>;
   using Chars = Vector<int8_t, Bytes>;
@@ -99,6 +102,21 @@ TB_INLINE V splat(T value) {
 template <class Isa>
 TB_INLINE typename Isa::Floats to_floats(typename Isa::Ints ints) {
   return __builtin_convertvector(ints, typename Isa::Floats);
+}
+
+/// The result's lane i is all the lanes of `vectors[i]`, combined. `vectors` is spent.
+template <class Isa, class Combine>
+TB_INLINE typename Isa::Ints reduce_each(typename Isa::Ints (&vectors)[Isa::kLanes],
+                                         const Combine& combine) {
+  TB_UNROLL
+  for (int round = 2; round <= Isa::kLanes; round *= 2) {
+    TB_UNROLL
+    for (int i = 0; i < Isa::kLanes / round; ++i) {
+      const auto other = vectors[i + Isa::kLanes / round];
+      vectors[i] = combine(Isa::zip_low(vectors[i], other), Isa::zip_high(vectors[i], other));
+    }
+  }
+  return vectors[0];
 }
 
 /// `bytes` past `base` may lie outside any object: a prefetch never faults.

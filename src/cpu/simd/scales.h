@@ -1,0 +1,169 @@
+// From values to their blocks' scales, and between scales and the entries that store them.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/simd/convert.h"
+#include "formats/scale_search.h"
+
+namespace tightbit::cpu {
+
+/// The largest of `count` elements, masked, is in some element of the result; or that is zero.
+template <class Isa, class Int>
+TB_INLINE typename Isa::Ints maxima(const Int* x, int64_t count, Int mask) {
+  using V = Vector<Int, Isa::kBytes>;
+  constexpr int kCount = Isa::kBytes / sizeof(Int);
+  V best{};
+  for (; count >= kCount; count -= kCount, x += kCount) best = max_of(best, load<V>(x) & mask);
+  if (sizeof(Int) == 2 && count == Isa::kLanes) {
+    best = max_of(best, as<V>(Isa::load_words(reinterpret_cast<const uint16_t*>(x))) & mask);
+  } else if (__builtin_expect(count > 0, 0)) {
+    best = max_of(best, load_up_to<V>(x, count * sizeof(Int)) & mask);
+  }
+  return as<typename Isa::Ints>(best);
+}
+
+/// For each of the kLanes blocks from element `first` on: the float whose bits, read as an Int and
+/// masked, are the largest; or zero.
+template <class Isa, class T, class Int>
+TB_INLINE typename Isa::Floats largest(const void* x, Stretch stretch, int64_t first, Int mask) {
+  using Ints = typename Isa::Ints;
+  using V = Vector<Int, Isa::kBytes>;
+  const auto larger = [](Ints a, Ints b) { return as<Ints>(max_of(as<V>(a), as<V>(b))); };
+  Ints blocks[Isa::kLanes];
+  _Pragma("GCC unroll 1") for (Ints& block : blocks) {
+    const int64_t count = min_of(stretch.block, stretch.count - first);
+    block = maxima<Isa>(static_cast<const Int*>(x) + first, count, mask);
+    first += count;
+  }
+  const Ints best = reduce_each<Isa>(blocks, larger);
+  if constexpr (sizeof(Int) == 2) {
+    const auto words = Isa::unzip(larger(best, best >> 16)).low;
+    return load_floats<Isa, T>(reinterpret_cast<const uint16_t*>(&words));
+  } else {
+    return as<typename Isa::Floats>(best);
+  }
+}
+
+/// Floats of one sign are ordered like their bits, with infinity and then NaN on top. So the signed
+/// maximum is the highest value, and the unsigned one is the lowest if any is negative.
+template <class Isa, class T>
+void measure(const void* x, Stretch stretch, bool symmetric, Ranges& ranges) {
+  using Floats = typename Isa::Floats;
+  using Signed = std::conditional_t<sizeof(typename T::Storage) == 2, int16_t, int32_t>;
+  using Unsigned = std::make_unsigned_t<Signed>;
+  constexpr auto kAll = static_cast<Unsigned>(-1);
+  const auto mask = static_cast<Signed>(symmetric ? kAll >> 1 : kAll);
+  for (int64_t i = 0; i * stretch.block < stretch.count; i += Isa::kLanes) {
+    // Follows Range::include.
+    const auto include = [&](Floats values) {
+      const auto nan = values != values;  // NOLINT(misc-redundant-expression)
+      store(ranges.lowest + i, min_of(load<Floats>(ranges.lowest + i), values));
+      store(ranges.highest + i, nan ? values : max_of(load<Floats>(ranges.highest + i), values));
+    };
+    include(largest<Isa, T>(x, stretch, i * stretch.block, mask));
+    if (!symmetric) include(largest<Isa, T>(x, stretch, i * stretch.block, kAll));
+  }
+}
+
+template <class Isa, class F>
+void choose_scalings(const Ranges& __restrict ranges, int count, const ScalePolicy& policy,
+                     float global_scale, Scalings& __restrict out) {
+  const auto choose_all = [&](const ScalePolicy rules) __attribute__((always_inline)) {
+    for (int i = 0; i < count; ++i) {
+      const Scaling scaling =
+          choose_scaling<F>({ranges.lowest[i], ranges.highest[i]}, rules, global_scale);
+      out.scales[i] = scaling.scale;
+      out.zero_points[i] = scaling.zero_point;
+    }
+  };
+  // The compiler vectorizes the loop once it knows that the policy is the usual one.
+  if (policy.rule != ScaleRule::ceil && policy.symmetric && policy.amax_ceiling == nullptr &&
+      !policy.float16_scales) {
+    choose_all({.amax_floor = policy.amax_floor});
+  } else {
+    choose_all(policy);
+  }
+}
+
+/// Follows ScaleSearch::squared_error. A small float's error is the same for both signs.
+template <class Isa, class F>
+TB_INLINE typename Isa::Ints squared_errors(typename Isa::Floats values, float divisor,
+                                            int32_t zero_point, float units) {
+  using Floats = typename Isa::Floats;
+  using Ints = typename Isa::Ints;
+  Floats code;
+  if constexpr (F::kIsInteger) {
+    code = round_to_code<Isa, F>(values / divisor, zero_point) - kRounder;
+  } else {
+    values = as<Floats>(magnitudes_of<Isa>(values));
+    divisor = __builtin_fabsf(divisor);
+    code = Rounding<Isa, typename F::Element>(magnitudes_of<Isa>(values / divisor)).value();
+  }
+  const Ints error = magnitudes_of<Isa>((code * divisor - values) * units);
+  const Ints bounded = min_of(error, as<Ints>(splat<Floats>(ScaleSearch<F>::kErrorUnits)));
+  const Ints whole = as<Ints>(as<Floats>(bounded) + kRounder) - as<int32_t>(kRounder);
+  return whole * whole;
+}
+
+/// The values are widened once for all the candidates, and padded with zeros, which have no error.
+template <class Isa, class F, class T>
+void add_errors(const void* x, int64_t count, Trial& trial) {
+  using Ints = typename Isa::Ints;
+  using Uints = typename Isa::Uints;
+  const auto add = [](Ints a, Ints b) { return as<Ints>(as<Uints>(a) + as<Uints>(b)); };
+  typename Isa::Floats values[Trial::kMaxValues / Isa::kLanes];
+  for (int64_t first = 0; first < count; first += Trial::kMaxValues) {
+    const auto piece = static_cast<int>(min_of<int64_t>(Trial::kMaxValues, count - first));
+    const int vectors = ceil_div(piece, Isa::kLanes);
+    values[vectors - 1] = typename Isa::Floats{};
+    widen<Isa, T>(static_cast<const typename T::Storage*>(x) + first, piece,
+                  reinterpret_cast<float*>(values));
+    for (int batch = 0; batch < trial.candidates; batch += Isa::kLanes) {
+      const int candidates = min_of(Isa::kLanes, trial.candidates - batch);
+      Ints sums[Isa::kLanes];
+      TB_UNROLL
+      for (Ints& sum : sums) sum = Ints{};
+      for (int c = 0; c < candidates; ++c) {
+        const auto [scale, zero_point] = trial.scalings[batch + c];
+        Ints sum{};
+        for (int v = 0; v < vectors; ++v) {
+          sum += squared_errors<Isa, F>(values[v], scale * trial.global_scale, zero_point,
+                                        trial.error_units);
+        }
+        sums[c] = sum;
+      }
+      const auto totals = as<Uints>(reduce_each<Isa>(sums, add));
+      for (int c = 0; c < Isa::kLanes; ++c) trial.errors[batch + c] += totals[c];
+    }
+  }
+}
+
+template <class Isa, ScaleCoding Coding>
+void widen_scales(const void* entries, int count, float* out) {
+  using Ints = typename Isa::Ints;
+  const auto* bytes = static_cast<const uint8_t*>(entries);
+  if constexpr (Coding == ScaleCoding::e4m3) {
+    map_vectors<Isa>(bytes, count, out, [](const uint8_t* from, float* to) {
+      store(to, load_codes<Isa, Fp8E4m3>(from));
+    });
+  } else if constexpr (Coding == ScaleCoding::e8m0) {
+    map_vectors<Isa>(bytes, count, out, [](const uint8_t* from, float* to) {
+      // Extended as signed, the two codes that need a mantissa bit are those equal to their sign.
+      const Ints codes = Isa::load_bytes(from);
+      const Ints mantissa = (codes == codes >> 31) & int32_t{E8m0::kLeastBits};
+      store(to, (codes & 0xFF) << kFloatMantissaBits | mantissa);
+    });
+  } else {
+    visit_float(static_cast<DType>(Coding),
+                [&]<class T>(T) { widen<Isa, T>(entries, count, out); });
+  }
+}
+
+/// The compiler vectorizes this loop.
+template <class Isa, ScaleCoding Coding>
+void narrow_scales(const float* __restrict scales, int count, void* __restrict entries) {
+  for (int i = 0; i < count; ++i) ScaleEntries{Coding}.store(entries, i, scales[i]);
+}
+
+}  // namespace tightbit::cpu

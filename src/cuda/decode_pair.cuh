@@ -104,4 +104,17 @@ TB_DEVICE uint32_t decode_nibbles(uint32_t codes, uint32_t origin = kNibbleOrigi
   }
 }
 
+/// Two narrow scales, from their bits.
+template <ScaleCoding Coding>
+TB_DEVICE float2 widen_scales(uint32_t first, uint32_t second) {
+  if constexpr (Coding == ScaleCoding::e8m0) {
+    return {E8m0::decode(first), E8m0::decode(second)};
+  } else if constexpr (Coding == ScaleCoding::e4m3) {
+    return ptx::widen_pair<Float16>(decode_pair<Fp8E4m3, Float16>(second << 8 | first, 0));
+  } else {
+    using Scale = std::conditional_t<Coding == ScaleCoding::float16, Float16, BFloat16>;
+    return ptx::widen_pair<Scale>(second << 16 | first);
+  }
+}
+
 }  // namespace tightbit::cuda

@@ -32,6 +32,19 @@ TB_DEVICE void decode(const CodeChunk& codes, float (&values)[kChunk]) {
   }
 }
 
+template <class F>
+TB_DEVICE float widen_scale(uint32_t bits, ScaleCoding coding) {
+  if constexpr (F::kScaleCoding == ScaleCoding::float32) {
+    return float_of(bits);
+  } else {
+    const bool is_other =
+        F::kScaleCoding == ScaleCoding::bfloat16 && coding == ScaleCoding::float16;
+    return (is_other ? widen_scales<ScaleCoding::float16>(bits, 0)
+                     : widen_scales<F::kScaleCoding>(bits, 0))
+        .x;
+  }
+}
+
 /// `scaled_value` for each, which needs no saturation if the largest code would need none.
 template <class F, class Float>
 TB_DEVICE void apply(const Scaling& scaling, float global_scale, float (&values)[kChunk]) {
@@ -73,20 +86,29 @@ __global__ void __launch_bounds__(Walk::kThreads)
       chunks[i] = load_codes(F::kCodeBits, job.codes, p.walk.chunk(start, i));
   }
 
-  // Only INT4's scales have a coding that the format does not fix.
-  const ScaleEntries entries =
-      F::kFormat.other_scale_dtype ? job.scale.entries : ScaleEntries{F::kScaleCoding};
+  // As they are stored: converting one would wait for it before the next load starts.
+  using Scale = std::conditional_t<
+      F::kScaleCoding == ScaleCoding::float32, uint32_t,
+      std::conditional_t<F::kScaleCoding == ScaleCoding::bfloat16, uint16_t, uint8_t>>;
+  using ZeroPoint = std::conditional_t<F::kCodeBits == 4, uint8_t, int32_t>;
+  constexpr int32_t kOrigin = F::kCodeBits == 4 ? kNibbleOrigin : 0;
   const Position first_block{start.batch, job.scale.block_row(start.row), 0};
-  const int64_t row_offset = job.scale.offset(first_block);
-  Scaling scalings[kChunks];
+  const Scale* scale_row =
+      static_cast<const Scale*>(job.scale.data) + job.scale.offset(first_block);
+  uint32_t scales[kChunks] = {};
+  int32_t zero_points[kChunks];
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
+    zero_points[i] = kOrigin;
     if (!job.scale.present() || !is_inside(i)) continue;
-    const int64_t column = job.scale.block_column(p.walk.chunk(start, i).column);
-    scalings[i].scale = entries.load(job.scale.data, row_offset + job.scale.column_offset(column));
+    const int64_t column = p.walk.chunk(start, i).column;
+    const int64_t block = F::kFormat.has_fixed_block
+                              ? static_cast<uint64_t>(column) / F::kFormat.unit_values
+                              : job.scale.block_column(column);
+    scales[i] = scale_row[job.scale.column_offset(block)];
     if (F::kIsInteger && job.zero_point.present()) {
-      scalings[i].zero_point =
-          job.zero_point.of_block({first_block.batch, first_block.row, column});
+      zero_points[i] = static_cast<const ZeroPoint*>(
+          job.zero_point.data)[job.zero_point.offset({first_block.batch, first_block.row, block})];
     }
   }
   const float global_scale = job.global_scale.at(start, 1.0F);
@@ -97,7 +119,9 @@ __global__ void __launch_bounds__(Walk::kThreads)
     if (!is_inside(i)) return;
     float values[kChunk];
     decode<F>(chunks[i], values);
-    apply<F, Float>(scalings[i], global_scale, values);
+    const float scale =
+        job.scale.present() ? widen_scale<F>(scales[i], job.scale.entries.coding) : 1.0F;
+    apply<F, Float>({scale, zero_points[i] - kOrigin}, global_scale, values);
     const Position at = p.walk.chunk(start, i);
     if (p.aligned) {
       *reinterpret_cast<Floats*>(row + at.column) = narrow<Float>(values);

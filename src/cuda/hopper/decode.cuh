@@ -2,7 +2,8 @@
 // every multiprocessor from the first microsecond to the last.
 //
 // - Channels take the fixed 64-row side of `wgmma`, and tokens the side that steps by 8.
-// - A thread block is up to four warpgroups and a loader warp, around a ring of stages. A stage is
+// - A thread block is up to four warpgroups, a loader warp and a warp that fetches the epilogue's
+// terms, around a ring of stages. A stage is
 //   one depth block: one or two [tokens x 128 bytes] of x, then the weight's part.
 // - Each 64 channels have one warpgroup, or several that take the stages in turn.
 // - K is split over a cluster, whose blocks add their sums in a fixed order through shared memory.
@@ -19,6 +20,8 @@
 #include "cuda/weights/quads.cuh"
 
 namespace tightbit::cuda::decode {
+
+inline constexpr int kFetchingThreads = 2 * kWarpSize;
 
 struct Params {
   OperandFeed w;
@@ -67,21 +70,24 @@ class DecodeBlock {
   TB_DEVICE void run() {
     const int warp = warp_index();
     const int row_warps = tile_.channels / kWarpRows;
-    const bool is_loader = warp == p_.config.groups * kGroupWarps;
+    const int summing_warps = p_.config.groups * kGroupWarps;
+    const bool is_loader = warp == summing_warps;
     const int row = (warp & (row_warps - 1)) * kWarpRows;
     const int turn = warp >> (__ffs(row_warps) - 1);
     if (is_loader) prepare_ring(row_warps);
     __syncthreads();
 
     Total totals[kSums] = {};
-    if (is_loader) {
+    if (warp < summing_warps) {
+      sum(row, turn, totals);
+    } else if (is_loader) {
       load();
     } else {
-      sum(row, turn, totals);
+      fetch_terms();
     }
 
     __syncthreads();
-    if (!is_loader) sum_tile(turn).put(totals, 0, row);
+    if (warp < summing_warps) sum_tile(turn).put(totals, 0, row);
     finish();
   }
 
@@ -163,6 +169,13 @@ class DecodeBlock {
     ptx::release_successor();
   }
 
+  TB_DEVICE void fetch_terms() const {
+    if (!product_.weight_is_packed) ptx::wait_for_predecessor();
+    control_.terms.fetch_of_weight(product_, tile_, lane_index(), kWarpSize);
+    ptx::wait_for_predecessor();
+    control_.terms.fetch_rest(product_, tile_, lane_index(), kWarpSize);
+  }
+
   /// Calls `body(block, stage)` for each of this warpgroup's depth blocks, once it has landed.
   template <class Body>
   TB_DEVICE void for_each_block(int turn, const Body& body) const {
@@ -183,21 +196,17 @@ class DecodeBlock {
   TB_DEVICE void sum(int row, int turn, Total (&totals)[kSums]) const {
     const WarpPlace place{tile_.first_channel, tile_.channels, row,
                           (depth_.first + turn) * kSlices};
-    const auto begin = [&] {
-      ptx::wait_for_predecessor();
-      control_.terms.fetch(product_, tile_, threadIdx.x, blockDim.x - kWarpSize);
-    };
+    // All else that these warps read comes through the ring, and they write after a barrier.
     if (!product_.weight_is_packed) ptx::wait_for_predecessor();
 
     if constexpr (Math::kSource == Source::direct) {
-      begin();
       sum_blocks(row, turn, totals, [&](int, int stage, auto& sums, bool accumulate) {
         start_product<Element>(sums, w_tile(stage) + row / kGroupRows * kGroupRows * kRowBytes,
                                x_tile(stage, 0), accumulate);
       });
     } else if constexpr (Math::kSource == Source::quads) {
       const QuadDecoder<kDepthBlock> decoder(product_, place);
-      begin();
+
       sum_blocks(row, turn, totals, [&](int, int stage, auto& sums, bool accumulate) {
         uint32_t weights[kSteps][4];
         decoder.decode(w_tile(stage), weights);
@@ -206,7 +215,7 @@ class DecodeBlock {
       decoder.restore(totals);
     } else {
       DecoderOf<Math, kDepthBlock> decoder(product_, place);
-      begin();
+
       decoder.visit([&](auto variant) {
         sum_blocks(row, turn, totals, [&](int block, int stage, auto& sums, bool accumulate) {
           // One slice is decoded while the tensor cores have the other.
@@ -288,8 +297,9 @@ class DecodeBlock {
 };
 
 template <class Math, int Tokens>
-__global__ void __launch_bounds__(max_groups(Math::kSource, Tokens) * kGroupThreads + kWarpSize, 1)
-    hopper_decode(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(max_groups(Math::kSource, Tokens) * kGroupThreads +
+                                      kFetchingThreads,
+                                  1) hopper_decode(const __grid_constant__ Params params) {
   extern __shared__ __align__(kTileAlignment) uint8_t memory[];
   DecodeBlock<Math, Tokens>(params, memory).run();
 }
@@ -313,7 +323,7 @@ void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue
   const int scales = params.scaled ? config.stages * (channels + Tokens) : 0;
   const Grid grid{
       .blocks = thread_blocks(product, config),
-      .threads = config.groups * kGroupThreads + kWarpSize,
+      .threads = config.groups * kGroupThreads + kFetchingThreads,
       .shared_bytes =
           static_cast<int>(params.ring_bytes + sizeof(Control<Tokens>) + scales * sizeof(float)),
       .cluster = config.splits,

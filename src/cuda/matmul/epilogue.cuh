@@ -17,13 +17,23 @@ struct alignas(16) EpilogueTerms {
 
   /// `threads` threads share the work.
   TB_DEVICE void fetch(const Matmul& product, const Tile& tile, int thread, int threads) {
+    fetch_of_weight(product, tile, thread, threads);
+    fetch_rest(product, tile, thread, threads);
+  }
+
+  /// The part that a packed weight has ready early.
+  TB_DEVICE void fetch_of_weight(const Matmul& product, const Tile& tile, int thread, int threads) {
+#pragma unroll 1
+    for (int i = thread; i < tile.channels; i += threads) {
+      channel_factor[i] = product.w.factor(min_of<int64_t>(tile.first_channel + i, product.n - 1));
+    }
+  }
+
+  TB_DEVICE void fetch_rest(const Matmul& product, const Tile& tile, int thread, int threads) {
 #pragma unroll 1
     for (int i = thread; i < tile.channels + tile.tokens; i += threads) {
       if (i < tile.channels) {
-        const int64_t channel = min_of<int64_t>(tile.first_channel + i, product.n - 1);
-        const float addend = product.bias.at(channel);
-        channel_factor[i] = product.w.factor(channel);
-        bias[i] = addend;
+        bias[i] = product.bias.at(min_of<int64_t>(tile.first_channel + i, product.n - 1));
       } else {
         const int token = i - tile.channels;
         token_factor[token] =

@@ -14,19 +14,6 @@ TB_DEVICE uint32_t from_quad(uint32_t pair, int lane) {
   return __shfl_sync(kAllLanes, pair, lane, 4);
 }
 
-/// The scales of two rows, from their bits.
-template <ScaleCoding Coding>
-TB_DEVICE float2 widen_scales(uint32_t upper, uint32_t lower) {
-  if constexpr (Coding == ScaleCoding::e8m0) {
-    return {E8m0::decode(upper), E8m0::decode(lower)};
-  } else if constexpr (Coding == ScaleCoding::e4m3) {
-    return ptx::widen_pair<Float16>(decode_pair<Fp8E4m3, Float16>(lower << 8 | upper, 0));
-  } else {
-    using Scale = std::conditional_t<Coding == ScaleCoding::float16, Float16, BFloat16>;
-    return ptx::widen_pair<Scale>(lower << 16 | upper);
-  }
-}
-
 /// Only a float16 scale does not fit in a bfloat16 multiplier. What is left over is then a second.
 template <class Half, ScaleCoding Coding>
 struct Multipliers {

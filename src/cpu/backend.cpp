@@ -12,7 +12,13 @@
 namespace tightbit::cpu {
 namespace {
 
-constexpr std::array kOrders{kPackedOrder};
+/// The second is for weights with a scale for each row: those of a group's channels lie together.
+constexpr std::array kOrders{kPackedOrder, [] {
+                               CodeOrder order = kPackedOrder;
+                               order.grouped_columns = 1;
+                               return order;
+                             }()};
+static_assert(kTableGroup == kGroupChannels);
 
 class CpuBackend final : public Backend {
  public:
@@ -44,9 +50,9 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] std::span<const CodeOrder> packed_orders() const override { return kOrders; }
-  [[nodiscard]] int choose_order(const PackedLayout& /*weight*/, const Format* /*activations*/,
+  [[nodiscard]] int choose_order(const PackedLayout& weight, const Format* /*activations*/,
                                  Span /*span*/) const override {
-    return 0;
+    return weight.block.rows == 1 ? 1 : 0;
   }
   void pack_codes(const Reorder& job, const Queue& queue) const override {
     cpu::pack_codes(job, queue);

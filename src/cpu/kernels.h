@@ -7,7 +7,7 @@
 
 namespace tightbit::cpu {
 
-// The packed order: one cache line holds a run of four codes from each of a panel's 16 channels.
+// The packed order: one cache line holds a run of four bytes from each of a panel's 16 channels.
 inline constexpr int kPanelChannels = 16;
 inline constexpr int kRunBytes = 4;
 inline constexpr int kLineBytes = kPanelChannels * kRunBytes;
@@ -40,17 +40,18 @@ struct WeightChunk {
   /// Cache lines in each panel, and in each full segment of it.
   int lines = 0;
   int segment_lines = 0;
-  /// [segment][kGroupChannels]. Null if neither operand has block scales.
+  /// [segment][kGroupChannels]. Null if the sums are to be added up as they are.
   const float* scales = nullptr;
-  /// [segment][kGroupChannels]. Only the fp32 arithmetic reads them.
+  /// [segment][kGroupChannels]. Null if the weight has none, or they are taken out afterwards.
   const float* zero_points = nullptr;
 };
 
 /// One token's share in one segment.
 struct TokenSegment {
-  /// What an integer sum starts from.
-  int32_t start = 0;
   float scale = 1.0F;
+  /// What an integer sum starts from, and what each unit of the weight's zero point adds to it.
+  int32_t start = 0;
+  float per_zero_point = 0.0F;
 };
 
 /// A few tokens by one chunk.
@@ -61,7 +62,7 @@ struct Tile {
   /// [segment][token], with `segment_stride` entries to a segment.
   const TokenSegment* segments = nullptr;
   int64_t segment_stride = 0;
-  /// [token][kGroupChannels], added to: int32 for integers without block scales, otherwise fp32.
+  /// [token][kGroupChannels], added to: int32 for INT8 by INT8 without block scales, else fp32.
   void* sums = nullptr;
   /// Weights to prefetch from each panel, moving on by `pace` bytes for each line multiplied.
   const uint8_t* ahead[kGroupPanels] = {};
@@ -74,23 +75,35 @@ struct TileKernels {
   void (*by_tokens[kMaxTileTokens])(const Tile&) = {};
 };
 
-struct WeightKernels {
-  /// These read codes, and decode them in registers.
-  TileKernels direct;
-  /// Decodes a chunk to [kGroupPanels][kExpandedPanelBytes]. Null if the format is not handled.
-  void (*expand)(const WeightChunk& codes, uint8_t* out) = nullptr;
-};
-
-/// The kernels around one dot product instruction.
-struct Arithmetic {
+/// The kernels for one kind of codes on one dot product instruction. Empty if there are none.
+struct ProductKernels {
   int step_values = 0;
-  /// What decoding adds to each integer weight. `TokenSegment::start` takes it out again.
-  int weight_offset = 0;
+  int run_values = 0;
+  /// The longest segment whose sums cannot overflow.
+  int max_segment_columns = 0;
+  /// The code value that a decoded weight of one stands for.
+  float unit = 1.0F;
+
   /// Writes one token's values in one chunk as steps, padded with zeros to a whole run.
   void (*prepare)(const void* x, DType dtype, int count, uint8_t* out) = nullptr;
+  /// Fills in, from those steps, the integer fields of segments that lie `stride` apart. Null if
+  /// nothing reads them.
+  void (*start_segments)(const uint8_t* steps, int count, int segment_steps, TokenSegment* out,
+                         int64_t stride) = nullptr;
+
+  /// These read codes, and decode them in registers.
+  TileKernels direct;
+  /// Decodes a chunk to [kGroupPanels][kExpandedPanelBytes]. Only float weights can be given
+  /// scales, which then multiply them.
+  void (*expand)(const WeightChunk& codes, uint8_t* out) = nullptr;
   /// These read what `expand` wrote.
   TileKernels expanded;
-  WeightKernels weights[kFormatCount];
+};
+
+/// By the weight's format.
+struct Arithmetic {
+  ProductKernels symmetric[kFormatCount];
+  ProductKernels with_zero_points[kFormatCount];
 };
 
 /// The finished sums of some tokens by one group.
@@ -172,6 +185,8 @@ struct Kernels {
   Arithmetic fp32;
   FloatKernels floats[kFloatTypes];
   ScaleKernels scales[kScaleCodings];
+  void (*widen_zero_points)(ZeroPointEntries kind, const void* entries, int count,
+                            float* out) = nullptr;
   /// By format: `choose_scaling` for each of `count` blocks.
   void (*choose[kFormatCount])(const Ranges& ranges, int count, const ScalePolicy& policy,
                                float global_scale, Scalings& out) = {};

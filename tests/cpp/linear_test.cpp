@@ -196,7 +196,8 @@ TEST_P(Linear, EveryWeightCodeAndScaleHasItsValue) {
     check_all_activations();
     if (format.scale_dtype != DType::uint8) continue;
     for (int row = 0; row < kRows; ++row) {
-      w.set_code(row * columns + row % 37, nearest(format, 1));
+      // Under the least scale, 2 is still a normal bf16 value.
+      w.set_code(row * columns + row % 37, nearest(format, 2));
       w.scale.set_bits(w.block_of(row * columns + row % 37), row);
     }
     check_all_activations();
@@ -258,6 +259,15 @@ TEST_P(Linear, TheUsualPairsRunOnTunedKernels) {
   EXPECT_EQ(kernel({"int8", {1, 32}}, {"int8", {1, 32}}, 64), "cpu_int8_prefill");
   EXPECT_EQ(kernel(kBf16, kInt8, 1), bf16 + "_decode");
   EXPECT_EQ(kernel({"fp8_e4m3", {1, 128}}, {"fp8_e4m3", {128, 128}}, 64), bf16 + "_prefill");
+  for (const Kind& w : {kInt4, kNvfp4, kMxfp4}) {
+    EXPECT_EQ(kernel(kInt8, w, 1), "cpu_int8_decode");
+    EXPECT_EQ(kernel({"int8", {1, 128}}, w, 64), "cpu_int8_prefill");
+    EXPECT_EQ(kernel(kBf16, w, 1), bf16 + "_decode");
+    EXPECT_EQ(kernel(w, w, 64), bf16 + "_prefill");
+  }
+  EXPECT_EQ(kernel(kInt8, {"int4", {1, 32}, true}, 1), "cpu_int8_decode");
+  EXPECT_EQ(kernel(kBf16, {"int4", {1, 32}, true}, 1), "cpu_fp32_decode");
+  EXPECT_EQ(kernel(kBf16, {"mxfp8"}, 1), bf16 + "_decode");
   EXPECT_EQ(kernel(kFp16, kFp8, 1), "cpu_fp32_decode");
   EXPECT_EQ(kernel(kBf16, {"int8", Block::row(), true}, 64), "cpu_fp32_prefill");
   EXPECT_EQ(kernel(kBf16, {"int8", {1, 7}}, 1), "cpu_generic");

@@ -11,7 +11,8 @@ struct Avx2 : Register<32> {
   static constexpr int kRegisters = 16;
   static constexpr bool kHasByteDot = false;
   static constexpr bool kHasBf16Dot = false;
-  static constexpr bool kHasNibbleLookup = true;
+  static constexpr bool kHasByteLookup = true;
+  static constexpr bool kDecodesByBytes = true;
 
   template <class V>
   TB_INLINE static __m256i raw(V vector) {
@@ -89,6 +90,12 @@ struct Avx2 : Register<32> {
 
   TB_INLINE static Ints dot_words(Ints sum, Ints a, Ints b) {
     return sum + as<Ints>(_mm256_madd_epi16(raw(a), raw(b)));
+  }
+  TB_INLINE static Words dot_byte_pairs(Ints unsigned_bytes, Ints signed_bytes) {
+    return as<Words>(_mm256_maddubs_epi16(raw(unsigned_bytes), raw(signed_bytes)));
+  }
+  TB_INLINE static Ints add_word_pairs(Words words) {
+    return as<Ints>(_mm256_madd_epi16(raw(words), _mm256_set1_epi16(1)));
   }
 };
 

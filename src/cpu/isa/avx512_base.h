@@ -10,6 +10,8 @@ namespace tightbit::cpu {
 struct Avx512Base : Register<64> {
   static constexpr int kRegisters = 32;
   static constexpr bool kHasByteDot = true;
+  static constexpr bool kHasByteLookup = true;
+  static constexpr bool kHasWideLookup = true;
 
   template <class V>
   TB_INLINE static __m512i raw(V vector) {
@@ -28,6 +30,19 @@ struct Avx512Base : Register<64> {
   TB_INLINE static Unzipped unzip(Ints ints) {
     return {as<HalfWords>(_mm512_cvtepi32_epi16(raw(ints))),
             as<HalfWords>(_mm512_cvtepi32_epi16(raw(ints >> 16)))};
+  }
+
+  TB_INLINE static Uchars look_up(const uint8_t (&table)[16], Uchars indices) {
+    return as<Uchars>(
+        _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), raw(indices)));
+  }
+  TB_INLINE static Ints look_up_lanes(const uint32_t (&table)[16], Uints indices) {
+    return as<Ints>(_mm512_permutexvar_epi32(raw(indices), load<__m512i>(table)));
+  }
+  /// The instruction reads five bits of an index, so it is given the table twice.
+  TB_INLINE static Ints look_up_words(const uint16_t (&table)[16], Uints indices) {
+    return as<Ints>(
+        _mm512_permutexvar_epi16(raw(indices), _mm512_broadcast_i64x4(load<__m256i>(table))));
   }
 
   TB_INLINE static Ints load_bytes(const uint8_t* from) {

@@ -64,8 +64,16 @@ struct Portable : Register<16> {
 
   /// The words hold bytes, so each product fits a word.
   TB_INLINE static Ints dot_words(Ints sum, Ints a, Ints b) {
-    const auto products = as<Uints>(as<Shorts>(a) * as<Shorts>(b));
-    return sum + (as<Ints>(products << 16) >> 16) + (as<Ints>(products) >> 16);
+    return sum + add_word_pairs(as<Words>(a) * as<Words>(b));
+  }
+  TB_INLINE static Words dot_byte_pairs(Ints unsigned_bytes, Ints signed_bytes) {
+    const auto a = as<Words>(unsigned_bytes);
+    const auto b = as<Words>(signed_bytes);
+    return (a & 0xFF) * as<Words>(as<Shorts>(b << 8) >> 8) +
+           (a >> 8) * as<Words>(as<Shorts>(b) >> 8);
+  }
+  TB_INLINE static Ints add_word_pairs(Words words) {
+    return (as<Ints>(as<Uints>(words) << 16) >> 16) + (as<Ints>(words) >> 16);
   }
 };
 

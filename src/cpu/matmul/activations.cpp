@@ -12,22 +12,30 @@ void prepare_chunk(const Plan& plan, const Activations& out, int64_t token, int6
   const int columns = static_cast<int>(min_of<int64_t>(plan.chunk_columns, product.k - first));
   const uint8_t* values = x.data + token * x.stride + first * size_of(x.dtype);
   uint8_t* steps = out.steps + (chunk * product.m + token) * kChunkRowBytes;
-  plan.arithmetic.prepare(values, x.dtype, columns, steps);
+  const ProductKernels& loops = plan.loops;
+  loops.prepare(values, x.dtype, columns, steps);
 
-  TokenSegment* segment = out.segments + first / plan.segment_columns * product.m + token;
+  TokenSegment* const segments = out.segments + first / plan.segment_columns * product.m + token;
+  TokenSegment* segment = segments;
+  int64_t block = -1;
+  float scale = 0.0F;
   for (int column = 0; column < columns; column += plan.segment_columns, segment += product.m) {
-    const int count = min_of(plan.segment_columns, columns - column);
     const Position at{0, token, first + column};
-    *segment = {.scale = x.block_scale.at(at, 1.0F)};
-    if (const int offset = plan.arithmetic.weight_offset; offset != 0) {
-      const auto* codes = reinterpret_cast<const int8_t*>(values) + column;
-      segment->start = -offset * plan.kernels.sum_codes(codes, count);
+    if (const int64_t now = x.block_scale.block_column(at.column); now != block) {
+      block = now;
+      scale = x.block_scale.at(at, 1.0F) * loops.unit;
     }
+    segment->scale = scale;
     if (x.zero_point.present() && !product.has_integer_sums()) {
       const auto zero_point = static_cast<float>(x.zero_point.at(at, 0));
       float* floats = reinterpret_cast<float*>(steps) + column;
-      for (int i = 0; i < count; ++i) floats[i] -= zero_point;
+      for (int i = 0; i < min_of(plan.segment_columns, columns - column); ++i)
+        floats[i] -= zero_point;
     }
+  }
+  if (loops.start_segments != nullptr) {
+    loops.start_segments(steps, round_up(columns, loops.run_values) / loops.step_values,
+                         plan.segment_columns / loops.step_values, segments, product.m);
   }
 }
 

@@ -1,57 +1,25 @@
 // One task's walk through a product: for each item, for each chunk of K, for each tile of tokens.
 #include <algorithm>
-#include <array>
 
+#include "cpu/matmul/group.h"
 #include "cpu/matmul/plan.h"
 
 namespace tightbit::cpu {
 namespace {
 
-template <class T>
-using PerChannel = std::array<T, kGroupChannels>;
-
-/// The channels of one group that the weight has.
-struct Group {
-  Group(const Matmul& product, int64_t index)
-      : first(index * kGroupChannels),
-        channels(static_cast<int>(min_of<int64_t>(kGroupChannels, product.n - first))),
-        panels(ceil_div(channels, kPanelChannels)) {}
-
-  int64_t first;
-  int channels;
-  int panels;
+/// The weight's tables that the tiles read, for one group.
+struct ChunkTables {
+  GroupTable<ScaleEntries> scales;
+  GroupTable<ZeroPointEntries> zero_points;
 };
-
-/// Writes a table's entry at `column` for each channel of the group, and `absent` for the rest.
-template <class Entries>
-void gather(const BlockTable<Entries, const void>& table, const Group& group, int64_t column,
-            float absent, float* out) {
-  int channel = 0;
-  if (table.present()) {
-    int64_t block = table.block_row(group.first);
-    const int64_t stride = table.strides.row;
-    const auto* entry = static_cast<const typename Entries::Value*>(table.data) +
-                        table.offset({0, block, table.block_column(column)});
-    if (table.block_rows == 1) {
-      for (; channel < group.channels; ++channel) {
-        out[channel] = static_cast<float>(entry[channel * stride]);
-      }
-    }
-    for (int64_t i = 0; channel < group.channels; ++i) {
-      const auto end = min_of<int64_t>(++block * table.block_rows - group.first, group.channels);
-      std::fill(out + channel, out + end, static_cast<float>(entry[i * stride]));
-      channel = static_cast<int>(end);
-    }
-  }
-  std::fill(out + channel, out + kGroupChannels, absent);
-}
 
 class Task {
  public:
   Task(const Plan& plan, const Activations& x, const TaskScratch& scratch)
       : plan_(plan),
         product_(plan.product),
-        weights_(plan.arithmetic.weights[plan.product.w.format]),
+        loops_(plan.loops),
+        code_bits_(code_bits(plan.product.w.format)),
         x_(x),
         scratch_(scratch) {
     std::fill_n(scratch.sums, plan.block_tokens * kGroupChannels, 0.0F);
@@ -65,6 +33,8 @@ class Task {
     const Group group(product_, item % plan_.groups);
     const auto take = [&] { return untaken.fetch_add(1, std::memory_order_relaxed); };
     int64_t next_item = product_.k == 0 ? take() : item;
+    const ChunkTables tables{{product_.w.block_scale, group, plan_.kernels},
+                             {product_.w.zero_point, group, plan_.kernels}};
     Tile tile;
     for (int64_t column = 0; column < product_.k; column += plan_.chunk_columns) {
       if (scratch_.staged != nullptr && column % Plan::kStagedColumns == 0) stage(group, column);
@@ -75,7 +45,7 @@ class Task {
         next_item = take();
         locate(Group(product_, next_item % plan_.groups), 0, tile.ahead);
       }
-      tile.w = chunk(group, column);
+      tile.w = chunk(group, tables, column);
       multiply(tile, column, first_token, tokens);
     }
     finish(group, first_token, tokens);
@@ -83,8 +53,11 @@ class Task {
   }
 
  private:
+  /// Of one row of the weight.
+  [[nodiscard]] int64_t bytes_in(int64_t columns) const { return columns * code_bits_ / 8; }
+
   [[nodiscard]] int64_t staged_stride() const {
-    return kPackedOrder.panel_stride(min_of<int64_t>(product_.k, Plan::kStagedColumns));
+    return kPackedOrder.panel_stride(bytes_in(min_of<int64_t>(product_.k, Plan::kStagedColumns)));
   }
 
   /// Packs part of a row-major weight.
@@ -93,8 +66,8 @@ class Task {
     const int64_t columns = min_of<int64_t>(Plan::kStagedColumns, product_.k - column);
     for (int panel = 0; panel < group.panels; ++panel) {
       const int row = panel * kPanelChannels;
-      plan_.kernels.pack_panel(w.data + (group.first + row) * w.stride + column, w.stride,
-                               min_of(kPanelChannels, group.channels - row), columns,
+      plan_.kernels.pack_panel(w.data + (group.first + row) * w.stride + bytes_in(column), w.stride,
+                               min_of(kPanelChannels, group.channels - row), bytes_in(columns),
                                scratch_.staged + panel * staged_stride());
     }
   }
@@ -104,49 +77,53 @@ class Task {
     const bool staged = scratch_.staged != nullptr;
     const int64_t stride = staged ? staged_stride() : product_.w.stride;
     const uint8_t* first =
-        staged ? scratch_.staged + column % Plan::kStagedColumns * kPanelChannels
-               : product_.w.data + group.first / kPanelChannels * stride + column * kPanelChannels;
+        staged ? scratch_.staged + bytes_in(column % Plan::kStagedColumns) * kPanelChannels
+               : product_.w.data + group.first / kPanelChannels * stride +
+                     bytes_in(column) * kPanelChannels;
     for (int p = 0; p < kGroupPanels; ++p) panels[p] = first + min_of(p, group.panels - 1) * stride;
   }
 
-  [[nodiscard]] WeightChunk chunk(const Group& group, int64_t column) const {
-    const Operand& w = product_.w;
+  [[nodiscard]] WeightChunk chunk(const Group& group, const ChunkTables& tables,
+                                  int64_t column) const {
     const int columns = static_cast<int>(min_of<int64_t>(plan_.chunk_columns, product_.k - column));
-    WeightChunk chunk{.lines = ceil_div(columns, kRunBytes),
-                      .segment_lines = plan_.segment_columns / kRunBytes,
+    WeightChunk chunk{.lines = ceil_div(columns, loops_.run_values),
+                      .segment_lines = plan_.segment_columns / loops_.run_values,
                       .scales = scratch_.scales,
                       .zero_points = scratch_.zero_points};
     locate(group, column, chunk.panels);
 
-    // A table that does not change along K is gathered for the first chunk, and kept.
-    const auto gather_segments = [&](const auto& table, float absent, float* out) {
-      if (out == nullptr || (column > 0 && !table.varies_along_rows())) return;
-      for (int i = 0; i < columns; i += plan_.segment_columns, out += kGroupChannels) {
-        gather(table, group, column + i, absent, out);
+    // A table that does not change along K is read for the first chunk, and kept.
+    const auto read = [&](const auto& table, float* out) {
+      if (out != nullptr && (column == 0 || table.varies_along_rows())) {
+        table.read_segments(column, columns, plan_.segment_columns, out);
       }
     };
-    gather_segments(w.block_scale, 1.0F, scratch_.scales);
-    gather_segments(w.zero_point, 0.0F, scratch_.zero_points);
+    read(tables.scales, scratch_.scales);
+    read(tables.zero_points, scratch_.zero_points);
+    return plan_.expands ? expanded(chunk) : chunk;
+  }
 
-    if (plan_.expands) {
-      weights_.expand(chunk, scratch_.expanded);
-      const int steps_in_run = kRunBytes / plan_.arithmetic.step_values;
-      chunk.lines *= steps_in_run;
-      chunk.segment_lines *= steps_in_run;
-      for (int p = 0; p < kGroupPanels; ++p) {
-        chunk.panels[p] = scratch_.expanded + p * kExpandedPanelBytes;
-      }
+  [[nodiscard]] WeightChunk expanded(WeightChunk chunk) const {
+    const float* scales = chunk.scales;
+    if (!plan_.folds_scales) chunk.scales = nullptr;
+    loops_.expand(chunk, scratch_.expanded);
+    const int steps_in_run = loops_.run_values / loops_.step_values;
+    chunk.lines *= steps_in_run;
+    chunk.segment_lines = plan_.folds_scales ? chunk.lines : chunk.segment_lines * steps_in_run;
+    chunk.scales = plan_.folds_scales ? nullptr : scales;
+    for (int p = 0; p < kGroupPanels; ++p) {
+      chunk.panels[p] = scratch_.expanded + p * kExpandedPanelBytes;
     }
     return chunk;
   }
 
   /// The tiles are of nearly equal size, and each prefetches its share of the next chunk.
   void multiply(Tile& tile, int64_t column, int64_t first_token, int tokens) const {
-    const TileKernels& kernels = plan_.expands ? plan_.arithmetic.expanded : weights_.direct;
+    const TileKernels& kernels = plan_.expands ? loops_.expanded : loops_.direct;
     const int tiles = ceil_div(tokens, kernels.max_tokens);
     const int smaller = tokens / tiles;
     const int larger_tiles = tokens % tiles;
-    const int next_bytes = plan_.chunk_columns * kPanelChannels;
+    const int next_bytes = static_cast<int>(bytes_in(plan_.chunk_columns)) * kPanelChannels;
     tile.pace = min_of(ceil_div(next_bytes, tiles * tile.w.lines), kLineBytes);
     const int share = tile.pace * tile.w.lines;
     tile.x = x_.steps + (column / plan_.chunk_columns * product_.m + first_token) * kChunkRowBytes;
@@ -170,10 +147,10 @@ class Task {
   void finish(const Group& group, int64_t first_token, int tokens) const {
     alignas(kLineBytes) PerChannel<float> factors;
     alignas(kLineBytes) PerChannel<float> bias;
-    gather(product_.w.row_scale, group, 0, 1.0F, factors.data());
+    GroupTable(product_.w.row_scale, group, plan_.kernels).read(0, factors.data());
     if (product_.w.global_scale.present()) {
       PerChannel<float> global;
-      gather(product_.w.global_scale, group, 0, 1.0F, global.data());
+      GroupTable(product_.w.global_scale, group, plan_.kernels).read(0, global.data());
       for (int c = 0; c < kGroupChannels; ++c) factors[c] *= global[c];
     }
 
@@ -199,7 +176,8 @@ class Task {
 
   const Plan& plan_;
   const Matmul& product_;
-  const WeightKernels& weights_;
+  const ProductKernels& loops_;
+  int code_bits_;
   const Activations& x_;
   const TaskScratch& scratch_;
 };

@@ -35,15 +35,17 @@ int segment_columns(const Matmul& product, int columns) {
   return columns;
 }
 
-Plan::Plan(const Matmul& product, const Kernels& kernels, const Arithmetic& arithmetic,
-           bool expands, int block_tokens, int threads)
+Plan::Plan(const Matmul& product, const Kernels& kernels, const ProductKernels& loops, bool expands,
+           int block_tokens, int threads)
     : product(product),
       kernels(kernels),
-      arithmetic(arithmetic),
+      loops(loops),
       expands(expands),
+      folds_scales(expands && !product.x.is_quantized() && !product.x.block_scale.present() &&
+                   formats()[product.w.format].has_fixed_block),
       block_tokens(block_tokens),
-      chunk_columns(kChunkSteps * arithmetic.step_values),
-      segment_columns(cpu::segment_columns(product, chunk_columns)),
+      chunk_columns(kChunkSteps * loops.step_values),
+      segment_columns(cpu::segment_columns(product, loops.max_segment_columns)),
       groups(ceil_div(product.n, kGroupChannels)),
       items(groups * ceil_div(product.m, block_tokens)),
       tasks(worthwhile_tasks(product, items, max_of(threads, 1))) {}
@@ -61,10 +63,12 @@ TaskScratch::TaskScratch(const Plan& plan, Arena& arena)
   if (plan.expands) expanded = arena.take<uint8_t>(kGroupPanels * kExpandedPanelBytes);
   if (product.w.order.is_row_major()) {
     const int64_t columns = min_of<int64_t>(product.k, Plan::kStagedColumns);
-    staged = arena.take<uint8_t>(kGroupPanels * kPackedOrder.panel_stride(columns));
+    staged =
+        arena.take<uint8_t>(kGroupPanels * kPackedOrder.panel_stride(product.w.row_bytes(columns)));
   }
-  if (product.has_block_scales()) scales = arena.take<float>(table);
-  if (&plan.arithmetic == &plan.kernels.fp32) zero_points = arena.take<float>(table);
+  const bool converts_sums = plan.loops.start_segments != nullptr && !product.has_integer_sums();
+  if (product.has_block_scales() || converts_sums) scales = arena.take<float>(table);
+  if (tiles_take_zero_points(product)) zero_points = arena.take<float>(table);
 }
 
 int64_t scratch_bytes_of(const Plan& plan) {

@@ -8,6 +8,11 @@
 
 namespace tightbit::cpu {
 
+/// Whether the tiles see the weight's zero points. An exact sum is corrected when it is finished.
+inline bool tiles_take_zero_points(const Matmul& product) {
+  return product.w.zero_point.present() && !product.has_integer_sums();
+}
+
 /// The most columns, up to `columns` and dividing it, within which no block scale changes.
 int segment_columns(const Matmul& product, int columns);
 
@@ -17,14 +22,16 @@ struct Plan {
   /// A row-major weight is packed this many columns at a time.
   static constexpr int kStagedColumns = 2048;
 
-  Plan(const Matmul& product, const Kernels& kernels, const Arithmetic& arithmetic, bool expands,
+  Plan(const Matmul& product, const Kernels& kernels, const ProductKernels& loops, bool expands,
        int block_tokens, int threads);
 
   const Matmul& product;
   const Kernels& kernels;
-  const Arithmetic& arithmetic;
+  const ProductKernels& loops;
   /// Whether each chunk of weights is decoded once, into scratch, or by each tile that reads it.
   bool expands;
+  /// Whether block scales then go into the weights, which is done only where it is exact.
+  bool folds_scales;
   int block_tokens;
   int chunk_columns;
   int segment_columns;

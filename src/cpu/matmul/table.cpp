@@ -21,7 +21,7 @@ struct Int8Products {
 
   static bool takes(const Matmul& product) {
     if (product.has_integer_sums()) return product.k <= Matmul::kMaxInt32Depth;
-    return product.x.is<Int8>() && !product.has_zero_points();
+    return product.x.is<Int8>() && !product.has_x_zero_points();
   }
 };
 
@@ -51,17 +51,19 @@ struct Bf16Products {
 
 template <class Products, Form kForm>
 struct Entry {
-  static const Arithmetic& arithmetic(const Target& target) {
-    return kernels_at(target.level).*Products::kArithmetic;
+  static const ProductKernels& loops(const Matmul& product, const Target& target) {
+    const Arithmetic& table = kernels_at(target.level).*Products::kArithmetic;
+    return (tiles_take_zero_points(product) ? table.with_zero_points
+                                            : table.symmetric)[product.w.format];
   }
 
   static bool accepts(const Matmul& product, const Target& target) {
-    const WeightKernels& weights = arithmetic(target).weights[product.w.format];
-    if (weights.expand == nullptr || !Products::takes(product)) return false;
-    if (segment_columns(product, kRunBytes) != kRunBytes) return false;
-    // Each further tile decodes the weights again, which only four-byte steps make cheap.
-    const int tiles = arithmetic(target).step_values == kRunBytes ? 4 : 1;
-    return kForm == Form::prefill || product.m <= tiles * weights.direct.max_tokens;
+    const ProductKernels& kernels = loops(product, target);
+    if (kernels.expand == nullptr || !Products::takes(product)) return false;
+    if (segment_columns(product, kernels.run_values) != kernels.run_values) return false;
+    // Each further tile decodes the weights again, which only one step to a run makes cheap.
+    const int tiles = kernels.step_values == kernels.run_values ? 4 : 1;
+    return kForm == Form::prefill || product.m <= tiles * kernels.direct.max_tokens;
   }
 
   /// Blocks of equal size, and more of them if there are too few groups to go round the threads.
@@ -74,7 +76,7 @@ struct Entry {
   }
 
   static Plan plan_for(const Matmul& product, const MatmulConfig& config, const Target& target) {
-    return {product,       kernels_at(target.level), arithmetic(target), kForm == Form::prefill,
+    return {product,       kernels_at(target.level), loops(product, target), kForm == Form::prefill,
             config.tokens, target.processors};
   }
 

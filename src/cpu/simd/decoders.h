@@ -1,31 +1,54 @@
 // How a format's codes become the weights of a dot product: all that the main loops know of it.
 //
 // A decoder is given a vector with one run in each lane. A run makes kSteps steps, and
-// `decoder(runs, step, zero_points)` gives one of them, exactly. The calls for one vector are
-// inlined side by side, so the work that they share is done once.
+// `decoder(runs, step)` gives one of them, exactly. The calls for one vector are inlined side by
+// side, so the work that they share is done once.
 #pragma once
 
 #include "cpu/simd/dots.h"
 
 namespace tightbit::cpu {
 
-template <class DotProduct, int Steps = kRunBytes / DotProduct::kStepValues>
+template <class DotProduct, int RunValues = kRunBytes>
 struct DecoderBase {
   using Dot = DotProduct;
   using Isa = typename Dot::Isa;
-  static constexpr int kSteps = Steps;
-  static constexpr bool kReadsZeroPoints = false;
+  static constexpr int kRunValues = RunValues;
+  static constexpr int kSteps = RunValues / Dot::kStepValues;
+  static constexpr int kMaxSegmentColumns = kChunkSteps * Dot::kStepValues;
+  /// A code's value is (weight - kOffset) * kUnit. Only unsigned bytes need either.
+  static constexpr int kOffset = 0;
+  static constexpr float kUnit = 1.0F;
+  static constexpr bool kSubtractsZeroPoints = false;
 };
 
 /// Weights that `expand` has decoded already.
 template <class Dot>
-struct Expanded : DecoderBase<Dot, 1> {
+struct Expanded : DecoderBase<Dot, Dot::kStepValues> {
   using Ints = typename Dot::Ints;
 
-  TB_INLINE Ints operator()(Ints steps, int /*step*/, const float* /*zero_points*/) const {
-    return steps;
-  }
+  TB_INLINE Ints operator()(Ints steps, int /*step*/) const { return steps; }
 };
+
+/// An fp32 decoder whose weights the main loops subtract zero points from.
+template <class Decode>
+struct LessZeroPoints : Decode {
+  static constexpr bool kSubtractsZeroPoints = true;
+};
+
+template <class Isa>
+TB_INLINE typename Isa::Floats signed_byte(typename Isa::Ints lanes, int byte) {
+  return to_floats<Isa>(as<typename Isa::Ints>(as<typename Isa::Uints>(lanes) << (24 - 8 * byte)) >>
+                        24);
+}
+
+/// One fp32 from each lane, given the two bytes of its bf16 value after `order_for_zip`.
+template <class Isa>
+TB_INLINE typename Isa::Ints join_bytes(typename Isa::Uchars low, typename Isa::Uchars high,
+                                        int byte) {
+  const auto pair = as<typename Isa::Uints>(Isa::zip_bytes(low, high, byte / 2));
+  return as<typename Isa::Ints>(byte % 2 == 0 ? pair << 16 : pair & 0xFFFF0000U);
+}
 
 /// Left undefined for a pair that has no kernel.
 template <class Dot, class F>
@@ -34,8 +57,9 @@ struct Decoder;
 template <class Isa>
 struct Decoder<ByteDot<Isa>, Int8> : DecoderBase<ByteDot<Isa>> {
   using Ints = typename Isa::Ints;
+  static constexpr int kOffset = 128;
 
-  TB_INLINE Ints operator()(Ints runs, int /*step*/, const float* /*zero_points*/) const {
+  TB_INLINE Ints operator()(Ints runs, int /*step*/) const {
     return runs ^ static_cast<int32_t>(0x80808080U);
   }
 };
@@ -44,28 +68,25 @@ template <class Isa>
 struct Decoder<WordDot<Isa>, Int8> : DecoderBase<WordDot<Isa>> {
   using Ints = typename Isa::Ints;
 
-  TB_INLINE Ints operator()(Ints runs, int step, const float* /*zero_points*/) const {
-    return WordDot<Isa>::extend(runs, step);
-  }
+  TB_INLINE Ints operator()(Ints runs, int step) const { return WordDot<Isa>::extend(runs, step); }
 };
 
 template <class Isa>
 struct Decoder<Fp32Dot<Isa>, Int8> : DecoderBase<Fp32Dot<Isa>> {
   using Ints = typename Isa::Ints;
-  static constexpr bool kReadsZeroPoints = true;
 
-  TB_INLINE Ints operator()(Ints runs, int step, const float* zero_points) const {
-    const Ints codes = as<Ints>(as<typename Isa::Uints>(runs) << (24 - 8 * step)) >> 24;
-    return as<Ints>(to_floats<Isa>(codes) - load<typename Isa::Floats>(zero_points));
+  TB_INLINE Ints operator()(Ints runs, int step) const {
+    return as<Ints>(signed_byte<Isa>(runs, step));
   }
 };
 
 template <class Isa, class F>
+  requires(F::kCodeBits == 8)
 struct Decoder<Fp32Dot<Isa>, F> : DecoderBase<Fp32Dot<Isa>> {
   using Ints = typename Isa::Ints;
   using Codec = Fp8AsFp16<typename F::Element>;
 
-  TB_INLINE Ints operator()(Ints runs, int step, const float* /*zero_points*/) const {
+  TB_INLINE Ints operator()(Ints runs, int step) const {
     const auto words = as<typename Isa::Words>(runs);
     const auto halves =
         Isa::unzip(as<Ints>(Codec::bits(step % 2 == 0 ? words << 8 : words & 0xFF00)));
@@ -78,7 +99,7 @@ struct Decoder<Fp32Dot<Isa>, F> : DecoderBase<Fp32Dot<Isa>> {
 /// the high byte, and the low nibble is the top of the low byte. A second lookup mends the other
 /// codes.
 template <class Isa>
-  requires(Isa::kHasNibbleLookup)
+  requires(Isa::kDecodesByBytes)
 struct Decoder<Fp32Dot<Isa>, Fp8E4m3> : DecoderBase<Fp32Dot<Isa>> {
   using Ints = typename Isa::Ints;
   using Bytes = typename Isa::Uchars;
@@ -107,15 +128,14 @@ struct Decoder<Fp32Dot<Isa>, Fp8E4m3> : DecoderBase<Fp32Dot<Isa>> {
     return tables;
   }();
 
-  TB_INLINE Ints operator()(Ints runs, int step, const float* /*zero_points*/) const {
+  TB_INLINE Ints operator()(Ints runs, int step) const {
     const auto codes = as<Bytes>(Isa::order_for_zip(runs));
     const auto words = as<typename Isa::Words>(codes);
     const Bytes mend = Isa::index_or_none((codes + 1) & uint8_t{E4m3::kMagnitudeMask});
     const Bytes low = (as<Bytes>(words << 4) & 0xF0) ^ Isa::look_up(kTables.low_mends, mend);
     const Bytes high = Isa::look_up(kTables.high, as<Bytes>(words >> 4) & 0x0F) ^
                        Isa::look_up(kTables.high_mends, mend);
-    const auto pair = as<typename Isa::Uints>(Isa::zip_bytes(low, high, step / 2));
-    return as<Ints>(step % 2 == 0 ? pair << 16 : pair & 0xFFFF0000U);
+    return join_bytes<Isa>(low, high, step);
   }
 };
 
@@ -146,6 +166,7 @@ struct Bf16Bytes {
 /// Looks up each magnitude's two bytes. Only the code 0x80 may be more than a sign and a magnitude:
 /// it is -128 in INT8, and NaN in the FP8 formats that have no -0.
 template <class Isa, class F>
+  requires(F::kCodeBits == 8)
 struct Decoder<Bf16Dot<Isa>, F> : DecoderBase<Bf16Dot<Isa>> {
   using Ints = typename Isa::Ints;
   using Chars = typename Isa::Chars;
@@ -155,7 +176,7 @@ struct Decoder<Bf16Dot<Isa>, F> : DecoderBase<Bf16Dot<Isa>> {
   typename Isa::ByteTable low_bytes{kBytes.low};
   typename Isa::ByteTable high_bytes{kBytes.high};
 
-  TB_INLINE Ints operator()(Ints runs, int step, const float* /*zero_points*/) const {
+  TB_INLINE Ints operator()(Ints runs, int step) const {
     const Chars codes = Isa::order_for_zip(runs);
     const Chars magnitudes = F::kIsInteger ? Isa::abs(codes) : codes;
     Chars low = low_bytes[magnitudes];

@@ -1,51 +1,91 @@
 // The dot product instructions. In each, a lane is one channel: `add` multiplies the lane's step of
 // weights by a token's step, which is the same in every lane, and adds the products to its sum.
+//
+// A run of bytes gives its steps in order. A run of nibbles is not unpacked first, so its step s
+// holds every kSteps-th value from value s on, and `prepare` puts the activations in that order.
 #pragma once
 
 #include "cpu/simd/convert.h"
 
 namespace tightbit::cpu {
 
-/// Copies `count` values, and pads them to a whole run.
-template <class T>
-TB_INLINE void copy_values(const void* x, int count, uint8_t* out) {
-  std::memset(out + (count - 1) / kRunBytes * kRunBytes * sizeof(T), 0, kRunBytes * sizeof(T));
-  std::memcpy(out, x, count * sizeof(T));
-}
+inline constexpr int kRunNibbles = 2 * kRunBytes;
 
-/// Four bytes. The instruction wants one operand unsigned, so the weights are raised by 128. Sums
-/// wrap, and so are exact once the offset is out again.
-template <class InstructionSet>
-struct ByteDot {
+template <class InstructionSet, class SumVector, int StepValues>
+struct DotBase {
   using Isa = InstructionSet;
   using Ints = typename Isa::Ints;
-  using Sum = Ints;
-  static constexpr int kStepValues = 4;
-  static constexpr int kWeightOffset = 128;
+  using Floats = typename Isa::Floats;
+  using Sum = SumVector;
+  static constexpr int kStepValues = StepValues;
+  /// Whether the weights are raised to be unsigned. `TokenSegment::start` takes that out again.
+  /// Sums wrap, so only the true one must fit.
+  static constexpr bool kIsUnsigned = false;
+  /// Whether a lane's sum is two 16-bit halves.
+  static constexpr bool kIsShort = false;
+  /// If so, `scaled(weights, scales)` multiplies a step, given that the products fit its type.
+  static constexpr bool kHasFloatWeights = false;
 
-  TB_INLINE static Sum add(Sum sum, Ints w, Ints x) { return Isa::dot_bytes(sum, w, x); }
+  TB_INLINE static Floats value(Sum sum) { return __builtin_convertvector(sum, Floats); }
 
+  /// For activations that have the instruction's type already.
+  template <int RunValues>
   static void prepare(const void* x, DType /*dtype*/, int count, uint8_t* out) {
-    copy_values<int8_t>(x, count, out);
+    using Value = std::conditional_t<StepValues == kStepBytes, uint8_t, uint16_t>;
+    constexpr int kSteps = RunValues / StepValues;
+    const int runs = ceil_div(count, RunValues);
+    auto* values = reinterpret_cast<Value*>(out);
+    std::memset(values + (runs - 1) * RunValues, 0, RunValues * sizeof(Value));
+    std::memcpy(values, x, count * sizeof(Value));
+    if constexpr (RunValues == kRunNibbles) {
+      for (int run = 0; run < runs; ++run, values += RunValues) {
+        Value in_order[RunValues];
+        TB_UNROLL
+        for (int i = 0; i < RunValues; ++i) in_order[i] = values[i];
+        TB_UNROLL
+        for (int i = 0; i < RunValues; ++i)
+          values[i] = in_order[i / StepValues + i % StepValues * kSteps];
+      }
+    }
   }
 };
 
-/// Two bytes, extended to 16 bits so that nothing saturates: a run's even ones, then its odd ones.
-template <class InstructionSet>
-struct WordDot {
-  using Isa = InstructionSet;
+/// Four unsigned bytes by four signed ones.
+template <class Isa>
+struct ByteDot : DotBase<Isa, typename Isa::Ints, 4> {
   using Ints = typename Isa::Ints;
-  using Sum = Ints;
-  static constexpr int kStepValues = 2;
-  static constexpr int kWeightOffset = 0;
+  static constexpr bool kIsUnsigned = true;
 
-  TB_INLINE static Sum add(Sum sum, Ints w, Ints x) { return Isa::dot_words(sum, w, x); }
+  TB_INLINE static Ints add(Ints sum, Ints w, Ints x) { return Isa::dot_bytes(sum, w, x); }
+};
+
+/// The same, summed as two pairs in 16 bits each. It is for small weights in short segments: with
+/// weights below 128, no pair saturates.
+template <class Isa>
+struct PairDot : DotBase<Isa, typename Isa::Words, 4> {
+  using Ints = typename Isa::Ints;
+  using Words = typename Isa::Words;
+  static constexpr bool kIsUnsigned = true;
+  static constexpr bool kIsShort = true;
+
+  TB_INLINE static Words add(Words sum, Ints w, Ints x) { return sum + Isa::dot_byte_pairs(w, x); }
+  TB_INLINE static auto value(Words sum) { return to_floats<Isa>(Isa::add_word_pairs(sum)); }
+};
+
+/// Two bytes, extended to 16 bits so that nothing saturates: a run's even ones, then its odd ones.
+template <class Isa>
+struct WordDot : DotBase<Isa, typename Isa::Ints, 2> {
+  using Ints = typename Isa::Ints;
+
+  TB_INLINE static Ints add(Ints sum, Ints w, Ints x) { return Isa::dot_words(sum, w, x); }
 
   TB_INLINE static Ints extend(Ints runs, int step) {
     const auto words = as<typename Isa::Words>(runs);
     return as<Ints>(as<typename Isa::Shorts>(step == 0 ? words << 8 : words) >> 8);
   }
 
+  template <int RunValues>
+    requires(RunValues == kRunBytes)
   static void prepare(const void* x, DType /*dtype*/, int count, uint8_t* out) {
     for (int i = 0; i < count; i += Isa::kBytes) {
       const auto runs = load_up_to<Ints>(static_cast<const int8_t*>(x) + i, count - i);
@@ -56,39 +96,74 @@ struct WordDot {
 };
 
 /// Two bf16 values, summed in fp32.
-template <class InstructionSet>
-struct Bf16Dot {
-  using Isa = InstructionSet;
+template <class Isa>
+struct Bf16Dot : DotBase<Isa, typename Isa::Floats, 2> {
   using Ints = typename Isa::Ints;
-  using Sum = typename Isa::Floats;
-  static constexpr int kStepValues = 2;
-  static constexpr int kWeightOffset = 0;
+  using Floats = typename Isa::Floats;
+  static constexpr bool kHasFloatWeights = true;
 
-  TB_INLINE static Sum add(Sum sum, Ints w, Ints x) { return Isa::dot_bf16(sum, w, x); }
+  TB_INLINE static Floats add(Floats sum, Ints w, Ints x) { return Isa::dot_bf16(sum, w, x); }
 
-  static void prepare(const void* x, DType /*dtype*/, int count, uint8_t* out) {
-    copy_values<uint16_t>(x, count, out);
+  TB_INLINE static Ints scaled(Ints w, Floats scales) {
+    using Uints = typename Isa::Uints;
+    constexpr uint32_t kHigh = 0xFFFF0000U;
+    const auto times_scales = [&](Uints bits) { return as<Uints>(as<Floats>(bits) * scales); };
+    return as<Ints>(times_scales(as<Uints>(w) << 16) >> 16 |
+                    (times_scales(as<Uints>(w) & kHigh) & kHigh));
   }
 };
 
 /// One fp32 value.
-template <class InstructionSet>
-struct Fp32Dot {
-  using Isa = InstructionSet;
+template <class Isa>
+struct Fp32Dot : DotBase<Isa, typename Isa::Floats, 1> {
   using Ints = typename Isa::Ints;
-  using Sum = typename Isa::Floats;
-  static constexpr int kStepValues = 1;
-  static constexpr int kWeightOffset = 0;
+  using Floats = typename Isa::Floats;
+  static constexpr bool kHasFloatWeights = true;
 
-  TB_INLINE static Sum add(Sum sum, Ints w, Ints x) {
-    return Isa::fma(as<Sum>(w), as<Sum>(x), sum);
+  TB_INLINE static Floats add(Floats sum, Ints w, Ints x) {
+    return Isa::fma(as<Floats>(w), as<Floats>(x), sum);
   }
+  TB_INLINE static Ints scaled(Ints w, Floats scales) { return as<Ints>(as<Floats>(w) * scales); }
 
+  template <int RunValues>
   static void prepare(const void* x, DType dtype, int count, uint8_t* out) {
     auto* floats = reinterpret_cast<float*>(out);
     visit_float(dtype, [&]<class T>(T) { widen<Isa, T>(x, count, floats); });
-    for (int i = count; i % kRunBytes != 0; ++i) floats[i] = 0.0F;
+    for (int i = count; i % RunValues != 0; ++i) floats[i] = 0.0F;
   }
 };
+
+/// For unsigned weights: see ProductKernels::start_segments.
+template <class Decode>
+void start_segments(const uint8_t* steps, int count, int segment_steps, TokenSegment* out,
+                    int64_t stride) {
+  using Isa = typename Decode::Isa;
+  using Shorts = typename Isa::Shorts;
+  using Uints = typename Isa::Uints;
+  // Each step's two pairs of activations are summed, as first + 2^16 * second, and then all the
+  // steps up to each. A segment's sums are the difference of two of those.
+  uint32_t sums[1 + kChunkSteps];
+  sums[0] = 0;
+  for (int step = 0; step < count; step += Isa::kLanes) {
+    const auto bytes =
+        load_up_to<typename Isa::Words>(steps + step * kStepBytes, (count - step) * kStepBytes);
+    const auto pairs = as<Uints>((as<Shorts>(bytes << 8) >> 8) + (as<Shorts>(bytes) >> 8));
+    store(sums + 1 + step, pairs - ((pairs & 0x8000) << 1));
+  }
+  uint32_t running = 0;
+  for (int step = 1; step <= count; ++step) sums[step] = running += sums[step];
+
+  for (int step = 0; step < count; step += segment_steps, out += stride) {
+    const uint32_t both = sums[min_of(step + segment_steps, count)] - sums[step];
+    const int32_t first = static_cast<int16_t>(both);
+    const int32_t second = static_cast<int16_t>((both - first) >> 16);
+    const auto half = [](int32_t sum) -> uint32_t {
+      return static_cast<uint16_t>(-Decode::kOffset * sum);
+    };
+    out->start = Decode::Dot::kIsShort ? static_cast<int32_t>(half(first) | half(second) << 16)
+                                       : -Decode::kOffset * (first + second);
+    out->per_zero_point = static_cast<float>(first + second) * (-1.0F / Decode::kUnit);
+  }
+}
 
 }  // namespace tightbit::cpu

@@ -69,7 +69,7 @@ void measure(const void* x, Stretch stretch, bool symmetric, Ranges& ranges) {
 template <class Isa, class F>
 void choose_scalings(const Ranges& __restrict ranges, int count, const ScalePolicy& policy,
                      float global_scale, Scalings& __restrict out) {
-  const auto choose_all = [&](const ScalePolicy rules) __attribute__((always_inline)) {
+  const auto choose_all = [&](const ScalePolicy rules) TB_INLINE_LAMBDA {
     for (int i = 0; i < count; ++i) {
       const Scaling scaling =
           choose_scaling<F>({ranges.lowest[i], ranges.highest[i]}, rules, global_scale);
@@ -160,7 +160,13 @@ void widen_scales(const void* entries, int count, float* out) {
   }
 }
 
-/// The compiler vectorizes this loop.
+/// The compiler vectorizes this loop, and the next.
+template <class Isa>
+void widen_zero_points(ZeroPointEntries kind, const void* __restrict entries, int count,
+                       float* __restrict out) {
+  for (int i = 0; i < count; ++i) out[i] = static_cast<float>(kind.load(entries, i));
+}
+
 template <class Isa, ScaleCoding Coding>
 void narrow_scales(const float* __restrict scales, int count, void* __restrict entries) {
   for (int i = 0; i < count; ++i) ScaleEntries{Coding}.store(entries, i, scales[i]);

@@ -19,16 +19,45 @@ consteval TileKernels tile_kernels() {
   return kernels;
 }
 
-template <class Dot, class... Fs>
-consteval Arithmetic arithmetic(FormatList<Fs...> /*formats*/) {
+template <class Decode>
+consteval ProductKernels product_kernels() {
+  using Dot = typename Decode::Dot;
   // Decoding needs registers of its own, unless it is a single instruction.
-  constexpr int kDirectTokens = Dot::kStepValues == kRunBytes ? kMaxTileTokens : 4;
-  Arithmetic table{.step_values = Dot::kStepValues,
-                   .weight_offset = Dot::kWeightOffset,
-                   .prepare = Dot::prepare,
-                   .expanded = tile_kernels<Expanded<Dot>, kMaxTileTokens>()};
-  ((table.weights[kFormatId<Fs>] = {tile_kernels<Decoder<Dot, Fs>, kDirectTokens>(),
-                                    expand<Decoder<Dot, Fs>>}),
+  constexpr int kDirectTokens = Decode::kSteps == 1 ? kMaxTileTokens : 4;
+  ProductKernels kernels{.step_values = Dot::kStepValues,
+                         .run_values = Decode::kRunValues,
+                         .max_segment_columns = Decode::kMaxSegmentColumns,
+                         .unit = Decode::kUnit,
+                         .prepare = Dot::template prepare<Decode::kRunValues>,
+                         .direct = tile_kernels<Decode, kDirectTokens>(),
+                         .expand = expand<Decode>,
+                         .expanded = tile_kernels<Expanded<Dot>, kMaxTileTokens>()};
+  if constexpr (Dot::kIsUnsigned) kernels.start_segments = start_segments<Decode>;
+  return kernels;
+}
+
+template <class Dot, class... Fs>
+consteval void add_products(ProductKernels (&table)[kFormatCount], FormatList<Fs...> /*formats*/) {
+  ((table[kFormatId<Fs>] = product_kernels<Decoder<Dot, CodesOf<Fs>>>()), ...);
+}
+
+template <class Isa>
+consteval Arithmetic integer_arithmetic() {
+  using ForBytes = std::conditional_t<Isa::kHasByteDot, ByteDot<Isa>, WordDot<Isa>>;
+  using ForNibbles = std::conditional_t<Isa::kHasByteDot, ByteDot<Isa>, PairDot<Isa>>;
+  Arithmetic table;
+  add_products<ForBytes>(table.symmetric, FormatList<Int8>{});
+  add_products<ForNibbles>(table.symmetric, FormatList<Int4, Nvfp4, Mxfp4>{});
+  add_products<ForNibbles>(table.with_zero_points, FormatList<Int4>{});
+  return table;
+}
+
+template <class Isa, class... WithZeroPoints>
+consteval Arithmetic fp32_arithmetic() {
+  Arithmetic table;
+  add_products<Fp32Dot<Isa>>(table.symmetric, VectorFormats{});
+  ((table.with_zero_points[kFormatId<WithZeroPoints>] =
+        product_kernels<LessZeroPoints<Decoder<Fp32Dot<Isa>, WithZeroPoints>>>()),
    ...);
   return table;
 }
@@ -53,13 +82,14 @@ consteval void add_scale_kernels(Kernels& kernels, FormatList<Fs...> /*formats*/
 /// Declare Isa in an unnamed namespace: every kernel is then private to its file.
 template <class Isa>
 consteval Kernels make_kernels() {
-  using IntegerDot = std::conditional_t<Isa::kHasByteDot, ByteDot<Isa>, WordDot<Isa>>;
-  Kernels kernels{.int8 = arithmetic<IntegerDot>(FormatList<Int8>{}),
-                  .fp32 = arithmetic<Fp32Dot<Isa>>(ByteFormats{}),
+  Kernels kernels{.int8 = integer_arithmetic<Isa>(),
+                  .fp32 = fp32_arithmetic<Isa, Int8, Int4>(),
+                  .widen_zero_points = widen_zero_points<Isa>,
                   .sum_codes = sum_codes<Isa>,
                   .pack_panel = pack_panel<Isa>,
                   .unpack_panel = unpack_panel<Isa>};
-  if constexpr (Isa::kHasBf16Dot) kernels.bf16 = arithmetic<Bf16Dot<Isa>>(ByteFormats{});
+  if constexpr (Isa::kHasBf16Dot)
+    add_products<Bf16Dot<Isa>>(kernels.bf16.symmetric, VectorFormats{});
   add_float_kernels<Isa, Float32>(kernels, VectorFormats{});
   add_float_kernels<Isa, Float16>(kernels, VectorFormats{});
   add_float_kernels<Isa, BFloat16>(kernels, VectorFormats{});

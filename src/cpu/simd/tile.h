@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "cpu/simd/decoders.h"
+#include "cpu/simd/nibbles.h"
 
 namespace tightbit::cpu {
 
@@ -18,37 +18,63 @@ TB_INLINE const uint8_t* first_run(const uint8_t* const (&panels)[kGroupPanels],
   return panels[channel / kPanelChannels] + channel % kPanelChannels * kRunBytes;
 }
 
+/// One step of a vector of channels. `entry` is their place in the chunk's tables.
 template <class Decode>
-TB_INLINE const float* zero_points_at(const WeightChunk& w, int segment, int channel) {
-  return Decode::kReadsZeroPoints ? w.zero_points + segment * kGroupChannels + channel : nullptr;
+TB_INLINE auto weights_of(const Decode& decode, const uint8_t* runs, int step,
+                          const float* zero_points, int64_t entry) {
+  using Ints = typename Decode::Isa::Ints;
+  using Floats = typename Decode::Isa::Floats;
+  const Ints weights = decode(load<Ints>(runs), step);
+  if constexpr (Decode::kSubtractsZeroPoints) {
+    return as<Ints>(as<Floats>(weights) - load<Floats>(zero_points + entry));
+  } else {
+    return weights;
+  }
 }
 
-/// Adds one segment's sums to those in memory, under its block scales if there are any.
-template <class Isa, class Sum, int Tokens, int Vectors>
-TB_INLINE void add_segment(const Sum (&sums)[Tokens][Vectors], const float* w_scales,
-                           const TokenSegment* tokens, float* totals) {
-  using Floats = typename Isa::Floats;
-  if (w_scales == nullptr) {
-    TB_UNROLL
-    for (int t = 0; t < Tokens; ++t) {
-      TB_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        float* total = totals + t * kGroupChannels + v * Isa::kLanes;
-        store(total, load<Sum>(total) + sums[t][v]);
-      }
-    }
-    return;
-  }
+/// Replaces each total in memory with `update(total, token, vector)`.
+template <class Total, int Tokens, int Vectors, class Update>
+TB_INLINE void update_totals(float* totals, const Update& update) {
   TB_UNROLL
   for (int t = 0; t < Tokens; ++t) {
-    const float x_scale = tokens[t].scale;
     TB_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      float* total = totals + t * kGroupChannels + v * Isa::kLanes;
-      const Floats scale = load<Floats>(w_scales + v * Isa::kLanes) * x_scale;
-      store(total,
-            Isa::fma(__builtin_convertvector(sums[t][v], Floats), scale, load<Floats>(total)));
+      float* total = totals + t * kGroupChannels + v * (sizeof(Total) / sizeof(float));
+      store(total, update(load<Total>(total), t, v));
     }
+  }
+}
+
+/// Adds one segment's sums to the totals, under its block scales if there are any.
+template <class Dot, int Tokens, int Vectors>
+TB_INLINE void add_segment(const typename Dot::Sum (&sums)[Tokens][Vectors], const WeightChunk& w,
+                           int64_t entry, const TokenSegment* tokens, float* totals) {
+  using Isa = typename Dot::Isa;
+  using Floats = typename Isa::Floats;
+  using Sum = typename Dot::Sum;
+  if (!Dot::kIsShort && w.scales == nullptr) {
+    return update_totals<Sum, Tokens, Vectors>(
+        totals, [&](Sum total, int t, int v) TB_INLINE_LAMBDA { return total + sums[t][v]; });
+  }
+  Floats w_scales[Vectors];
+  TB_UNROLL
+  for (int v = 0; v < Vectors; ++v) w_scales[v] = load<Floats>(w.scales + entry + v * Isa::kLanes);
+  const auto add_scaled = [&](const auto& sum_of) TB_INLINE_LAMBDA {
+    float x_scale = 0.0F;
+    update_totals<Floats, Tokens, Vectors>(
+        totals, [&](Floats total, int t, int v) TB_INLINE_LAMBDA {
+          if (v == 0) x_scale = tokens[t].scale;
+          return Isa::fma(sum_of(t, v), w_scales[v] * x_scale, total);
+        });
+  };
+  if (Dot::kIsUnsigned && w.zero_points != nullptr) {
+    // All three operands are integers, so nothing is lost where the result is small.
+    add_scaled([&](int t, int v) TB_INLINE_LAMBDA {
+      return Isa::fma(load<Floats>(w.zero_points + entry + v * Isa::kLanes),
+                      splat<Floats>(tokens[t].per_zero_point), Dot::value(sums[t][v]));
+    });
+  } else {
+    add_scaled([&](int t, int v) TB_INLINE_LAMBDA { return Dot::value(sums[t][v]); });
   }
 }
 
@@ -74,10 +100,11 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
 
   for (int64_t segment = 0, line = 0; line < w.lines; ++segment) {
     const TokenSegment* tokens = tile.segments + segment * tile.segment_stride;
+    const int64_t entry = segment * kGroupChannels + channel;
     Sum sums[Tokens][kVectors];
     TB_UNROLL
     for (int t = 0; t < Tokens; ++t) {
-      const Sum start = Dot::kWeightOffset == 0 ? Sum{} : as<Sum>(splat<Ints>(tokens[t].start));
+      const Sum start = Dot::kIsUnsigned ? as<Sum>(splat<Ints>(tokens[t].start)) : Sum{};
       TB_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[t][v] = start;
     }
@@ -95,8 +122,8 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
         TB_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           const uint8_t* runs = panels[v / kPanelVectors] + v % kPanelVectors * Isa::kBytes;
-          weights[v] = decode(load<Ints>(runs + line * kLineBytes), step,
-                              zero_points_at<Decode>(w, segment, channel + v * Isa::kLanes));
+          weights[v] = weights_of(decode, runs + line * kLineBytes, step, w.zero_points,
+                                  entry + v * Isa::kLanes);
         }
         const uint8_t* x = tile.x + (line * Decode::kSteps + step) * kStepBytes;
         TB_UNROLL
@@ -108,9 +135,7 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
       }
     } while (++line < end);
 
-    const float* scales =
-        w.scales == nullptr ? nullptr : w.scales + segment * kGroupChannels + channel;
-    add_segment<Isa>(sums, scales, tokens, static_cast<float*>(tile.sums) + channel);
+    add_segment<Dot>(sums, w, entry, tokens, static_cast<float*>(tile.sums) + channel);
   }
 }
 
@@ -135,12 +160,23 @@ void expand(const WeightChunk& chunk, uint8_t* out) {
     uint8_t* to = out + channel / kPanelChannels * kExpandedPanelBytes +
                   channel % kPanelChannels * kStepBytes;
     for (int segment = 0, line = 0; line < w.lines; ++segment) {
-      const float* zero_points = zero_points_at<Decode>(w, segment, channel);
+      const int entry = segment * kGroupChannels + channel;
       for (const int end = min_of(line + w.segment_lines, w.lines); line < end; ++line) {
-        const auto runs = load<typename Isa::Ints>(from + line * kLineBytes);
+        typename Isa::Ints steps[Decode::kSteps];
         TB_UNROLL
         for (int step = 0; step < Decode::kSteps; ++step) {
-          store(to + (line * Decode::kSteps + step) * kLineBytes, decode(runs, step, zero_points));
+          steps[step] = weights_of(decode, from + line * kLineBytes, step, w.zero_points, entry);
+        }
+        if constexpr (Decode::Dot::kHasFloatWeights) {
+          if (w.scales != nullptr) {
+            const auto scales = load<typename Isa::Floats>(w.scales + entry);
+            TB_UNROLL
+            for (auto& step : steps) step = Decode::Dot::scaled(step, scales);
+          }
+        }
+        TB_UNROLL
+        for (int step = 0; step < Decode::kSteps; ++step) {
+          store(to + (line * Decode::kSteps + step) * kLineBytes, steps[step]);
         }
       }
     }

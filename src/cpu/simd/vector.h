@@ -10,6 +10,8 @@
 
 /// Unrolls a loop with a constant count, so that the arrays which it indexes live in registers.
 #define TB_UNROLL _Pragma("GCC unroll 16")
+/// TB_INLINE for a lambda. It goes after the parameters.
+#define TB_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace tightbit::cpu {
 
@@ -32,15 +34,23 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   load_byte_longs(p)               kLanes / 2 uint8, extended to Longs
 ///   store_long_bytes(p, longs)       the low byte of each of those
 ///   widen_fp16(h), narrow_fp16(f)    NaN stays some NaN
-///   dot_bytes or dot_words           adds each lane's u8 x s8, or 16-bit, products to its sum
+///   dot_bytes                        if kHasByteDot: adds each lane's u8 x s8 products to its sum
+///   dot_words                        if not: the same for its 16-bit products
+///   dot_byte_pairs(u8, s8)           if not: each word's two products, whose sum must fit it
+///   add_word_pairs(words)            if not: the sum of each lane's two signed words
 ///   dot_bf16, ByteTable              if kHasBf16Dot
-///   look_up, index_or_none           if kHasNibbleLookup
+///   index_or_none                    if kDecodesByBytes
 ///   order_for_zip, zip_bytes         if either
+///   look_up(table, nibbles)          if kHasByteLookup
+///   look_up_lanes, look_up_words     if kHasWideLookup: by the low nibble of each lane or word
 template <int Bytes>
 struct Register {
   static constexpr int kBytes = Bytes;
   static constexpr int kLanes = Bytes / 4;
-  static constexpr bool kHasNibbleLookup = false;
+  static constexpr bool kHasByteLookup = false;
+  static constexpr bool kHasWideLookup = false;
+  /// Whether floats are best built from bytes that are looked up.
+  static constexpr bool kDecodesByBytes = false;
 
   using Floats = Vector<float, Bytes>;
   using Ints = Vector<int32_t, Bytes>;

@@ -1,0 +1,122 @@
+// A group of the weight's channels, and its entries in the weight's tables.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <type_traits>
+
+#include "cpu/kernels.h"
+
+namespace tightbit::cpu {
+
+template <class T>
+using PerChannel = std::array<T, kGroupChannels>;
+
+/// The channels of one group that the weight has.
+struct Group {
+  Group(const Matmul& product, int64_t index)
+      : first(index * kGroupChannels),
+        channels(static_cast<int>(min_of<int64_t>(kGroupChannels, product.n - first))),
+        panels(ceil_div(channels, kPanelChannels)) {}
+
+  int64_t first;
+  int channels;
+  int panels;
+};
+
+/// Reads a table as floats, kGroupChannels at a time. An absent table holds scales of one, or zero
+/// points of zero. Channels that the weight lacks get some finite value, or another's.
+template <class Entries>
+class GroupTable {
+ public:
+  GroupTable(const BlockTable<Entries, const void>& table, const Group& group,
+             const Kernels& kernels)
+      : table_(table), kernels_(kernels), first_row_(table.block_row(group.first)) {
+    const bool is_dense = table.order == TableOrder::strided && table.block_rows == 1 &&
+                          table.strides.row == 1 && group.channels == kGroupChannels;
+    if (!table.present() || first_row_ == table.block_row(group.first + group.channels - 1)) {
+      spread_ = Spread::shared;
+    } else if (table.order == TableOrder::grouped || is_dense) {
+      spread_ = Spread::adjacent;
+    } else {
+      for (int c = 0; c < kGroupChannels; ++c) {
+        rows_[c] = table.row_offset(table.block_row(group.first + min_of(c, group.channels - 1)));
+      }
+    }
+  }
+
+  [[nodiscard]] bool varies_along_rows() const { return table_.varies_along_rows(); }
+
+  /// The entries in one column of blocks.
+  void read(int64_t block, float* out) const {
+    if (spread_ == Spread::adjacent) return widen(address(block), kGroupChannels, out);
+    if (spread_ == Spread::shared) {
+      const auto entry = table_.present() ? table_.of_block({0, first_row_, block}) : kIsScale;
+      return void(std::fill_n(out, kGroupChannels, static_cast<float>(entry)));
+    }
+    if (entry_bytes() == 1) return gather<uint8_t>(block, out);
+    if (entry_bytes() == 2) return gather<uint16_t>(block, out);
+    gather<typename Entries::Value>(block, out);
+  }
+
+  /// Those of each segment of a chunk, which starts at `column` and has `columns`.
+  void read_segments(int64_t column, int columns, int segment_columns, float* out) const {
+    if (table_.order == TableOrder::grouped && table_.block_columns == segment_columns) {
+      return widen(address(table_.block_column(column)),
+                   ceil_div(columns, segment_columns) * kGroupChannels, out);
+    }
+    for (int64_t i = 0, last = -1; i < columns; i += segment_columns, out += kGroupChannels) {
+      const int64_t block = table_.block_column(column + i);
+      if (block == last) {
+        std::memcpy(out, out - kGroupChannels, kGroupChannels * sizeof(float));
+      } else {
+        read(block, out);
+      }
+      last = block;
+    }
+  }
+
+ private:
+  static constexpr bool kIsScale = std::is_same_v<Entries, ScaleEntries>;
+  /// Where the channels' entries lie.
+  enum class Spread : uint8_t { shared, adjacent, scattered };
+
+  [[nodiscard]] int entry_bytes() const {
+    if constexpr (kIsScale) {
+      return table_.entries.bytes();
+    } else {
+      return table_.entries.in_bytes ? 1 : sizeof(int32_t);
+    }
+  }
+
+  [[nodiscard]] const void* address(int64_t block) const {
+    return static_cast<const std::byte*>(table_.data) +
+           table_.offset({0, first_row_, block}) * entry_bytes();
+  }
+
+  template <class Entry>
+  void gather(int64_t block, float* out) const {
+    const Entry* column = static_cast<const Entry*>(table_.data) + table_.column_offset(block);
+    PerChannel<Entry> entries;
+    for (int c = 0; c < kGroupChannels; ++c) entries[c] = column[rows_[c]];
+    widen(entries.data(), kGroupChannels, out);
+  }
+
+  void widen(const void* entries, int count, float* out) const {
+    if constexpr (kIsScale) {
+      kernels_.of(table_.entries).widen(entries, count, out);
+    } else {
+      kernels_.widen_zero_points(table_.entries, entries, count, out);
+    }
+  }
+
+  const BlockTable<Entries, const void>& table_;
+  const Kernels& kernels_;
+  int64_t first_row_;
+  Spread spread_ = Spread::scattered;
+  /// Set only for scattered entries.
+  PerChannel<int64_t> rows_;
+};
+
+}  // namespace tightbit::cpu

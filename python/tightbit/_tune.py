@@ -82,7 +82,7 @@ def tune(
     _check_weight(w)
     sizes = largest_of_each_bucket(batch_sizes)
     check_float_dtype(_OP, "dtype", dtype)
-    _check_can_wait(w.device)
+    check_can_wait(w.device)
     generator = torch.Generator(w.device).manual_seed(0)
     inputs = (
         torch.randn(size, w.shape[1], generator=generator, dtype=dtype, device=w.device)
@@ -102,7 +102,7 @@ def tune(
         raise
 
 
-def _check_can_wait(device: torch.device) -> None:
+def check_can_wait(device: torch.device) -> None:
     if torch.compiler.is_compiling():
         raise RuntimeError(f"tightbit.{_OP}: cannot run in a compiled graph. Tune first")
     with _current(device):
@@ -115,7 +115,7 @@ def _check_can_wait(device: torch.device) -> None:
 
 def tune_inputs(inputs: Iterable[Activations], w: Weight, **options: Any) -> list[Tuning]:
     """`tune`, on given 2-D inputs of random values. The options are `product_arguments`'s."""
-    _check_can_wait(w.device)
+    check_can_wait(w.device)
     if w.shape.numel() == 0:
         return []
     results = []

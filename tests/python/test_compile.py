@@ -8,7 +8,7 @@ import samples
 import tightbit as tb
 from comparisons import assert_same_bits, bits
 from tightbit import _linear
-from tightbit.compat import aiter, sglang, vllm
+from tightbit.compat import aiter, sglang, trtllm, vllm
 
 ops = torch.ops.tightbit
 E4M3 = torch.float8_e4m3fn
@@ -120,6 +120,20 @@ def low_bit_api(x, w, packed, scale):
     ]
 
 
+def fp4_drop_ins(x, scale):
+    codes, sf = trtllm.fp4_quantize(x, scale, 16)
+    halves = trtllm.fp4_quantize(x, scale, 16, True, False)
+    a, a_sf = vllm.scaled_fp4_quant(x, scale)
+    return [
+        (codes, sf, halves, a, a_sf),
+        trtllm.fp4_quantize(tb.cast(x, E4M3), scale, 32, True),
+        trtllm.e2m1_and_ufp8sf_scale_to_float_v2(codes, sf, scale, 16, 1),
+        trtllm.e2m1_and_ufp8sf_scale_to_float_v2(*halves, scale, 16, 0, False),
+        trtllm.fp4_gemm(codes, codes, sf, sf, scale, False, torch.float32),
+        vllm.cutlass_scaled_fp4_mm(a, a, a_sf, a_sf, scale, torch.bfloat16),
+    ]
+
+
 def drop_in_api(x, w, packed, scale):
     half = torch.bfloat16
     fp8, fp8_scale = vllm.scaled_fp8_quant(x, use_per_token_if_dynamic=True)
@@ -146,6 +160,7 @@ def drop_in_api(x, w, packed, scale):
         aiter.per_tensor_quant(x, torch.float8_e4m3fnuz, scale),
         aiter.rocm_aiter_per_token_quant(x, E4M3),
         aiter.rocm_aiter_group_fp8_quant(x, 128),
+        fp4_drop_ins(x, scale * 777),
     ]
 
 

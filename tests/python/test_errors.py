@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tightbit as tb
-from tightbit.compat import aiter, sglang, vllm
+from tightbit.compat import aiter, sglang, trtllm, vllm
 
 E4M3 = torch.float8_e4m3fn
 X = torch.ones(4, 32)
@@ -19,6 +19,10 @@ HALF = torch.float16
 INT4, NVFP4 = tb.quantize(X, "int4"), tb.quantize(X, "nvfp4")
 BYTES, ORDER = INT4.data, torch.zeros(32, dtype=torch.int32)
 ORDERED = tb.QuantizedTensor("int4", (4, 32), BYTES, INT4.scale, column_order=ORDER)
+SF = trtllm.fp4_quantize(X, ONE, 16)[1]
+GEMM = (BYTES, BYTES, SF, SF, ONE)
+RUNNER = trtllm.FP4GemmRunner(HALF, "cpu")
+TO_FLOAT = trtllm.e2m1_and_ufp8sf_scale_to_float_v2
 
 # A call, and what its message must hold beside the function's name.
 CASES = [
@@ -150,6 +154,36 @@ CASES = [
     (partial(vllm.cutlass_scaled_mm_azp, A, B, ONE, ONE, HALF, None), "NoneType"),
     (partial(vllm.cutlass_scaled_mm_azp, A, B, ONE, ONE, HALF, SUMS.long()), "int64"),
     (partial(vllm.cutlass_scaled_mm_azp, A, B, ONE, ONE, HALF, SUMS, SUMS), "[6]"),
+    (partial(vllm.scaled_fp4_quant, X[:, :24], ONE), "multiple of 16"),
+    (partial(vllm.scaled_fp4_quant, X, 1.0), "float"),
+    (partial(vllm.cutlass_scaled_fp4_mm, BYTES, BYTES, SF, SF[:8], ONE, HALF), "block_scale_b"),
+    (partial(vllm.cutlass_scaled_fp4_mm, *GEMM, torch.int8), "int8"),
+    (partial(trtllm.fp4_quantize, X[:, :24], ONE, 16), "multiple of 16"),
+    (partial(trtllm.fp4_quantize, X[:, :24], ONE, 16, True), "multiple of 16"),
+    (partial(trtllm.fp4_quantize, X[:, :16], ONE, 32, True), "multiple of 32"),
+    (partial(trtllm.fp4_quantize, X, ONE, 32), "32 with ue4m3"),
+    (partial(trtllm.fp4_quantize, X, ONE, 8, True), "8 with ue8m0"),
+    (partial(trtllm.fp4_quantize, X, None, 16), "NoneType"),
+    (partial(trtllm.fp4_quantize, X, torch.ones(4), 16), "[4]"),
+    (partial(trtllm.fp4_quantize, A, ONE, 16), "int8"),
+    (partial(TO_FLOAT, BYTES, SF[:8], ONE, 16, 1), "512 bytes"),
+    (partial(TO_FLOAT, BYTES, SF, ONE, 16, 1, False), "8 bytes"),
+    (partial(TO_FLOAT, BYTES, SF, ONE, 16, 2), "got 2"),
+    (partial(TO_FLOAT, BYTES[:, :8], SF, ONE, 32, 0), "multiple of 32"),
+    (partial(trtllm.fp4_gemm, BYTES, BYTES, NVFP4.scale, SF, ONE), "mat1Scale must hold 512"),
+    (partial(trtllm.fp4_gemm, BYTES[:, :12], BYTES[:, :12], SF, SF, ONE), "multiple of 16"),
+    (partial(trtllm.fp4_gemm, BYTES, BYTES.T, SF, SF, ONE), "[16, 4]"),
+    (partial(trtllm.fp4_gemm, X, *GEMM[1:]), "float32"),
+    (partial(trtllm.fp4_gemm, *GEMM[:4], ONE.to("meta")), "meta"),
+    (partial(trtllm.fp4_gemm, *GEMM, True), "sfUseUE8M0=True"),
+    (partial(trtllm.FP4GemmRunner.get_instance, torch.int8), "int8"),
+    (partial(trtllm.FP4GemmRunner, HALF, "meta"), "'meta'"),
+    (partial(RUNNER.run_profile, 32, 32, []), "[]"),
+    (partial(RUNNER.run_profile, 32, 32, [4, 0]), "[4, 0]"),
+    (partial(RUNNER.run_profile, 32, 24, [1]), "k=24"),
+    (partial(RUNNER.get_best_config_id, 1, 32, 64), "m=1, n=32, k=64"),
+    (partial(RUNNER.run_gemm, *GEMM, False, -2), "-2"),
+    (partial(RUNNER.run_gemm, *GEMM, False, RUNNER.get_num_configs()), "configIdx"),
     (partial(sglang.int8_scaled_mm, X.to(E4M3), B, ONE, ONE, HALF), "e4m3"),
     (partial(sglang.int8_scaled_mm, A, B, ONE, torch.ones(7), HALF), "[7]"),
     (partial(sglang.int8_scaled_mm, A, B, ONE.half(), ONE, HALF), "float16"),

@@ -8,20 +8,25 @@ from torch import Tensor
 from tightbit._checks import check_companion, check_tensor
 from tightbit._formats import ROW, TENSOR, WHOLE, Extents, scale_shape
 from tightbit._ops import ops
-from tightbit.compat import _common
+from tightbit.compat import _common, _fp4
 from tightbit.compat._common import ALL_CODES, E4M3, FP8_CODES, INT8, INT8_CODES
 from tightbit.compat._scaled_mm import Signature, scaled_mm
 
 __all__ = [
+    "cutlass_scaled_fp4_mm",
     "cutlass_scaled_mm",
     "cutlass_scaled_mm_azp",
     "per_token_group_quant_fp8",
+    "scaled_fp4_quant",
     "scaled_fp8_quant",
     "scaled_int8_quant",
 ]
 
 _MM = Signature("compat.vllm.cutlass_scaled_mm", "a", "b", "scale_a", "scale_b", ALL_CODES)
 _MM_AZP = _MM._replace(op="compat.vllm.cutlass_scaled_mm_azp", codes=INT8_CODES)
+_FP4_MM = _fp4.Signature(
+    "compat.vllm.cutlass_scaled_fp4_mm", "a", "b", "block_scale_a", "block_scale_b", "alpha"
+)
 _TMA_SCALES = 4
 """The float32 scales in the 16 bytes to which TMA wants each column aligned."""
 
@@ -183,6 +188,35 @@ def cutlass_scaled_mm_azp(
     """
     check_tensor(_MM_AZP.op, "azp_adj", azp_adj)
     return scaled_mm(_MM_AZP, a, b, scale_a, scale_b, out_dtype, bias, azp_adj=azp_adj, azp=azp)
+
+
+def scaled_fp4_quant(input: Tensor, input_global_scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantize `[..., K]` floats to NVFP4, and return `[M, K/2]` codes and swizzled scales.
+
+    `input_global_scale` is one float32 that multiplies the values, usually `448 * 6 / amax`. The
+    scales are e4m3fn, with M rounded up to 128 and K/16 to 4.
+    """
+    op = "compat.vllm.scaled_fp4_quant"
+    _common.check_input(op, "input", input)
+    global_scale = _fp4.reciprocal(op, "input_global_scale", input_global_scale, input)
+    codes, scale = _fp4.quantize(op, _fp4.as_matrix(input), _fp4.NVFP4, global_scale, True)
+    return codes, scale.view(torch.float8_e4m3fn)
+
+
+def cutlass_scaled_fp4_mm(
+    a: Tensor,
+    b: Tensor,
+    block_scale_a: Tensor,
+    block_scale_b: Tensor,
+    alpha: Tensor,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """`alpha * a @ b.T`, for `[..., K/2]` and `[N, K/2]` codes from `scaled_fp4_quant`.
+
+    `alpha` is the reciprocal of the product of their global scales.
+    """
+    operands = (a, b, block_scale_a, block_scale_b, alpha)
+    return _fp4.multiply(_FP4_MM.op, _fp4.product_arguments(_FP4_MM, *operands, out_dtype))
 
 
 def _padded_rows(op: str, rows: int, padding: int | None, output: Tensor | None) -> int:

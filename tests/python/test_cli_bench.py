@@ -9,7 +9,7 @@ import torch
 import tightbit as tb
 from cli_runner import refusal, run, run_json
 from tightbit import _timing as timing
-from tightbit.cli._bench import plan, products
+from tightbit.cli._bench import conversions, plan, products
 from tightbit.cli._bench.measure import Measurement
 from tightbit.cli._bench.summary import summarize
 
@@ -31,7 +31,30 @@ def test_every_group_runs_and_is_right(device):
         assert ("copy floor" in case["baselines"]) == (case["m"] is None)
         assert ("read floor" in case["baselines"]) == (case["group"] in ("decode", "mid"))
         assert ("bf16 linear" in case["baselines"]) == (case["kernel"] is not None)
-    assert "_int_mm" in {row["baseline"] for row in result["summary"]}
+    rows = {(row["group"], row["operands"], row["baseline"]) for row in result["summary"]}
+    assert "_int_mm" in {baseline for *_, baseline in rows}
+    assert ("quantize", "nvfp4 1x16 given global", "copy floor") in rows
+    assert ("prefill", "fp4_gemm", "bf16 linear") in rows
+    rounded = "int8 1x128" if device == "cpu" else "fp8 row"
+    assert ("prefill", f"{rounded} x mxfp4 1x32", "bf16 linear") in rows
+
+
+def test_the_floor_counts_both_reads_for_a_chosen_global_scale(monkeypatch):
+    moved, floor = [], conversions._copy_floor
+
+    def spy(count, device):
+        moved.append(count)
+        return floor(count, device)
+
+    monkeypatch.setattr(conversions, "_copy_floor", spy)
+    run_json(*TINY, "--formats", "nvfp4", "--groups", "quantize,dequantize")
+    floats, codes = 128 * 256 * 2, 128 * (128 + 16) + 4
+    assert moved == [floats + codes, 2 * floats + codes, floats + codes]
+
+
+def test_default_formats_that_cannot_hold_a_shape_are_left_out():
+    cases = run_json(*TINY[:3], "--shapes", "8x48", "--groups", "dequantize")["cases"]
+    assert {case["format"] for case in cases} == {"fp8_e4m3", "int8", "int4", "nvfp4"}
 
 
 def test_odd_shapes_and_other_formats():
@@ -114,7 +137,7 @@ def test_calls_cycle_through_enough_distinct_copies():
 
 
 def test_summary_is_the_geometric_mean_and_the_worst_case():
-    pair = plan.pairs("int8")[0]
+    pair = plan.pairs("int8", "cpu")[0]
     items = [
         Measurement(plan.Case("decode", pair, (8, 8), m), None, 1.0, True, {"peer": seconds}, {})
         for m, seconds in ((1, 8.0), (16, 0.5))
@@ -133,6 +156,7 @@ def test_summary_is_the_geometric_mean_and_the_worst_case():
         ("--groups prefill --m 1", "'prefill' selects nothing"),
         ("--blocks 64x64", "'64x64' selects nothing"),
         ("--formats int8 --activations fp8_e4m3", "the choice is bf16, int8"),
+        ("--formats mxfp4 --shapes 8x48", "multiple of 32, got 48"),
         ("--m 0", "got '0'"),
         ("--m 1.5", "got '1.5'"),
         ("--shapes 4096", "got '4096'"),

@@ -11,6 +11,7 @@ import torch
 import tightbit as tb
 from cli_runner import refusal, run, run_json
 from tightbit.cli._compare import measure
+from tightbit.cli._compare.command import SHORTLIST
 from tightbit.cli._compare.text import read_text
 from tightbit.cli._compare.verdict import Row, recommend
 
@@ -71,7 +72,8 @@ def expected_figures(folder, format):
     """Perplexity from the model's own loss, and torch's divergence."""
     original, model = (transformers.AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
     if format != "original":
-        tb.quantize_model(model, format)
+        format, _, rule = format.partition(":")
+        tb.quantize_model(model, format, scale_rule=rule or None)
     ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT.strip())])
     loss = divergence = count = 0
     for window in ids.split(CONTEXT, dim=1):
@@ -83,8 +85,9 @@ def expected_figures(folder, format):
 
 
 def test_figures_match_an_independent_computation(llama, text):
-    result = run_json("compare", llama, *CPU, "--text", text, "--formats", "fp8_e5m2,int8")
-    assert [row["format"] for row in result["rows"]] == ["original", "fp8_e5m2", "int8"]
+    formats = ["fp8_e5m2", "int8", "nvfp4", "nvfp4:absmax"]
+    result = run_json("compare", llama, *CPU, "--text", text, "--formats", ",".join(formats))
+    assert [row["format"] for row in result["rows"]] == ["original", *formats]
     for row in result["rows"]:
         perplexity, divergence, count = expected_figures(llama, row["format"])
         assert row["perplexity"] == pytest.approx(perplexity, rel=1e-5)
@@ -109,9 +112,22 @@ def test_table_and_plot(llama, tmp_path, device):
     status, out, err = run("compare", llama, "--device", device, "--tokens", 100, "--plot", plot)
     assert (status, err) == (0, "")
     firsts = [line.split()[0] for line in out.splitlines() if line.strip()]
-    assert firsts[-len(tb.formats()) - 2 : -1] == ["original", *tb.formats()]
+    assert firsts[-len(SHORTLIST) - 2 : -1] == ["original", *SHORTLIST]
     assert firsts[-1] in ("Use", "Keep")
     assert "<svg" in plot.read_text(encoding="utf-8")
+
+
+def test_all_formats(llama):
+    rows = run_json("compare", llama, *CPU, "--tokens", 20, "--formats", "all")["rows"]
+    assert [row["format"] for row in rows] == ["original", *tb.formats()]
+
+
+def test_the_shortlist_leaves_out_formats_that_do_not_fit(tmp_path, text):
+    config = transformers.GPT2Config(vocab_size=257, n_embd=24, n_layer=1, n_head=2, n_positions=32)
+    command = ("compare", save_model(tmp_path / "gpt2", config), *CPU, "--text", text)
+    formats = [row["format"] for row in run_json(*command)["rows"]]
+    assert formats == ["original", "int8", "fp8_e4m3", "int4:mse"]
+    assert "multiple of 16" in refusal(*command, "--formats", "nvfp4")
 
 
 @pytest.mark.parametrize(("option", "used"), [("none", "bfloat16"), ("fp8_e4m3", "fp8_e4m3")])
@@ -171,6 +187,7 @@ def test_bad_text(llama, text, content, expected):
     ("options", "expected"),
     [
         ("--formats int8,int7", "got 'int7'"),
+        ("--formats nvfp4:best", "got 'best'"),
         ("--activations fp8", "got 'fp8'"),
         ("--dtype int8", "got 'int8'"),
         ("--tokens 1", "--tokens"),

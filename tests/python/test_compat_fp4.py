@@ -53,9 +53,10 @@ def test_quantize_gives_the_oracles_bytes(backend, block, ue8m0):
         x, scale = samples.varied(shape).clamp(-448, 448).to(next(dtypes)), torch.rand(()) * 9 + 1
         values = x.float().flatten(end_dim=-2)
         if x.dtype == E4M3:
-            values = (values * (6 * inverse(scale))).half().float()
+            values = values * 6 if ue8m0 else (values * (6 * inverse(scale))).half()
+        elif ue8m0 and block == 16:
+            values = values * scale
         if ue8m0:
-            values = values * scale if block == 16 or x.dtype == E4M3 else values
             data, table, _ = oracle.quantize(values, "mxfp4", (1, block), rule="ceil")
         else:
             data, table, _ = oracle.quantize(values, "nvfp4", (1, 16), global_scale=inverse(scale))

@@ -53,6 +53,25 @@ def test_real_layers(backend, layers, format):
                 assert_product(tb.linear(x, tb.pack(w)), x, w, None, backend.target, context)
 
 
+@pytest.mark.parametrize("format", oracle.FOUR_BIT)
+def test_real_layers_in_4_bits(backend, layers, format):
+    for name, (weight, inputs) in layers.items():
+        if backend.device == "cpu":
+            weight, inputs = weight[:40], inputs[:20]
+        weight, inputs = weight[:192].to(backend.device), inputs.to(backend.device)
+        w = tb.quantize(weight, format, scale_rule="mse")
+        assert_same_quantized(w, samples.rounded(weight, format, (1, 128), rule="mse"), name)
+        for x in (inputs[:1], inputs):
+            context = f"{name} M={len(x)}"
+            assert_product(tb.linear(x, tb.pack(w)), x, w, None, backend.target, context)
+            for activations in ("int8", "fp8_e4m3"):
+                rounded = samples.rounded(
+                    x, activations, (1, 128) if activations == "int8" else "row"
+                )
+                out = tb.linear(rounded, tb.pack(w, activations=activations))
+                assert_product(out, rounded, w, None, backend.target, f"{context} {activations}")
+
+
 @pytest.mark.parametrize("format", ["int8", "fp8_e4m3"])
 @pytest.mark.parametrize("block", ["row", (128, 128)], ids=str)
 def test_default_layers_stay_near_the_original(device, layers, format, block):

@@ -61,7 +61,7 @@ def _describe(device: DeviceInfo) -> dict[str, Any]:
 def _kernels(device: torch.device) -> list[dict[str, Any]]:
     rows = []
     zeros = torch.zeros(SHAPE, dtype=torch.bfloat16, device=device)
-    for pair in (pair for format in DEFAULT_FORMATS for pair in pairs(format)):
+    for pair in (pair for format in DEFAULT_FORMATS for pair in pairs(format, device.type)):
         w = tightbit.pack(pair.w.quantize(zeros), activations=pair.x and pair.x.format)
         row: dict[str, Any] = {"operands": str(pair)}
         for phase, tokens in PHASES.items():

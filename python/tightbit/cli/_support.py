@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tightbit import QuantizedTensor, quantize
-from tightbit._formats import FLOAT_DTYPES, REGISTRY, Block
+from tightbit._formats import FLOAT_DTYPES, REGISTRY, Block, Format
 from tightbit._linear import Activations, choices, product_arguments
 from tightbit._targets import built_targets
 from tightbit.cli._bench.plan import Operand, blocked
@@ -18,6 +18,9 @@ PHASES = {"decode": 1, "prefill": 1024}
 
 _TITLES = {"cpu": "CPUs", "cuda": "NVIDIA GPUs"}
 _ACTIVATION_BLOCKS: tuple[Block, ...] = ("row", "tensor", (1, 128))
+_INT4_BLOCKS: tuple[Block, ...] = ((1, 64), (1, 32), "row")
+_EIGHT_BIT_ACTIVATIONS = (Operand("int8", (1, 128)), Operand("fp8_e4m3", "row"))
+"""Those that go with weights of other formats."""
 _LABELS = ("Weight", "Its scales", "Activations")
 _INTRODUCTION = f"""\
 # Tuned kernels
@@ -54,12 +57,13 @@ def section(device_type: str) -> str:
 def _rows(targets: list[str]) -> Iterator[_Row]:
     zeros = torch.zeros(SHAPE, dtype=torch.bfloat16)
     for format in REGISTRY:
-        weights = {w.block_name: w.quantize(zeros) for w in blocked(format.name)}
+        more = [Operand("int4", block) for block in _INT4_BLOCKS if format.name == "int4"]
+        weights = {w.block_name: w.quantize(zeros) for w in [*blocked(format.name), *more]}
         if format.zero_point_dtype is not None:
             default = next(iter(weights))
             weights[f"{default} with zero points"] = quantize(zeros, format.name, symmetric=False)
         activations = {
-            phase: _activations(format.name, zeros[:tokens]) for phase, tokens in PHASES.items()
+            phase: _activations(format, zeros[:tokens]) for phase, tokens in PHASES.items()
         }
         for scales, w in weights.items():
             for name in activations["decode"]:
@@ -68,10 +72,14 @@ def _rows(targets: list[str]) -> Iterator[_Row]:
                 yield (f"`{format.name}`", scales, name, *cells)
 
 
-def _activations(format: str, x: torch.Tensor) -> dict[str, Activations]:
+def _activations(format: Format, x: torch.Tensor) -> dict[str, Activations]:
     floats = {str(dtype).removeprefix("torch."): x.to(dtype) for dtype in FLOAT_DTYPES}
-    operands = (Operand(format, block) for block in _ACTIVATION_BLOCKS)
+    takes_any_block = format.scale_dtype == torch.float32
+    blocks = _ACTIVATION_BLOCKS if takes_any_block else (format.default_block,)
+    operands = (Operand(format.name, block) for block in blocks)
     codes: dict[str, QuantizedTensor] = {f"own {o.block_name}": o.quantize(x) for o in operands}
+    if not takes_any_block:
+        codes |= {str(operand): operand.quantize(x) for operand in _EIGHT_BIT_ACTIVATIONS}
     return {**floats, **codes}
 
 

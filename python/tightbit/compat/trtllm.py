@@ -32,8 +32,8 @@ def fp4_quantize(
 
     Args:
         input: Floats, or e4m3fn values that have been multiplied by `globalScale / 6`.
-        globalScale: One float32 that multiplies the values, usually `448 * 6 / amax`. Floats in
-            blocks of 32 do not use it, and there it may be None.
+        globalScale: One float32 that multiplies the values, usually `448 * 6 / amax`. Blocks of 32
+            do not use it. With `sfUseUE8M0` it may be None.
         sfVecSize: The values that share a scale: 16, or with `sfUseUE8M0` also 32.
         sfUseUE8M0: Powers of two, rounded up, in place of e4m3 scales.
         isSfSwizzledLayout: False leaves the scales row-major, with no padding.
@@ -46,15 +46,19 @@ def fp4_quantize(
     check_whole_units(op, NVFP4 if sfVecSize == NVFP4.unit_values else MXFP4, x.shape)
     x = _fp4.as_matrix(x)
 
+    has_half_blocks = sfVecSize != format.unit_values
     global_scale = None
-    if is_fp8 or sfVecSize == NVFP4.unit_values:
+    if not sfUseUE8M0:
         global_scale = _fp4.reciprocal(op, "globalScale", globalScale, x)
         if is_fp8:
             x = (x * (_LARGEST_E2M1 * global_scale)).half()
-        if sfUseUE8M0 and globalScale is not None:
-            x, global_scale = x.float() * globalScale.detach().reshape(()), None
+    elif is_fp8:
+        # Undoing the input's factor and then applying globalScale leaves only this.
+        x = x * _LARGEST_E2M1
+    elif has_half_blocks and globalScale is not None:
+        _common.check_single(op, "globalScale", globalScale, x)
+        x = x.float() * globalScale.detach().reshape(())
 
-    has_half_blocks = sfVecSize != format.unit_values
     if has_half_blocks:
         x = _padded_blocks(x, sfVecSize)
     codes, scale = _fp4.quantize(op, x, format, global_scale, bool(isSfSwizzledLayout))

@@ -1,7 +1,7 @@
 """The options of `tightbit bench`, and its loop."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, product
 from typing import Annotated
 
 import torch
@@ -57,16 +57,15 @@ def bench(
     """
     info = select_device(device)
     where = torch.device(info.device)
-    cases = list(
-        plan.all_cases(
-            where.type,
-            list(plan.DEFAULT_FORMATS)
-            if formats is None
-            else choose("--formats", formats, BY_NAME),
-            None if shapes is None else [_shape(item) for item in split_list("--shapes", shapes)],
-            None if tokens is None else parse_counts("--m", tokens),
-        )
-    )
+    names = [] if formats is None else choose("--formats", formats, BY_NAME)
+    sizes = [] if shapes is None else [_shape(item) for item in split_list("--shapes", shapes)]
+    for name, size in product(names, sizes):
+        if not plan.holds(name, size):
+            raise CommandError(
+                f"{name} needs K to be a multiple of {BY_NAME[name].unit_values}, got {size[1]}"
+            )
+    counts = None if tokens is None else parse_counts("--m", tokens)
+    cases = list(plan.all_cases(where.type, names or list(plan.DEFAULT_FORMATS), sizes, counts))
     cases = _narrow(cases, "--groups", groups, [case.group for case in cases])
     cases = _narrow(cases, "--blocks", blocks, [case.pair.w.block_name for case in cases])
     cases = _narrow(cases, "--activations", activations, [case.activations for case in cases])

@@ -31,11 +31,14 @@ def time_conversion(case: Case, device: torch.device) -> Measurement:
         return torch.equal(values[rows].cpu(), expected)
 
     codes = encode(x)
+    reads = 1
     if case.group == "quantize":
+        reads += case.pair.w.reads_twice
         ours = Entry(Contender(encode, rotation(x, device)), lambda out: is_right(decode(out)))
     else:
         ours = Entry(Contender(decode, rotation(codes, device)), is_right)
-    return measure(case, device, ours, {"copy floor": _copy_floor(x.nbytes + codes.nbytes, device)})
+    floor = _copy_floor(reads * x.nbytes + codes.nbytes, device)
+    return measure(case, device, ours, {"copy floor": floor})
 
 
 def _sample_bands(rows: int) -> torch.Tensor:

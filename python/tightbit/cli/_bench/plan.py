@@ -1,5 +1,6 @@
 """What is timed: the tables of sizes and operands, and the selection from them."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -33,19 +34,39 @@ SIZES = {
 }
 
 
+ZERO_POINTS = "zp"
+GIVEN_GLOBAL_SCALE = "given global"
+_GLOBAL_SCALE = 8 / (448 * 6)
+"""It suits normal values."""
+
+
 class Operand(NamedTuple):
     format: str
     block: Block
+    variant: str | None = None
+    """ZERO_POINTS, or GIVEN_GLOBAL_SCALE in place of one that `quantize` chooses."""
+
+    @property
+    def reads_twice(self) -> bool:
+        """Whether quantizing cannot start before the largest value of all is known."""
+        return BY_NAME[self.format].has_global_scale and self.variant != GIVEN_GLOBAL_SCALE
 
     @property
     def block_name(self) -> str:
         return self.block if isinstance(self.block, str) else "{}x{}".format(*self.block)
 
     def quantize(self, values: torch.Tensor) -> QuantizedTensor:
-        return quantize(values, self.format, block=self.block)
+        scale = _global_scale(values.device) if self.variant == GIVEN_GLOBAL_SCALE else None
+        symmetric = self.variant != ZERO_POINTS
+        return quantize(values, self.format, block=self.block, scale=scale, symmetric=symmetric)
 
     def __str__(self) -> str:
-        return f"{self.format} {self.block_name}"
+        return f"{self.format} {self.block_name} {self.variant or ''}".rstrip()
+
+
+@functools.cache
+def _global_scale(device: torch.device) -> torch.Tensor:
+    return torch.tensor(_GLOBAL_SCALE, device=device)
 
 
 class Pair(NamedTuple):
@@ -53,9 +74,15 @@ class Pair(NamedTuple):
     x: Operand | None = None
     peer: str | None = None
     """torch's matmul on the same operands: a name in `products.PEERS`."""
+    is_fp4_gemm: bool = False
+    """Ours is the drop-in function, on operands that are not packed."""
+    device_type: str | None = None
+    """The one kind of device that has a reason to run it."""
 
     def __str__(self) -> str:
         """Activations by weight. The activations' block is named where it is not the weight's."""
+        if self.is_fp4_gemm:
+            return "fp4_gemm"
         if self.x is None:
             return f"{FLOATS} x {self.w}"
         block = "" if self.x.block == self.w.block else f" {self.x.block_name}"
@@ -66,6 +93,10 @@ def _both(format: str, w_block: Block, x_block: Block, peer: str | None = None) 
     return Pair(Operand(format, w_block), Operand(format, x_block), peer)
 
 
+def _standard(format: str, variant: str | None = None) -> Operand:
+    return Operand(format, BY_NAME[format].default_block, variant)
+
+
 # Every format is timed at its default block against bf16 activations. These tables add to that.
 _MORE_PAIRS = (
     _both("int8", "row", "row", "_int_mm"),
@@ -74,6 +105,14 @@ _MORE_PAIRS = (
     _both("fp8_e4m3", "tensor", "tensor", "_scaled_mm"),
     _both("fp8_e4m3", (128, 128), (1, 128), "_scaled_mm"),
     Pair(Operand("fp8_e4m3", (128, 128))),
+    Pair(_standard("int4", ZERO_POINTS)),
+    *(
+        Pair(_standard(name), Operand("int8", (1, 128)), device_type="cpu")
+        for name, format in BY_NAME.items()
+        if format.code_bits == 4
+    ),
+    Pair(_standard("mxfp4"), Operand("fp8_e4m3", "row"), device_type="cuda"),
+    Pair(_standard("nvfp4"), _standard("nvfp4"), is_fp4_gemm=True),
 )
 _MORE_BLOCKS: dict[Block, tuple[Block, ...]] = {"row": ((1, 128), (128, 128), "tensor")}
 """By a format's default block. Formats that scale by row take any block."""
@@ -87,8 +126,13 @@ def blocked(format: str) -> list[Operand]:
     return [Operand(format, block) for block in (default, *_MORE_BLOCKS.get(default, ()))]
 
 
-def pairs(format: str) -> list[Pair]:
-    return [Pair(blocked(format)[0]), *(pair for pair in _MORE_PAIRS if pair.w.format == format)]
+def pairs(format: str, device_type: str) -> list[Pair]:
+    more = (pair for pair in _MORE_PAIRS if pair.device_type in (None, device_type))
+    return [Pair(_standard(format)), *(pair for pair in more if pair.w.format == format)]
+
+
+def holds(format: str, shape: Shape) -> bool:
+    return shape[1] % BY_NAME[format].unit_values == 0
 
 
 def group_of(tokens: int) -> str:
@@ -127,10 +171,12 @@ def all_cases(
     """Cases that share a weight are neighbours. Given token counts leave out the conversions."""
     sizes = SIZES[device_type]
     for shape in [] if tokens else shapes or [sizes.conversion]:
-        for format in formats:
+        for format in (format for format in formats if holds(format, shape)):
+            if BY_NAME[format].has_global_scale:
+                yield Case("quantize", Pair(_standard(format, GIVEN_GLOBAL_SCALE)), shape)
             for operand in blocked(format):
                 yield from (Case(group, Pair(operand), shape) for group in CONVERSIONS)
     for shape in shapes or sizes.weights:
-        for format in formats:
-            for pair in pairs(format):
+        for format in (format for format in formats if holds(format, shape)):
+            for pair in pairs(format, device_type):
                 yield from (Case(group_of(m), pair, shape, m) for m in tokens or sizes.tokens)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from tightbit import QuantizedTensor, explain, linear, pack
+from tightbit import PackedWeight, QuantizedTensor, explain, linear, pack
 from tightbit._ops import ops
 from tightbit._timing import Contender, rotation
 from tightbit.cli._bench.measure import (
@@ -17,6 +17,8 @@ from tightbit.cli._bench.measure import (
     random_floats,
 )
 from tightbit.cli._bench.plan import Case, Pair, Shape
+from tightbit.compat import _fp4
+from tightbit.compat.trtllm import fp4_gemm
 
 _SAMPLED_TOKENS = 64
 _SAMPLED_CHANNELS = 256
@@ -31,8 +33,15 @@ class Weights:
         self.dense = rotation(random_floats(*shape, device), device)
         self.quantized = pair.w.quantize(self.dense[0])
         self.sampled_values = self.quantized.dequantize()[self.channels]
-        activations = None if pair.x is None else pair.x.format
-        self.packed = rotation(pack(self.quantized, activations=activations), device)
+        self._activations = None if pair.x is None else pair.x.format
+
+    @cached_property
+    def packed(self) -> list[PackedWeight]:
+        return rotation(pack(self.quantized, activations=self._activations), self.device)
+
+    @cached_property
+    def swizzled(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return rotation(_swizzled(self.dense[0], self.quantized), self.device)
 
     @cached_property
     def standard(self) -> list[QuantizedTensor]:
@@ -77,8 +86,26 @@ def time_product(case: Case, weights: Weights) -> Measurement:
     )
     if case.pair.peer is not None and isinstance(x, QuantizedTensor):
         baselines[case.pair.peer] = PEERS[case.pair.peer](x, weights, reference)
-    ours = Entry(Contender(lambda w: linear(x, w), weights.packed), reference)
-    return measure(case, weights.device, ours, baselines, explain(x, weights.packed[0]))
+    if case.pair.is_fp4_gemm and isinstance(x, QuantizedTensor):
+        ours, kernel = _fp4_gemm(floats, x, weights), explain(x, weights.quantized)
+    else:
+        ours = Contender(lambda w: linear(x, w), weights.packed)
+        kernel = explain(x, weights.packed[0])
+    return measure(case, weights.device, Entry(ours, reference), baselines, kernel)
+
+
+def _fp4_gemm(floats: torch.Tensor, x: QuantizedTensor, weights: Weights) -> Contender:
+    assert x.global_scale is not None and weights.quantized.global_scale is not None
+    alpha = x.global_scale * weights.quantized.global_scale
+    codes, scale = _swizzled(floats, x)
+    return Contender(
+        lambda w: fp4_gemm(codes, w[0], scale, w[1], alpha, False, torch.bfloat16), weights.swizzled
+    )
+
+
+def _swizzled(values: torch.Tensor, like: QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and scales of `like`, which is `values` in NVFP4, as `fp4_gemm` takes them."""
+    return _fp4.quantize("bench", values, _fp4.NVFP4, like.global_scale, swizzled=True)
 
 
 def _int_mm(x: QuantizedTensor, weights: Weights, reference: _Reference) -> Entry | str:

@@ -66,6 +66,7 @@ def print_json(
             "group": item.case.group,
             "format": item.case.pair.w.format,
             "block": item.case.pair.w.block_name,
+            "operands": item.case.operands,
             "activations": item.case.activations,
             "activation_block": item.case.pair.x and item.case.pair.x.block_name,
             "m": item.case.tokens,

@@ -9,7 +9,10 @@ import torch
 import typer
 
 from tightbit import nn, quantize_model
+from tightbit._float_layers import float_weight
 from tightbit._formats import BY_NAME
+from tightbit._model import replaceable_layers
+from tightbit._quantize import SCALE_RULES
 from tightbit.cli._compare import report
 from tightbit.cli._compare.measure import SPEED_RUNS, Scorer, time_model
 from tightbit.cli._compare.model import (
@@ -31,15 +34,17 @@ from tightbit.cli._options import (
     JsonOption,
     ModelArgument,
     PlotOption,
-    choose,
     choose_one,
     list_option,
     select_device,
+    split_list,
 )
 from tightbit.cli._plot import check_plot_path
 from tightbit.cli._terminal import Advance, CommandError, first_line, progress
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHORTLIST = ("int8", "fp8_e4m3", "int4:mse", "nvfp4:mse", "nvfp4:absmax")
+"""Each costs about as long as the original does, so the others are left to `--formats`."""
 _CHARACTERS_A_TOKEN = 32
 """More than any text averages, so that only the start of a large file is read."""
 
@@ -47,7 +52,10 @@ _CHARACTERS_A_TOKEN = 32
 def compare(
     model: ModelArgument = _DEFAULT_MODEL,
     formats: Annotated[
-        str | None, list_option("--formats", "Formats to try, as in int8,fp8_e4m3. By default all.")
+        str | None,
+        list_option(
+            "--formats", "Formats to try, as in int8,nvfp4:absmax, or all. By default a shortlist."
+        ),
     ] = None,
     activations: ActivationsOption = "auto",
     text: Annotated[
@@ -65,7 +73,7 @@ def compare(
 
     Measures the size, quality and speed of the original and of each format.
     """
-    names = list(BY_NAME) if formats is None else choose("--formats", formats, BY_NAME)
+    names = None if formats is None else _parse_formats(formats)
     activations = choose_one("--activations", activations, ("auto", "none", *BY_NAME))
     dtype = choose_one("--dtype", dtype, DTYPES)
     info = select_device(device)
@@ -76,6 +84,7 @@ def compare(
 
     try:
         original = load_model(model, config, dtype, torch.device(info.device))
+        names = names or [name for name in SHORTLIST if _fits(name, original)]
         scorer = Scorer(original, windows)
         steps = (1 + len(names)) * (1 + len(windows) + SPEED_RUNS)
         with torch.inference_mode(), progress(steps) as advance:
@@ -98,6 +107,25 @@ def compare(
         report.plot(result, plot)
 
 
+def _parse_formats(text: str) -> list[str]:
+    """Each is a format, with or without a colon and a scale rule."""
+    names = split_list("--formats", text)
+    if names == ["all"]:
+        return list(BY_NAME)
+    for name in names:
+        format, colon, rule = name.partition(":")
+        choose_one("--formats", format, BY_NAME)
+        if colon:
+            choose_one("a scale rule in --formats", rule, SCALE_RULES)
+    return names
+
+
+def _fits(name: str, model: Model) -> bool:
+    unit = BY_NAME[name.partition(":")[0]].unit_values
+    weights = map(float_weight, replaceable_layers(model, (), False).values())
+    return all(weight is None or weight.shape[1] % unit == 0 for weight in weights)
+
+
 def _rows(
     original: Model,
     formats: list[str],
@@ -113,7 +141,10 @@ def _rows(
         step("preparing")
         model = original
         if name != ORIGINAL:
-            model = quantize_model(sharing_copy(original), name, activations=activations)
+            format, _, rule = name.partition(":")
+            model = quantize_model(
+                sharing_copy(original), format, scale_rule=rule or None, activations=activations
+            )
         quality = scorer.score(model, step)
         if name == ORIGINAL and not math.isfinite(quality.perplexity):
             raise ValueError(f"its perplexity in {_dtype_name(model)} is {quality.perplexity}")

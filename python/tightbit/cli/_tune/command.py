@@ -86,6 +86,7 @@ def tune(
                     format,
                     block=scale_block,
                     symmetric=not zero_points,
+                    scale_rule="absmax",
                     activations=None if activations == "none" else activations,
                 )
                 results = []

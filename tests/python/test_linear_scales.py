@@ -16,7 +16,7 @@ from every_choice import check_choices
 
 K = 256
 FLOAT32 = torch.finfo(torch.float32)
-FP8_REACH, FLOAT16_REACH, BFLOAT16_REACH = 14, 21, 100
+FP8_REACH, FLOAT16_REACH, BFLOAT16_REACH = 11, 21, 100
 """How many binades below its row's largest a scale may lie, for a GPU's kernels on each type."""
 
 

@@ -2,9 +2,12 @@
 // every multiprocessor from the first microsecond to the last.
 //
 // - Channels take the fixed 64-row side of `wgmma`, and tokens the side that steps by 8.
-// - A thread block is up to four warpgroups, a loader warp and a warp that fetches the epilogue's
-// terms, around a ring of stages. A stage is
-//   one depth block: one or two [tokens x 128 bytes] of x, then the weight's part.
+// - A thread block is up to four warpgroups around a ring of stages. A stage is one depth block:
+// one
+//   or two [tokens x 128 bytes] of x, then the weight's part.
+// - Three more warps fetch the weight, x and the epilogue's terms. Starting a copy takes so long
+// that
+//   one warp could not keep up with both operands.
 // - Each 64 channels have one warpgroup, or several that take the stages in turn.
 // - K is split over a cluster, whose blocks add their sums in a fixed order through shared memory.
 // - A block fills its ring with a packed weight while the kernel before it finishes.
@@ -21,7 +24,7 @@
 
 namespace tightbit::cuda::decode {
 
-inline constexpr int kFetchingThreads = 2 * kWarpSize;
+inline constexpr int kFetchingThreads = kFetchingWarps * kWarpSize;
 
 struct Params {
   OperandFeed w;
@@ -71,21 +74,24 @@ class DecodeBlock {
     const int warp = warp_index();
     const int row_warps = tile_.channels / kWarpRows;
     const int summing_warps = p_.config.groups * kGroupWarps;
-    const bool is_loader = warp == summing_warps;
+
     const int row = (warp & (row_warps - 1)) * kWarpRows;
     const int turn = warp >> (__ffs(row_warps) - 1);
-    if (is_loader) prepare_ring(row_warps);
+    if (warp == summing_warps) prepare_ring(row_warps);
     __syncthreads();
 
     Total totals[kSums] = {};
     if (warp < summing_warps) {
       sum(row, turn, totals);
-    } else if (is_loader) {
-      load();
+    } else if (warp == summing_warps) {
+      load_weight();
+    } else if (warp == summing_warps + 1) {
+      load_activations();
     } else {
       fetch_terms();
     }
 
+    __syncwarp();
     __syncthreads();
     if (warp < summing_warps) sum_tile(turn).put(totals, 0, row);
     finish();
@@ -95,6 +101,7 @@ class DecodeBlock {
   static constexpr int kTokenTileBytes = Tokens * kRowBytes;
   static constexpr int kSlices = kDepthBlock / kSliceColumns;
   static constexpr int kPartsInFlight = 3;
+  static constexpr bool kAccumulates = !Math::kInBlocks;
 
   [[nodiscard]] TB_DEVICE SharedAddress x_tile(int stage, int part) const {
     return ptx::shared_address(memory_) + stage * p_.stage_bytes + part * kTokenTileBytes;
@@ -116,54 +123,60 @@ class DecodeBlock {
       ptx::prefetch_map(p_.x);
     }
     if (lane < p_.config.stages) {
-      control_.full[lane].init(scaled_ ? 1 + kWarpSize : 1);
+      control_.full[lane].init(scaled_ ? 2 + kWarpSize : 2);
       control_.empty[lane].init(readers);
     }
     ptx::publish_barriers();
   }
 
-  TB_DEVICE void load() const {
-    const int stages = p_.config.stages;
-    const uint64_t policy = p_.token_tiles == 1 ? ptx::evict_first() : ptx::evict_normally();
-    const auto load_weight = [&](int block, int stage) {
-      if (!ptx::elect_one()) return;
-      ptx::Barrier& full = control_.full[stage];
-      full.arrive_expecting(p_.w.bytes() + Math::kActivationBytes * kTokenTileBytes);
-      p_.w.load<Math::kSource, kDepthBlock>(w_tile(stage), depth_.first + block,
-                                            tile_.first_channel, full, policy);
-    };
-
-    const int early_blocks = product_.weight_is_packed ? min(stages, depth_.count) : 0;
+  /// Calls `body(block, stage)` for each of the thread block's depth blocks, once its stage is
+  /// free.
+  template <class Body>
+  TB_DEVICE void for_each_free_stage(const Body& body) const {
+    RingCursor ring;
 #pragma unroll 1
-    for (int block = 0; block < early_blocks; ++block) load_weight(block, block);
+    for (int block = 0; block < depth_.count; ++block, ring.advance(p_.config.stages)) {
+      if (block >= p_.config.stages) control_.empty[ring.stage].wait(ring.empty_parity());
+      body(depth_.first + block, ring.stage);
+    }
+  }
+
+  TB_DEVICE void load_weight() const {
+    if (!ptx::elect_one()) return;
+    const uint64_t policy = p_.token_tiles == 1 ? ptx::evict_first() : ptx::evict_normally();
+    if (!product_.weight_is_packed) ptx::wait_for_predecessor();
+    for_each_free_stage([&](int block, int stage) {
+      ptx::Barrier& full = control_.full[stage];
+      full.arrive_expecting(p_.w.bytes());
+      p_.w.load<Math::kSource, kDepthBlock>(w_tile(stage), block, tile_.first_channel, full,
+                                            policy);
+    });
+  }
+
+  TB_DEVICE void load_activations() const {
     BlockScaleLoader<kWarpSize, kMaxScaledChannels + Tokens> scale_loader;
     if (scaled_) {
       scale_loader = {product_, tile_};
-      for (int stage = 0; stage < stages; ++stage) scale_loader.fill_absent(scales(stage));
+      for (int stage = 0; stage < p_.config.stages; ++stage)
+        scale_loader.fill_absent(scales(stage));
       __threadfence_block();
     }
     ptx::wait_for_predecessor();
-
-    RingCursor ring;
-#pragma unroll 1
-    for (int block = 0; block < depth_.count; ++block, ring.advance(stages)) {
-      ptx::Barrier& full = control_.full[ring.stage];
-      if (block >= early_blocks) {
-        control_.empty[ring.stage].wait(ring.empty_parity());
-        load_weight(block, ring.stage);
-      }
+    for_each_free_stage([&](int block, int stage) {
+      ptx::Barrier& full = control_.full[stage];
       if (ptx::elect_one()) {
+        full.arrive_expecting(Math::kActivationBytes * kTokenTileBytes);
 #pragma unroll
         for (int part = 0; part < Math::kActivationBytes; ++part) {
-          const int byte = ((depth_.first + block) * Math::kActivationBytes + part) * kRowBytes;
-          ptx::load_box(x_tile(ring.stage, part), p_.x, {byte, tile_.first_token}, full);
+          const int byte = (block * Math::kActivationBytes + part) * kRowBytes;
+          ptx::load_box(x_tile(stage, part), p_.x, {byte, tile_.first_token}, full);
         }
       }
       if (scaled_) {
-        scale_loader.start_copies(product_, depth_.first + block, scales(ring.stage));
+        scale_loader.start_copies(product_, block, scales(stage));
         full.arrive_after_copies();
       }
-    }
+    });
     // The successor's first loads now queue behind our last, and keep the memory busy while we
     // finish. Any sooner, and its ring would be full by then.
     ptx::release_successor();
@@ -200,43 +213,59 @@ class DecodeBlock {
     if (!product_.weight_is_packed) ptx::wait_for_predecessor();
 
     if constexpr (Math::kSource == Source::direct) {
-      sum_blocks(row, turn, totals, [&](int, int stage, auto& sums, bool accumulate) {
+      sum_blocks(row, turn, totals, [&](int, int stage, auto& sums, const auto& started) {
         start_product<Element>(sums, w_tile(stage) + row / kGroupRows * kGroupRows * kRowBytes,
-                               x_tile(stage, 0), accumulate);
+                               x_tile(stage, 0), kAccumulates);
+        started();
       });
     } else if constexpr (Math::kSource == Source::quads) {
       const QuadDecoder<kDepthBlock> decoder(product_, place);
 
-      sum_blocks(row, turn, totals, [&](int, int stage, auto& sums, bool accumulate) {
+      sum_blocks(row, turn, totals, [&](int, int stage, auto& sums, const auto& started) {
         uint32_t weights[kSteps][4];
         decoder.decode(w_tile(stage), weights);
-        start_product<Element>(sums, weights, x_tile(stage, 0), accumulate);
+        start_product<Element>(sums, weights, x_tile(stage, 0), kAccumulates);
+        started();
       });
       decoder.restore(totals);
     } else {
       DecoderOf<Math, kDepthBlock> decoder(product_, place);
 
       decoder.visit([&](auto variant) {
-        sum_blocks(row, turn, totals, [&](int block, int stage, auto& sums, bool accumulate) {
+        sum_blocks(row, turn, totals, [&](int block, int stage, auto& sums, const auto& started) {
           // One slice is decoded while the tensor cores have the other.
           uint32_t weights[kSlices][kSteps][4];
           decoder.decode(variant, w_tile(stage), 0, block * kSlices + 1, weights[0]);
-          start_product<Element>(sums, weights[0], x_tile(stage, 0), accumulate);
+          start_product<Element>(sums, weights[0], x_tile(stage, 0), kAccumulates);
+          started();
           decoder.decode(variant, w_tile(stage), 1, (block + p_.turns) * kSlices, weights[1]);
           start_product<Element>(sums, weights[1], x_tile(stage, 1), /*accumulate=*/true);
+          if constexpr (kAccumulates) ptx::wait_for_batches<1>();
         });
       });
       decoder.restore(totals);
     }
   }
 
-  /// `start(block, stage, sums, accumulate)` starts the matrix instructions of one depth block.
+  /// `start(block, stage, sums, started)` starts the matrix instructions of one depth block, and
+  /// calls `started` after their first batch. Sums that run the whole length of K are not waited
+  /// for until then, when the stage before is released.
   template <class Start>
   TB_DEVICE void sum_blocks(int row, int turn, Total (&totals)[kSums], const Start& start) const {
-    for_each_block(turn, [&](int block, int stage) {
-      if constexpr (Math::kInBlocks) {
+    if constexpr (kAccumulates) {
+      int previous = -1;
+      for_each_block(turn, [&](int block, int stage) {
+        start(block, stage, totals, [&] {
+          ptx::wait_for_batches<1>();
+          if (previous >= 0) release(previous);
+          previous = stage;
+        });
+      });
+      await_products(totals);
+    } else {
+      for_each_block(turn, [&](int block, int stage) {
         typename Math::Partial partials[kSums];
-        start(block, stage, partials, /*accumulate=*/false);
+        start(block, stage, partials, [] {});
         await_products(partials);
         if (scaled_) {
           add_scaled(totals, partials, scales(stage) + row, scales(stage) + tile_.channels);
@@ -244,12 +273,9 @@ class DecodeBlock {
 #pragma unroll
           for (int i = 0; i < kSums; ++i) totals[i] += static_cast<float>(partials[i]);
         }
-      } else {
-        start(block, stage, totals, /*accumulate=*/true);
-        await_products(totals);
-      }
-      release(stage);
-    });
+        release(stage);
+      });
+    }
   }
 
   /// Each block of the cluster finishes its share of the tile.

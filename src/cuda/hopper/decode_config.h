@@ -11,6 +11,7 @@ inline constexpr int kMaxChannels = 256;
 /// The most where partial sums have scales, which the loader warp must fetch.
 inline constexpr int kMaxScaledChannels = 128;
 inline constexpr int kMaxStages = 24;
+inline constexpr int kFetchingWarps = 3;
 
 /// Sums that go in blocks need a second set of registers.
 constexpr int max_tokens(Source source) { return folds_scales(source) ? 128 : 64; }

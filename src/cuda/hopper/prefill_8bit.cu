@@ -190,6 +190,12 @@ constinit const MatmulKernel kHopperPrefillDirect{
     .purpose = "keeps the 8-bit tensor cores busy with large tiles, on a persistent grid",
     .row_alignment = kTensorMapAlignment,
     .accepts = accepts,
+    // With tiles for only some of the multiprocessors, the decode kernel does better.
+    .suits =
+        [](const Matmul& product, const Target& target) {
+          return 8 * ceil_div(product.m, kRows) * ceil_div(product.n, kChannels.back()) >
+                 7 * target.processors;
+        },
     .choose = [](const Matmul& product,
                  const Target& target) { return kTiling.choose(product, target); },
     .candidates = [](const Matmul&, const Target&) { return kTiling.candidates(); },

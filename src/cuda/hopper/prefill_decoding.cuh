@@ -171,10 +171,9 @@ constexpr MatmulKernel describe(const char* name, const char* purpose) {
     return target.level == kHopper && product.m > kMaxDecodeTokens && is_served_by(From, product) &&
            (folds_scales(From) || !applies_to_sums(product.x.block_scale));
   };
-  // With tiles for only a few multiprocessors, the decode kernel's split of K does better.
+  // Within a single wave, the decode kernel's smaller tiles and split of K do better.
   kernel.suits = [](const Matmul& product, const Target& target) {
-    return 2 * ceil_div(product.m, kMaxTokensInBlocks) * ceil_div(product.n, kRows) >
-           target.processors;
+    return ceil_div(product.m, kMaxTokensInBlocks) * ceil_div(product.n, kRows) > target.processors;
   };
   kernel.choose = [](const Matmul& product, const Target& target) {
     return tiling_for(product).choose(product, target);

@@ -160,12 +160,13 @@ template <class Body>
 TB_DEVICE void for_each_quad(const Matmul& product, const Tile& tile, int thread, int threads,
                              const Body& body) {
   constexpr int kChannels = Quad<float>::kChannels;
-  const uint32_t row_quads = tile.channels / kChannels;
+  const uint32_t row_quads = tile.channels / kChannels;  // A power of two.
+  const int row_bits = __ffs(row_quads) - 1;
   const uint32_t quads = min_of<int64_t>(tile.tokens, product.m - tile.first_token) * row_quads;
 #pragma unroll 1
   for (uint32_t quad = thread; quad < quads; quad += threads) {
-    const int channel = quad % row_quads * kChannels;
-    if (tile.first_channel + channel < product.n) body(quad / row_quads, channel);
+    const int channel = (quad & (row_quads - 1)) * kChannels;
+    if (tile.first_channel + channel < product.n) body(quad >> row_bits, channel);
   }
 }
 

@@ -28,8 +28,7 @@ bool holds_weight(const Matmul& product) {
   if (product.x.dtype != DType::float16)
     return w.span != Span::float32 || w.order.fragments == Fragments::none;
   if (w.span != Span::unknown) return w.span >= Span::float16;
-  const ScaleCoding coding = w.block_scale.entries.coding;
-  return !w.block_scale.present() || coding == ScaleCoding::e4m3 || coding == ScaleCoding::float16;
+  return !w.block_scale.present() || w.is<Nvfp4>();
 }
 
 }  // namespace

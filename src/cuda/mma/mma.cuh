@@ -107,7 +107,7 @@ TB_DEVICE void multiply_stage(typename Math::Partial (&sums)[RowGroups][Sums],
 }
 
 template <class Math, class Shape>
-__global__ void __launch_bounds__(Shape::kThreads) mma_tiles(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(Shape::kThreads, 1) mma_tiles(const __grid_constant__ Params p) {
   using Layout = Memory<Math, Shape>;
   using Total = typename Math::Total;
   constexpr int kStages = Layout::kStages;

@@ -69,9 +69,15 @@ TB_DEVICE uint4 load_from_cluster(SharedAddress address) {
   return words;
 }
 
-/// A barrier for the whole cluster, after which each block sees the others' shared memory.
+/// A barrier for the whole cluster, after which each block sees the others' shared memory. The
+/// barrier's own fences would also wait for global memory, which takes most of a microsecond.
 TB_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;\n"
+      "barrier.cluster.arrive.relaxed;\n"
+      "barrier.cluster.wait;\n"
+      "fence.acquire.sync_restrict::shared::cluster.cluster;" ::
+          : "memory");
 }
 
 /// The same barrier, publishing nothing. It keeps a block alive while others still use its memory.

@@ -114,13 +114,17 @@ struct Fp8AsFp16 {
     constexpr uint16_t kSign = 0x8000;
     constexpr uint16_t kNan = 0x7E00;
     if constexpr (Element::kSpecials == Specials::ieee) return codes;
+    if constexpr (Element::kSpecials == Specials::nan_all_ones) {
+      static_assert(kShift == 1);
+      // The shift copies the sign to the exponent's top bit, which must be set for NaN alone.
+      // Adding one to the code carries into that bit only from NaN.
+      const auto shifted = as<Words>(as<Shorts>(codes) >> 1);
+      return shifted ^ ((shifted + 0x80) & 0x4000);
+    }
     const Shorts magnitude = as<Shorts>(codes) & 0x7FFF;
     const Words moved =
         as<Words>(kHalved ? max_of(magnitude - kExponentOne, magnitude >> 1) : magnitude >> kShift);
-    const auto nan = Element::kSpecials == Specials::nan_all_ones
-                         ? magnitude == int16_t{Element::kMagnitudeMask << 8}
-                         : codes == kSign;
-    return (nan ? splat<Words>(kNan) : moved) | (codes & kSign);
+    return (codes == kSign ? splat<Words>(kNan) : moved) | (codes & kSign);
   }
 
   template <class Isa>

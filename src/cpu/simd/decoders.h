@@ -19,21 +19,23 @@ struct DecoderBase {
   /// A code's value is (weight - kOffset) * kUnit. Only unsigned bytes need either.
   static constexpr int kOffset = 0;
   static constexpr float kUnit = 1.0F;
-  static constexpr bool kSubtractsZeroPoints = false;
+  static constexpr bool kHasZeroPoints = false;
+  static constexpr bool kIsExpanded = false;
 };
 
 /// Weights that `expand` has decoded already.
 template <class Dot>
 struct Expanded : DecoderBase<Dot, Dot::kStepValues> {
   using Ints = typename Dot::Ints;
+  static constexpr bool kIsExpanded = true;
 
   TB_INLINE Ints operator()(Ints steps, int /*step*/) const { return steps; }
 };
 
-/// An fp32 decoder whose weights the main loops subtract zero points from.
+/// Has the main loops take zero points out: of fp32 weights, or of the sums of unsigned ones.
 template <class Decode>
-struct LessZeroPoints : Decode {
-  static constexpr bool kSubtractsZeroPoints = true;
+struct WithZeroPoints : Decode {
+  static constexpr bool kHasZeroPoints = true;
 };
 
 template <class Isa>

@@ -31,7 +31,8 @@ TB_INLINE typename Isa::Floats largest(const void* x, Stretch stretch, int64_t f
   using V = Vector<Int, Isa::kBytes>;
   const auto larger = [](Ints a, Ints b) { return as<Ints>(max_of(as<V>(a), as<V>(b))); };
   Ints blocks[Isa::kLanes];
-  _Pragma("GCC unroll 1") for (Ints& block : blocks) {
+  TB_NO_UNROLL
+  for (Ints& block : blocks) {
     const int64_t count = min_of(stretch.block, stretch.count - first);
     block = maxima<Isa>(static_cast<const Int*>(x) + first, count, mask);
     first += count;

@@ -22,6 +22,8 @@ consteval TileKernels tile_kernels() {
 template <class Decode>
 consteval ProductKernels product_kernels() {
   using Dot = typename Decode::Dot;
+  using Reread = std::conditional_t<Decode::kHasZeroPoints && Dot::kIsUnsigned,
+                                    WithZeroPoints<Expanded<Dot>>, Expanded<Dot>>;
   // Decoding needs registers of its own, unless it is a single instruction.
   constexpr int kDirectTokens = Decode::kSteps == 1 ? kMaxTileTokens : 4;
   ProductKernels kernels{.step_values = Dot::kStepValues,
@@ -31,35 +33,32 @@ consteval ProductKernels product_kernels() {
                          .prepare = Dot::template prepare<Decode::kRunValues>,
                          .direct = tile_kernels<Decode, kDirectTokens>(),
                          .expand = expand<Decode>,
-                         .expanded = tile_kernels<Expanded<Dot>, kMaxTileTokens>()};
+                         .expanded = tile_kernels<Reread, kMaxTileTokens>()};
   if constexpr (Dot::kIsUnsigned) kernels.start_segments = start_segments<Decode>;
   return kernels;
 }
 
 template <class Dot, class... Fs>
-consteval void add_products(ProductKernels (&table)[kFormatCount], FormatList<Fs...> /*formats*/) {
-  ((table[kFormatId<Fs>] = product_kernels<Decoder<Dot, CodesOf<Fs>>>()), ...);
+consteval void add_products(Arithmetic& table, FormatList<Fs...> /*formats*/) {
+  ((table.symmetric[kFormatId<Fs>] = product_kernels<Decoder<Dot, CodesOf<Fs>>>()), ...);
+}
+
+template <class Dot, class... Fs>
+consteval void add_products_with_zero_points(Arithmetic& table) {
+  ((table.with_zero_points[kFormatId<Fs>] = product_kernels<WithZeroPoints<Decoder<Dot, Fs>>>()),
+   ...);
 }
 
 template <class Isa>
-consteval Arithmetic integer_arithmetic() {
+consteval void add_product_kernels(Kernels& kernels) {
   using ForBytes = std::conditional_t<Isa::kHasByteDot, ByteDot<Isa>, WordDot<Isa>>;
   using ForNibbles = std::conditional_t<Isa::kHasByteDot, ByteDot<Isa>, PairDot<Isa>>;
-  Arithmetic table;
-  add_products<ForBytes>(table.symmetric, FormatList<Int8>{});
-  add_products<ForNibbles>(table.symmetric, FormatList<Int4, Nvfp4, Mxfp4>{});
-  add_products<ForNibbles>(table.with_zero_points, FormatList<Int4>{});
-  return table;
-}
-
-template <class Isa, class... WithZeroPoints>
-consteval Arithmetic fp32_arithmetic() {
-  Arithmetic table;
-  add_products<Fp32Dot<Isa>>(table.symmetric, VectorFormats{});
-  ((table.with_zero_points[kFormatId<WithZeroPoints>] =
-        product_kernels<LessZeroPoints<Decoder<Fp32Dot<Isa>, WithZeroPoints>>>()),
-   ...);
-  return table;
+  add_products<ForBytes>(kernels.int8, FormatList<Int8>{});
+  add_products<ForNibbles>(kernels.int8, FormatList<Int4, Nvfp4, Mxfp4>{});
+  add_products_with_zero_points<ForNibbles, Int4>(kernels.int8);
+  add_products<Fp32Dot<Isa>>(kernels.fp32, VectorFormats{});
+  add_products_with_zero_points<Fp32Dot<Isa>, Int8, Int4>(kernels.fp32);
+  if constexpr (Isa::kHasBf16Dot) add_products<Bf16Dot<Isa>>(kernels.bf16, VectorFormats{});
 }
 
 template <class Isa, class T, class... Fs>
@@ -82,14 +81,11 @@ consteval void add_scale_kernels(Kernels& kernels, FormatList<Fs...> /*formats*/
 /// Declare Isa in an unnamed namespace: every kernel is then private to its file.
 template <class Isa>
 consteval Kernels make_kernels() {
-  Kernels kernels{.int8 = integer_arithmetic<Isa>(),
-                  .fp32 = fp32_arithmetic<Isa, Int8, Int4>(),
-                  .widen_zero_points = widen_zero_points<Isa>,
+  Kernels kernels{.widen_zero_points = widen_zero_points<Isa>,
                   .sum_codes = sum_codes<Isa>,
                   .pack_panel = pack_panel<Isa>,
                   .unpack_panel = unpack_panel<Isa>};
-  if constexpr (Isa::kHasBf16Dot)
-    add_products<Bf16Dot<Isa>>(kernels.bf16.symmetric, VectorFormats{});
+  add_product_kernels<Isa>(kernels);
   add_float_kernels<Isa, Float32>(kernels, VectorFormats{});
   add_float_kernels<Isa, Float16>(kernels, VectorFormats{});
   add_float_kernels<Isa, BFloat16>(kernels, VectorFormats{});

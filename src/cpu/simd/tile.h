@@ -1,8 +1,6 @@
 // The main loops of every product. A tile's sums stay in registers for a whole segment of K: one
-// vector for each token and each kLanes channels. Both forms of a kernel add in the same order.
+// vector for each token and each kLanes channels.
 #pragma once
-
-#include <type_traits>
 
 #include "cpu/simd/nibbles.h"
 
@@ -20,61 +18,53 @@ TB_INLINE const uint8_t* first_run(const uint8_t* const (&panels)[kGroupPanels],
 
 /// One step of a vector of channels. `entry` is their place in the chunk's tables.
 template <class Decode>
-TB_INLINE auto weights_of(const Decode& decode, const uint8_t* runs, int step,
-                          const float* zero_points, int64_t entry) {
+TB_INLINE auto weights_of(const Decode& decode, const uint8_t* runs, int step, const WeightChunk& w,
+                          int64_t entry) {
   using Ints = typename Decode::Isa::Ints;
   using Floats = typename Decode::Isa::Floats;
   const Ints weights = decode(load<Ints>(runs), step);
-  if constexpr (Decode::kSubtractsZeroPoints) {
-    return as<Ints>(as<Floats>(weights) - load<Floats>(zero_points + entry));
+  if constexpr (Decode::kHasZeroPoints && Decode::Dot::kHasFloatWeights) {
+    return as<Ints>(as<Floats>(weights) - load<Floats>(w.zero_points + entry));
   } else {
     return weights;
   }
 }
 
-/// Replaces each total in memory with `update(total, token, vector)`.
-template <class Total, int Tokens, int Vectors, class Update>
-TB_INLINE void update_totals(float* totals, const Update& update) {
-  TB_UNROLL
-  for (int t = 0; t < Tokens; ++t) {
-    TB_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      float* total = totals + t * kGroupChannels + v * (sizeof(Total) / sizeof(float));
-      store(total, update(load<Total>(total), t, v));
-    }
-  }
-}
-
-/// Adds one segment's sums to the totals, under its block scales if there are any.
-template <class Dot, int Tokens, int Vectors>
-TB_INLINE void add_segment(const typename Dot::Sum (&sums)[Tokens][Vectors], const WeightChunk& w,
-                           int64_t entry, const TokenSegment* tokens, float* totals) {
+/// Adds one segment's sums to the totals in memory, under its block scales if there are any.
+template <class Decode, class Sum, int Tokens, int Vectors>
+TB_INLINE void add_segment(const Sum (&sums)[Tokens][Vectors], const WeightChunk& w, int64_t entry,
+                           const TokenSegment* tokens, float* totals) {
+  using Dot = typename Decode::Dot;
   using Isa = typename Dot::Isa;
   using Floats = typename Isa::Floats;
-  using Sum = typename Dot::Sum;
   if (!Dot::kIsShort && w.scales == nullptr) {
-    return update_totals<Sum, Tokens, Vectors>(
-        totals, [&](Sum total, int t, int v) TB_INLINE_LAMBDA { return total + sums[t][v]; });
+    TB_UNROLL
+    for (int t = 0; t < Tokens; ++t) {
+      TB_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        float* total = totals + t * kGroupChannels + v * Isa::kLanes;
+        store(total, load<Sum>(total) + sums[t][v]);
+      }
+    }
+    return;
   }
   Floats w_scales[Vectors];
   TB_UNROLL
   for (int v = 0; v < Vectors; ++v) w_scales[v] = load<Floats>(w.scales + entry + v * Isa::kLanes);
-  const auto add_scaled = [&](const auto& sum_of) TB_INLINE_LAMBDA {
-    float x_scale = 0.0F;
-    update_totals<Floats, Tokens, Vectors>(
-        totals, [&](Floats total, int t, int v) TB_INLINE_LAMBDA {
-          if (v == 0) x_scale = tokens[t].scale;
-          return Isa::fma(sum_of(t, v), w_scales[v] * x_scale, total);
-        });
-  };
-  if (Dot::kIsUnsigned && w.zero_points != nullptr) {
-    // All three operands are integers, so nothing is lost where the result is small.
-    add_scaled([&](int t, int v) TB_INLINE_LAMBDA {
-      return Isa::fma(load<Floats>(w.zero_points + entry + v * Isa::kLanes),
-                      splat<Floats>(tokens[t].per_zero_point), Dot::value(sums[t][v]));
-    });
-  } else {
-    add_scaled([&](int t, int v) TB_INLINE_LAMBDA { return Dot::value(sums[t][v]); });
+  TB_UNROLL
+  for (int t = 0; t < Tokens; ++t) {
+    const TokenSegment token = tokens[t];
+    TB_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      Floats sum = Dot::value(sums[t][v]);
+      if constexpr (Decode::kHasZeroPoints && Dot::kIsUnsigned) {
+        // These are all integers, so nothing is lost where they cancel.
+        sum = Isa::fma(load<Floats>(w.zero_points + entry + v * Isa::kLanes),
+                       splat<Floats>(token.per_zero_point), sum);
+      }
+      float* total = totals + t * kGroupChannels + v * Isa::kLanes;
+      store(total, Isa::fma(sum, w_scales[v] * token.scale, load<Floats>(total)));
+    }
   }
 }
 
@@ -87,20 +77,29 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
   constexpr int kVectors = kStripVectors<Isa, Tokens>;
   constexpr int kPanelVectors = kPanelChannels / Isa::kLanes;
   constexpr int kPanels = ceil_div(kVectors, kPanelVectors);
+  constexpr int kLineSteps = Decode::kSteps * kStepBytes;
   const Decode decode;
-  const WeightChunk& w = tile.w;
 
-  const uint8_t* panels[kPanels];
+  // The stores below could alias the tile, so all of it is read first.
+  const WeightChunk w = tile.w;
+  const int64_t pace = tile.pace;
+  const int64_t segment_stride = tile.segment_stride;
+  const int64_t segment_bytes = w.segment_lines * kLineSteps;
+  float* const totals = static_cast<float*>(tile.sums) + channel;
+  const TokenSegment* tokens = tile.segments;
+  const uint8_t* x = tile.x;
+  const uint8_t* const x_end = x + w.lines * kLineSteps;
+  const uint8_t* next_x = x + Tokens * kChunkRowBytes;
+  const uint8_t* lines[kPanels];
   const uint8_t* ahead[kPanels];
   TB_UNROLL
   for (int p = 0; p < kPanels; ++p) {
-    panels[p] = first_run(w.panels, channel + p * kPanelChannels);
+    lines[p] = first_run(tile.w.panels, channel + p * kPanelChannels);
     ahead[p] = tile.ahead[channel / kPanelChannels + p];
   }
 
-  for (int64_t segment = 0, line = 0; line < w.lines; ++segment) {
-    const TokenSegment* tokens = tile.segments + segment * tile.segment_stride;
-    const int64_t entry = segment * kGroupChannels + channel;
+  int64_t fetched = 0;
+  for (int64_t entry = channel; x != x_end; entry += kGroupChannels, tokens += segment_stride) {
     Sum sums[Tokens][kVectors];
     TB_UNROLL
     for (int t = 0; t < Tokens; ++t) {
@@ -109,33 +108,37 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
       for (int v = 0; v < kVectors; ++v) sums[t][v] = start;
     }
 
-    const int64_t end = min_of<int64_t>(line + w.segment_lines, w.lines);
+    const uint8_t* const end = x + min_of(segment_bytes, x_end - x);
     do {
       TB_UNROLL
-      for (int p = 0; p < kPanels; ++p) prefetch(ahead[p], line * tile.pace);
-      if constexpr (std::is_same_v<Decode, Expanded<Dot>>) {
-        prefetch(tile.x, Tokens * (kChunkRowBytes + line * kStepBytes));
+      for (int p = 0; p < kPanels; ++p) prefetch(ahead[p], fetched);
+      fetched += pace;
+      if constexpr (Decode::kIsExpanded) {
+        prefetch(next_x, 0);
+        next_x += Tokens * kStepBytes;
       }
       TB_UNROLL
       for (int step = 0; step < Decode::kSteps; ++step) {
         Ints weights[kVectors];
         TB_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          const uint8_t* runs = panels[v / kPanelVectors] + v % kPanelVectors * Isa::kBytes;
-          weights[v] = weights_of(decode, runs + line * kLineBytes, step, w.zero_points,
-                                  entry + v * Isa::kLanes);
+          const uint8_t* runs = lines[v / kPanelVectors] + v % kPanelVectors * Isa::kBytes;
+          weights[v] = weights_of(decode, runs, step, w, entry + v * Isa::kLanes);
         }
-        const uint8_t* x = tile.x + (line * Decode::kSteps + step) * kStepBytes;
         TB_UNROLL
         for (int t = 0; t < Tokens; ++t) {
-          const auto values = splat<Ints>(load<int32_t>(x + t * kChunkRowBytes));
+          const auto values =
+              splat<Ints>(load<int32_t>(x + step * kStepBytes + t * kChunkRowBytes));
           TB_UNROLL
           for (int v = 0; v < kVectors; ++v) sums[t][v] = Dot::add(sums[t][v], weights[v], values);
         }
       }
-    } while (++line < end);
+      TB_UNROLL
+      for (const uint8_t*& line : lines) line += kLineBytes;
+      x += kLineSteps;
+    } while (x != end);
 
-    add_segment<Dot>(sums, w, entry, tokens, static_cast<float*>(tile.sums) + channel);
+    add_segment<Decode>(sums, w, entry, tokens, totals);
   }
 }
 
@@ -143,8 +146,8 @@ template <class Decode, int Tokens>
 void multiply_tile(const Tile& tile) {
   using Isa = typename Decode::Isa;
   constexpr int kStripChannels = kStripVectors<Isa, Tokens> * Isa::kLanes;
-  _Pragma("GCC unroll 1") for (int channel = 0; channel < kGroupChannels;
-                               channel += kStripChannels) {
+  TB_NO_UNROLL
+  for (int channel = 0; channel < kGroupChannels; channel += kStripChannels) {
     multiply_strip<Decode, Tokens>(tile, channel);
   }
 }
@@ -159,13 +162,12 @@ void expand(const WeightChunk& chunk, uint8_t* out) {
     const uint8_t* from = first_run(w.panels, channel);
     uint8_t* to = out + channel / kPanelChannels * kExpandedPanelBytes +
                   channel % kPanelChannels * kStepBytes;
-    for (int segment = 0, line = 0; line < w.lines; ++segment) {
-      const int entry = segment * kGroupChannels + channel;
+    for (int entry = channel, line = 0; line < w.lines; entry += kGroupChannels) {
       for (const int end = min_of(line + w.segment_lines, w.lines); line < end; ++line) {
         typename Isa::Ints steps[Decode::kSteps];
         TB_UNROLL
         for (int step = 0; step < Decode::kSteps; ++step) {
-          steps[step] = weights_of(decode, from + line * kLineBytes, step, w.zero_points, entry);
+          steps[step] = weights_of(decode, from + line * kLineBytes, step, w, entry);
         }
         if constexpr (Decode::Dot::kHasFloatWeights) {
           if (w.scales != nullptr) {

@@ -98,7 +98,7 @@ void for_each_scaled_stretch(const Job& job, const Shape& shape, const Queue& qu
           out[i] = table.of_block({first.batch, first.row, first.column + i});
       };
       if (const void* entries = consecutive_entries(job.scale, first)) {
-        widen(entries, count, scalings.scales);
+        widen(entries, count, scalings.scales, entries);
       } else {
         read(job.scale, 1.0F, scalings.scales);
       }

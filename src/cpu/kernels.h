@@ -173,7 +173,8 @@ struct FloatKernels {
 
 /// Between consecutive entries of a table of scales and their values.
 struct ScaleKernels {
-  void (*widen)(const void* entries, int count, float* out) = nullptr;
+  /// Prefetches as many bytes from `ahead` as it reads.
+  void (*widen)(const void* entries, int count, float* out, const void* ahead) = nullptr;
   void (*narrow)(const float* scales, int count, void* entries) = nullptr;
 };
 inline constexpr int kScaleCodings = static_cast<int>(ScaleCoding::e8m0) + 1;

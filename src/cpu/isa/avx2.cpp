@@ -67,6 +67,9 @@ struct Avx2 : Register<32> {
   TB_INLINE static HalfWords load_byte_words(const uint8_t* from) {
     return as<HalfWords>(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(load<int64_t>(from))));
   }
+  TB_INLINE static Words load_signed_words(const uint8_t* from) {
+    return as<Words>(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+  }
   TB_INLINE static void store_bytes(uint8_t* to, Ints ints) {
     const __m256i bytes = _mm256_shuffle_epi8(raw(ints), _mm256_set1_epi32(0x0C080400));
     store(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(bytes),

@@ -54,6 +54,9 @@ struct Avx512Base : Register<64> {
   TB_INLINE static HalfWords load_byte_words(const uint8_t* from) {
     return as<HalfWords>(_mm256_cvtepu8_epi16(load<__m128i>(from)));
   }
+  TB_INLINE static Words load_signed_words(const uint8_t* from) {
+    return as<Words>(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+  }
   TB_INLINE static void store_bytes(uint8_t* to, Ints ints) {
     store(to, _mm512_cvtepi32_epi8(raw(ints)));
   }

@@ -36,6 +36,9 @@ struct Portable : Register<16> {
   TB_INLINE static HalfWords load_byte_words(const uint8_t* from) {
     return __builtin_convertvector(load<LaneBytes>(from), HalfWords);
   }
+  TB_INLINE static Words load_signed_words(const uint8_t* from) {
+    return as<Words>(__builtin_convertvector(load<Vector<int8_t, 2 * kLanes>>(from), Shorts));
+  }
   TB_INLINE static void store_bytes(uint8_t* to, Ints ints) {
     store(to, __builtin_convertvector(ints, LaneBytes));
   }

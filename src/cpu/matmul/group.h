@@ -50,7 +50,8 @@ class GroupTable {
 
   /// The entries in one column of blocks.
   void read(int64_t block, float* out) const {
-    if (spread_ == Spread::adjacent) return widen(address(block), kGroupChannels, out);
+    if (spread_ == Spread::adjacent)
+      return widen(address(first_row_, block), kGroupChannels, out, out);
     if (spread_ == Spread::shared) {
       const auto entry = table_.present() ? table_.of_block({0, first_row_, block}) : kIsScale;
       return void(std::fill_n(out, kGroupChannels, static_cast<float>(entry)));
@@ -60,11 +61,23 @@ class GroupTable {
     gather<typename Entries::Value>(block, out);
   }
 
-  /// Those of each segment of a chunk, which starts at `column` and has `columns`.
-  void read_segments(int64_t column, int columns, int segment_columns, float* out) const {
-    if (table_.order == TableOrder::grouped && table_.block_columns == segment_columns) {
-      return widen(address(table_.block_column(column)),
-                   ceil_div(columns, segment_columns) * kGroupChannels, out);
+  /// Those of each segment of a chunk, which starts at `column` and has `columns`. Those of the
+  /// chunk that starts at `next` are prefetched, if they lie together.
+  void read_segments(int64_t column, int columns, int segment_columns, const Position& next,
+                     float* out) const {
+    if (table_.present() && table_.order == TableOrder::grouped) {
+      const int64_t first = table_.block_column(column);
+      const auto blocks = static_cast<int>(table_.block_column(column + columns - 1) + 1 - first);
+      widen(address(first_row_, first), blocks * kGroupChannels, out,
+            address(table_.block_row(next.row), table_.block_column(next.column)));
+      // Where blocks have several segments, each is copied to its own, from the last one back.
+      for (int i = ceil_div(columns, segment_columns) - 1; i > 0; --i) {
+        const int64_t block = table_.block_column(column + i * segment_columns) - first;
+        if (block == i) break;
+        std::memcpy(out + i * kGroupChannels, out + block * kGroupChannels,
+                    kGroupChannels * sizeof(float));
+      }
+      return;
     }
     for (int64_t i = 0, last = -1; i < columns; i += segment_columns, out += kGroupChannels) {
       const int64_t block = table_.block_column(column + i);
@@ -90,9 +103,9 @@ class GroupTable {
     }
   }
 
-  [[nodiscard]] const void* address(int64_t block) const {
+  [[nodiscard]] const void* address(int64_t row, int64_t block) const {
     return static_cast<const std::byte*>(table_.data) +
-           table_.offset({0, first_row_, block}) * entry_bytes();
+           table_.offset({0, row, block}) * entry_bytes();
   }
 
   template <class Entry>
@@ -100,13 +113,15 @@ class GroupTable {
     const Entry* column = static_cast<const Entry*>(table_.data) + table_.column_offset(block);
     PerChannel<Entry> entries;
     for (int c = 0; c < kGroupChannels; ++c) entries[c] = column[rows_[c]];
-    widen(entries.data(), kGroupChannels, out);
+    widen(entries.data(), kGroupChannels, out, out);
   }
 
-  void widen(const void* entries, int count, float* out) const {
+  void widen(const void* entries, int count, float* out, const void* ahead) const {
     if constexpr (kIsScale) {
-      kernels_.of(table_.entries).widen(entries, count, out);
+      kernels_.of(table_.entries).widen(entries, count, out, ahead);
     } else {
+      for (int i = 0; i < count * entry_bytes(); i += kLineBytes)
+        __builtin_prefetch(static_cast<const std::byte*>(ahead) + i);
       kernels_.widen_zero_points(table_.entries, entries, count, out);
     }
   }

@@ -38,14 +38,12 @@ class Task {
     Tile tile;
     for (int64_t column = 0; column < product_.k; column += plan_.chunk_columns) {
       if (scratch_.staged != nullptr && column % Plan::kStagedColumns == 0) stage(group, column);
-      const int64_t next = column + plan_.chunk_columns;
-      if (next < product_.k) {
-        locate(group, next, tile.ahead);
-      } else {
-        next_item = take();
-        locate(Group(product_, next_item % plan_.groups), 0, tile.ahead);
-      }
-      tile.w = chunk(group, tables, column);
+      const bool is_last = column + plan_.chunk_columns >= product_.k;
+      if (is_last) next_item = take();
+      const Group next_group = is_last ? Group(product_, next_item % plan_.groups) : group;
+      const Position next{0, next_group.first, is_last ? 0 : column + plan_.chunk_columns};
+      locate(next_group, next.column, tile.ahead);
+      tile.w = chunk(group, tables, column, next);
       multiply(tile, column, first_token, tokens);
     }
     finish(group, first_token, tokens);
@@ -83,8 +81,8 @@ class Task {
     for (int p = 0; p < kGroupPanels; ++p) panels[p] = first + min_of(p, group.panels - 1) * stride;
   }
 
-  [[nodiscard]] WeightChunk chunk(const Group& group, const ChunkTables& tables,
-                                  int64_t column) const {
+  [[nodiscard]] WeightChunk chunk(const Group& group, const ChunkTables& tables, int64_t column,
+                                  const Position& next) const {
     const int columns = static_cast<int>(min_of<int64_t>(plan_.chunk_columns, product_.k - column));
     WeightChunk chunk{.lines = ceil_div(columns, loops_.run_values),
                       .segment_lines = plan_.segment_columns / loops_.run_values,
@@ -95,7 +93,7 @@ class Task {
     // A table that does not change along K is read for the first chunk, and kept.
     const auto read = [&](const auto& table, float* out) {
       if (out != nullptr && (column == 0 || table.varies_along_rows())) {
-        table.read_segments(column, columns, plan_.segment_columns, out);
+        table.read_segments(column, columns, plan_.segment_columns, next, out);
       }
     };
     read(tables.scales, scratch_.scales);

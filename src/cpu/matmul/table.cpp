@@ -2,6 +2,7 @@
 #include "cpu/matmul/table.h"
 
 #include <array>
+#include <bit>
 
 #include "cpu/isa/levels.h"
 #include "cpu/matmul/plan.h"
@@ -10,10 +11,43 @@
 namespace tightbit::cpu {
 namespace {
 
-enum class Form : uint8_t { decode, prefill };
+enum class Form : uint8_t {
+  decode,
+  prefill,
+  /// The decode kernel on more tokens than it usually suits. Only tuning chooses it.
+  long_decode,
+};
 
-/// The sums of a block of this many tokens stay in the second-level cache.
-constexpr int kMaxBlockTokens = 512;
+/// A configuration's `tokens` is the most that a block has: a power of two, so that it means the
+/// same for each M that is tuned together. The usual block's sums stay in a second-level cache.
+constexpr int kMinBlockTokens = 32;
+constexpr int kUsualBlockTokens = 512;
+constexpr int kMaxBlockTokens = 2048;
+constexpr int kMaxDecodeTokens = 32;
+
+int one_block(const Matmul& product, int limit) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(min_of<int64_t>(product.m, limit))));
+}
+
+/// Smaller blocks if there are too few groups to go round the threads.
+MatmulConfig choose(const Matmul& product, const Target& target) {
+  const int64_t groups = ceil_div(product.n, kGroupChannels);
+  int tokens = one_block(product, kUsualBlockTokens);
+  while (tokens > 2 * kMinBlockTokens && groups * ceil_div(product.m, tokens) < target.processors)
+    tokens /= 2;
+  return {.tokens = tokens, .channels = kGroupChannels};
+}
+
+/// A larger block expands the weight less often. A smaller one keeps its activations and sums in
+/// a nearer cache, and shares the work more evenly.
+std::vector<MatmulConfig> candidates(const Matmul& product, const Target& /*target*/) {
+  std::vector<MatmulConfig> all;
+  for (int tokens = one_block(product, kMaxBlockTokens); all.empty() || tokens >= kMinBlockTokens;
+       tokens /= 2) {
+    all.push_back({.tokens = tokens, .channels = kGroupChannels});
+  }
+  return all;
+}
 
 struct Int8Products {
   static constexpr Arithmetic Kernels::* kArithmetic = &Kernels::int8;
@@ -63,21 +97,16 @@ struct Entry {
     if (segment_columns(product, kernels.run_values) != kernels.run_values) return false;
     // Each further tile decodes the weights again, which only one step to a run makes cheap.
     const int tiles = kernels.step_values == kernels.run_values ? 4 : 1;
-    return kForm == Form::prefill || product.m <= tiles * kernels.direct.max_tokens;
+    const bool is_short = product.m <= tiles * kernels.direct.max_tokens;
+    if (kForm == Form::long_decode) return !is_short && product.m <= kMaxDecodeTokens;
+    return kForm == Form::prefill || is_short;
   }
 
-  /// Blocks of equal size, and more of them if there are too few groups to go round the threads.
-  static MatmulConfig choose(const Matmul& product, const Target& target) {
-    constexpr int kMinBlockTokens = 8 * kMaxTileTokens;
-    const int64_t to_share = ceil_div(target.processors, ceil_div(product.n, kGroupChannels));
-    const int64_t blocks =
-        max_of(ceil_div(product.m, kMaxBlockTokens), min_of(to_share, product.m / kMinBlockTokens));
-    return {.tokens = static_cast<int>(ceil_div(product.m, blocks)), .channels = kGroupChannels};
-  }
-
+  /// The blocks are of equal size.
   static Plan plan_for(const Matmul& product, const MatmulConfig& config, const Target& target) {
-    return {product,       kernels_at(target.level), loops(product, target), kForm == Form::prefill,
-            config.tokens, target.processors};
+    const auto tokens = static_cast<int>(ceil_div(product.m, ceil_div(product.m, config.tokens)));
+    return {product, kernels_at(target.level), loops(product, target), kForm == Form::prefill,
+            tokens,  target.processors};
   }
 
   static int64_t scratch_bytes(const Matmul& product, const MatmulConfig& config,
@@ -96,6 +125,7 @@ struct Entry {
             .widen_activations_to = Products::kWidenTo,
             .accepts = accepts,
             .choose = choose,
+            .candidates = candidates,
             .scratch_bytes = scratch_bytes,
             .launch = launch};
   }
@@ -116,8 +146,14 @@ constexpr MatmulKernel kFp32Decode = Entry<Fp32Products, Form::decode>::describe
 constexpr MatmulKernel kFp32Prefill = Entry<Fp32Products, Form::prefill>::describe(
     "cpu_fp32_prefill", "many tokens share each chunk of the weight, expanded to fp32");
 
-constexpr std::array kKernels{&kInt8Decode, &kInt8Prefill, &kBf16Decode,       &kBf16Prefill,
-                              &kFp32Decode, &kFp32Prefill, &reference::kMatmul};
+template <class Products, const MatmulKernel& Decode>
+constexpr MatmulKernel kLong =
+    Entry<Products, Form::long_decode>::describe(Decode.name, Decode.purpose);
+
+constexpr std::array kKernels{&kInt8Decode,       &kInt8Prefill, &kLong<Int8Products, kInt8Decode>,
+                              &kBf16Decode,       &kBf16Prefill, &kLong<Bf16Products, kBf16Decode>,
+                              &kFp32Decode,       &kFp32Prefill, &kLong<Fp32Products, kFp32Decode>,
+                              &reference::kMatmul};
 
 }  // namespace
 

@@ -115,16 +115,19 @@ struct Fp8AsFp16 {
     constexpr uint16_t kNan = 0x7E00;
     if constexpr (Element::kSpecials == Specials::ieee) return codes;
     if constexpr (Element::kSpecials == Specials::nan_all_ones) {
-      static_assert(kShift == 1);
-      // The shift copies the sign to the exponent's top bit, which must be set for NaN alone.
-      // Adding one to the code carries into that bit only from NaN.
-      const auto shifted = as<Words>(as<Shorts>(codes) >> 1);
-      return shifted ^ ((shifted + 0x80) & 0x4000);
+      return mark_nan(as<Words>(as<Shorts>(codes) >> kShift));
     }
     const Shorts magnitude = as<Shorts>(codes) & 0x7FFF;
     const Words moved =
         as<Words>(kHalved ? max_of(magnitude - kExponentOne, magnitude >> 1) : magnitude >> kShift);
     return (codes == kSign ? splat<Words>(kNan) : moved) | (codes & kSign);
+  }
+
+  /// For E4M3 codes in their fp16 places, with a copy of the sign as the exponent's top bit. That
+  /// must be set for NaN alone, and adding one to a code carries into it only from NaN.
+  template <class Words>
+  TB_INLINE static Words mark_nan(Words placed) {
+    return placed ^ ((placed + 0x80) & 0x4000);
   }
 
   template <class Isa>

@@ -140,25 +140,53 @@ void add_errors(const void* x, int64_t count, Trial& trial) {
   }
 }
 
+/// Reads 2 * kLanes entries.
 template <class Isa, ScaleCoding Coding>
-void widen_scales(const void* entries, int count, float* out) {
+TB_INLINE void widen_scale_vectors(const uint8_t* entries, float* out) {
   using Ints = typename Isa::Ints;
-  const auto* bytes = static_cast<const uint8_t*>(entries);
-  if constexpr (Coding == ScaleCoding::e4m3) {
-    map_vectors<Isa>(bytes, count, out, [](const uint8_t* from, float* to) {
-      store(to, load_codes<Isa, Fp8E4m3>(from));
-    });
-  } else if constexpr (Coding == ScaleCoding::e8m0) {
-    map_vectors<Isa>(bytes, count, out, [](const uint8_t* from, float* to) {
+  using HalfWords = typename Isa::HalfWords;
+  TB_UNROLL
+  for (int i = 0; i < 2 * Isa::kLanes; i += Isa::kLanes) {
+    if constexpr (Coding == ScaleCoding::e4m3) {
+      using Codec = Fp8AsFp16<E4m3>;
+      const auto bits = Codec::mark_nan(Isa::load_signed_words(entries) << 7);
+      store(out + i,
+            Codec::widen<Isa>(load<HalfWords>(reinterpret_cast<const uint16_t*>(&bits) + i)));
+    } else if constexpr (Coding == ScaleCoding::e8m0) {
       // Extended as signed, the two codes that need a mantissa bit are those equal to their sign.
-      const Ints codes = Isa::load_bytes(from);
+      const Ints codes = Isa::load_bytes(entries + i);
       const Ints mantissa = (codes == codes >> 31) & int32_t{E8m0::kLeastBits};
-      store(to, (codes & 0xFF) << kFloatMantissaBits | mantissa);
-    });
-  } else {
-    visit_float(static_cast<DType>(Coding),
-                [&]<class T>(T) { widen<Isa, T>(entries, count, out); });
+      store(out + i, (codes & 0xFF) << kFloatMantissaBits | mantissa);
+    } else {
+      visit_float(static_cast<DType>(Coding), [&]<class T>(T) TB_INLINE_LAMBDA {
+        store(out + i,
+              load_floats<Isa, T>(reinterpret_cast<const typename T::Storage*>(entries) + i));
+      });
+    }
   }
+}
+
+/// Takes a group's worth at a time. What is left goes through buffers.
+template <class Isa, ScaleCoding Coding>
+void widen_scales(const void* entries, int count, float* out, const void* ahead) {
+  const int size = ScaleEntries{Coding}.bytes();
+  const auto widen_group = [size](const uint8_t* from, float* to) TB_INLINE_LAMBDA {
+    TB_UNROLL
+    for (int i = 0; i < kGroupChannels; i += 2 * Isa::kLanes)
+      widen_scale_vectors<Isa, Coding>(from + i * size, to + i);
+  };
+  const auto* bytes = static_cast<const uint8_t*>(entries);
+  int64_t i = 0;
+  for (; i + kGroupChannels <= count; i += kGroupChannels) {
+    for (int line = 0; line < size; ++line) prefetch(ahead, i * size + line * kLineBytes);
+    widen_group(bytes + i * size, out + i);
+  }
+  if (i == count) return;
+  alignas(float) uint8_t input[kGroupChannels * sizeof(float)] = {};
+  float output[kGroupChannels];
+  std::memcpy(input, bytes + i * size, (count - i) * size);
+  widen_group(input, output);
+  std::memcpy(out + i, output, (count - i) * sizeof(float));
 }
 
 /// The compiler vectorizes this loop, and the next.

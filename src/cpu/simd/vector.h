@@ -31,6 +31,7 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   unzip(ints)                      each lane's low and high 16 bits
 ///   load_bytes(p), load_words(p)     kLanes int8 or uint16, extended to Ints
 ///   load_byte_words(p)               kLanes uint8, extended to HalfWords
+///   load_signed_words(p)             2 * kLanes int8, extended to Words
 ///   store_bytes(p, ints)             each lane's low byte
 ///   load_byte_longs(p)               kLanes / 2 uint8, extended to Longs
 ///   store_long_bytes(p, longs)       the low byte of each of those

@@ -144,15 +144,18 @@ void add_errors(const void* x, int64_t count, Trial& trial) {
 template <class Isa, ScaleCoding Coding>
 TB_INLINE void widen_scale_vectors(const uint8_t* entries, float* out) {
   using Ints = typename Isa::Ints;
-  using HalfWords = typename Isa::HalfWords;
+  if constexpr (Coding == ScaleCoding::e4m3) {
+    using Codec = Fp8AsFp16<E4m3>;
+    using HalfWords = typename Isa::HalfWords;
+    const auto bits = Codec::mark_nan(Isa::load_signed_words(entries) << 7);
+    const auto* words = reinterpret_cast<const uint16_t*>(&bits);
+    store(out, Codec::widen<Isa>(load<HalfWords>(words)));
+    store(out + Isa::kLanes, Codec::widen<Isa>(load<HalfWords>(words + Isa::kLanes)));
+    return;
+  }
   TB_UNROLL
   for (int i = 0; i < 2 * Isa::kLanes; i += Isa::kLanes) {
-    if constexpr (Coding == ScaleCoding::e4m3) {
-      using Codec = Fp8AsFp16<E4m3>;
-      const auto bits = Codec::mark_nan(Isa::load_signed_words(entries) << 7);
-      store(out + i,
-            Codec::widen<Isa>(load<HalfWords>(reinterpret_cast<const uint16_t*>(&bits) + i)));
-    } else if constexpr (Coding == ScaleCoding::e8m0) {
+    if constexpr (Coding == ScaleCoding::e8m0) {
       // Extended as signed, the two codes that need a mantissa bit are those equal to their sign.
       const Ints codes = Isa::load_bytes(entries + i);
       const Ints mantissa = (codes == codes >> 31) & int32_t{E8m0::kLeastBits};

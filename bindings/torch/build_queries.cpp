@@ -23,6 +23,7 @@ std::string formats_query() {
          {"other_scale_dtype", format.other_scale_dtype ? name_of(*format.other_scale_dtype) : ""},
          {"has_fixed_block", format.has_fixed_block},
          {"has_global_scale", format.has_global_scale},
+         {"has_inline_scales", format.has_inline_scales},
          {"zero_point_dtype", format.zero_point_dtype ? name_of(*format.zero_point_dtype) : ""},
          {"default_block", Json::array(block, std::identity{})}});
   };

@@ -196,7 +196,8 @@ MutableView Call::as_codes(MutableView view, const Format& format) {
 
 MutableQuantizedView Call::quantized(const Parts& parts, const Integers& spec, Fold fold) {
   const Format& codes = format(spec);
-  require(parts.scale.has_value(), codes.name, " needs a scale, got none");
+  require(parts.scale.has_value() || codes.has_inline_scales, codes.name,
+          " needs a scale, got none");
   return {.format = &codes,
           .block = block(spec),
           .data = as_codes(view(parts.data, fold), codes),

@@ -38,7 +38,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_op(Tensor x, Integers spec, 
   Call call("quantize", x);
   const Format& format = call.format(spec);
   const View values = call.view(x);
-  const Integers blocks = sizes_for(x, scale_shape(call.block(spec), values.shape));
+  const Integers blocks = format.has_inline_scales
+                              ? Integers{0}
+                              : sizes_for(x, scale_shape(call.block(spec), values.shape));
   const bool chooses_global = format.has_global_scale && !global_scale;
   Tensor data = call.allocate(sizes_for(x, data_shape(format, values.shape)), format.data_dtype);
   Tensor scale = call.allocate(
@@ -88,8 +90,8 @@ Tensor quantize_static_op(Tensor x, Tensor scale, MaybeTensor zero_point, Intege
   return data;
 }
 
-Tensor dequantize_op(Tensor data, Tensor scale, MaybeTensor zero_point, MaybeTensor global_scale,
-                     Integers spec, ScalarType dtype) {
+Tensor dequantize_op(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
+                     MaybeTensor global_scale, Integers spec, ScalarType dtype) {
   Call call("dequantize", data);
   const QuantizedView q = call.quantized({data, scale, zero_point, global_scale}, spec);
   Tensor out = call.allocate(sizes_for(data, q.shape()), call.dtype(dtype));
@@ -98,7 +100,7 @@ Tensor dequantize_op(Tensor data, Tensor scale, MaybeTensor zero_point, MaybeTen
 }
 
 /// The packed spec, followed by the buffer's size.
-Integers packed_spec_query(Tensor data, Tensor scale, MaybeTensor zero_point,
+Integers packed_spec_query(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
                            MaybeTensor global_scale, Integers spec,
                            std::optional<std::int64_t> activations) {
   Call call("pack", data);
@@ -118,7 +120,7 @@ Integers packed_spec_query(Tensor data, Tensor scale, MaybeTensor zero_point,
 }
 
 /// Returns the layout id that goes with the filled buffer.
-std::int64_t pack_query(Tensor buffer, Tensor data, Tensor scale, MaybeTensor zero_point,
+std::int64_t pack_query(Tensor buffer, Tensor data, MaybeTensor scale, MaybeTensor zero_point,
                         MaybeTensor global_scale, Integers spec) {
   Call call("pack", data);
   const QuantizedView w = call.quantized({data, scale, zero_point, global_scale}, spec);
@@ -129,8 +131,8 @@ std::int64_t pack_query(Tensor buffer, Tensor data, Tensor scale, MaybeTensor ze
       .layout.id;
 }
 
-void unpack_into_op(Tensor data, Tensor scale, MaybeTensor zero_point, MaybeTensor global_scale,
-                    Tensor buffer, Integers spec) {
+void unpack_into_op(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
+                    MaybeTensor global_scale, Tensor buffer, Integers spec) {
   Call call("unpack", buffer);
   unpack(call.packed(buffer, spec), call.quantized({data, scale, zero_point, global_scale}, spec),
          call.context());

@@ -44,6 +44,8 @@ struct Format {
   bool has_fixed_block = false;
   /// Whether `quantize` gives it a global scale. Any format may be given one by hand.
   bool has_global_scale = false;
+  /// Whether its scales lie within `data`, as in GGUF's blocks. It then has no `scale`.
+  bool has_inline_scales = false;
 };
 
 std::span<const Format> formats();
@@ -65,6 +67,7 @@ struct BasicQuantizedView {
   const Format* format = nullptr;
   Block block;
   BasicView<Void> data;
+  /// Left empty if the format `has_inline_scales`.
   BasicView<Void> scale;
   std::optional<BasicView<Void>> zero_point;
   /// float32 of shape [batch or 1, rows or 1, 1].

@@ -15,9 +15,11 @@ namespace tightbit {
 void cast(const View& x, const MutableView& out, const Context& context = {});
 
 enum class ScaleRule : std::uint8_t {
-  absmax,  ///< The largest magnitude maps to the largest code, or in MX formats to its binade.
-  ceil,    ///< The least power of two under which no value is clipped.
-  mse,     ///< Of several scales near the first, the one with the least squared error.
+  /// The format's standard rule. The largest magnitude maps to the largest code, or in MX formats
+  /// to its binade. GGUF's K-quants and IQ4 formats search.
+  absmax,
+  ceil,  ///< The least power of two under which no value is clipped. Not for GGUF's formats.
+  mse,   ///< Of several scales near the first, the one with the least squared error.
 };
 
 struct QuantizeOptions {

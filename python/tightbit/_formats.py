@@ -35,6 +35,8 @@ class Format(NamedTuple):
     has_fixed_block: bool
     has_global_scale: bool
     """Whether `quantize` makes one. Any format can carry one."""
+    has_inline_scales: bool
+    """Whether its scales lie within `data`, as in GGUF's blocks."""
     code_bits: int
 
 
@@ -63,6 +65,7 @@ REGISTRY = tuple(
         default_block=block_of(*entry["default_block"]),
         has_fixed_block=entry["has_fixed_block"],
         has_global_scale=entry["has_global_scale"],
+        has_inline_scales=entry["has_inline_scales"],
         code_bits=entry["unit_bytes"] * 8 // entry["unit_values"],
     )
     for index, entry in enumerate(json.loads(ops._formats()))

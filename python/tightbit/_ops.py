@@ -10,7 +10,7 @@ import torch
 _OLDEST_TORCH = (2, 10)
 LIBRARY_PATH = Path(__file__).with_name("libtightbit_torch.so")
 
-_TABLES = "Tensor scale, Tensor? zero_point, Tensor? global_scale"
+_TABLES = "Tensor? scale, Tensor? zero_point, Tensor? global_scale"
 _PRODUCT = (
     "Tensor x, int[] x_spec, Tensor w, int[] w_spec, Tensor? bias, ScalarType dtype, "
     "Tensor? x_scale=None, Tensor? x_zero_point=None, Tensor? x_global_scale=None, "
@@ -27,7 +27,7 @@ _OPS = (
     "quantize_static_into(Tensor(a!) data, Tensor x, Tensor scale, Tensor? zero_point, "
     "int[] spec) -> ()",
     f"dequantize(Tensor data, {_TABLES}, int[] spec, ScalarType dtype) -> Tensor",
-    "unpack_into(Tensor(a!) data, Tensor(b!) scale, Tensor(c!)? zero_point, "
+    "unpack_into(Tensor(a!) data, Tensor(b!)? scale, Tensor(c!)? zero_point, "
     "Tensor(d!)? global_scale, Tensor buffer, int[] spec) -> ()",
     f"linear({_PRODUCT}, Tensor? w_sums=None, int? choice=None, bool swizzled=False) -> Tensor",
     "read_floor(Tensor bytes) -> Tensor",

@@ -77,6 +77,7 @@ struct Reorder {
   MutableView standard;
   uint8_t* packed = nullptr;
   CodeOrder order;
+  int format = 0;
 };
 
 /// A look at a weight's values, to find its Span.
@@ -121,8 +122,8 @@ class Backend {
   /// It is asked again once the span is known, and must then choose an order of the same size.
   [[nodiscard]] virtual int choose_order(const PackedLayout& weight, const Format* activations,
                                          Span span) const = 0;
-  /// Whether packed weights whose scales are narrower than fp32, and vary along a row, get a
-  /// `survey`. That waits for its answer.
+  /// Whether packed weights get a `survey` if their scales are inline, or are narrower than fp32
+  /// and vary along a row. That waits for its answer.
   [[nodiscard]] virtual bool surveys() const { return false; }
   [[nodiscard]] virtual Span survey(const Survey& /*job*/, const Queue& /*queue*/) const {
     return Span::unknown;

@@ -27,7 +27,8 @@ struct Region {
   Shape shape;
 };
 
-/// Floats to codes and scales. `x` may be empty while there are still scales to write.
+/// Floats to codes and scales. `x` may be empty while there are still scales to write. GGUF's
+/// formats have no tables.
 struct Quantize {
   int format = 0;
   View x;

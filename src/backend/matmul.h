@@ -41,8 +41,13 @@ struct Operand {
 
   [[nodiscard]] TB_HD bool is_quantized() const { return format != kFloats; }
 
+  /// Only a weight can be in one of GGUF's formats. It has no tables but `global_scale`.
+  [[nodiscard]] TB_HD bool is_gguf() const { return tightbit::is_gguf(format); }
+
   /// The bytes of `columns` elements in a row-major row.
   [[nodiscard]] TB_HD int64_t row_bytes(int64_t columns) const {
+    if (is_gguf())
+      return visit_gguf(format, [&]<class F>(F) { return columns / F::kValues * F::kBytes; });
     return is_quantized() ? columns * code_bits(format) / 8 : columns * size_of(dtype);
   }
 

@@ -13,11 +13,14 @@ namespace tightbit::cpu {
 namespace {
 
 /// The second is for weights with a scale for each row: those of a group's channels lie together.
-constexpr std::array kOrders{kPackedOrder, [] {
+/// The third is for GGUF's blocks.
+constexpr std::array kOrders{kPackedOrder,
+                             [] {
                                CodeOrder order = kPackedOrder;
                                order.grouped_columns = 1;
                                return order;
-                             }()};
+                             }(),
+                             CodeOrder{}};
 static_assert(kTableGroup == kGroupChannels);
 
 class CpuBackend final : public Backend {
@@ -52,6 +55,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::span<const CodeOrder> packed_orders() const override { return kOrders; }
   [[nodiscard]] int choose_order(const PackedLayout& weight, const Format* /*activations*/,
                                  Span /*span*/) const override {
+    if (weight.format->has_inline_scales) return 2;
     return weight.block.rows == 1 ? 1 : 0;
   }
   void pack_codes(const Reorder& job, const Queue& queue) const override {

@@ -59,7 +59,8 @@ void sum_rows(const View& codes, int32_t* sums, const Queue& queue) {
 
 void pack_codes(const Reorder& job, const Queue& queue) {
   const MutableView& standard = job.standard;
-  if (!has_contiguous_rows(standard)) return reference::pack_codes(job, *queue.executor);
+  if (!has_contiguous_rows(standard) || is_gguf(job.format))
+    return reference::pack_codes(job, *queue.executor);
   const auto pack_panel = kernels_at(queue.target.level).pack_panel;
   for_each_panel(job, queue, [&](const uint8_t* rows, int count, uint8_t* panel) {
     pack_panel(rows, standard.strides.row, count, standard.shape.columns, panel);
@@ -68,7 +69,8 @@ void pack_codes(const Reorder& job, const Queue& queue) {
 
 void unpack_codes(const Reorder& job, const Queue& queue) {
   const MutableView& standard = job.standard;
-  if (!has_contiguous_rows(standard)) return reference::unpack_codes(job, *queue.executor);
+  if (!has_contiguous_rows(standard) || is_gguf(job.format))
+    return reference::unpack_codes(job, *queue.executor);
   const auto unpack_panel = kernels_at(queue.target.level).unpack_panel;
   for_each_panel(job, queue, [&](uint8_t* rows, int count, const uint8_t* panel) {
     unpack_panel(panel, count, standard.shape.columns, rows, standard.strides.row);

@@ -2,8 +2,17 @@
 #pragma once
 
 #include "formats/fragment_order.h"
+#include "formats/gguf/unit_order.h"
+#include "formats/registry.h"
 
 namespace tightbit {
+
+/// How packing takes GGUF's blocks apart.
+enum class Planes : uint8_t {
+  none,
+  /// gguf/unit_order.h
+  units,
+};
 
 /// Rows are grouped into panels. Within a panel they take turns, `run_bytes` at a time:
 ///
@@ -20,12 +29,31 @@ struct CodeOrder {
   /// If set, scales and zero points that vary along a row are packed in TableOrder::grouped, with
   /// zeros for as many more as would fill the row up to a multiple of this many elements.
   int grouped_columns = 0;
+  /// If set, it describes the inside of a panel, and of the above only `panel_rows` counts.
+  Planes planes = Planes::none;
 
   [[nodiscard]] TB_HD bool is_row_major() const { return panel_rows == 1; }
 
   /// The bytes from one packed panel to the next.
   [[nodiscard]] TB_HD int64_t panel_stride(int64_t row_bytes) const {
     return round_up(row_bytes, row_multiple) * panel_rows;
+  }
+
+  /// The same for rows of `columns` values, in any order.
+  [[nodiscard]] int64_t panel_stride(const Format& format, int64_t columns) const {
+    if (planes == Planes::none)
+      return panel_stride(columns / format.unit_values * format.unit_bytes);
+    return visit_gguf(format.id,
+                      [&]<class F>(F) { return gguf::Unit<F>::kSizes.panel_bytes(columns); });
+  }
+
+  /// Calls `visitor` with the fields of a row of GGUF's blocks, from the start of the row's panel.
+  TB_CALLS_EITHER_SIDE
+  template <gguf::BlockFormat F, class Visitor>
+  TB_HD decltype(auto) visit_row(int64_t row, int64_t columns, const Visitor& visitor) const {
+    if (planes == Planes::units)
+      return visitor(gguf::UnitRow<F>{static_cast<int>(row % gguf::kUnitRows), columns});
+    return visitor(gguf::StandardRow<F>{});
   }
 
   [[nodiscard]] TB_HD int64_t offset(int64_t row, int64_t byte, int64_t panel_stride) const {

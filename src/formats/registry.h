@@ -5,6 +5,9 @@
 #include <type_traits>
 
 #include "formats/fp8.h"
+#include "formats/gguf/iq4.h"
+#include "formats/gguf/k_quants.h"
+#include "formats/gguf/small_blocks.h"
 #include "formats/int4.h"
 #include "formats/int8.h"
 #include "formats/mx.h"
@@ -12,7 +15,8 @@
 
 namespace tightbit {
 
-/// What a format's file provides.
+/// What the file of a format provides whose codes and scales are apart. For the other kind, see
+/// gguf/block.h.
 ///   kFormat                       its entry in `formats()`, less the id
 ///   kTop                          the code value that a block's largest magnitude maps to
 ///   kIsInteger                    whether codes are integers, from kMinCode to kMaxCode
@@ -21,7 +25,7 @@ namespace tightbit {
 ///   kCodeBits                     8, or 4 for two codes to a byte with the even element low
 ///   kScaleCoding                  how a scale of the format's `scale_dtype` is stored
 template <class F>
-concept FormatDefinition = requires(float quotient, uint8_t code) {
+concept ElementFormat = requires(float quotient, uint8_t code) {
   { F::kFormat } -> std::convertible_to<Format>;
   { F::kTop } -> std::convertible_to<float>;
   { F::kIsInteger } -> std::convertible_to<bool>;
@@ -30,6 +34,9 @@ concept FormatDefinition = requires(float quotient, uint8_t code) {
   { F::kCodeBits } -> std::convertible_to<int>;
   { F::kScaleCoding } -> std::convertible_to<ScaleCoding>;
 };
+
+template <class F>
+concept FormatDefinition = ElementFormat<F> || gguf::BlockFormat<F>;
 
 template <FormatDefinition... Fs>
 struct FormatList {};
@@ -43,7 +50,19 @@ using Registry = FormatList<  //
     Int4,                     //
     Nvfp4,                    //
     Mxfp4,                    //
-    Mxfp8>;
+    Mxfp8,                    //
+    gguf::Q4Symmetric,        //
+    gguf::Q4WithMin,          //
+    gguf::Q5Symmetric,        //
+    gguf::Q5WithMin,          //
+    gguf::Q8Symmetric,        //
+    gguf::Q2K,                //
+    gguf::Q3K,                //
+    gguf::Q4K,                //
+    gguf::Q5K,                //
+    gguf::Q6K,                //
+    gguf::Iq4Nl,              //
+    gguf::Iq4Xs>;
 
 namespace registry {
 
@@ -56,14 +75,15 @@ constexpr int position(FormatList<First, Rest...> /*list*/) {
   }
 }
 
-TB_CALLS_EITHER_SIDE
-template <class Visitor, class First, class... Rest>
-TB_HD decltype(auto) visit(int id, Visitor& visitor, FormatList<First, Rest...> /*list*/) {
+/// Only the type of the result matters: those of `list` that are, or are not, GGUF's.
+template <bool Gguf, class... Kept, class First, class... Rest>
+constexpr auto select(FormatList<Kept...> /*kept*/, FormatList<First, Rest...> /*list*/) {
+  using Next = std::conditional_t<gguf::BlockFormat<First> == Gguf, FormatList<Kept..., First>,
+                                  FormatList<Kept...>>;
   if constexpr (sizeof...(Rest) == 0) {
-    return visitor(First{});
+    return Next{};
   } else {
-    if (id == 0) return visitor(First{});
-    return visit(id - 1, visitor, FormatList<Rest...>{});
+    return select<Gguf>(Next{}, FormatList<Rest...>{});
   }
 }
 
@@ -72,13 +92,10 @@ TB_HD decltype(auto) visit(int id, Visitor& visitor, FormatList<First, Rest...> 
 template <class F>
 inline constexpr int kFormatId = registry::position<F>(Registry{});
 
-/// Calls `visitor` with the definition of the format that has this id.
-template <class Visitor>
-TB_HD decltype(auto) visit_format(int id, Visitor&& visitor) {
-  return registry::visit(id, visitor, Registry{});
-}
+using ElementFormats = decltype(registry::select<false>(FormatList<>{}, Registry{}));
+using GgufFormats = decltype(registry::select<true>(FormatList<>{}, Registry{}));
 
-/// The same for an id that is known to be one of `list`, for which alone `visitor` is compiled.
+/// Calls `visitor` with the definition of the format that has this id, which must be one of `list`.
 TB_CALLS_EITHER_SIDE
 template <class Visitor, class First, class... Rest>
 TB_HD decltype(auto) visit_format(int id, FormatList<First, Rest...> /*list*/, Visitor&& visitor) {
@@ -95,9 +112,23 @@ TB_HD bool is_among(int id, FormatList<Fs...> /*list*/) {
   return ((id == kFormatId<Fs>) || ...);
 }
 
+TB_HD bool is_gguf(int id) { return is_among(id, GgufFormats{}); }
+
+/// For a format that is not GGUF's.
+template <class Visitor>
+TB_HD decltype(auto) visit_format(int id, Visitor&& visitor) {
+  return visit_format(id, ElementFormats{}, visitor);
+}
+
+template <class Visitor>
+TB_HD decltype(auto) visit_gguf(int id, Visitor&& visitor) {
+  return visit_format(id, GgufFormats{}, visitor);
+}
+
 /// One code to a byte, under float32 scales in blocks of any shape.
 using ByteFormats = FormatList<Fp8E4m3, Fp8E4m3Fnuz, Fp8E5m2, Fp8E5m2Fnuz, Int8>;
 
+/// For a format that is not GGUF's.
 TB_HD int code_bits(int id) {
   return visit_format(id, []<class F>(F) { return F::kCodeBits; });
 }

@@ -65,7 +65,7 @@ inline Quantize quantize_job(const View& x, const MutableQuantizedView& out, Sca
                               ? static_cast<float*>(out.global_scale->data)
                               : nullptr,
       .policy = policy,
-      .blocks = out.scale.shape,
+      .blocks = scale_shape(out.block, x.shape),
       .block = {out.block == Block::tensor() ? x.shape.batch : 1,
                 extent(out.block.rows, x.shape.rows), extent(out.block.columns, x.shape.columns)},
       .encode = encode_job(x, out),

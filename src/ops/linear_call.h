@@ -18,6 +18,8 @@ struct LinearCall {
   Matmul product;
   /// Floats, or codes if the activations came quantized.
   View x;
+  /// In place of `x`, if the activations came in one of GGUF's formats. They become float32 first.
+  std::optional<QuantizedView> x_blocks;
   /// Set, with its block, if `x` is to be quantized first.
   std::optional<ActivationRounding> rounding;
   /// The codes of a weight that is not packed.

@@ -18,6 +18,10 @@ Shape take_activations(const LinearArguments& arguments, const Validator& check,
   check.quantized("x.", q);
   check.require(!arguments.activations, "activations applies only to a float x, got x in ",
                 q.format->name);
+  if (q.format->has_inline_scales) {
+    call.x_blocks = q;
+    return q.shape();
+  }
   call.x = q.data;
   set_tables(call.product.x, q);
   return q.shape();
@@ -50,12 +54,12 @@ Shape take_weight(const LinearArguments& arguments, const Validator& check, Line
 }
 
 Block default_block(const ActivationRounding& rounding, const Operand& w) {
-  // The blocks of NVFP4 and MX are finer than activations need.
+  // The blocks of NVFP4, MX and GGUF are finer than activations need.
   constexpr Block kIntegerBlock{1, 128};
   const Format& format = *rounding.format;
   if (format.has_fixed_block) return format.default_block;
   if (rounding.scale && rounding.scale->shape.count() == 1) return Block::tensor();
-  if (!w.block_scale.present()) return Block::row();
+  if (!w.block_scale.present() && !w.is_gguf()) return Block::row();
   if (!formats()[w.format].has_fixed_block) return {1, w.block_scale.block_columns};
   return format.zero_point_dtype ? kIntegerBlock : Block::row();
 }
@@ -63,6 +67,8 @@ Block default_block(const ActivationRounding& rounding, const Operand& w) {
 void take_rounding(ActivationRounding rounding, const Validator& check, LinearCall& call) {
   check.format("activations.", rounding.format);
   const Format& format = *rounding.format;
+  check.require(!format.has_inline_scales, "activations cannot be rounded to ", format.name,
+                ", which is a format for weights: use int8");
   const Block block = rounding.block.value_or(default_block(rounding, call.product.w));
   check.whole_units(format, call.x.shape);
   check.block("activation_", format, block);

@@ -49,6 +49,12 @@ class Preparation {
     return job.out;
   }
 
+  View dequantize(const QuantizedView& x) {
+    const MutableView floats = allocate_rows(DType::float32, x.shape());
+    if (runs(floats)) backend_.dequantize(dequantize_job(x, floats), queue_);
+    return floats;
+  }
+
   const int32_t* sum_rows(const View& codes) {
     auto* sums = arena_.take<int32_t>(codes.shape.rows);
     if (execute_) backend_.sum_rows(codes, sums, queue_);
@@ -108,7 +114,7 @@ void run_linear(const LinearCall& call, const Choice& choice, const Backend& bac
                            ? nullptr
                            : arena.take(kernel.scratch_bytes(product, choice.config, queue.target));
 
-  View x = call.x;
+  View x = call.x_blocks ? prepare.dequantize(*call.x_blocks) : call.x;
   if (call.rounding) x = prepare.quantize(x, *call.rounding, product.x);
   if (kernel.widen_activations_to && product.x.is_quantized()) {
     x = prepare.widen(x, {1, product.m, product.k}, *kernel.widen_activations_to, product.x);

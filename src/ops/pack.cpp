@@ -82,7 +82,7 @@ ops::PackedSections lay_out(const char* op, const PackedLayout& layout, const vo
   const Format& format = *layout.format;
   const Shape codes = data_shape(format, values);
   const Shape blocks = scale_shape(layout.block, values);
-  sections.stride = sections.order.panel_stride(codes.columns);
+  sections.stride = sections.order.panel_stride(format, layout.columns);
   const int64_t panels = ceil_div(layout.rows, sections.order.panel_rows);
   sections.codes = static_cast<uint8_t*>(next(DType::uint8, {1, panels, sections.stride}).data);
   MutableQuantizedView& tables = sections.tables;
@@ -98,7 +98,7 @@ ops::PackedSections lay_out(const char* op, const PackedLayout& layout, const vo
     table.shape = blocks;
     return table;
   };
-  tables.scale = next_table(layout.scale_dtype);
+  if (!format.has_inline_scales) tables.scale = next_table(layout.scale_dtype);
   if (layout.has_zero_point) {
     check.require(format.zero_point_dtype.has_value(), format.name, " has no zero points");
     tables.zero_point = next_table(format.zero_point_dtype.value_or(DType::int32));
@@ -109,7 +109,9 @@ ops::PackedSections lay_out(const char* op, const PackedLayout& layout, const vo
   if (format.id == kFormatId<Int8>) {
     sections.sums = static_cast<int32_t*>(next(DType::int32, {1, layout.rows, 1}).data);
   }
-  if (backend.surveys() && layout.scale_dtype != DType::float32 && blocks.columns > 1) {
+  const bool has_narrow_scales =
+      format.has_inline_scales || (layout.scale_dtype != DType::float32 && blocks.columns > 1);
+  if (backend.surveys() && has_narrow_scales) {
     sections.units = static_cast<float*>(next(DType::float32, {1, layout.rows + 1, 1}).data);
   }
   check.require(sections.units != nullptr || base == nullptr || id.span == Span::unknown,
@@ -129,7 +131,7 @@ PackedLayout describe(const char* op, const QuantizedView& w, int id) {
           .block = w.block,
           .has_zero_point = w.zero_point.has_value(),
           .global_scales = w.global_scale ? w.global_scale->shape.rows : 0,
-          .scale_dtype = w.scale.dtype};
+          .scale_dtype = w.format->has_inline_scales ? w.format->scale_dtype : w.scale.dtype};
 }
 
 std::string summary(const PackedLayout& layout) {
@@ -235,7 +237,8 @@ PackedView pack(const QuantizedView& w, const PackedLayout& layout, std::span<st
     sections = ops::sections_of(kOp, packed);
   }
   if (codes.shape.count() > 0)
-    backend.pack_codes({ops::as_mutable(codes), sections.codes, sections.order}, queue);
+    backend.pack_codes({ops::as_mutable(codes), sections.codes, sections.order, layout.format->id},
+                       queue);
   for_each_table_part(
       w, sections, [&](const View& from, const MutableView& to) { backend.copy(from, to, queue); });
   if (sections.sums != nullptr && layout.rows > 0) backend.sum_rows(codes, sections.sums, queue);
@@ -251,7 +254,7 @@ void unpack(const PackedView& w, const MutableQuantizedView& out, const Context&
   const Backend& backend = ops::backend_for(kOp, w.device.kind);
   const Queue queue = ops::queue_for(kOp, w.device, context);
   if (out.data.shape.count() > 0) {
-    backend.unpack_codes({out.data, sections.codes, sections.order}, queue);
+    backend.unpack_codes({out.data, sections.codes, sections.order, w.layout.format->id}, queue);
   }
   for_each_table_part(out, sections, [&](const MutableView& to, const View& from) {
     backend.copy(from, to, queue);

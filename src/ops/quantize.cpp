@@ -38,6 +38,8 @@ Quantize checked_job(const View& x, const MutableQuantizedView& out, const Quant
   check.require(options.scale_rule <= ScaleRule::mse,
                 "scale_rule must be absmax, ceil or mse, got ",
                 static_cast<int>(options.scale_rule));
+  check.require(options.scale_rule != ScaleRule::ceil || !out.format->has_inline_scales,
+                "scale_rule must be absmax or mse for ", out.format->name, ", got ceil");
   check.require(extras.amax_floor >= 0.0F && is_finite(extras.amax_floor),
                 "the floor on a block's magnitude must be finite and not negative, got ",
                 extras.amax_floor);
@@ -114,6 +116,8 @@ void quantize_static(const View& x, const Format& format, const StaticScales& sc
   const ops::Validator check(kQuantize, x.device);
   check.floats("x", x);
   check.format("", &format);
+  check.require(!format.has_inline_scales, format.name,
+                " chooses the scales within its blocks, so it takes no static scale");
   check.whole_units(format, x.shape);
   check.view("", "data", data, format.data_dtype, data_shape(format, x.shape));
   check.writable("data", data);

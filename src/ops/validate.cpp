@@ -66,15 +66,22 @@ void Validator::whole_units(const Format& format, const Shape& values) const {
 }
 
 void Validator::swizzled(const char* owner, const QuantizedView& q) const {
-  require(q.format->has_fixed_block && q.scale.shape.batch == 1, owner,
-          "scale can be swizzled only for one matrix of NVFP4 or MX, got ", q.format->name, ' ',
-          q.shape());
+  require(q.format->has_fixed_block && !q.format->has_inline_scales && q.scale.shape.batch == 1,
+          owner, "scale can be swizzled only for one matrix of NVFP4 or MX, got ", q.format->name,
+          ' ', q.shape());
 }
 
 void Validator::scales(const char* owner, const Format& format, const Shape& values,
                        const Block& block, const View& scale,
                        const std::optional<View>& zero_point) const {
   this->block(owner, format, block);
+  if (format.has_inline_scales) {
+    require(scale.shape.count() == 0 && !zero_point, format.name,
+            " has its scales within its blocks, so it takes no ", owner,
+            zero_point ? "zero_point" : "scale", ", got one of shape ",
+            zero_point.value_or(scale).shape);
+    return;
+  }
   const Shape blocks = scale_shape(block, values);
   require(scale.shape == blocks, owner, "scale must have shape ", blocks, " for block ", block,
           " of ", values, ", got ", scale.shape);

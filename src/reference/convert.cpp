@@ -42,6 +42,19 @@ Scaling scaling_of(const Quantize& job, const Region& region) {
   });
 }
 
+void dequantize_blocks(const Dequantize& job, const Executor& executor) {
+  const float limit = visit_float(job.out.dtype, []<class Out>(Out) { return Out::kMax; });
+  visit_gguf(job.format, [&]<class F>(F) {
+    for_each_element(job.out.shape, executor, [&](const Position& at) {
+      const gguf::StridedBytes<const uint8_t> row{
+          element<uint8_t>(job.codes, {at.batch, at.row, 0}), job.codes.strides.column};
+      store_float(job.out.data, job.out.dtype, offset_of(job.out.strides, at),
+                  scaled_block_value(gguf::value_at<F>(row, at.column),
+                                     job.global_scale.at(at, 1.0F), limit));
+    });
+  });
+}
+
 template <class T>
 void copy_elements(const View& from, const MutableView& to, const Executor& executor) {
   for_each_element(from.shape, executor, [&](const Position& at) {
@@ -89,6 +102,7 @@ void quantize(const Quantize& job, const Executor& executor) {
 }
 
 void dequantize(const Dequantize& job, const Executor& executor) {
+  if (is_gguf(job.format)) return dequantize_blocks(job, executor);
   visit_format(job.format, [&]<class F>(F) {
     visit_float(job.out.dtype, [&]<class Out>(Out) {
       for_each_element(job.out.shape, executor,

@@ -42,6 +42,11 @@ TB_HD void dequantize_element(const Dequantize& job, const Position& at) {
       Out::narrow(scaled_value(code, job.scaling(at), job.global_scale.at(at, 1.0F), Out::kMax));
 }
 
+/// What `dequantize` makes of a value of a GGUF block. One that is finite stays so.
+TB_HD float scaled_block_value(float value, float global_scale, float limit) {
+  return scaled_value(value, {1.0F, 0}, global_scale, limit);
+}
+
 /// The bare code value, or the float, that an operand stores at [row, column].
 TB_HD float stored_value(const Operand& operand, int64_t row, int64_t column) {
   if (!operand.is_quantized()) {
@@ -54,7 +59,18 @@ TB_HD float stored_value(const Operand& operand, int64_t row, int64_t column) {
   });
 }
 
-/// What [row, column] contributes to a product's sums.
+/// The value at [row, column] of a weight in one of GGUF's formats.
+TB_HD float block_value(const Matmul& product, int64_t row, int64_t column) {
+  const Operand& w = product.w;
+  const uint8_t* panel = w.data + row / w.order.panel_rows * w.stride;
+  return visit_gguf(w.format, [&]<class F>(F) {
+    return w.order.visit_row<F>(row, product.k, [&](const auto& fields) {
+      return gguf::value_at<F>(panel, column, fields);
+    });
+  });
+}
+
+/// What [row, column] contributes to a product's sums, unless it is in one of GGUF's formats.
 TB_HD float summand(const Matmul& product, const Operand& operand, int64_t row, int64_t column) {
   const float stored = stored_value(operand, row, column);
   if (product.has_integer_sums()) return stored;

@@ -18,8 +18,9 @@ using Tile = std::array<std::array<float, kTile>, kDepth>;
 void expand(const Matmul& product, const Operand& operand, const Region& region, Tile& tile) {
   for (int row = 0; row < region.shape.rows; ++row) {
     for (int column = 0; column < region.shape.columns; ++column) {
-      tile[column][row] =
-          summand(product, operand, region.first.row + row, region.first.column + column);
+      const Position at{0, region.first.row + row, region.first.column + column};
+      tile[column][row] = operand.is_gguf() ? block_value(product, at.row, at.column)
+                                            : summand(product, operand, at.row, at.column);
     }
   }
 }

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(Walk::kThreads) encode_chunks(const __grid_con
     const Position at = p.walk.chunk(start, i);
     if (at.column >= job.x.shape.columns) return;
     CodeChunk codes;
-    p.encoder.encode<Float>(Registry{}, {chunks[0]},
+    p.encoder.encode<Float>(ElementFormats{}, {chunks[0]},
                             i > 0 && job.scale.varies_along_rows() ? job.scaling(at) : first,
                             largest, [&](int, const CodeChunk& encoded) { codes = encoded; });
     store_codes(codes, p.encoder.bits, job.codes, at);

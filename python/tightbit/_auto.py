@@ -15,7 +15,7 @@ _TUNED_COLUMNS = 128
 
 def choose_activations(w: Weight) -> str | None:
     """An 8-bit format where rounding to it buys speed, and otherwise None."""
-    if BY_NAME[w.format].code_bits == 4:
+    if rounds_on_cpu_only(BY_NAME[w.format]):
         return "int8" if w.device.type == "cpu" else None
     columns = extents_of(w.block)[1]
     if columns % _TUNED_COLUMNS != 0 and columns < w.shape[-1]:
@@ -27,6 +27,11 @@ def choose_activations(w: Weight) -> str | None:
     return None
 
 
+def rounds_on_cpu_only(format: Format) -> bool:
+    """Whether a CPU multiplies its codes as integers, and a GPU decodes them to 16 bits."""
+    return format.code_bits == 4 or format.has_inline_scales
+
+
 def choose_activation_block(w: Weight) -> Block | None:
     """One INT8 scale for a whole token would let an outlier erase the token's other values."""
     if choose_activations(w) == "int8" and extents_of(w.block)[1] == WHOLE:
@@ -36,7 +41,7 @@ def choose_activation_block(w: Weight) -> Block | None:
 
 def choose_scale_rule(format: Format) -> str:
     """A weight is quantized once, so a search is worth its time where the codes are few."""
-    return "mse" if format.code_bits == 4 else "absmax"
+    return "mse" if format.code_bits < 8 else "absmax"
 
 
 def _target_of(device: torch.device) -> str | None:

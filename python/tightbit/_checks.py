@@ -57,6 +57,30 @@ def check_whole_units(op: str, format: Format, shape: Sequence[int]) -> None:
         )
 
 
+def check_whole_blocks(op: str, name: str, block_bytes: int, data: torch.Tensor) -> None:
+    if data.dim() == 0 or data.shape[-1] % block_bytes != 0:
+        raise ValueError(
+            f"tightbit.{op}: a row of {name} must be a whole number of blocks of {block_bytes} "
+            f"bytes, got data of shape {list(data.shape)}"
+        )
+
+
+def check_no_tables(op: str, format: Format, scale: object, zero_point: object) -> None:
+    if scale is not None or zero_point is not None:
+        raise ValueError(
+            f"tightbit.{op}: {format.name} has its scales within its blocks, got a "
+            f"{'zero_point' if scale is None else 'scale'} beside them"
+        )
+
+
+def check_rounds_activations(op: str, format: Format) -> None:
+    if format.has_inline_scales:
+        raise ValueError(
+            f"tightbit.{op}: activations cannot be rounded to {format.name}, which is a format for "
+            "weights: use int8"
+        )
+
+
 def check_scale_table(
     op: str, name: str, value: object, format: Format, device: torch.device
 ) -> torch.Tensor:
@@ -108,6 +132,9 @@ def check_scales(
     zero_point: object,
 ) -> Block:
     """Check given scales, and return their block: for a lone scale, "tensor" by default."""
+    if format.has_inline_scales:
+        check_no_tables(op, format, scale, zero_point)
+        return format.default_block if block is None else check_format_block(op, format, block)
     scale = check_scale_table(op, "scale", scale, format, device)
     if block is None:
         block = format.default_block

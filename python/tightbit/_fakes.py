@@ -29,7 +29,7 @@ def _quantize(
     x: Tensor, spec: Sequence[int], symmetric: bool, rule: int, global_scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     format = REGISTRY[spec[0]]
-    blocks = scale_shape(x.shape, spec[1:])
+    blocks = [0] if format.has_inline_scales else scale_shape(x.shape, spec[1:])
     chooses_global = format.has_global_scale and global_scale is None
     return (
         _quantize_static(x, None, None, spec),
@@ -41,7 +41,7 @@ def _quantize(
 
 def _dequantize(
     data: Tensor,
-    scale: Tensor,
+    scale: Tensor | None,
     zero_point: Tensor | None,
     global_scale: Tensor | None,
     spec: Sequence[int],

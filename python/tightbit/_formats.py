@@ -38,6 +38,7 @@ class Format(NamedTuple):
     has_inline_scales: bool
     """Whether its scales lie within `data`, as in GGUF's blocks."""
     code_bits: int
+    """Rounded down. Inline scales count."""
 
 
 def extents_of(block: Block) -> Extents:

@@ -11,6 +11,7 @@ from tightbit._checks import (
     check_companion,
     check_float_dtype,
     check_floats,
+    check_rounds_activations,
     check_scale_table,
     check_table_shape,
     check_tensor,
@@ -235,6 +236,7 @@ def _rounding(
 ) -> tuple[Activations, list[int], Any]:
     """`x`, its spec and its static scale, for quantization on the fly."""
     info = find_format(_OP, activations, "activations")
+    check_rounds_activations(_OP, info)
     if scale is not None:
         scale = as_static_scale(_OP, "activation_scale", scale, info, x)
         if info.has_global_scale:

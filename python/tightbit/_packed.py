@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     spec: tuple[int, ...]
     """The packed spec: see bindings/torch/call.h."""
     activations: str | None
-    scale_shape: Sizes
+    scale_shape: Sizes | None
     zero_point_shape: Sizes | None
     global_scale_shape: Sizes | None
     column_order_offset: int | None
@@ -134,10 +134,11 @@ def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:
     spec[_LAYOUT_ID] = ops._pack(buffer, *operands, spec)
     if order is not None:
         _check_permutation(buffer[offset:].view(torch.int32).copy_(order))
-    zero_point, global_scale = (
-        None if table is None else tuple(table.shape) for table in (w.zero_point, w.global_scale)
+    scale, zero_point, global_scale = (
+        None if table is None else tuple(table.shape)
+        for table in (w.scale, w.zero_point, w.global_scale)
     )
-    shapes = (tuple(w.scale.shape), zero_point, global_scale)
+    shapes = (scale, zero_point, global_scale)
     return PackedWeight(buffer, Layout(tuple(spec), activations, *shapes, offset))
 
 

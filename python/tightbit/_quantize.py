@@ -7,6 +7,7 @@ from tightbit._checks import (
     as_tensor,
     check_floats,
     check_global_scale,
+    check_no_tables,
     check_scales,
     check_whole_units,
 )
@@ -48,14 +49,15 @@ def quantize(
         x: The values, with at least one axis. Blocks tile the last two.
         format: A name from `formats()`.
         block: What shares a scale: "tensor", "row" or `(rows, columns)`. By default the format's
-            own, or "tensor" if `scale` is a single number. NVFP4 and MX take only their own.
+            own, or "tensor" if `scale` is a single number. NVFP4, MX and GGUF take only
+            their own.
         scale: Scales to use as they are. Without them, each block's is chosen from its values.
-            For NVFP4 it is the global scale, and the blocks' are still chosen.
+            For NVFP4 it is the global scale, and the blocks' are still chosen. GGUF takes none.
         zero_point: Zero points to go with `scale`.
         symmetric: False also chooses a zero point for each block, in an integer format.
         scale_rule: "absmax" is the format's standard rule, from a block's largest magnitude.
             "ceil" takes the least power of two that clips nothing, and "mse" searches near the
-            standard scale for the least squared error.
+            standard scale for the least squared error. GGUF has no "ceil".
     """
     op = "quantize"
     info = find_format(op, format)
@@ -69,6 +71,12 @@ def quantize(
     if not symmetric and info.zero_point_dtype is None:
         raise ValueError(f"tightbit.{op}: {format} has no zero points, got symmetric=False")
     check_whole_units(op, info, x.shape)
+    if info.has_inline_scales:
+        check_no_tables(op, info, scale, zero_point)
+        if scale_rule == "ceil":
+            raise ValueError(
+                f"tightbit.{op}: scale_rule must be absmax or mse for {format}, got 'ceil'"
+            )
     static = None if scale is None else as_static_scale(op, "scale", scale, info, x)
     if static is not None and not info.has_global_scale:
         return _under_given_scales(x, info, block, static, zero_point, symmetric, scale_rule)
@@ -82,7 +90,9 @@ def quantize(
     data, scales, zero_points, chosen = ops.quantize.default(
         x, spec_of(info, block), symmetric, SCALE_RULES.index(scale_rule), for_each_row(given, x)
     )
-    parts = {"data": data, "scale": scales, "zero_point": None if symmetric else zero_points}
+    parts = {"data": data, "zero_point": None if symmetric else zero_points}
+    if not info.has_inline_scales:
+        parts["scale"] = scales
     if info.has_global_scale:
         parts["global_scale"] = chosen if given is None else given
     return assemble(format, block, parts)

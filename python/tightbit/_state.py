@@ -26,11 +26,12 @@ def entries_of(w: QuantizedTensor) -> dict[str, torch.Tensor]:
 def keys_of(w: PackedWeight) -> list[str]:
     """The keys of `entries_of(w.unpack())`."""
     tables = {
+        "scale": w._layout.scale_shape,
         "zero_point": w._layout.zero_point_shape,
         "global_scale": w._layout.global_scale_shape,
         "column_order": w._layout.column_order_offset,
     }
-    fields = ["data", "scale", *(field for field, held in tables.items() if held is not None)]
+    fields = ["data", *(field for field, held in tables.items() if held is not None)]
     return [*map(_key, fields), DESCRIPTOR]
 
 
@@ -43,7 +44,7 @@ def weight_from(entries: Mapping[str, torch.Tensor], like: PackedWeight) -> Quan
         like.format,
         like.shape,
         entries[_key("data")],
-        entries[_key("scale")],
+        entries.get(_key("scale")),
         zero_point=entries.get(_key("zero_point")),
         global_scale=entries.get(_key("global_scale")),
         block=like.block,

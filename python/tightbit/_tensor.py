@@ -18,6 +18,7 @@ from tightbit._checks import (
     check_integers,
     check_scales,
     check_tensor,
+    check_whole_blocks,
     check_whole_units,
 )
 from tightbit._formats import (
@@ -48,8 +49,9 @@ class QuantizedTensor:
         format: A name from `formats()`.
         shape: The shape of the values.
         data: The codes, row-major in the format's dtype (or their bytes, as `uint8`). 4-bit codes
-            are `uint8`, two to a byte, the even column low.
-        scale: One for each block: `[..., row blocks, column blocks]`.
+            are `uint8`, two to a byte, the even column low. GGUF's blocks are as in a file.
+        scale: One for each block: `[..., row blocks, column blocks]`. None for GGUF, whose
+            blocks hold their own.
         zero_point: Shaped like `scale`, for formats that have them.
         global_scale: float32 that broadcasts against `[..., rows, 1]`.
         block: What shares a scale: "tensor", "row" or `(rows, columns)`. By default the format's
@@ -60,7 +62,7 @@ class QuantizedTensor:
 
     format: str
     data: torch.Tensor
-    scale: torch.Tensor
+    scale: torch.Tensor | None
     zero_point: torch.Tensor | None
     global_scale: torch.Tensor | None
     block: Block
@@ -86,6 +88,8 @@ class QuantizedTensor:
         if check_tensor(_OP, "data", data).dtype == torch.uint8:
             data = data.view(info.data_dtype)
         check_companion(_OP, "data", data, info.data_dtype, data.device)
+        if info.has_inline_scales:
+            check_whole_blocks(_OP, format, info.unit_bytes, data)
         if list(data.shape) != data_shape(info, shape):
             raise ValueError(
                 f"tightbit.{_OP}: data must have shape {data_shape(info, shape)} for {format} "
@@ -198,7 +202,7 @@ class QuantizedTensor:
 
     def _operands(
         self,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
         """Data, scale, zero point and global scale, as the ops take them."""
         return self.data, self.scale, self.zero_point, for_each_row(self.global_scale, self.data)
 

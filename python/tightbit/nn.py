@@ -8,7 +8,13 @@ from typing import Any
 import torch
 
 from tightbit import _auto, _state
-from tightbit._checks import as_tensor, check_companion, check_floats, check_whole_units
+from tightbit._checks import (
+    as_tensor,
+    check_companion,
+    check_floats,
+    check_rounds_activations,
+    check_whole_units,
+)
 from tightbit._float_layers import float_weight
 from tightbit._formats import (
     FLOAT_DTYPES,
@@ -101,7 +107,7 @@ class Linear(torch.nn.Module):
         """Quantize a `torch.nn.Linear` or a transformers `Conv1D`. The two share their bias.
 
         `block`, `symmetric` and `scale_rule` are those of `tightbit.quantize`. By default the rule
-        is "mse" for 4-bit formats, and otherwise "absmax".
+        is "mse" for formats of fewer than 8 bits, and otherwise "absmax".
         """
         values = float_weight(module)
         if values is None:
@@ -316,6 +322,7 @@ def _checked_rounding(
         )
     if activations not in (None, _AUTO):
         info = find_format(_OP, activations, "activations, unless 'auto' or None,")
+        check_rounds_activations(_OP, info)
         check_whole_units(_OP, info, weight.shape)
         if block is not None:
             check_format_block(_OP, info, block, "activation_block")

@@ -2,6 +2,7 @@
 
 import torch
 
+import gguf_oracle
 import oracle
 
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -14,6 +15,8 @@ BFLOAT16_ROUNDING = 2.0**-8
 FLOAT16_ROUNDING = 2.0**-11
 HOPPER_FP8_ERROR = 2.0**-6
 EPILOGUE_STEPS = 8
+GGUF_ROUNDINGS = 1.02
+OFFSET_ROUNDINGS = 3
 
 
 def bits(tensor):
@@ -54,7 +57,8 @@ def assert_same_quantized(actual, expected, context=""):
 
 
 def has_block_scales(operand):
-    return not isinstance(operand, torch.Tensor) and operand.scale.shape[-1:] not in ((), (1,))
+    scale = getattr(operand, "scale", None)
+    return scale is not None and scale.shape[-1:] not in ((), (1,))
 
 
 def _may_round(operand):
@@ -63,9 +67,17 @@ def _may_round(operand):
 
 
 def _weight_rounding(x, w):
-    if w.format == "int4" and isinstance(x, torch.Tensor):
+    if w.format in ("int4", *oracle.GGUF) and isinstance(x, torch.Tensor):
         return {torch.bfloat16: BFLOAT16_ROUNDING, torch.float16: FLOAT16_ROUNDING}.get(x.dtype, 0)
     return BFLOAT16_ROUNDING
+
+
+def _magnitudes(w):
+    """What each weight's error is in proportion to."""
+    if w.format not in gguf_oracle.WITH_OFFSETS:
+        return oracle.exact_values(w).abs()
+    reach = OFFSET_ROUNDINGS * gguf_oracle.reach(w.data, w.format).double()
+    return reach if w.global_scale is None else reach * w.global_scale.abs()
 
 
 def relative_bound(x, w, target):
@@ -73,7 +85,7 @@ def relative_bound(x, w, target):
     bound = (w.shape[-1] + EPILOGUE_STEPS) * FLOAT32_STEP
     is_widened = w.format not in oracle.EIGHT_BIT and getattr(x, "zero_point", None) is not None
     bound += BFLOAT16_ROUNDING * (_may_round(x) or is_widened)
-    bound += _weight_rounding(x, w) * _may_round(w)
+    bound += _weight_rounding(x, w) * (GGUF_ROUNDINGS if w.format in oracle.GGUF else _may_round(w))
     x_format = getattr(x, "format", None)
     both_fp8 = x_format in oracle.FP8 and w.format in oracle.FP8
     both_fp8 |= (x_format, w.format) == ("fp8_e4m3", "mxfp4")
@@ -83,7 +95,7 @@ def relative_bound(x, w, target):
 def product_limits(x, w, bias, dtype, target):
     """The float64 product, and how far each element of a correct output may be from it."""
     expected = oracle.product(x, w, bias)
-    magnitude = oracle.exact_values(x).abs() @ oracle.exact_values(w).abs().T
+    magnitude = oracle.exact_values(x).abs() @ _magnitudes(w).T
     error = relative_bound(x, w, target) * magnitude + FLOAT32_STEP * expected.abs()
     info = torch.finfo(dtype)
     return expected, error + (expected.abs() + error).clamp(min=info.tiny) * info.eps / 2

@@ -9,6 +9,8 @@ import ml_dtypes
 import numpy as np
 import torch
 
+import gguf_oracle
+
 FP8 = {
     "fp8_e4m3": "float8_e4m3fn",
     "fp8_e4m3fnuz": "float8_e4m3fnuz",
@@ -20,6 +22,7 @@ EIGHT_BIT = (*FP8, "int8")
 FOUR_BIT = ("int4", "nvfp4", "mxfp4")
 FIXED_BLOCKS = {"nvfp4": (1, 16), "mxfp4": (1, 32), "mxfp8": (1, 32)}
 FORMATS = (*EIGHT_BIT, "int4", *FIXED_BLOCKS)
+GGUF = tuple(gguf_oracle.LAYOUTS)
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 SMALLEST_SCALE = np.float32(2.0**-126)
 
@@ -303,7 +306,10 @@ def _reduce(function, values, block):
 
 
 def _factors(q, dtype):
-    """`code - zero_point`, the scale and any global scale."""
+    """`code - zero_point`, the scale and any global scale. GGUF's values count as one factor."""
+    if q.format in GGUF:
+        factors = gguf_oracle.values(q.data, q.format), q.global_scale
+        return [factor.to(dtype) for factor in factors if factor is not None]
     codes = code_values(q.format).to(q.data.device, dtype)[to_codes(q.data, q.format).long()]
     if q.zero_point is not None:
         codes = codes - spread(q.zero_point, codes.shape, q.block).to(dtype)

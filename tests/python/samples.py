@@ -2,6 +2,7 @@
 
 import torch
 
+import gguf_oracle
 import oracle
 import tightbit as tb
 from comparisons import FIELDS, assert_same_bits, bits
@@ -39,6 +40,11 @@ def _signs(shape):
     return torch.randint(0, 2, shape) * 2.0 - 1
 
 
+def _row_factors(shape, exact):
+    factors = torch.exp2(torch.randint(-1, 2, (*shape[:-1], 1)).float())
+    return factors if exact else factors * 0.7
+
+
 def operand(kind, shape, block="row", *, exact=False, global_scale=False, device="cpu"):
     """Floats if `kind` is a dtype, else a QuantizedTensor. "int8+zp" has zero points.
 
@@ -48,6 +54,10 @@ def operand(kind, shape, block="row", *, exact=False, global_scale=False, device
     """
     if isinstance(kind, torch.dtype):
         return (small_integers(shape) if exact else torch.randn(shape)).to(kind).to(device)
+    if kind in oracle.GGUF:
+        data = gguf_oracle.random_blocks(kind, shape, exact)
+        factors = _row_factors(shape, exact) if global_scale else None
+        return tb.QuantizedTensor(kind, shape, data, global_scale=factors).to(device)
     format = kind.removesuffix("+zp")
     block = oracle.FIXED_BLOCKS.get(format, block)
     top, blocks = oracle.top(format), oracle.scale_shape(shape, block)
@@ -67,8 +77,7 @@ def operand(kind, shape, block="row", *, exact=False, global_scale=False, device
         reach = 3 if exact else 127
         tables["zero_point"] = torch.randint(-reach, reach + 1, blocks, dtype=torch.int32)
     if global_scale:
-        factors = torch.exp2(torch.randint(-1, 2, (*shape[:-1], 1)).float())
-        tables["global_scale"] = factors if exact else factors * 0.7
+        tables["global_scale"] = _row_factors(shape, exact)
     elif format == "nvfp4":
         tables["global_scale"] = torch.tensor(0.5 if exact else 0.7)
 

@@ -12,7 +12,7 @@ def cast(x, format, device):
 
 
 def test_every_format_has_an_oracle():
-    assert set(tb.formats()) == set(oracle.FORMATS)
+    assert set(tb.formats()) == {*oracle.FORMATS, *oracle.GGUF}
 
 
 @pytest.mark.parametrize("format", oracle.FP8)

@@ -37,6 +37,17 @@ def test_every_group_runs_and_is_right(device):
     assert ("prefill", "fp4_gemm", "bf16 linear") in rows
     rounded = "int8 1x128" if device == "cpu" else "fp8 row"
     assert ("prefill", f"{rounded} x mxfp4 1x32", "bf16 linear") in rows
+    assert ("decode", "bf16 x q6_k 1x256", "read floor") in rows
+    assert (("decode", "int8 1x128 x q4_k 1x256", "read floor") in rows) == (device == "cpu")
+    assert ("dequantize", "q4_k 1x256 to fp16", "copy floor") in rows
+    assert all(("quantize", f"q8_0 1x32 from {view}", "aligned") in rows for view in plan.VIEWS)
+
+
+@pytest.mark.parametrize(("view", "row_stride"), [("x[:, 1:-15]", 80), ("x[1:-15]", 64)])
+def test_misaligned_inputs_are_what_their_names_say(view, row_stride):
+    x = torch.randn(3, 64)
+    moved = conversions._misaligned(x, view)
+    assert torch.equal(moved, x) and (moved.storage_offset(), moved.stride(0)) == (1, row_stride)
 
 
 def test_the_floor_counts_both_reads_for_a_chosen_global_scale(monkeypatch):
@@ -49,7 +60,7 @@ def test_the_floor_counts_both_reads_for_a_chosen_global_scale(monkeypatch):
     monkeypatch.setattr(conversions, "_copy_floor", spy)
     run_json(*TINY, "--formats", "nvfp4", "--groups", "quantize,dequantize")
     floats, codes = 128 * 256 * 2, 128 * (128 + 16) + 4
-    assert moved == [floats + codes, 2 * floats + codes, floats + codes]
+    assert moved == [floats + codes, 2 * floats + codes, *[floats + codes] * 3]
 
 
 def test_default_formats_that_cannot_hold_a_shape_are_left_out():

@@ -59,9 +59,9 @@ def test_swaps_in_place_with_the_given_options():
 
 
 @pytest.mark.parametrize("format", tb.formats())
-def test_mse_is_the_default_rule_for_4_bits(format):
-    layer = nn.Linear(128, 16)
-    default = "mse" if format in ("int4", "nvfp4", "mxfp4") else "absmax"
+def test_mse_is_the_default_rule_below_8_bits(format):
+    layer = nn.Linear(256, 16)
+    default = "absmax" if "8" in format else "mse"
     for asked, meant in [(None, default), ("absmax", "absmax"), ("mse", "mse")]:
         model = tb.quantize_model(nn.Sequential(layer), format, scale_rule=asked)
         expected = tb.quantize(layer.weight, format, scale_rule=meant)

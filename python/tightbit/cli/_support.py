@@ -78,6 +78,8 @@ def _activations(format: Format, x: torch.Tensor) -> dict[str, Activations]:
     blocks = _ACTIVATION_BLOCKS if takes_any_block else (format.default_block,)
     operands = (Operand(format.name, block) for block in blocks)
     codes: dict[str, QuantizedTensor] = {f"own {o.block_name}": o.quantize(x) for o in operands}
+    if format.has_inline_scales:
+        codes = {}
     if not takes_any_block:
         codes |= {str(operand): operand.quantize(x) for operand in _EIGHT_BIT_ACTIVATIONS}
     return {**floats, **codes}

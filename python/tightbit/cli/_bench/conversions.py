@@ -1,12 +1,19 @@
-"""quantize and dequantize, between bf16 and codes, against the copy floor."""
+"""quantize and dequantize, between 16-bit floats and codes, against the copy floor."""
 
 import torch
 
 from tightbit import QuantizedTensor
 from tightbit._targets import built_targets, capped
 from tightbit._timing import Contender, rotation
-from tightbit.cli._bench.measure import Entry, Measurement, measure, random_bytes, random_floats
-from tightbit.cli._bench.plan import Case
+from tightbit.cli._bench.measure import (
+    Baselines,
+    Entry,
+    Measurement,
+    measure,
+    random_bytes,
+    random_floats,
+)
+from tightbit.cli._bench.plan import SLICED_COLUMNS, Case
 
 _BAND_ROWS = 128
 """A multiple of the rows of every block."""
@@ -19,7 +26,7 @@ def time_conversion(case: Case, device: torch.device) -> Measurement:
     encode = case.pair.w.quantize
 
     def decode(codes: QuantizedTensor) -> torch.Tensor:
-        return codes.dequantize(torch.bfloat16)
+        return codes.dequantize(torch.float16 if case.to_float16 else torch.bfloat16)
 
     x = random_floats(*case.shape, device)
     x[-1, -1] = _OUTLIER  # The bands hold the largest value, so a scale for the whole is theirs.
@@ -30,15 +37,27 @@ def time_conversion(case: Case, device: torch.device) -> Measurement:
     def is_right(values: torch.Tensor) -> bool:
         return torch.equal(values[rows].cpu(), expected)
 
+    def encoder(inputs: list[torch.Tensor]) -> Entry:
+        return Entry(Contender(encode, inputs), lambda out: is_right(decode(out)))
+
     codes = encode(x)
-    reads = 1
-    if case.group == "quantize":
-        reads += case.pair.w.reads_twice
-        ours = Entry(Contender(encode, rotation(x, device)), lambda out: is_right(decode(out)))
-    else:
+    reads = 1 + (case.group == "quantize" and case.pair.w.reads_twice)
+    baselines: Baselines = {"copy floor": _copy_floor(reads * x.nbytes + codes.nbytes, device)}
+    if case.group == "dequantize":
         ours = Entry(Contender(decode, rotation(codes, device)), is_right)
-    floor = _copy_floor(reads * x.nbytes + codes.nbytes, device)
-    return measure(case, device, ours, {"copy floor": floor})
+    elif case.view is None:
+        ours = encoder(rotation(x, device))
+    else:
+        copies = rotation(x, device)
+        ours = encoder([_misaligned(copy, case.view) for copy in copies])
+        baselines["aligned"] = encoder(copies)
+    return measure(case, device, ours, baselines)
+
+
+def _misaligned(x: torch.Tensor, view: str) -> torch.Tensor:
+    """The same values, within a larger tensor."""
+    rows = x if view == SLICED_COLUMNS else x.flatten()
+    return torch.nn.functional.pad(rows, (1, 15))[..., 1:-15].view(x.shape)
 
 
 def _sample_bands(rows: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tightbit import QuantizedTensor, quantize
+from tightbit._auto import rounds_on_cpu_only
 from tightbit._formats import BY_NAME, Block
 
 Shape = tuple[int, int]
@@ -16,6 +17,10 @@ CONVERSIONS = ("quantize", "dequantize")
 PRODUCTS = ("decode", "mid", "prefill")
 FLOATS = "bf16"
 """The name of activations that are not quantized."""
+SLICED_COLUMNS = "x[:, 1:-15]"
+SLICED_FLAT = "x[1:-15]"
+VIEWS = (SLICED_COLUMNS, SLICED_FLAT)
+"""Inputs at an odd offset: with gaps between their rows, and without."""
 
 
 class Sizes(NamedTuple):
@@ -109,14 +114,26 @@ _MORE_PAIRS = (
     *(
         Pair(_standard(name), Operand("int8", (1, 128)), device_type="cpu")
         for name, format in BY_NAME.items()
-        if format.code_bits == 4
+        if rounds_on_cpu_only(format)
     ),
     Pair(_standard("mxfp4"), Operand("fp8_e4m3", "row"), device_type="cuda"),
     Pair(_standard("nvfp4"), _standard("nvfp4"), is_fp4_gemm=True),
 )
 _MORE_BLOCKS: dict[Block, tuple[Block, ...]] = {"row": ((1, 128), (128, 128), "tensor")}
 """By a format's default block. Formats that scale by row take any block."""
-_ONLY_ON_REQUEST = ("fp8_e4m3fnuz", "fp8_e5m2", "fp8_e5m2fnuz")
+_ONLY_ON_REQUEST = (
+    *("fp8_e4m3fnuz", "fp8_e5m2", "fp8_e5m2fnuz"),
+    *("q4_1", "q5_1", "q2_k", "q3_k", "iq4_nl", "iq4_xs"),
+)
+_MISALIGNED = (
+    _standard("fp8_e4m3"),
+    Operand("int8", (1, 128)),
+    _standard("nvfp4", GIVEN_GLOBAL_SCALE),
+    _standard("q8_0"),
+)
+"""These are also quantized from each of VIEWS."""
+_TO_FLOAT16 = {"q4_k": (18432, 3072)}
+"""These are also dequantized to float16, by default at this shape: a diffusion model's layer."""
 
 DEFAULT_FORMATS = tuple(name for name in BY_NAME if name not in _ONLY_ON_REQUEST)
 
@@ -146,6 +163,10 @@ class Case:
     shape: Shape
     tokens: int | None = None
     """M, for a product."""
+    view: str | None = None
+    """One of VIEWS, for `quantize`."""
+    to_float16: bool = False
+    """For `dequantize`, in place of bf16."""
 
     @property
     def activations(self) -> str | None:
@@ -155,6 +176,10 @@ class Case:
 
     @property
     def operands(self) -> str:
+        if self.view is not None:
+            return f"{self.pair.w} from {self.view}"
+        if self.to_float16:
+            return f"{self.pair.w} to fp16"
         return str(self.pair.w if self.tokens is None else self.pair)
 
     @property
@@ -170,13 +195,23 @@ def all_cases(
 ) -> Iterator[Case]:
     """Cases that share a weight are neighbours. Given token counts leave out the conversions."""
     sizes = SIZES[device_type]
-    for shape in [] if tokens else shapes or [sizes.conversion]:
+    if not tokens:
+        yield from _conversions(formats, shapes, sizes.conversion)
+    for shape in shapes or sizes.weights:
+        for format in (format for format in formats if holds(format, shape)):
+            for pair in pairs(format, device_type):
+                yield from (Case(group_of(m), pair, shape, m) for m in tokens or sizes.tokens)
+
+
+def _conversions(formats: list[str], shapes: list[Shape] | None, default: Shape) -> Iterator[Case]:
+    for shape in shapes or [default]:
         for format in (format for format in formats if holds(format, shape)):
             if BY_NAME[format].has_global_scale:
                 yield Case("quantize", Pair(_standard(format, GIVEN_GLOBAL_SCALE)), shape)
             for operand in blocked(format):
                 yield from (Case(group, Pair(operand), shape) for group in CONVERSIONS)
-    for shape in shapes or sizes.weights:
-        for format in (format for format in formats if holds(format, shape)):
-            for pair in pairs(format, device_type):
-                yield from (Case(group_of(m), pair, shape, m) for m in tokens or sizes.tokens)
+            for operand in (operand for operand in _MISALIGNED if operand.format == format):
+                yield from (Case("quantize", Pair(operand), shape, view=view) for view in VIEWS)
+            if format in _TO_FLOAT16:
+                size = shape if shapes else _TO_FLOAT16[format]
+                yield Case("dequantize", Pair(_standard(format)), size, to_float16=True)

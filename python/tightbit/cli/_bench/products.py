@@ -22,6 +22,8 @@ from tightbit.compat.trtllm import fp4_gemm
 
 _SAMPLED_TOKENS = 64
 _SAMPLED_CHANNELS = 256
+_GGUF_GROUP = 32
+"""So many weights may share an offset, whose rounding is an error in each of them."""
 
 
 class Weights:
@@ -55,15 +57,19 @@ class Weights:
 class _Reference:
     """The float64 product on a sample of tokens and channels, with a bound for each element.
 
-    The bound allows for rounding the output to bf16, and for an error in each term.
+    The bound allows for rounding the output to bf16, and for an error in each term: in proportion
+    to the largest of each `group` of weights.
     """
 
-    def __init__(self, x: torch.Tensor, sampled_w: torch.Tensor, channels: torch.Tensor) -> None:
+    def __init__(
+        self, x: torch.Tensor, sampled_w: torch.Tensor, channels: torch.Tensor, group: int = 1
+    ) -> None:
         self._tokens = _sample(len(x), _SAMPLED_TOKENS, x.device)
         self._channels = channels
         a, b = x[self._tokens].double(), sampled_w.double().t()
         self._expected = a @ b
-        self._bound = 2**-7 * self._expected.abs() + 2**-6 * (a.square() @ b.square()).sqrt()
+        sizes = b.unflatten(0, (-1, group)).abs().amax(1).repeat_interleave(group, 0)
+        self._bound = 2**-7 * self._expected.abs() + 2**-6 * (a.square() @ sizes.square()).sqrt()
 
     def __call__(self, out: torch.Tensor) -> bool:
         error = out[self._tokens][:, self._channels].double() - self._expected
@@ -75,7 +81,8 @@ def time_product(case: Case, weights: Weights) -> Measurement:
     floats = random_floats(case.tokens, case.shape[1], weights.device)
     x = floats if case.pair.x is None else case.pair.x.quantize(floats)
     values = x if isinstance(x, torch.Tensor) else x.dequantize()
-    reference = _Reference(values, weights.sampled_values, weights.channels)
+    group = _GGUF_GROUP if weights.quantized.scale is None else 1
+    reference = _Reference(values, weights.sampled_values, weights.channels, group)
 
     baselines: Baselines = {}
     if case.group != "prefill":
@@ -114,7 +121,7 @@ def _int_mm(x: QuantizedTensor, weights: Weights, reference: _Reference) -> Entr
         return "it needs M above 16"
     return Entry(
         Contender(lambda w: torch._int_mm(x.data, w.data.t()), weights.standard),
-        lambda sums: reference(sums * x.scale * weights.quantized.scale.t()),
+        lambda sums: reference(sums * _scale(x) * _scale(weights.quantized).t()),
     )
 
 
@@ -122,16 +129,23 @@ def _scaled_mm(x: QuantizedTensor, weights: Weights, reference: _Reference) -> E
     """It takes the weight and its scales transposed, and blockwise scales of x column-major."""
     if x.device.type == "cpu":
         return "it is too slow to time on a CPU"
-    x_scale = x.scale
+    x_scale = _scale(x)
     if not isinstance(x.block, str):
         if x.shape[0] % 4 != 0:
             return "with blockwise scales it needs M to be a multiple of 4"
         x_scale = x_scale.t().contiguous().t()
 
     def call(w: QuantizedTensor) -> torch.Tensor:
-        return torch._scaled_mm(x.data, w.data.t(), x_scale, w.scale.t(), out_dtype=torch.bfloat16)
+        return torch._scaled_mm(
+            x.data, w.data.t(), x_scale, _scale(w).t(), out_dtype=torch.bfloat16
+        )
 
     return Entry(Contender(call, weights.standard), reference)
+
+
+def _scale(q: QuantizedTensor) -> torch.Tensor:
+    assert q.scale is not None
+    return q.scale
 
 
 PEERS: dict[str, Callable[[QuantizedTensor, Weights, _Reference], Entry | str]] = {

@@ -16,3 +16,13 @@
 #else
 #define TB_CALLS_EITHER_SIDE
 #endif
+
+// Goes before a loop in a TB_HD function. On the GPU, an array stays in registers only if the loops
+// that index it are unrolled.
+#ifdef __CUDA_ARCH__
+#define TB_GPU_UNROLL _Pragma("unroll")
+#define TB_GPU_NO_UNROLL _Pragma("unroll 1")
+#else
+#define TB_GPU_UNROLL
+#define TB_GPU_NO_UNROLL
+#endif

@@ -284,6 +284,7 @@ void encode(const Encode& job, const Queue& queue) {
 }
 
 void quantize(const Quantize& job, const Queue& queue) {
+  if (is_gguf(job.format)) return reference::quantize(job, *queue.executor);
   if (codec_for(job.format, job.x, job.codes, job.block.columns, queue) == nullptr) {
     return reference::quantize(job, *queue.executor);
   }

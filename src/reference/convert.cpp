@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "base/parallel.h"
+#include "formats/gguf/encode.h"
 #include "formats/scale_search.h"
 #include "reference/elements.h"
 #include "reference/kernels.h"
@@ -39,6 +40,35 @@ Scaling scaling_of(const Quantize& job, const Region& region) {
     for_each_value(job.x, region,
                    [&](float value) { total += search.squared_error(value, scaling); });
     return total;
+  });
+}
+
+template <class F, bool Searches>
+void quantize_block(const Quantize& job, const Position& block) {
+  float values[F::kGroups][F::kGroup];
+  for (int i = 0; i < F::kValues; ++i) {
+    values[i / F::kGroup][i % F::kGroup] =
+        float_at(job.x, {block.batch, block.row, block.column * F::kValues + i});
+  }
+  const gguf::StridedBytes<uint8_t> bytes{
+      element<uint8_t>(job.codes, {block.batch, block.row, block.column * F::kBytes}),
+      job.codes.strides.column};
+  gguf::encode_block<F, gguf::OneLane, Searches>(values, [&](int group, const auto& encoded) {
+    gguf::for_each_field(group, encoded, [&](const gguf::Field& field, int32_t bits) {
+      gguf::write(bytes, field, static_cast<uint32_t>(bits));
+    });
+  });
+}
+
+void quantize_blocks(const Quantize& job, const Executor& executor) {
+  visit_gguf(job.format, [&]<class F>(F) {
+    gguf::visit_rule<F>(job.policy.rule, [&]<bool Searches>(std::bool_constant<Searches>) {
+      parallel_for(executor, job.blocks.count(), F::kValues, [&](int64_t begin, int64_t end) {
+        for (int64_t index = begin; index < end; ++index) {
+          quantize_block<F, Searches>(job, job.block_position(index));
+        }
+      });
+    });
   });
 }
 
@@ -83,6 +113,7 @@ void encode(const Encode& job, const Executor& executor) {
 }
 
 void quantize(const Quantize& job, const Executor& executor) {
+  if (is_gguf(job.format)) return quantize_blocks(job, executor);
   visit_format(job.format, [&]<class F>(F) {
     if (job.new_global_scale != nullptr) {
       float amax = 0.0F;

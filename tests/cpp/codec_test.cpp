@@ -67,7 +67,7 @@ TEST_P(Codec, CastRoundsToNearestEvenAndSaturates) {
 
 TEST_P(Codec, StaticScalesRoundTheFp32Quotient) {
   for (const Matrix& x : all_inputs()) {
-    for (const Format& format : formats()) {
+    for (const Format& format : element_formats()) {
       // The second makes ties.
       for (const double scale : {-0.3, 2.0}) {
         const Quantized q(format, x.view().shape, Block::tensor(), false);
@@ -115,7 +115,7 @@ Quantized every_code_under_many_scales(const Format& format, bool has_other_scal
 }
 
 TEST_P(Codec, DequantizeRoundsOnceAndSaturatesFiniteValues) {
-  for (const Format& format : formats()) {
+  for (const Format& format : element_formats()) {
     for (const DType dtype : kFloatTypes) {
       const Quantized q = every_code_under_many_scales(format, dtype == DType::float16);
       const float global = q.global_scale ? static_cast<float>(q.global_scale->value(0)) : 1.0F;

@@ -83,6 +83,21 @@ TEST_F(Errors, Conversions) {
   expect_rejected([&] { dequantize(w_.view(), out_.view()); }, {"dequantize", "24"});
 }
 
+TEST_F(Errors, GgufBlocks) {
+  const Format& format = format_named("q4_k");
+  const Matrix x(DType::float32, {1, 2, 256});
+  const Quantized q(format, x.view().shape, {}, false);
+  expect_rejected([&] { quantize(x_.view(), q.view()); }, {"quantize", "q4_k", "256", "24"});
+  expect_rejected([&] { quantize(x.view(), q.view(), {ScaleRule::ceil}); },
+                  {"quantize", "q4_k", "ceil"});
+  expect_rejected([&] { quantize_static(x.view(), format, {q.block}, q.data.view()); },
+                  {"quantize", "q4_k", "static"});
+  QuantizedView cut = q.view();
+  cut.data.shape.columns = 143;
+  expect_rejected([&] { dequantize(cut, x.view()); }, {"dequantize", "144", "143"});
+  EXPECT_TRUE(same(q, Quantized(format, q.shape, {}, false)));
+}
+
 TEST_F(Errors, Settings) {
   expect_rejected([] { detail::cap_target(Device::Kind::cpu, "sse9"); },
                   {"TIGHTBIT_CPU_ISA", "portable", "sse9"});

@@ -42,8 +42,8 @@ void compare_with_reference(const Format& format, const Shape& any_shape, const 
   const Threads serial(1);
   const DType dtype = random.pick(kFloatTypes);
   const bool zero_points = random.below(2) == 0;
-  const ScaleRule rule =
-      random.pick(std::array{ScaleRule::absmax, ScaleRule::ceil, ScaleRule::mse});
+  constexpr std::array kRules{ScaleRule::absmax, ScaleRule::mse, ScaleRule::ceil};
+  const ScaleRule rule = kRules.at(random.below(format.has_inline_scales ? 2 : 3));
   const bool other_scales = random.below(2) == 0;
   const bool keeps = format.has_global_scale && random.below(3) == 0;
   SCOPED_TRACE(::testing::Message()
@@ -62,11 +62,14 @@ void compare_with_reference(const Format& format, const Shape& any_shape, const 
   reference::quantize(ops::quantize_job(x.view(), expected.view(), {.rule = rule}, keeps), serial);
   ASSERT_TRUE(same(q, expected));
 
-  const Matrix codes(format.data_dtype, data_shape(format, shape), mostly_contiguous(random));
-  const QuantizedView scales = q.view();
-  quantize_static(x.view(), format, {q.block, scales.scale, scales.zero_point, scales.global_scale},
-                  codes.view(), context);
-  ASSERT_TRUE(same(codes, expected.data));
+  if (!format.has_inline_scales) {
+    const Matrix codes(format.data_dtype, data_shape(format, shape), mostly_contiguous(random));
+    const QuantizedView scales = q.view();
+    quantize_static(x.view(), format,
+                    {q.block, scales.scale, scales.zero_point, scales.global_scale}, codes.view(),
+                    context);
+    ASSERT_TRUE(same(codes, expected.data));
+  }
 
   if (random.below(2) == 0) {
     q.global_scale.emplace(DType::float32, Shape{shape.batch, shape.rows, 1});
@@ -114,7 +117,7 @@ TEST_P(Blocks, LargeShapesGiveTheReferenceBytes) {
 
 TEST_P(Blocks, SwizzledScalesAreThePlainOnesMoved) {
   Random random(3);
-  for (const Format& format : formats()) {
+  for (const Format& format : element_formats()) {
     if (!format.has_fixed_block) continue;
     const Matrix x = awkward_floats(DType::bfloat16, {1, 131, 160}, Spacing::dense, random);
     const Quantized plain(format, x.view().shape, {}, false);
@@ -143,7 +146,7 @@ TEST_P(Blocks, SwizzledScalesAreThePlainOnesMoved) {
 TEST_P(Blocks, ANonFiniteValueSpoilsOnlyItsOwnBlock) {
   for (const Format& format : formats()) {
     for (const double spoiler : {std::nan(""), HUGE_VAL, -HUGE_VAL}) {
-      const Matrix x(DType::float16, {1, 4, 96});
+      const Matrix x(DType::float16, fitted(format, {1, 4, 96}));
       x.fill([] { return 1; });
       x.set(287, spoiler);
       const Quantized q(format, x.view().shape, {2, 64}, false);

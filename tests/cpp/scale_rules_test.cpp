@@ -138,7 +138,7 @@ void check_rule(const Matrix& x, const Quantized& q, ScaleRule rule) {
 TEST_P(ScaleRules, GiveTheOraclesScalesAndCodes) {
   Random random(1);
   const Matrix x = varied_rows(random);
-  for (const Format& format : formats()) {
+  for (const Format& format : element_formats()) {
     for (const ScaleRule rule : {ScaleRule::absmax, ScaleRule::ceil, ScaleRule::mse}) {
       for (const bool asymmetric : {false, true}) {
         for (const bool other_scales : {false, true}) {

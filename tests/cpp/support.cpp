@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "formats/registry.h"
+
 namespace tightbit::testing {
 namespace {
 
@@ -27,6 +29,22 @@ std::size_t extent_bytes(const MutableView& view) {
   const int64_t last = (batch - 1) * view.strides.batch + (rows - 1) * view.strides.row +
                        (columns - 1) * view.strides.column;
   return (last + 1) * size_of(view.dtype);
+}
+
+/// Any codes and sub-scales, under floats that keep the values near one.
+template <class F>
+void randomize_blocks(const Matrix& data, Random& random) {
+  constexpr double kUnit = 1.0 / (1 << F::SubScale::kBits);
+  for (int64_t i = 0; i < data.size(); ++i) data.set_bits(i, random.below(256));
+  for (int64_t block = 0; block < data.size(); block += F::kBytes) {
+    const auto set = [&](const gguf::Field& field, double value) {
+      const uint32_t bits = nearest(DType::float16, value);
+      data.set_bits(block + field.low.byte, bits & 0xFF);
+      data.set_bits(block + field.high.byte, bits >> 8);
+    };
+    set(F::scale(), random.normal() * kUnit / F::Code::kMax);
+    if (gguf::kHasOffset<F>) set(F::min(), random.normal() * kUnit);
+  }
 }
 
 }  // namespace
@@ -110,7 +128,7 @@ Quantized::Quantized(const Format& format, const Shape& shape, const Block& bloc
       data(format.data_dtype, data_shape(format, shape), spacing),
       scale(has_other_scale_dtype ? format.other_scale_dtype.value_or(format.scale_dtype)
                                   : format.scale_dtype,
-            scale_shape(this->block, shape), spacing) {
+            format.has_inline_scales ? Shape{1, 0, 0} : scale_shape(this->block, shape), spacing) {
   if (has_zero_points && format.zero_point_dtype) {
     zero_point.emplace(*format.zero_point_dtype, scale.view().shape, spacing);
   }
@@ -118,6 +136,9 @@ Quantized::Quantized(const Format& format, const Shape& shape, const Block& bloc
 }
 
 void Quantized::randomize(Random& random) const {
+  if (format->has_inline_scales) {
+    return visit_gguf(format->id, [&]<class F>(F) { randomize_blocks<F>(data, random); });
+  }
   for (int64_t i = 0; i < data.size(); ++i) {
     auto code = static_cast<uint32_t>(random.below(256));
     data.set_bits(i, std::isfinite(value_of(format->data_dtype, code)) ? code : 0);
@@ -162,7 +183,7 @@ MutableQuantizedView Quantized::view() const {
 
 int64_t Quantized::block_of(int64_t index) const {
   if (block == Block::tensor()) return 0;
-  const Shape& blocks = scale.view().shape;
+  const Shape blocks = scale_shape(block, shape);
   const auto along = [](int64_t at, int64_t size) { return size == Block::kWhole ? 0 : at / size; };
   const int64_t row = index / shape.columns;
   return (row / shape.rows * blocks.rows + along(row % shape.rows, block.rows)) * blocks.columns +

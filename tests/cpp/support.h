@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <random>
+#include <ranges>
 #include <span>
 #include <string>
 
@@ -91,10 +92,17 @@ class Random {
   std::normal_distribution<double> normal_;
 };
 
+/// The formats whose scales are apart from their codes, and the others.
+inline auto element_formats() {
+  return formats() | std::views::filter(std::not_fn(&Format::has_inline_scales));
+}
+inline auto gguf_formats() { return formats() | std::views::filter(&Format::has_inline_scales); }
+
 /// The shape with its rows lengthened to a whole number of the format's units.
 Shape fitted(const Format& format, Shape shape);
 
 /// The parts of a quantized matrix, poisoned. A format that fixes its block ignores `block`.
+/// In GGUF's formats `scale` is empty, and single codes and scales cannot be read or set.
 struct Quantized {
   Quantized(const Format& format, const Shape& shape, const Block& block, bool has_zero_points,
             Spacing spacing = Spacing::dense, bool has_other_scale_dtype = false);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/block_panels.h"
 #include "cpu/convert.h"
 #include "cpu/isa/levels.h"
 #include "cpu/matmul/table.h"
@@ -20,7 +21,7 @@ constexpr std::array kOrders{kPackedOrder,
                                order.grouped_columns = 1;
                                return order;
                              }(),
-                             CodeOrder{}};
+                             kBlockOrder};
 static_assert(kTableGroup == kGroupChannels);
 
 class CpuBackend final : public Backend {

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/parallel.h"
+#include "cpu/block_panels.h"
 #include "cpu/isa/levels.h"
 #include "reference/kernels.h"
 
@@ -13,7 +14,7 @@ namespace {
 template <class Body>
 void for_each_panel(const Reorder& job, const Queue& queue, const Body& body) {
   const Shape& shape = job.standard.shape;
-  const int64_t stride = kPackedOrder.panel_stride(shape.columns);
+  const int64_t stride = job.order.panel_stride(shape.columns);
   const int64_t panels = ceil_div(shape.rows, kPanelChannels);
   parallel_for(*queue.executor, panels, stride, [&](int64_t begin, int64_t end) {
     for (int64_t panel = begin; panel < end; ++panel) {
@@ -23,6 +24,11 @@ void for_each_panel(const Reorder& job, const Queue& queue, const Body& body) {
            job.packed + panel * stride);
     }
   });
+}
+
+template <class Byte>
+BlockRows<Byte> block_rows(const MutableView& standard, Byte* first, int count) {
+  return {first, standard.strides.row, standard.strides.column, count, standard.shape.columns};
 }
 
 }  // namespace
@@ -59,8 +65,12 @@ void sum_rows(const View& codes, int32_t* sums, const Queue& queue) {
 
 void pack_codes(const Reorder& job, const Queue& queue) {
   const MutableView& standard = job.standard;
-  if (!has_contiguous_rows(standard) || is_gguf(job.format))
-    return reference::pack_codes(job, *queue.executor);
+  if (is_gguf(job.format)) {
+    return for_each_panel(job, queue, [&](const uint8_t* rows, int count, uint8_t* panel) {
+      pack_block_panel(job.format, block_rows(standard, rows, count), panel);
+    });
+  }
+  if (!has_contiguous_rows(standard)) return reference::pack_codes(job, *queue.executor);
   const auto pack_panel = kernels_at(queue.target.level).pack_panel;
   for_each_panel(job, queue, [&](const uint8_t* rows, int count, uint8_t* panel) {
     pack_panel(rows, standard.strides.row, count, standard.shape.columns, panel);
@@ -69,8 +79,12 @@ void pack_codes(const Reorder& job, const Queue& queue) {
 
 void unpack_codes(const Reorder& job, const Queue& queue) {
   const MutableView& standard = job.standard;
-  if (!has_contiguous_rows(standard) || is_gguf(job.format))
-    return reference::unpack_codes(job, *queue.executor);
+  if (is_gguf(job.format)) {
+    return for_each_panel(job, queue, [&](uint8_t* rows, int count, const uint8_t* panel) {
+      unpack_block_panel(job.format, panel, block_rows(standard, rows, count));
+    });
+  }
+  if (!has_contiguous_rows(standard)) return reference::unpack_codes(job, *queue.executor);
   const auto unpack_panel = kernels_at(queue.target.level).unpack_panel;
   for_each_panel(job, queue, [&](uint8_t* rows, int count, const uint8_t* panel) {
     unpack_panel(panel, count, standard.shape.columns, rows, standard.strides.row);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/fragment_order.h"
+#include "formats/gguf/panel_order.h"
 #include "formats/gguf/unit_order.h"
 #include "formats/registry.h"
 
@@ -12,6 +13,8 @@ enum class Planes : uint8_t {
   none,
   /// gguf/unit_order.h
   units,
+  /// gguf/panel_order.h
+  panels,
 };
 
 /// Rows are grouped into panels. Within a panel they take turns, `run_bytes` at a time:
@@ -41,7 +44,7 @@ struct CodeOrder {
 
   /// The same for rows of `columns` values, in any order.
   [[nodiscard]] int64_t panel_stride(const Format& format, int64_t columns) const {
-    if (planes == Planes::none)
+    if (planes != Planes::units)
       return panel_stride(columns / format.unit_values * format.unit_bytes);
     return visit_gguf(format.id,
                       [&]<class F>(F) { return gguf::Unit<F>::kSizes.panel_bytes(columns); });
@@ -53,6 +56,8 @@ struct CodeOrder {
   TB_HD decltype(auto) visit_row(int64_t row, int64_t columns, const Visitor& visitor) const {
     if (planes == Planes::units)
       return visitor(gguf::UnitRow<F>{static_cast<int>(row % gguf::kUnitRows), columns});
+    if (planes == Planes::panels)
+      return visitor(gguf::PanelRow<F>{static_cast<int>(row % gguf::kPanelRows)});
     return visitor(gguf::StandardRow<F>{});
   }
 

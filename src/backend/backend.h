@@ -51,11 +51,17 @@ struct MatmulKernel {
   bool tuned = true;
   /// Each row must start at a multiple of this many bytes. Operands that do not are copied first.
   int row_alignment = 1;
+  /// If set, that does not apply to the weight.
+  bool takes_any_weight_rows = false;
+  /// If set, a weight that is not packed is first put in this order, in the workspace. The back
+  /// end's `pack_codes` must then write its padding too.
+  const CodeOrder* packs_weight_to = nullptr;
   /// If set, quantized activations arrive as their code values in this type, with their scales.
   /// The scales of a format with a fixed block are folded in, which only bfloat16 can take: so
   /// those arrive as bfloat16, whatever this says. The product is exact.
   std::optional<DType> widen_activations_to;
-  /// Treats all quantized activations so, zero points included, though that rounds them.
+  /// Treats all quantized activations so, zero points included, though that rounds them. If they
+  /// are to be widened to float32, they stay that.
   bool folds_activation_scales = false;
 
   bool (*accepts)(const Matmul&, const Target&) = nullptr;

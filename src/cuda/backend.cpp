@@ -19,11 +19,11 @@ constexpr CodeOrder in_fragments(Fragments kind) {
   return {fragments::kUnitRows, kRunBytes, kRunBytes, kind, kDepthBlock};
 }
 
-/// Indexed by Fragments. The copy engine tiles and swizzles plain rows by itself, so for 8-bit
-/// codes packing only aligns them.
+/// Indexed by Fragments, and then the one for GGUF. The copy engine tiles and swizzles plain rows
+/// by itself, so for 8-bit codes packing only aligns them.
 constexpr std::array kOrders{
     CodeOrder{.row_multiple = kTensorMapAlignment}, in_fragments(Fragments::e2m1_pairs),
-    in_fragments(Fragments::uint4_pairs), in_fragments(Fragments::e2m1_quads)};
+    in_fragments(Fragments::uint4_pairs), in_fragments(Fragments::e2m1_quads), kUnitOrder};
 
 Fragments choose_fragments(const PackedLayout& weight, const Format* activations, Span span) {
   const Block& block = weight.block;
@@ -42,6 +42,8 @@ constexpr std::array kKernels{
     &kHopperPrefillBytes,      &kHopperDecodeBytes,      &kMmaBytes,       //
     &kHopperPrefillPairs,      &kHopperDecodePairs,      &kMmaPairs,       //
     &kHopperPrefillScaledRows, &kHopperDecodeScaledRows, &kMmaScaledRows,  //
+    &kBlockRowsMatmul,                                                     //
+    &kHopperPrefillPlanes,     &kHopperDecodePlanes,     &kMmaPlanes,      //
     &kGenericMatmul,
 };
 
@@ -140,6 +142,7 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::span<const CodeOrder> packed_orders() const override { return kOrders; }
   [[nodiscard]] int choose_order(const PackedLayout& weight, const Format* activations,
                                  Span span) const override {
+    if (weight.format->has_inline_scales) return kOrders.size() - 1;
     return static_cast<int>(choose_fragments(weight, activations, span));
   }
   [[nodiscard]] bool surveys() const override { return true; }
@@ -148,10 +151,12 @@ class CudaBackend final : public Backend {
     return span == Span::fp8 && queue.target.level != kHopper ? Span::float16 : span;
   }
   void pack_codes(const Reorder& job, const Queue& queue) const override {
+    if (job.order.planes != Planes::none) return pack_planes(job, queue);
     if (job.order.fragments != Fragments::none) return pack_fragments(job, queue);
     cuda::copy(job.standard, packed_rows(job), queue);
   }
   void unpack_codes(const Reorder& job, const Queue& queue) const override {
+    if (job.order.planes != Planes::none) return unpack_planes(job, queue);
     if (job.order.fragments != Fragments::none) return unpack_fragments(job, queue);
     cuda::copy(packed_rows(job), job.standard, queue);
   }

@@ -104,6 +104,17 @@ TB_DEVICE uint32_t decode_nibbles(uint32_t codes, uint32_t origin = kNibbleOrigi
   }
 }
 
+/// The levels, as signed bytes, of the four low nibbles of a GGUF format whose levels are uneven.
+template <class Code>
+TB_DEVICE uint32_t look_up_levels(uint32_t nibbles) {
+  const auto among = [&](uint64_t levels) {
+    return ptx::look_up_bytes(static_cast<uint32_t>(levels), static_cast<uint32_t>(levels >> 32),
+                              nibbles & 0x7777U);
+  };
+  return ptx::look_up_bytes(among(Code::kLowerLevels), among(Code::kUpperLevels),
+                            ptx::mask_and_set(nibbles >> 1, 0x4444U, 0x3210U));
+}
+
 /// Two narrow scales, from their bits.
 template <ScaleCoding Coding>
 TB_DEVICE float2 widen_scales(uint32_t first, uint32_t second) {

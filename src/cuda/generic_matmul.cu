@@ -19,18 +19,21 @@ constexpr int kDepth = 32;
 /// [row][column], with an odd pitch against bank conflicts.
 using Expanded = float[kTile][kDepth + 1];
 
+template <bool Gguf>
 TB_DEVICE void expand(const Matmul& product, const Operand& operand, int64_t rows,
                       const Position& first, Expanded& tile) {
   const int column = threadIdx.x % kDepth;
 #pragma unroll 1
   for (int row = threadIdx.x / kDepth; row < kTile; row += kThreads / kDepth) {
     const bool inside = first.row + row < rows && first.column + column < product.k;
-    tile[row][column] =
-        inside ? reference::summand(product, operand, first.row + row, first.column + column) : 0;
+    const Position at{0, first.row + row, first.column + column};
+    tile[row][column] = !inside ? 0.0F
+                        : Gguf  ? reference::block_value(product, at.row, at.column)
+                                : reference::summand(product, operand, at.row, at.column);
   }
 }
 
-template <class Sum>
+template <class Sum, bool Gguf = false>
 __global__ void __launch_bounds__(kThreads, 2)
     multiply_tiles(const __grid_constant__ Matmul product) {
   __shared__ Expanded x;
@@ -44,8 +47,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   Sum sums[kEach * kEach] = {};
   for (int64_t k = 0; k < product.k; k += kDepth) {
-    expand(product, product.x, product.m, {0, first_token, k}, x);
-    expand(product, product.w, product.n, {0, first_channel, k}, w);
+    expand<false>(product, product.x, product.m, {0, first_token, k}, x);
+    expand<Gguf>(product, product.w, product.n, {0, first_channel, k}, w);
     __syncthreads();
 #pragma unroll 4
     for (int column = 0; column < kDepth; ++column) {
@@ -74,6 +77,7 @@ void launch_generic(const Matmul& product, const MatmulConfig& /*config*/, std::
                     const Queue& queue) {
   const Grid grid{ceil_div(product.m, kTile) * ceil_div(product.n, kTile), kThreads};
   if (product.has_integer_sums()) return launch<multiply_tiles<double>>(grid, product, queue);
+  if (product.w.is_gguf()) return launch<multiply_tiles<float, true>>(grid, product, queue);
   launch<multiply_tiles<float>>(grid, product, queue);
 }
 

@@ -25,23 +25,24 @@ CUtensorMapSwizzle swizzle_of(const Box& box) {
   return box.row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
 }
 
-}  // namespace
+/// Axes go from the innermost out. All but the first have a stride, in bytes.
+template <std::size_t Rank>
+struct Axes {
+  std::array<cuuint64_t, Rank> extents;
+  std::array<cuuint64_t, Rank - 1> strides;
+  std::array<cuuint32_t, Rank> box;
+};
 
-CUtensorMap tensor_map(const ByteMatrix& matrix, const Box& box) {
+template <std::size_t Rank>
+CUtensorMap encode_map(const ByteMatrix& matrix, const Box& box, const Axes<Rank>& axes) {
   static const auto encode = find_encoder();
-  const int element = box.swizzled ? 1 : kPlainBoxElement;
-  const std::array<cuuint64_t, 2> extents{cuuint64_t(matrix.row_bytes / element),
-                                          cuuint64_t(matrix.rows)};
-  const auto stride = static_cast<cuuint64_t>(matrix.stride);
-  const std::array<cuuint32_t, 2> box_extents{cuuint32_t(box.row_bytes / element),
-                                              cuuint32_t(box.rows)};
-  const std::array<cuuint32_t, 2> steps{1, 1};
+  constexpr std::array<cuuint32_t, 3> kSteps{1, 1, 1};
   CUtensorMap map;
   const auto attempt = [&] {
     return encode(&map,
                   box.swizzled ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT64,
-                  extents.size(), const_cast<void*>(matrix.data), extents.data(), &stride,
-                  box_extents.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box),
+                  Rank, const_cast<void*>(matrix.data), axes.extents.data(), axes.strides.data(),
+                  axes.box.data(), kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box),
                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = attempt();
@@ -59,6 +60,24 @@ CUtensorMap tensor_map(const ByteMatrix& matrix, const Box& box) {
                            matrix.stride, " apart"));
   }
   return map;
+}
+
+}  // namespace
+
+CUtensorMap tensor_map(const ByteMatrix& matrix, const Box& box) {
+  const int element = box.swizzled ? 1 : kPlainBoxElement;
+  return encode_map<2>(matrix, box,
+                       {{cuuint64_t(matrix.row_bytes / element), cuuint64_t(matrix.rows)},
+                        {cuuint64_t(matrix.stride)},
+                        {cuuint32_t(box.row_bytes / element), cuuint32_t(box.rows)}});
+}
+
+CUtensorMap line_map(const ByteMatrix& matrix, int line_bytes, const Box& box) {
+  const auto line = static_cast<cuuint32_t>(line_bytes / kPlainBoxElement);
+  return encode_map<3>(matrix, {.swizzled = false},
+                       {{line, cuuint64_t(matrix.row_bytes / line_bytes), cuuint64_t(matrix.rows)},
+                        {cuuint64_t(line_bytes), cuuint64_t(matrix.stride)},
+                        {line, cuuint32_t(box.row_bytes / line_bytes), cuuint32_t(box.rows)}});
 }
 
 }  // namespace tightbit::cuda

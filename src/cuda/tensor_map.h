@@ -29,6 +29,10 @@ inline constexpr int kPlainBoxElement = 8;
 
 CUtensorMap tensor_map(const ByteMatrix& matrix, const Box& box);
 
+/// A map whose rows are cut into lines of `line_bytes`, at most 2048, so that a box can be many
+/// lines long. It lands unswizzled.
+CUtensorMap line_map(const ByteMatrix& matrix, int line_bytes, const Box& box);
+
 inline CUtensorMap tensor_map(const Operand& operand, int64_t rows, int64_t k, const Box& box) {
   return tensor_map({operand.data, rows, operand.row_bytes(k), operand.stride}, box);
 }

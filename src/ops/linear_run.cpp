@@ -38,7 +38,7 @@ class Preparation {
   View widen(const View& codes, const Shape& values, DType dtype, Operand& operand) {
     Dequantize job{operand.format, codes};
     if (kernel_.folds_activation_scales || formats()[operand.format].has_fixed_block) {
-      dtype = DType::bfloat16;
+      if (dtype != DType::float32) dtype = DType::bfloat16;
       job.scale = std::exchange(operand.block_scale, {});
       job.zero_point = std::exchange(operand.zero_point, {});
     }
@@ -62,18 +62,28 @@ class Preparation {
   }
 
   /// Points the operand at `rows`, or at a copy if the kernel cannot read them where they are.
-  void place(const View& rows, Operand& operand) {
-    const View usable = readable(rows);
+  void place(const View& rows, Operand& operand, int alignment) {
+    const View usable = readable(rows, alignment);
     const int64_t size = size_of(rows.dtype);
     operand.data = static_cast<const uint8_t*>(usable.data);
-    operand.stride = rows.shape.rows > 1
-                         ? usable.strides.row * size
-                         : round_up(rows.shape.columns * size, kernel_.row_alignment);
+    operand.stride = rows.shape.rows > 1 ? usable.strides.row * size
+                                         : round_up(rows.shape.columns * size, alignment);
   }
 
-  View readable(const View& rows) {
+  void place_weight(const View& rows, Matmul& product) {
+    Operand& w = product.w;
+    if (kernel_.packs_weight_to == nullptr)
+      return place(rows, w, kernel_.takes_any_weight_rows ? 1 : kernel_.row_alignment);
+    w.order = *kernel_.packs_weight_to;
+    w.stride = w.order.panel_stride(formats()[w.format], product.k);
+    auto* packed = arena_.take<uint8_t>(ceil_div(product.n, w.order.panel_rows) * w.stride);
+    if (runs(rows)) backend_.pack_codes({as_mutable(rows), packed, w.order, w.format}, queue_);
+    w.data = packed;
+  }
+
+  View readable(const View& rows, int alignment) {
     const bool rows_apart = rows.shape.rows <= 1 || rows.strides.row >= rows.shape.columns;
-    if (rows_apart && has_aligned_rows(rows, kernel_.row_alignment)) return rows;
+    if (rows_apart && has_aligned_rows(rows, alignment)) return rows;
     const MutableView copy = allocate_rows(rows.dtype, rows.shape);
     if (runs(rows)) backend_.copy(rows, copy, queue_);
     return copy;
@@ -119,13 +129,14 @@ void run_linear(const LinearCall& call, const Choice& choice, const Backend& bac
   if (kernel.widen_activations_to && product.x.is_quantized()) {
     x = prepare.widen(x, {1, product.m, product.k}, *kernel.widen_activations_to, product.x);
   }
-  prepare.place(x, product.x);
-  if (!product.weight_is_packed) prepare.place(call.w, product.w);
+  prepare.place(x, product.x, kernel.row_alignment);
+  if (!product.weight_is_packed) prepare.place_weight(call.w, product);
 
   if (product.has_integer_sums()) {
     if (product.w.zero_point.present()) product.x.sums = prepare.sum_rows(x);
     if (call.weight_sums) {
-      product.w.sums = static_cast<const int32_t*>(prepare.readable(*call.weight_sums).data);
+      product.w.sums = static_cast<const int32_t*>(
+          prepare.readable(*call.weight_sums, kernel.row_alignment).data);
     } else if (product.has_x_zero_points() && !product.weight_is_packed) {
       product.w.sums = prepare.sum_rows(call.w);
     }

@@ -1,9 +1,9 @@
 // The inside of a packed buffer:
 //
-//   codes, in the back end's order | scales | zero points | global scales | row sums (INT8) or row
-//   units
+//   codes | scales | zero points | global scales | row sums (INT8) or row units
 //
-// Each section is dense and starts at a multiple of Arena::kAlignment from the buffer's start.
+// The codes are in the back end's order, and GGUF's scales lie among them. Each section is dense
+// and starts at a multiple of Arena::kAlignment from the buffer's start.
 #pragma once
 
 #include "backend/backend.h"

@@ -145,6 +145,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
 }  // namespace
 
 void dequantize(const Dequantize& job, const Queue& queue) {
+  if (is_gguf(job.format)) return dequantize_blocks(job, queue);
   const Params params{job, Walk(job.out.shape), has_whole_chunks(job.out, job.codes, job.format)};
   const Grid grid = params.walk.grid();
   visit_float(job.out.dtype, [&]<class Float>(Float) {

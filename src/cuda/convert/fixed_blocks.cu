@@ -1,6 +1,7 @@
 // Quantization to NVFP4 and the MX formats. Their blocks are so small that choosing a scale costs
 // as much as encoding, so each thread has whole blocks to itself: a run of 32 neighbouring values.
 #include "cuda/convert/codec.cuh"
+#include "cuda/convert/shifted_run.cuh"
 #include "cuda/convert/steps.h"
 
 namespace tightbit::cuda {
@@ -17,6 +18,7 @@ struct Params {
   Encoder encoder;
   int64_t row_runs;
   int64_t runs;
+  RunReader reader;
 };
 
 /// `Aligned` says that all runs are whole, and that they and their codes start at multiples of 16.
@@ -38,12 +40,14 @@ __global__ void __launch_bounds__(kThreads) quantize_runs(const __grid_constant_
   if (run >= p.runs) return;
 
   Floats blocks[kRun / kBlock][kBlockChunks];
+  auto& chunks = reinterpret_cast<Floats(&)[kRunChunks]>(blocks);
+  if constexpr (Aligned) {
 #pragma unroll
-  for (int i = 0; i < kRunChunks; ++i) {
-    blocks[i / kBlockChunks][i % kBlockChunks] =
-        Aligned
-            ? reinterpret_cast<const Floats*>(element<typename Floats::Element>(job.x, first))[i]
-            : Floats::load(job.x, chunk_at(i));
+    for (int i = 0; i < kRunChunks; ++i)
+      chunks[i] =
+          reinterpret_cast<const Floats*>(element<typename Floats::Element>(job.x, first))[i];
+  } else {
+    p.reader.load(job.x, first, chunks);
   }
   float global_scale = 1.0F;
   if constexpr (F::kFormat.has_global_scale) {
@@ -86,7 +90,7 @@ void quantize_fixed_blocks(const Quantize& job, const Queue& queue) {
   const Shape& shape = job.x.shape;
   const int64_t row_runs = ceil_div(shape.columns, kRun);
   const Params params{job, Encoder(job.format, queue.target), row_runs,
-                      shape.batch * shape.rows * row_runs};
+                      shape.batch * shape.rows * row_runs, RunReader(job.x)};
   const Grid grid{ceil_div(params.runs, kThreads), kThreads};
   const bool aligned = shape.columns % kRun == 0 && has_aligned_rows(job.x, sizeof(uint4)) &&
                        has_aligned_rows(job.codes, sizeof(uint4));

@@ -76,17 +76,19 @@ class AnyChunks {
   Region region_;
 };
 
-/// The same for a block within one row, in whole aligned chunks. Indexing then costs so little that
-/// memory sets the pace.
-template <class Float>
+/// The same for a block within one row, in whole chunks. Indexing then costs so little that memory
+/// sets the pace. The codes are aligned, and `Aligned` says whether the floats are.
+template <class Float, bool Aligned>
 class RowChunks {
  public:
-  static constexpr int kRegisters = std::is_same_v<Float, Float32> ? 64 : 48;
+  static constexpr int kRegisters = std::is_same_v<Float, Float32> || !Aligned ? 64 : 48;
 
   static bool fit(const Quantize& job) {
     return job.x.shape.batch == 1 && job.x.shape.count() > 0 && job.block.rows == 1 &&
            job.blocks.count() <= std::numeric_limits<int32_t>::max() &&
-           job.block.columns % kChunk == 0 && has_whole_chunks(job.x, job.codes, job.format);
+           job.block.columns % kChunk == 0 && job.x.shape.columns % kChunk == 0 &&
+           has_aligned_rows(job.codes, code_bits(job.format)) &&
+           has_aligned_rows(job.x, Aligned ? sizeof(uint4) : 1);
   }
 
   TB_DEVICE RowChunks(const TeamParams& p, uint32_t index)
@@ -96,9 +98,7 @@ class RowChunks {
     const Quantize& job = p.job;
     const Position first{0, row_, column_ * job.block.columns};
     const int64_t chunk = first.column / kChunk + threadIdx.x;
-    x_ = reinterpret_cast<const FloatChunk<Float>*>(
-             element<typename FloatChunk<Float>::Element>(job.x, {0, row_, 0})) +
-         chunk;
+    x_ = element<Element>(job.x, {0, row_, 0}) + chunk * kChunk;
     codes_ = element<uint8_t>(job.codes, {0, row_, 0}) + chunk * bits_;
     chunks_ =
         static_cast<int>(min_of(job.block.columns, job.x.shape.columns - first.column)) / kChunk;
@@ -106,7 +106,13 @@ class RowChunks {
 
   [[nodiscard]] TB_DEVICE Position block() const { return {0, row_, column_}; }
   [[nodiscard]] TB_DEVICE FloatChunk<Float> load(int i) const {
-    return has(i) ? x_[i * blockDim.x] : FloatChunk<Float>{};
+    const Element* first = x_ + i * blockDim.x * kChunk;
+    if constexpr (Aligned) {
+      return has(i) ? *reinterpret_cast<const FloatChunk<Float>*>(first) : FloatChunk<Float>{};
+    } else {
+      // The block's first chunk stands in for those that it lacks, so no branch parts the loads.
+      return FloatChunk<Float>::load_unaligned(has(i) ? first : x_ - threadIdx.x * kChunk);
+    }
   }
   TB_DEVICE void store(int i, const CodeChunk& chunk) const {
     if (!has(i)) return;
@@ -118,13 +124,15 @@ class RowChunks {
   }
 
  private:
+  using Element = typename FloatChunk<Float>::Element;
+
   [[nodiscard]] TB_DEVICE bool has(int i) const { return i * blockDim.x + threadIdx.x < chunks_; }
 
   uint32_t row_;
   uint32_t column_;
   int bits_;
   int chunks_;
-  const FloatChunk<Float>* x_;
+  const Element* x_;
   uint8_t* codes_;
 };
 
@@ -229,8 +237,10 @@ void quantize_once(const Quantize& job, const Queue& queue) {
   const int row_chunks = needed == 0 ? 1 : static_cast<int>(ceil_div(job.block.columns, kChunk));
   const TeamParams params{job, Encoder(job.format, queue.target), row_chunks};
   visit_float(job.x.dtype, [&]<class Float>(Float) {
-    if (RowChunks<Float>::fit(job)) {
-      launch<quantize_in_teams<Float, RowChunks<Float>>>(grid, params, queue);
+    if (RowChunks<Float, true>::fit(job)) {
+      launch<quantize_in_teams<Float, RowChunks<Float, true>>>(grid, params, queue);
+    } else if (RowChunks<Float, false>::fit(job)) {
+      launch<quantize_in_teams<Float, RowChunks<Float, false>>>(grid, params, queue);
     } else {
       launch<quantize_in_teams<Float, AnyChunks<Float>>>(grid, params, queue);
     }

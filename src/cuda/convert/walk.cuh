@@ -88,9 +88,29 @@ struct alignas(min_of<int>(kChunk * sizeof(T), 16)) Chunk {
 
   uint32_t words[kWords];
 
+  /// Reads a whole chunk of neighbours at any alignment, and nothing outside it.
+  TB_DEVICE static Chunk load_unaligned(const T* from) {
+    static_assert(sizeof(T) >= 2);
+    Chunk chunk;
+    const bool is_odd = !is_aligned(from, sizeof(uint32_t));
+    const auto* whole_words = reinterpret_cast<const uint32_t*>(from + (is_odd ? 1 : 0));
+    uint32_t before = sizeof(T) == 2 && is_odd ? uint32_t{from[0]} << 16 : 0;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const bool is_half = sizeof(T) == 2 && is_odd && i == kWords - 1;
+      const uint32_t word = is_half ? from[kChunk - 1] : whole_words[i];
+      chunk.words[i] = sizeof(T) == 2 ? __funnelshift_l(before, word, is_odd ? 16 : 0) : word;
+      before = word;
+    }
+    return chunk;
+  }
+
   /// Reads `length` elements, and fills up with zeros.
   TB_DEVICE static Chunk load(const T* from, int64_t stride, int length) {
     if (is_whole(from, stride, length)) return *reinterpret_cast<const Chunk*>(from);
+    if constexpr (sizeof(T) == 2) {
+      if (length == kChunk && stride == 1) return load_unaligned(from);
+    }
     Chunk chunk{};
 #pragma unroll
     for (int i = 0; i < kChunk; ++i, from += stride) {

@@ -3,11 +3,9 @@
 //
 // - Channels take the fixed 64-row side of `wgmma`, and tokens the side that steps by 8.
 // - A thread block is up to four warpgroups around a ring of stages. A stage is one depth block:
-// one
-//   or two [tokens x 128 bytes] of x, then the weight's part.
+//   one or two [tokens x 128 bytes] of x, then the weight's part.
 // - Three more warps fetch the weight, x and the epilogue's terms. Starting a copy takes so long
-// that
-//   one warp could not keep up with both operands.
+//   that one warp could not keep up with both operands.
 // - Each 64 channels have one warpgroup, or several that take the stages in turn.
 // - K is split over a cluster, whose blocks add their sums in a fixed order through shared memory.
 // - A block fills its ring with a packed weight while the kernel before it finishes.
@@ -333,7 +331,7 @@ __global__ void __launch_bounds__(max_groups(Math::kSource, Tokens) * kGroupThre
 template <class Math, int Tokens>
 void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
   const int channels = config.channels;
-  const int stage = stage_bytes(config, Math::kSource);
+  const int stage = stage_bytes(config, Math::kSource, product);
   const int turns = turns_of(config);
   const Params params{
       .w = {product.w, product.n, product.k, channels, kDepthBlock},

@@ -36,7 +36,7 @@ MatmulConfig with_stages(MatmulConfig config, Source source, const Matmul& produ
                          const Target& target, int budget) {
   const int turns = turns_of(config);
   const int64_t neighbours = ceil_div(thread_blocks(product, config), target.processors);
-  const int64_t fitting = budget / neighbours / stage_bytes(config, source) / turns;
+  const int64_t fitting = budget / neighbours / stage_bytes(config, source, product) / turns;
   const int64_t useful = ceil_div(ceil_div(product.k, kDepthBlock), config.splits * turns);
   config.stages = turns * static_cast<int>(clamped<int64_t>(min_of(fitting, useful),
                                                             kMinStagesPerTurn, kMaxStages / turns));
@@ -63,7 +63,8 @@ void for_each_config(Source source, const Matmul& product, const Target& target,
           break;
         for (const int budget : {kHalfOfSharedMemory, kAllOfSharedMemory}) {
           const MatmulConfig config = with_stages(shape, source, product, target, budget);
-          if (config.stages * stage_bytes(config, source) <= kAllOfSharedMemory) body(config);
+          if (config.stages * stage_bytes(config, source, product) <= kAllOfSharedMemory)
+            body(config);
         }
       }
     }
@@ -95,10 +96,10 @@ float predict(const MatmulConfig& config, Source source, const Matmul& product,
   const auto neighbours = static_cast<float>(ceil_div(thread_blocks(product, config), usable));
   const auto turns = static_cast<float>(turns_of(config));
   const auto depth = static_cast<float>(ceil_div(ceil_div(product.k, kDepthBlock), config.splits));
-  const auto stage = static_cast<float>(stage_bytes(config, source));
+  const auto stage = static_cast<float>(stage_bytes(config, source, product));
 
   const float memory = static_cast<float>(product.n) * static_cast<float>(product.k) *
-                       weight_stage_bytes(source, kGroupChannels, kDepthBlock) /
+                       weight_stage_bytes(source, product.w, kGroupChannels, kDepthBlock) /
                        (kGroupChannels * kDepthBlock) / kBytesPerMicrosecond;
   const float math =
       depth * (neighbours * config.channels / kGroupChannels * config.tokens * kTensorPerToken +
@@ -121,9 +122,9 @@ float predict(const MatmulConfig& config, Source source, const Matmul& product,
 
 }  // namespace
 
-int stage_bytes(const MatmulConfig& config, Source source) {
+int stage_bytes(const MatmulConfig& config, Source source, const Matmul& product) {
   return round_up(config.tokens * kDepthBlock * activation_bytes(source) +
-                      weight_stage_bytes(source, config.channels, kDepthBlock),
+                      weight_stage_bytes(source, product.w, config.channels, kDepthBlock),
                   kStageAlignment);
 }
 

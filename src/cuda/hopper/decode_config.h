@@ -22,7 +22,7 @@ constexpr int max_groups(Source source, int tokens) {
   return tokens <= (is_lean ? 64 : 32) ? 4 : 2;
 }
 
-int stage_bytes(const MatmulConfig& config, Source source);
+int stage_bytes(const MatmulConfig& config, Source source, const Matmul& product);
 /// The warpgroups that take turns on the same channels.
 int turns_of(const MatmulConfig& config);
 int64_t thread_blocks(const Matmul& product, const MatmulConfig& config);

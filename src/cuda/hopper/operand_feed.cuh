@@ -13,6 +13,10 @@ class OperandFeed {
   /// For an operand [rows, k], in stages of `channels` rows by `depth` columns.
   OperandFeed(const Operand& w, int64_t rows, int64_t k, int channels, int depth)
       : stage_{channels / fragments::kUnitRows, depth} {
+    if (w.order.planes == Planes::units) {
+      map_planes(w, rows, k);
+      return;
+    }
     if (w.order.fragments == Fragments::none) {
       row_bytes_ = static_cast<int>(w.row_bytes(depth));
       bytes_ = channels * row_bytes_;
@@ -50,7 +54,16 @@ class OperandFeed {
   template <Source From, int Depth>
   TB_DEVICE void load(ptx::SharedAddress to, int step, int channel, ptx::Barrier& landed,
                       uint64_t policy) const {
-    if constexpr (is_in_fragments(From)) {
+    if constexpr (From == Source::planes) {
+      const int panel = channel / gguf::kUnitRows;
+      ptx::load_lines(to, codes_, step * (Depth / kSliceColumns) * kUnitLines, panel, landed,
+                      policy);
+      if (scale_bytes_ == 0) return;
+      // The next stages want the same header, so it should stay in the cache.
+      const int block = static_cast<uint32_t>(step) / (gguf::kHeaderColumns / Depth);
+      ptx::load_box(to + row_bytes_ * stage_.panels, scales_,
+                    {block * (scale_bytes_ / kPlainBoxElement), panel}, landed);
+    } else if constexpr (is_in_fragments(From)) {
       constexpr int kSlices = Depth / kSliceColumns;
       const int panel = channel / fragments::kUnitRows;
       const auto copy = [&](int offset, const CUtensorMap& map, int index, int bytes) {
@@ -73,6 +86,23 @@ class OperandFeed {
   }
 
  private:
+  /// Any unit is this many lines of a size that the copy engine takes.
+  static constexpr int kUnitLines = 4;
+
+  void map_planes(const Operand& w, int64_t rows, int64_t k) {
+    const PlaneStage stage{unit_sizes(w.format), stage_.panels, stage_.depth};
+    const int64_t panels = ceil_div(rows, gguf::kUnitRows);
+    const int64_t headers = stage.sizes.headers_start(k);
+    bytes_ = stage.bytes();
+    row_bytes_ = stage.units(1);
+    scale_bytes_ = stage.sizes.header_bytes;
+    codes_ = line_map({w.data, panels, headers, w.stride}, stage.sizes.unit_bytes / kUnitLines,
+                      {stage.panels, row_bytes_});
+    if (scale_bytes_ == 0) return;
+    scales_ = tensor_map({w.data + headers, panels, w.stride - headers, w.stride},
+                         {stage.panels, scale_bytes_, /*swizzled=*/false});
+  }
+
   CUtensorMap codes_{};
   CUtensorMap scales_{};
   CUtensorMap zero_points_{};

@@ -45,6 +45,8 @@ bool is_served_by(Source source, const Matmul& product) {
   if (!folds_scales(source) && !(in_whole_blocks(x.block_scale) && in_whole_blocks(w.block_scale)))
     return false;
 
+  if (w.is_gguf() != (source == Source::planes)) return false;
+
   const Fragments fragments = w.order.fragments;
   switch (source) {
     case Source::direct:
@@ -56,6 +58,9 @@ bool is_served_by(Source source, const Matmul& product) {
       return !is_among(w.format, ByteFormats{}) && fragments == Fragments::none &&
              (!w.block_scale.present() || w.block_scale.block_columns % 16 == 0) &&
              holds_weight(product);
+    case Source::planes:
+      // A float16 scale, times any sub-scale and level, is well within bfloat16's range.
+      return x.dtype != DType::float16 || w.span >= Span::float16;
     case Source::pairs:
       return (fragments == Fragments::e2m1_pairs || fragments == Fragments::uint4_pairs) &&
              holds_weight(product);

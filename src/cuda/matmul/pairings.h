@@ -9,12 +9,14 @@ namespace tightbit::cuda {
 
 /// Whether the weight's block scales are part of its decoded values.
 constexpr bool folds_scales(Source source) {
-  return source == Source::scaled_rows || source == Source::pairs;
+  return source == Source::scaled_rows || source == Source::pairs || source == Source::planes;
 }
 
 constexpr int activation_bytes(Source source) {
   return source == Source::direct || source == Source::quads ? 1 : 2;
 }
+
+inline constexpr CodeOrder kUnitOrder{.panel_rows = gguf::kUnitRows, .planes = Planes::units};
 
 /// The INT4 blocks, in columns, that Source::pairs takes.
 inline bool is_tuned_group(int64_t columns) {
@@ -43,6 +45,7 @@ constexpr MatmulKernel describe_source(const char* name, const char* purpose) {
   return {.name = name,
           .purpose = purpose,
           .row_alignment = kRowAlignment,
+          .packs_weight_to = From == Source::planes ? &kUnitOrder : nullptr,
           .widen_activations_to =
               activation_bytes(From) == 2 ? std::optional(DType::float16) : std::nullopt,
           .folds_activation_scales = folds_scales(From)};

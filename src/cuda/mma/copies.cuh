@@ -31,7 +31,28 @@ template <Source From, int Channels, int Threads>
 TB_DEVICE void copy_weights(SharedAddress to, const Matmul& product, int first_channel, int block) {
   const Operand& w = product.w;
   const int first = block * kDepthBlock;
-  if constexpr (From != Source::pairs) {
+  if constexpr (From == Source::planes) {
+    const PlaneStage stage{unit_sizes(w.format), Channels / gguf::kUnitRows, kDepthBlock};
+    const int64_t headers = stage.sizes.headers_start(product.k);
+    // That many bytes of a panel, which are zeros from `end` on.
+    const auto copy_run = [&](int offset, int channel, int64_t from, int bytes, int64_t end) {
+      for (int byte = threadIdx.x * kPieceBytes; byte < bytes; byte += Threads * kPieceBytes) {
+        const bool inside = channel < product.n && from + byte < end;
+        ptx::copy_async(to + offset + byte,
+                        w.data + (inside ? channel / gguf::kUnitRows * w.stride + from + byte : 0),
+                        inside ? kPieceBytes : 0);
+      }
+    };
+#pragma unroll
+    for (int i = 0; i < Channels / gguf::kUnitRows; ++i) {
+      const int channel = first_channel + i * gguf::kUnitRows;
+      const int header_bytes = stage.sizes.header_bytes;
+      copy_run(stage.units(i), channel, int64_t{block} * stage.units(1), stage.units(1), headers);
+      copy_run(stage.header(i), channel,
+               headers + int64_t{first / gguf::kHeaderColumns} * header_bytes, header_bytes,
+               w.stride);
+    }
+  } else if constexpr (From != Source::pairs) {
     if (From == Source::scaled_rows && !w.is<Mxfp8>()) {
       copy_tile<Channels, Threads, kRowBytes / 2>(to, w, first_channel, product.n, first / 2,
                                                   product.k / 2);

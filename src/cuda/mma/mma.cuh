@@ -46,20 +46,22 @@ struct TileShape {
 };
 
 template <class Math, class Shape>
-struct Memory {
+union Memory {
   static constexpr int kRows = Shape::kChannels + Shape::kTokens;
   static constexpr int kWeightBytes =
       weight_stage_bytes(Math::kSource, Shape::kChannels, kDepthBlock);
   static constexpr int kStageBytes =
       kWeightBytes + Math::kActivationBytes * Shape::kTokens * kRowBytes;
-  static constexpr int kStages = min_of(4, 96 * 1024 / kStageBytes);
+  static constexpr int kStages = clamped(96 * 1024 / kStageBytes, 2, 4);
 
-  /// The sums take this over at the end, and then the terms take over the scales.
-  uint8_t ring[kStages][kStageBytes];
-  union {
-    float scales[kStages][kRows];
+  struct {
+    uint8_t stages[kStages][kStageBytes];
+    float scales[kStages][Math::kInBlocks ? kRows : 1];
+  } ring;
+  struct {
+    uint8_t sums[SumTile<float>::bytes(Shape::kTokens, Shape::kChannels)];
     EpilogueTerms<Shape::kTokens, Shape::kChannels> terms;
-  };
+  } end;
 };
 
 /// sums += w * x.T over one stage. `w` is the stage's weights, and `x` the warp's first token.
@@ -129,7 +131,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) mma_tiles(const __grid_con
     if (block < depth.count) {
       const int stage = block % kStages;
       const int first = (depth.first + block) * kDepthBlock;
-      const SharedAddress w = ptx::shared_address(memory.ring[stage]);
+      const SharedAddress w = ptx::shared_address(memory.ring.stages[stage]);
       copy_weights<Math::kSource, Shape::kChannels, Shape::kThreads>(w, product, tile.first_channel,
                                                                      depth.first + block);
 #pragma unroll
@@ -140,14 +142,14 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) mma_tiles(const __grid_con
             product.k * Math::kActivationBytes);
       }
       if constexpr (Math::kInBlocks) {
-        scale_loader.start_copies(product, depth.first + block, memory.scales[stage]);
+        scale_loader.start_copies(product, depth.first + block, memory.ring.scales[stage]);
       }
     }
     ptx::close_copy_group();
   };
   for (int block = 0; block < kStages - 1; ++block) start_stage(block);
   if constexpr (Math::kInBlocks) {
-    for (float* scales : memory.scales) scale_loader.fill_absent(scales);
+    for (float* scales : memory.ring.scales) scale_loader.fill_absent(scales);
   }
   DecoderOf<Math, kDepthBlock> decoders[kRowGroups];
   if constexpr (Math::kSource != Source::direct) {
@@ -166,13 +168,13 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) mma_tiles(const __grid_con
     start_stage(block + kStages - 1);
 
     const int stage = block % kStages;
-    const SharedAddress w = ptx::shared_address(memory.ring[stage]);
+    const SharedAddress w = ptx::shared_address(memory.ring.stages[stage]);
     const SharedAddress x =
-        ptx::shared_address(memory.ring[stage]) + kWeightBytes + warp_token * kRowBytes;
+        ptx::shared_address(memory.ring.stages[stage]) + kWeightBytes + warp_token * kRowBytes;
     if constexpr (Math::kInBlocks) {
       typename Math::Partial partials[kRowGroups][kSums] = {};
       multiply_stage<Math, Shape>(partials, decoders, depth.first + block, w, warp_channel, x);
-      const float* scales = memory.scales[stage];
+      const float* scales = memory.ring.scales[stage];
 #pragma unroll
       for (int group = 0; group < kRowGroups; ++group) {
         add_scaled(totals[group], partials[group], scales + warp_channel + group * kWarpRows,
@@ -184,8 +186,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) mma_tiles(const __grid_con
   }
 
   __syncthreads();
-  if (p.splits == 1) memory.terms.fetch(product, tile, threadIdx.x, Shape::kThreads);
-  const SumTile<Total> sums(memory.ring, tile);
+  if (p.splits == 1) memory.end.terms.fetch(product, tile, threadIdx.x, Shape::kThreads);
+  const SumTile<Total> sums(memory.end.sums, tile);
 #pragma unroll
   for (int group = 0; group < kRowGroups; ++group) {
     if constexpr (folds_scales(Math::kSource)) decoders[group].restore(totals[group]);
@@ -195,7 +197,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) mma_tiles(const __grid_con
   for_each_quad(product, tile, threadIdx.x, Shape::kThreads, [&](int token, int channel) {
     const Quad<Total> quad = sums.quad(token, channel);
     if (p.splits == 1) {
-      quad.finish(product, tile, memory.terms, token, channel);
+      quad.finish(product, tile, memory.end.terms, token, channel);
     } else {
       Shape::template part<Total>(p, blockIdx.x, token, channel) = quad;
     }
@@ -232,8 +234,6 @@ void launch_mma(const Matmul& product, const MatmulConfig& config, std::byte* sc
       using Shape = TileShape<tokens.value>;
       using Layout = Memory<Math, Shape>;
       static_assert(sizeof(Layout) <= kSm80SharedBytes);
-      static_assert(SumTile<float>::bytes(Shape::kTokens, Shape::kChannels) <=
-                    sizeof(Layout::ring));
       launch<mma_tiles<Math, Shape>>({.blocks = tiles * config.splits,
                                       .threads = Shape::kThreads,
                                       .shared_bytes = sizeof(Layout),

@@ -35,38 +35,72 @@ TB_DEVICE bool is_zero_block(const Dequantize& weight, const Position& first, in
   return true;
 }
 
-/// One warp to a row.
-__global__ void __launch_bounds__(kRowsPerBlock* kWarpSize)
-    survey_rows(const __grid_constant__ Survey job) {
-  const Dequantize& weight = job.weight;
-  const Shape& shape = weight.out.shape;
-  const int64_t block = weight.scale.block_columns;
-  Position at{0, int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y, threadIdx.x * block};
-  ptx::follow_predecessor();
-  if (at.row >= shape.rows) return;
-
+/// The exponents of the scales that one lane has seen.
+struct Exponents {
   int highest = kLeastUnitExponent;
   int lowest = kOutOfReach;
   int reach = 0;
-  for (; at.column < shape.columns; at.column += kWarpSize * block) {
-    const auto [scale, zero_point] = weight.scaling(at);
-    if (zero_point > kLargestZeroPoint) reach = kOutOfReach;
+
+  /// `is_zero()` says whether the block is all zeros.
+  template <class IsZero>
+  TB_DEVICE void include(float scale, const IsZero& is_zero) {
     if (!is_finite(scale)) {
       reach = max(reach, is_nan(scale) ? kFloat16Reach : kOutOfReach);
-      continue;
+      return;
     }
-    highest = max(highest, exponent_of(scale));
-    if (scale == 0.0F || exponent_of(scale) >= lowest) continue;
-    if (!visit_format(weight.format,
-                      [&]<class F>(F) { return is_zero_block<F>(weight, at, zero_point); })) {
-      lowest = exponent_of(scale);
-    }
+    const int exponent = exponent_of(scale);
+    highest = max(highest, exponent);
+    if (scale != 0.0F && exponent < lowest && !is_zero()) lowest = exponent;
   }
-  highest = __reduce_max_sync(kAllLanes, highest);
-  reach = __reduce_max_sync(kAllLanes, max(reach, highest - lowest));
+};
+
+TB_DEVICE void survey_tables(const Dequantize& weight, int64_t row, Exponents& seen) {
+  const int64_t block = weight.scale.block_columns;
+  for (Position at{0, row, threadIdx.x * block}; at.column < weight.out.shape.columns;
+       at.column += kWarpSize * block) {
+    const Scaling scaling = weight.scaling(at);
+    if (scaling.zero_point > kLargestZeroPoint) seen.reach = kOutOfReach;
+    seen.include(scaling.scale, [&] {
+      return visit_format(weight.format, [&]<class F>(F) {
+        return is_zero_block<F>(weight, at, scaling.zero_point);
+      });
+    });
+  }
+}
+
+/// A group of a GGUF block counts as having the scale under which its codes would reach 256.
+TB_DEVICE void survey_groups(const Dequantize& weight, int64_t row, Exponents& seen) {
+  const gguf::StridedBytes<const uint8_t> bytes{element<uint8_t>(weight.codes, {0, row, 0}),
+                                                weight.codes.strides.column};
+  visit_gguf(weight.format, [&]<class F>(F) {
+#pragma unroll 1
+    for (int64_t group = threadIdx.x; group < weight.out.shape.columns / F::kGroup;
+         group += kWarpSize) {
+      seen.include(gguf::bound_of<F>(gguf::line_at<F>(bytes, group)) * 0x1p-8F,
+                   [] { return false; });
+    }
+  });
+}
+
+/// One warp to a row.
+__global__ void __launch_bounds__(kRowsPerBlock* kWarpSize)
+    survey_rows(const __grid_constant__ Survey job) {
+  const int64_t rows = job.weight.out.shape.rows;
+  const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
+  ptx::follow_predecessor();
+  if (row >= rows) return;
+
+  Exponents seen;
+  if (is_gguf(job.weight.format)) {
+    survey_groups(job.weight, row, seen);
+  } else {
+    survey_tables(job.weight, row, seen);
+  }
+  const int highest = __reduce_max_sync(kAllLanes, seen.highest);
+  const int reach = __reduce_max_sync(kAllLanes, max(seen.reach, highest - seen.lowest));
   if (threadIdx.x != 0) return;
-  job.units[at.row] = E8m0::decode(highest);
-  atomicMax(reinterpret_cast<int*>(job.units + shape.rows), reach);
+  job.units[row] = E8m0::decode(highest);
+  atomicMax(reinterpret_cast<int*>(job.units + rows), reach);
 }
 
 }  // namespace

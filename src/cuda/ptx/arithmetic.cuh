@@ -95,6 +95,12 @@ TB_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t ones) {
   return word;
 }
 
+/// (word & mask) ^ flips, likewise.
+TB_DEVICE uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(flips));
+  return word;
+}
+
 /// The bytes of a table of eight that the four low nibbles of `selectors`, each below 8, name.
 TB_DEVICE uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));

@@ -26,7 +26,7 @@ TB_DEVICE void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-/// One or two bytes, with zeros above them, or a uint4.
+/// One, two or four bytes, with zeros above them, or a uint4.
 template <class T>
 TB_DEVICE auto load_shared(SharedAddress from) {
   std::conditional_t<std::is_integral_v<T>, uint32_t, uint4> loaded;
@@ -34,6 +34,8 @@ TB_DEVICE auto load_shared(SharedAddress from) {
     asm volatile("ld.shared.u8 %0, [%1];" : "=r"(loaded) : "r"(from) : "memory");
   } else if constexpr (sizeof(T) == 2) {
     asm volatile("ld.shared.u16 %0, [%1];" : "=r"(loaded) : "r"(from) : "memory");
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(loaded) : "r"(from) : "memory");
   } else {
     asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(loaded.x), "=r"(loaded.y), "=r"(loaded.z), "=r"(loaded.w)
@@ -41,6 +43,28 @@ TB_DEVICE auto load_shared(SharedAddress from) {
                  : "memory");
   }
   return loaded;
+}
+
+/// One word, two, or a multiple of four, in as few loads as there can be.
+template <int Count>
+TB_DEVICE void load_shared_words(uint32_t (&words)[Count], SharedAddress from) {
+  if constexpr (Count == 1) {
+    words[0] = load_shared<uint32_t>(from);
+  } else if constexpr (Count == 2) {
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(from)
+                 : "memory");
+  } else {
+#pragma unroll
+    for (int i = 0; i < Count; i += 4) {
+      const uint4 loaded = load_shared<uint4>(from + 4 * i);
+      words[i] = loaded.x;
+      words[i + 1] = loaded.y;
+      words[i + 2] = loaded.z;
+      words[i + 3] = loaded.w;
+    }
+  }
 }
 
 /// Four matrices of 8 rows of 16 bytes. Lane i names row i % 8 of matrix i / 8, and receives

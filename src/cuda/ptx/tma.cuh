@@ -101,6 +101,16 @@ TB_DEVICE void load_box(SharedAddress to, const CUtensorMap& map, BoxOrigin at, 
       : "memory");
 }
 
+/// From a map made by `line_map`.
+TB_DEVICE void load_lines(SharedAddress to, const CUtensorMap& map, int line, int row,
+                          Barrier& landed, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(line), "r"(row), "r"(landed.address()), "l"(policy)
+      : "memory");
+}
+
 /// Lands at the same address, and on the same barrier, in the first `blocks` blocks of the cluster.
 TB_DEVICE void broadcast_box(SharedAddress to, const CUtensorMap& map, BoxOrigin at,
                              Barrier& landed, int blocks) {

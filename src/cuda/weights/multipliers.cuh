@@ -65,6 +65,10 @@ class RowFactors {
     return {scales.x * factors_[0], scales.y * factors_[1]};
   }
 
+  [[nodiscard]] TB_DEVICE float of_row(int half) const {
+    return half == 0 ? factors_[0] : factors_[1];
+  }
+
   /// The codes were `code_factor` times too small.
   template <int Count>
   TB_DEVICE void restore(float (&sums)[Count], float code_factor) const {

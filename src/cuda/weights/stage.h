@@ -21,6 +21,8 @@ enum class Source : uint8_t {
   bytes,
   /// Rows of any other format, decoded to 16 bits and scaled there.
   scaled_rows,
+  /// Packed GGUF blocks, decoded to 16 bits and scaled there.
+  planes,
   /// Packed 4-bit codes, decoded to 16 bits and scaled there.
   pairs,
   /// Packed MXFP4, decoded to E4M3 with its scales.
@@ -66,10 +68,50 @@ struct FragmentStage {
   }
 };
 
-/// The room that a stage of the weight needs, for `depth` columns.
-TB_HD constexpr int weight_stage_bytes(Source source, int channels, int depth) {
+/// A stage of packed GGUF blocks, for `panels` of 64 channels and `depth` columns:
+///
+///   units [panel][slice] | the header of the block that they lie in [panel]
+struct PlaneStage {
+  gguf::UnitSizes sizes;
+  int panels;
+  int depth;
+
+  [[nodiscard]] TB_HD constexpr int units(int panel) const {
+    return panel * (depth / kSliceColumns) * sizes.unit_bytes;
+  }
+  [[nodiscard]] TB_HD constexpr int header(int panel) const {
+    return units(panels) + panel * sizes.header_bytes;
+  }
+  [[nodiscard]] TB_HD constexpr int bytes() const { return header(panels); }
+};
+static_assert(gguf::kUnitColumns == kSliceColumns && gguf::kUnitRows == fragments::kUnitRows);
+
+TB_HD gguf::UnitSizes unit_sizes(int format) {
+  return visit_gguf(format, []<class F>(F) {
+    constexpr gguf::UnitSizes kSizes = gguf::Unit<F>::kSizes;
+    return kSizes;
+  });
+}
+
+template <class... Fs>
+constexpr int largest_plane_stage(FormatList<Fs...> /*list*/, int panels, int depth) {
+  int bytes = 0;
+  ((bytes = max_of(bytes, PlaneStage{gguf::Unit<Fs>::kSizes, panels, depth}.bytes())), ...);
+  return bytes;
+}
+
+/// The room that a stage of any weight from that source needs, for `depth` columns.
+constexpr int weight_stage_bytes(Source source, int channels, int depth) {
+  if (source == Source::planes)
+    return largest_plane_stage(GgufFormats{}, channels / gguf::kUnitRows, depth);
   if (!is_in_fragments(source)) return channels * depth;
   return FragmentStage{channels / fragments::kUnitRows, depth}.bytes();
+}
+
+/// The same for one weight.
+inline int weight_stage_bytes(Source source, const Operand& w, int channels, int depth) {
+  if (source != Source::planes) return weight_stage_bytes(source, channels, depth);
+  return PlaneStage{unit_sizes(w.format), channels / gguf::kUnitRows, depth}.bytes();
 }
 
 }  // namespace tightbit::cuda

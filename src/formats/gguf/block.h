@@ -127,6 +127,13 @@ TB_HD Line line_of(float scale, float min, uint32_t sub_scale, uint32_t sub_min)
   return line;
 }
 
+/// No value on the line has a larger magnitude.
+template <BlockFormat F>
+TB_HD float bound_of(const Line& line) {
+  constexpr auto kFarthest = static_cast<float>(max_of(-F::Code::kMin, F::Code::kMax));
+  return float_of(magnitude_bits(line.step)) * kFarthest + float_of(magnitude_bits(line.offset));
+}
+
 template <BlockFormat F, class Bytes, class Row = StandardRow<F>>
 TB_HD Line line_at(const Bytes& bytes, int64_t group, const Row& row = {}) {
   const auto half = [&](const Field& field) {

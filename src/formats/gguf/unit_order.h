@@ -20,19 +20,20 @@ inline constexpr int kUnitRows = 64;
 inline constexpr int kUnitColumns = 64;
 inline constexpr int kUnitThreads = 128;
 inline constexpr int kUnitRegisters = 16;
+/// The block of every format that has sub-scales.
+inline constexpr int kHeaderColumns = 256;
 
 /// The sizes that copying needs.
 struct UnitSizes {
   int unit_bytes = 0;
   /// Of one block of one panel, after the units. Zero for a format without sub-scales.
   int header_bytes = 0;
-  int block_values = 0;
 
   [[nodiscard]] TB_HD constexpr int64_t headers_start(int64_t columns) const {
     return ceil_div(columns, kUnitColumns) * unit_bytes;
   }
   [[nodiscard]] TB_HD constexpr int64_t panel_bytes(int64_t columns) const {
-    return headers_start(columns) + columns / block_values * header_bytes;
+    return headers_start(columns) + columns / kHeaderColumns * header_bytes;
   }
 };
 
@@ -53,7 +54,8 @@ struct Unit {
   static constexpr int kExtraStart = kUnitThreads * 4 * kMainBits;
   static constexpr int kEntriesStart = kUnitThreads * 4 * kBits;
   static constexpr UnitSizes kSizes{kEntriesStart + kGroups * kUnitRows * kEntryBytes,
-                                    kHasSubScales<F> ? kUnitRows * kFloatsBytes : 0, F::kValues};
+                                    kHasSubScales<F> ? kUnitRows * kFloatsBytes : 0};
+  static_assert(F::kValues == (kHasSubScales<F> ? kHeaderColumns : F::kGroup));
 
   /// Where a register's bits lie among the 16-bit halves of a thread's words, laid end to end.
   TB_HD static constexpr int main_place(int index) { return index * kMainBits; }

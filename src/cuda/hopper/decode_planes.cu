@@ -1,0 +1,9 @@
+#include "cuda/hopper/decode.cuh"
+
+namespace tightbit::cuda {
+
+constinit const MatmulKernel kHopperDecodePlanes = decode::describe<Source::planes>(
+    "hopper_decode_gguf",
+    "streams the packed blocks and decodes them in registers, splitting K within a cluster");
+
+}  // namespace tightbit::cuda

@@ -17,12 +17,5 @@
 #define TB_CALLS_EITHER_SIDE
 #endif
 
-// Goes before a loop in a TB_HD function. On the GPU, an array stays in registers only if the loops
-// that index it are unrolled.
-#ifdef __CUDA_ARCH__
-#define TB_GPU_UNROLL _Pragma("unroll")
-#define TB_GPU_NO_UNROLL _Pragma("unroll 1")
-#else
-#define TB_GPU_UNROLL
-#define TB_GPU_NO_UNROLL
-#endif
+/// TB_INLINE for a lambda. It goes after the parameters.
+#define TB_INLINE_LAMBDA __attribute__((always_inline))

@@ -54,8 +54,8 @@ void quantize_block(const Quantize& job, const Position& block) {
       element<uint8_t>(job.codes, {block.batch, block.row, block.column * F::kBytes}),
       job.codes.strides.column};
   gguf::encode_block<F, gguf::OneLane, Searches>(values, [&](int group, const auto& encoded) {
-    gguf::for_each_field(group, encoded, [&](const gguf::Field& field, int32_t bits) {
-      gguf::write(bytes, field, static_cast<uint32_t>(bits));
+    gguf::for_each_piece(group, encoded, [&](const gguf::Bits& place, int32_t bits) {
+      gguf::write(bytes, {place}, static_cast<uint32_t>(bits));
     });
   });
 }

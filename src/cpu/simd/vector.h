@@ -11,8 +11,6 @@
 /// Unrolls a loop with a constant count, so that the arrays which it indexes live in registers.
 #define TB_UNROLL _Pragma("GCC unroll 16")
 #define TB_NO_UNROLL _Pragma("GCC unroll 1")
-/// TB_INLINE for a lambda. It goes after the parameters.
-#define TB_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace tightbit::cpu {
 

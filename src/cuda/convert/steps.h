@@ -16,4 +16,7 @@ void search_scales(const Quantize& job, const Queue& queue);
 /// Writes the scales and codes of a format with a fixed block, under any rule but "mse".
 void quantize_fixed_blocks(const Quantize& job, const Queue& queue);
 
+/// Writes the blocks of one of GGUF's formats, under any rule.
+void encode_blocks(const Quantize& job, const Queue& queue);
+
 }  // namespace tightbit::cuda

@@ -30,7 +30,7 @@ template <BlockFormat F, class L>
 TB_HD typename L::Floats probe(const Group<F, L>& x) {
   typename L::Floats product{};
   TB_GPU_UNROLL
-  for (const auto& value : x) product *= value;
+  for (int i = 0; i < F::kGroup; ++i) product *= x[i];
   return product;
 }
 
@@ -128,14 +128,14 @@ template <BlockFormat F, class L, class Rule>
 TB_HD typename L::Floats squared_error(const Group<F, L>& x, const Rule& rule) {
   typename L::Floats sum{};
   TB_GPU_UNROLL
-  for (const auto& value : x) {
-    const auto error = rule.decoded(value) - value;
+  for (int i = 0; i < F::kGroup; ++i) {
+    const auto error = rule.decoded(x[i]) - x[i];
     sum += error * error;
   }
   return sum;
 }
 
-/// The bits of a group's fields, and of those of its block.
+/// The bits of a group's fields, and of those of its block, with zeros above them.
 template <BlockFormat F, class L>
 struct Encoded {
   typename L::Ints scale{};
@@ -285,18 +285,24 @@ TB_HD void encode_block(Group<F, L> (&x)[F::kGroups], const Put& put) {
   }
 }
 
-/// Calls `put(field, bits)` for the fields of a group. The first group brings those of the block.
+/// Calls `put(place, bits)` for each piece of each field of a group. The first group brings those
+/// of the block.
 TB_CALLS_EITHER_SIDE
 template <BlockFormat F, class L, class Put>
-TB_HD void for_each_field(int group, const Encoded<F, L>& encoded, const Put& put) {
+TB_HD void for_each_piece(int group, const Encoded<F, L>& encoded, const Put& put) {
+  const auto put_field = [&](const Field& field, typename L::Ints bits) TB_INLINE_LAMBDA {
+    const auto& [low, high] = field;
+    if (high.count > 0) put(high, bits >> low.count);
+    if (low.count > 0) put(low, high.count > 0 ? bits & static_cast<int32_t>(low.mask()) : bits);
+  };
   if (group == 0) {
-    put(F::scale(), encoded.scale);
-    put(F::min(), encoded.min);
+    put_field(F::scale(), encoded.scale);
+    put_field(F::min(), encoded.min);
   }
-  put(F::sub_scale(group), encoded.sub_scale);
-  put(F::sub_min(group), encoded.sub_min);
-  TB_GPU_UNROLL
-  for (int i = 0; i < F::kGroup; ++i) put(F::code(group * F::kGroup + i), encoded.codes[i]);
+  put_field(F::sub_scale(group), encoded.sub_scale);
+  put_field(F::sub_min(group), encoded.sub_min);
+  TB_UNROLL_GROUP
+  for (int i = 0; i < F::kGroup; ++i) put_field(F::code(group * F::kGroup + i), encoded.codes[i]);
 }
 
 }  // namespace tightbit::gguf

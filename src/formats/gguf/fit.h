@@ -61,7 +61,7 @@ template <BlockFormat F, class L>
 TB_HD typename L::Floats peak_of(const Group<F, L>& x) {
   typename L::Floats peak{};
   TB_GPU_UNROLL
-  for (const auto& value : x) peak = magnitude<L>(value) > magnitude<L>(peak) ? value : peak;
+  for (int i = 0; i < F::kGroup; ++i) peak = magnitude<L>(x[i]) > magnitude<L>(peak) ? x[i] : peak;
   return peak;
 }
 
@@ -80,7 +80,7 @@ template <BlockFormat F, class L>
 TB_HD Ends<L> ends_of(const Group<F, L>& x) {
   Ends<L> ends{x[0], x[0]};
   TB_GPU_UNROLL
-  for (const auto& value : x) ends.include({value, value});
+  for (int i = 0; i < F::kGroup; ++i) ends.include({x[i], x[i]});
   return ends;
 }
 
@@ -102,9 +102,9 @@ TB_HD Fit<L> fit_step(const Group<F, L>& x) {
     Floats products{};
     Floats squares{};
     TB_GPU_UNROLL
-    for (const Floats& value : x) {
-      const Floats level = Levels<Code, L>::nearest(value * per_step);
-      products += value * level;
+    for (int i = 0; i < F::kGroup; ++i) {
+      const Floats level = Levels<Code, L>::nearest(x[i] * per_step);
+      products += x[i] * level;
       squares += level * level;
     }
     // The error is the values' sum of squares, less what the line explains.
@@ -133,7 +133,7 @@ TB_HD Fit<L> fit_step_and_offset(const Group<F, L>& x) {
   // Values are taken from their mean, so that the sums do not cancel.
   Floats mean{};
   TB_GPU_UNROLL
-  for (const Floats& value : x) mean += value - ends.lowest;
+  for (int i = 0; i < F::kGroup; ++i) mean += x[i] - ends.lowest;
   mean = ends.lowest + mean / kCount;
 
   Fit<L> best{.step = width / float{Code::kMax}, .offset = ends.lowest};
@@ -148,8 +148,8 @@ TB_HD Fit<L> fit_step_and_offset(const Group<F, L>& x) {
     Floats squares{};
     Floats products{};
     TB_GPU_UNROLL
-    for (const Floats& value : x) {
-      const Floats centred = value - mean;
+    for (int i = 0; i < F::kGroup; ++i) {
+      const Floats centred = x[i] - mean;
       const Floats level = Levels<Code, L>::nearest(centred * per_step + level_of_mean);
       sum += level;
       squares += level * level;
@@ -181,7 +181,7 @@ template <BlockFormat F, class L>
 TB_HD Fit<L> fit_group(Group<F, L>& x) {
   constexpr float kBound = 0x1p30F;
   TB_GPU_UNROLL
-  for (auto& value : x) value = L::bounded(value, -kBound, kBound);
+  for (int i = 0; i < F::kGroup; ++i) x[i] = L::bounded(x[i], -kBound, kBound);
   if constexpr (kHasOffset<F>) {
     return fit_step_and_offset<F, L>(x);
   } else {

@@ -3,7 +3,24 @@
 // operation in a fixed order, so a lane gives the same bits on every processor and on the GPU.
 #pragma once
 
+#include <type_traits>
+
 #include "formats/gguf/block.h"
+
+// Loops over a group are unrolled on the GPU, to keep it in registers, and those over trials are
+// not. TB_UNROLL_GROUP unrolls on the CPU too, so that the places of fields become constants.
+#ifdef __CUDA_ARCH__
+#define TB_GPU_UNROLL _Pragma("unroll")
+#define TB_GPU_NO_UNROLL _Pragma("unroll 1")
+#else
+#define TB_GPU_UNROLL
+#define TB_GPU_NO_UNROLL
+#endif
+#ifdef __CUDACC__
+#define TB_UNROLL_GROUP TB_GPU_UNROLL
+#else
+#define TB_UNROLL_GROUP _Pragma("GCC unroll 32")
+#endif
 
 namespace tightbit::gguf {
 
@@ -31,9 +48,12 @@ TB_HD V all(T value) {
 
 template <class L>
 TB_HD typename L::Floats magnitude(typename L::Floats value) {
-  using Ints = typename L::Ints;
-  return __builtin_bit_cast(typename L::Floats,
-                            __builtin_bit_cast(Ints, value) & int32_t{~kFloatSignBit});
+  if constexpr (std::is_same_v<decltype(value), float>) {
+    return __builtin_fabsf(value);
+  } else {
+    const auto bits = __builtin_bit_cast(typename L::Ints, value);
+    return __builtin_bit_cast(typename L::Floats, bits & int32_t{~kFloatSignBit});
+  }
 }
 
 /// Zero for a number so small that its inverse could overflow. No float16 scale is near that.

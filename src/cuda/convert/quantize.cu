@@ -259,12 +259,14 @@ void quantize_twice(const Quantize& job, Range* ranges, const Queue& queue) {
 }  // namespace
 
 int64_t quantize_scratch_bytes(const Quantize& job) {
+  if (is_gguf(job.format)) return 0;
   if (formats()[job.format].has_global_scale) return kGlobalScaleScratchBytes;
   if (job.blocks.count() == 0 || job.policy.rule == ScaleRule::mse || fits_a_team(job)) return 0;
   return job.blocks.count() * parts_for(job) * int64_t{sizeof(Range)};
 }
 
 void quantize(const Quantize& job, std::byte* scratch, const Queue& queue) {
+  if (is_gguf(job.format)) return encode_blocks(job, queue);
   if (job.new_global_scale != nullptr) choose_global_scale(job, scratch, queue);
   if (job.blocks.count() == 0) return;
   if (job.policy.rule == ScaleRule::mse) {

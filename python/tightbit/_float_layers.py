@@ -1,4 +1,4 @@
-"""Recognises the float layers that `nn.Linear` can stand in for."""
+"""Recognises the float layers that those of `tightbit.nn` can stand in for."""
 
 import torch
 
@@ -22,6 +22,23 @@ def is_plain_layer(module: torch.nn.Module) -> bool:
         and "weight" in module._parameters
         and float_weight(module) is not None
     )
+
+
+def is_plain_embedding(module: torch.nn.Module) -> bool:
+    """Whether the module looks up rows of a stored table, and does nothing else."""
+    return (
+        isinstance(module, torch.nn.Embedding)
+        and type(module).forward is torch.nn.Embedding.forward
+        and "forward" not in vars(module)
+        and "weight" in module._parameters
+        and module.max_norm is None
+    )
+
+
+def columns_of(module: torch.nn.Module) -> int:
+    """The K of a plain layer, or the width of an embedding."""
+    weight = module.get_parameter("weight")
+    return weight.shape[0 if _is_conv1d(module) else 1]
 
 
 def _is_conv1d(module: object) -> bool:

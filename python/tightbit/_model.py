@@ -1,16 +1,20 @@
 """Swaps a model's float layers for quantized ones."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
 
-from tightbit._float_layers import is_plain_layer
-from tightbit._formats import Block, find_format
-from tightbit.nn import Linear
+from tightbit._fallback import FallbackWarning, describe, format_for
+from tightbit._float_layers import columns_of, is_plain_embedding, is_plain_layer
+from tightbit._formats import Block, check_format_block, find_format
+from tightbit._tensor import QuantizedTensor
+from tightbit.nn import Embedding, Linear
 
 Model = TypeVar("Model", bound=Module)
 
@@ -36,71 +40,107 @@ def quantize_model(
     round_weights: bool = False,
     skip: str | Iterable[str] = (),
     include_head: bool = False,
+    include_embeddings: bool = False,
 ) -> Model:
     """Replace the `torch.nn.Linear` and `Conv1D` layers with `tightbit.nn.Linear`, in place.
 
     Returns the model. After an error, it is as it was. The arguments that are not described here
-    are those of `nn.Linear.from_float`.
+    are those of `nn.Linear.from_float`. Where a GGUF format needs K to be a multiple of 256, other
+    layers fall back to one with blocks of 32, or stay in floats, and one warning says so.
 
     Args:
         skip: Modules to leave alone, with all that they hold. Each pattern stands for consecutive
             parts of a dotted name, and may have wildcards: "down_proj", "layers.0", "*_proj".
         include_head: Also replace the output head, and layers whose weight is tied to another
             module's. The ties are lost.
+        include_embeddings: Also replace the token embeddings, and a head that is tied to them. A
+            table is left alone if some module must keep its floats.
     """
     if not isinstance(model, Module):
         raise TypeError(f"tightbit.{_OP}: model must be a Module, got {type(model).__name__}")
-    find_format(_OP, format)
-    if is_plain_layer(model):
+    info = find_format(_OP, format)
+    if is_plain_layer(model) or is_plain_embedding(model):
         raise ValueError(
             f"tightbit.{_OP}: a lone layer cannot be replaced in place, got "
-            f"{type(model).__name__}. Use nn.Linear.from_float()"
+            f"{type(model).__name__}. Use from_float() of nn.Linear or nn.Embedding"
         )
-    modules = dict(model.named_modules(remove_duplicate=False))
-    layers = replaceable_layers(model, skip, include_head)
+    layers = replaceable_layers(model, skip, include_head, include_embeddings)
     if not layers:
         raise ValueError(
             f"tightbit.{_OP}: the model must have a float Linear or Conv1D layer to replace, got "
             f"none in {type(model).__name__} with skip={skip!r}, include_head={include_head}"
         )
 
-    replacements: dict[Module, Linear] = {}
+    if block is not None:
+        check_format_block(_OP, info, block)
+    formats = {name: format_for(format, columns_of(layer)) for name, layer in layers.items()}
+    fallbacks = describe(format, formats)
+    if not any(formats.values()):
+        raise ValueError(f"tightbit.{_OP}: no layer can be replaced: {fallbacks}")
+
+    def replace(layer: Module, used: str) -> Module:
+        options: dict[str, Any] = {
+            "block": block if used == format else None,
+            "symmetric": symmetric,
+            "scale_rule": scale_rule,
+        }
+        if isinstance(layer, torch.nn.Embedding):
+            if layer.weight not in tables:
+                tables[layer.weight] = Embedding.from_float(layer, used, **options).weight
+            table = Embedding(tables[layer.weight], out_dtype=layer.weight.dtype)
+            return table.train(layer.training)
+        return Linear.from_float(
+            layer,
+            used,
+            activations=activations,
+            activation_block=activation_block,
+            round_weights=round_weights,
+            **options,
+        )
+
+    tables: dict[torch.Tensor, QuantizedTensor] = {}
+    replacements: dict[Module, Module] = {}
     for name, layer in layers.items():
-        if layer in replacements:
+        if (used := formats[name]) is None or layer in replacements:
             continue
         try:
-            replacements[layer] = Linear.from_float(
-                layer,
-                format,
-                block=block,
-                symmetric=symmetric,
-                scale_rule=scale_rule,
-                activations=activations,
-                activation_block=activation_block,
-                round_weights=round_weights,
-            )
+            replacements[layer] = replace(layer, used)
         except ValueError as error:
             raise ValueError(
                 f"tightbit.{_OP}: at layer {name!r}: {error}. Layers named in skip stay as they are"
             ) from None
-
-    for name, layer in layers.items():
-        for hooks in _FORWARD_HOOKS:
-            setattr(replacements[layer], hooks, getattr(layer, hooks))
-        parent, _, attribute = name.rpartition(".")
-        modules[parent].register_module(attribute, replacements[layer])
-    _leave_fused_paths(model)
+    if fallbacks is not None:
+        warnings.warn(f"tightbit.{_OP}: {fallbacks}", FallbackWarning, stacklevel=2)
+    _swap(model, {name: replacements[m] for name, m in layers.items() if m in replacements})
     return model
 
 
+def _swap(model: Module, replacements: dict[str, Module]) -> None:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, replacement in replacements.items():
+        for hooks in _FORWARD_HOOKS:
+            setattr(replacement, hooks, getattr(modules[name], hooks))
+        parent, _, attribute = name.rpartition(".")
+        modules[parent].register_module(attribute, replacement)
+    _leave_fused_paths(model)
+
+
 def replaceable_layers(
-    model: Module, skip: str | Iterable[str], include_head: bool
+    model: Module, skip: str | Iterable[str], include_head: bool, include_embeddings: bool = False
 ) -> dict[str, Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
     kept = _skipped(modules, skip) | _needed_as_floats(model)
+    plain = {m for m in modules.values() if is_plain_layer(m) or is_plain_embedding(m)} - kept
+    chosen = set(filter(is_plain_layer, plain))
     if not include_head:
-        kept |= _heads(model)
-    return {name: m for name, m in modules.items() if is_plain_layer(m) and m not in kept}
+        chosen -= _heads(model)
+    if include_embeddings:
+        owners = _owners(model)
+        for table in _token_tables(model) & plain:
+            # Beside floats that stay, a quantized table would only add to the model.
+            if (tied := owners[table.get_parameter("weight")]) <= plain:
+                chosen |= tied
+    return {name: m for name, m in modules.items() if m in chosen}
 
 
 def _skipped(modules: dict[str, Module], skip: str | Iterable[str]) -> set[Module]:
@@ -131,16 +171,34 @@ def _needed_as_floats(model: Module) -> set[Module]:
 
 def _heads(model: Module) -> set[Module]:
     """The output heads that the model declares, and the modules that share a parameter."""
+    ties = (tied for tied in _owners(model).values() if len(tied) > 1)
+    return _declared(model, "get_output_embeddings").union(*ties)
+
+
+def _token_tables(model: Module) -> set[Module]:
+    """Those that the model declares, which leaves out tables of positions. Otherwise all."""
+    declared = _declared(model, "get_input_embeddings")
+    return set(filter(is_plain_embedding, declared or model.modules()))
+
+
+def _declared(model: Module, getter: str) -> set[Module]:
+    """What a method of transformers' models returns, with all that it holds."""
     found: set[Module] = set()
+    for module in model.modules():
+        get = getattr(module, getter, None)
+        with suppress(NotImplementedError):
+            if callable(get) and isinstance(answer := get(), Module):
+                found |= set(answer.modules())
+    return found
+
+
+def _owners(model: Module) -> dict[torch.Tensor, set[Module]]:
     owners: dict[torch.Tensor, set[Module]] = defaultdict(set)
     for module in model.modules():
-        get_head = getattr(module, "get_output_embeddings", None)
-        if callable(get_head) and isinstance(head := get_head(), Module):
-            found |= set(head.modules())
         for name, parameter in module.named_parameters(recurse=False):
             if name != "bias":
                 owners[parameter].add(module)
-    return found.union(*(tied for tied in owners.values() if len(tied) > 1))
+    return owners
 
 
 def _leave_fused_paths(model: Module) -> None:

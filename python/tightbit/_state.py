@@ -23,8 +23,10 @@ def entries_of(w: QuantizedTensor) -> dict[str, torch.Tensor]:
     }
 
 
-def keys_of(w: PackedWeight) -> list[str]:
-    """The keys of `entries_of(w.unpack())`."""
+def keys_of(w: QuantizedTensor | PackedWeight) -> list[str]:
+    """The keys of `entries_of`. A packed weight is not unpacked for them."""
+    if isinstance(w, QuantizedTensor):
+        return [*map(_key, w._tensors()), DESCRIPTOR]
     tables = {
         "scale": w._layout.scale_shape,
         "zero_point": w._layout.zero_point_shape,
@@ -35,7 +37,9 @@ def keys_of(w: PackedWeight) -> list[str]:
     return [*map(_key, fields), DESCRIPTOR]
 
 
-def weight_from(entries: Mapping[str, torch.Tensor], like: PackedWeight) -> QuantizedTensor:
+def weight_from(
+    entries: Mapping[str, torch.Tensor], like: QuantizedTensor | PackedWeight
+) -> QuantizedTensor:
     """The stored weight, which must have the format, shape and block of `like`."""
     stored = _read(entries[DESCRIPTOR])
     if stored != _describe(like):

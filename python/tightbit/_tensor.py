@@ -32,11 +32,13 @@ from tightbit._formats import (
     spec_of,
     value_shape,
 )
+from tightbit._gguf import FP4_BLOCKS, split_blocks
 from tightbit._ops import ops
 
 _OP = "QuantizedTensor"
 _TENSOR_FIELDS = ("data", "scale", "zero_point", "global_scale", "column_order")
 _ORDERED_FORMAT = "int4"
+_GGUF_TYPES = (*(name for name, f in BY_NAME.items() if f.has_inline_scales), *FP4_BLOCKS)
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -102,6 +104,36 @@ class QuantizedTensor:
             _check_column_order(column_order, format, shape[-1], data.device)
         tensors = (data, scale, zero_point, global_scale, column_order)
         self._fill(format, block, dict(zip(_TENSOR_FIELDS, tensors, strict=True)))
+
+    @staticmethod
+    def from_gguf(
+        data: torch.Tensor, type_name: str, *, global_scale: torch.Tensor | None = None
+    ) -> QuantizedTensor:
+        """The tensor that these bytes of a GGUF file stand for, on their device.
+
+        Args:
+            data: `uint8`, with the bytes of one row along the last axis.
+            type_name: GGUF's name for the type, such as "Q4_K", in either case. MXFP4 and NVFP4
+                are rearranged into new tensors. All others are wrapped without a copy.
+            global_scale: As for the constructor. A file keeps NVFP4's in a tensor of its own.
+        """
+        op = f"{_OP}.from_gguf"
+        format = type_name.lower() if isinstance(type_name, str) else None
+        if format not in _GGUF_TYPES:
+            known = ", ".join(_GGUF_TYPES).upper()
+            raise ValueError(f"tightbit.{op}: type_name must be one of {known}, got {type_name!r}")
+        info = BY_NAME[format]
+        check_companion(op, "data", data, torch.uint8, check_tensor(op, "data", data).device)
+        scale = None
+        if info.has_inline_scales:
+            check_whole_blocks(op, format, info.unit_bytes, data)
+        else:
+            data, scale = split_blocks(op, info, data)
+        shape = value_shape(info, data.shape)
+        if global_scale is not None:
+            check_global_scale(op, "global_scale", global_scale, shape, data.device)
+        parts = {"data": data, "scale": scale, "global_scale": global_scale}
+        return assemble(format, info.default_block, parts)
 
     @property
     def shape(self) -> torch.Size:

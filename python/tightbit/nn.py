@@ -1,4 +1,4 @@
-"""A linear layer on a packed weight."""
+"""A linear layer on a packed weight, and an embedding on a quantized table."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from tightbit._checks import (
     check_rounds_activations,
     check_whole_units,
 )
+from tightbit._embedding import Embedding
 from tightbit._float_layers import float_weight
 from tightbit._formats import (
     FLOAT_DTYPES,
@@ -26,12 +27,13 @@ from tightbit._formats import (
     spec_of,
 )
 from tightbit._linear import linear
+from tightbit._module import QuantizedModule, check_device
 from tightbit._ops import ops, public_error
 from tightbit._packed import PackedWeight, pack
 from tightbit._quantize import quantize
 from tightbit._tensor import QuantizedTensor
 
-__all__ = ["Linear"]
+__all__ = ["Embedding", "Linear"]
 
 _OP = "nn.Linear"
 _AUTO = "auto"
@@ -39,7 +41,7 @@ _STATIC_SCALE = "activation_scale"
 _linear = ops.linear.default
 
 
-class Linear(torch.nn.Module):
+class Linear(QuantizedModule):
     """`x @ weight.T + bias`, with a weight that stays quantized.
 
     `.to(dtype)` changes only the bias, and `.to(device)` packs the weight for that device.
@@ -57,6 +59,7 @@ class Linear(torch.nn.Module):
         round_weights: As for `tightbit.linear`.
     """
 
+    _op = _OP
     bias: torch.nn.Parameter | None
     _scale: torch.Tensor | None
     _packed: torch.Tensor
@@ -115,7 +118,7 @@ class Linear(torch.nn.Module):
                 f"tightbit.{_OP}.from_float: module must be a torch.nn.Linear or a Conv1D, got "
                 f"{type(module).__name__}"
             )
-        _check_device(values.device)
+        check_device(_OP, values.device)
         default_rule = _auto.choose_scale_rule(find_format(f"{_OP}.from_float", format))
         rule = default_rule if scale_rule is None else scale_rule
         layer = cls(
@@ -187,7 +190,7 @@ class Linear(torch.nn.Module):
 
     def _hold(self, weight: QuantizedTensor | PackedWeight) -> None:
         """Take this weight, and settle all that depends on its device."""
-        _check_device(weight.device)
+        check_device(_OP, weight.device)
         activations, block = self._wanted_activations, self._wanted_block
         static = self._scale is not None
         if activations == _AUTO:
@@ -208,15 +211,11 @@ class Linear(torch.nn.Module):
         """Behind `to`, `cuda`, `half` and the like. Of `fn`, the buffers take only the device."""
         device = fn(self._packed.new_empty(0)).device
         if device != self._packed.device:
-            _check_device(device)
+            check_device(_OP, device)
             self._hold(self.weight.unpack().to(device))
             if self._scale is not None:
                 self._scale = self._scale.to(device)
-        buffers, self._buffers = self._buffers, {}
-        try:
-            super()._apply(fn, recurse)
-        finally:
-            self._buffers = buffers
+        self._apply_to_parameters(fn, recurse)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -230,44 +229,13 @@ class Linear(torch.nn.Module):
         super().__setstate__({name: value for name, value in state.items() if name != "weight"})
         self._hold(state["weight"])
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
+    def _entries(self) -> dict[str, torch.Tensor]:
         entries = _state.entries_of(self.weight.unpack())
-        if self._scale is not None:
-            entries[_STATIC_SCALE] = self._scale
-        destination.update({prefix + key: tensor for key, tensor in entries.items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+        return entries if self._scale is None else entries | {_STATIC_SCALE: self._scale}
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _keys(self) -> list[str]:
         keys = _state.keys_of(self.weight)
-        if self._scale is not None:
-            keys.append(_STATIC_SCALE)
-        # torch hands each module a copy of the dictionary.
-        entries = {key: state_dict.pop(prefix + key) for key in keys if prefix + key in state_dict}
-        missing_keys.extend(prefix + key for key in keys if key not in entries)
-        if entries:
-            offered = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
-            unused = [key for key in offered if key.startswith("weight_")]
-            try:
-                if len(entries) < len(keys) or unused:
-                    raise ValueError(f"the entries must be {keys}, got {[*entries, *unused]}")
-                self._load(entries)
-            except (TypeError, ValueError) as error:
-                error_msgs.append(f"tightbit.{_OP}: cannot load {prefix}weight: {error}")
-                return
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        return keys if self._scale is None else [*keys, _STATIC_SCALE]
 
     def _load(self, entries: dict[str, torch.Tensor]) -> None:
         device = self._packed.device
@@ -286,11 +254,6 @@ def _direct_spec(activations: str | None, block: Block | None) -> list[int] | No
     if block is None:
         return [info.id]
     return spec_of(info, block) if extents_of(block)[0] <= 1 else None
-
-
-def _check_device(device: torch.device) -> None:
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"tightbit.{_OP}: the weight must be on the CPU or CUDA, got {device}")
 
 
 def _checked_bias(

@@ -221,6 +221,19 @@ def test_state_dict(device, format):
         loaded.load_state_dict(state | {"weight_scale": torch.ones(9, 1)})
 
 
+@pytest.mark.parametrize(("name", "values", "size"), [("MXFP4", 32, 17), ("NVFP4", 64, 36)])
+def test_fp4_blocks_of_any_shape_and_view(device, name, values, size):
+    for *rows, count in [(1,), (2, 3, 5), (0, 2), (3, 0)]:
+        data = torch.randint(256, (*rows, count * size), dtype=torch.uint8)
+        expected = tb.QuantizedTensor.from_gguf(data, name)
+        assert expected.dequantize().shape == (*rows, count * values)
+        for kind in samples.VIEWS if data.numel() else ():
+            q = tb.QuantizedTensor.from_gguf(samples.as_view(data.to(device), kind), name)
+            assert_same_quantized(q, expected, kind)
+            assert q.data.is_contiguous() and q.scale.is_contiguous()
+
+
+from_gguf = tb.QuantizedTensor.from_gguf
 BLOCKS = torch.zeros(2, 144, dtype=torch.uint8)
 X = torch.zeros(2, 256)
 W = tb.QuantizedTensor("q4_k", (2, 256), BLOCKS)
@@ -238,6 +251,14 @@ W = tb.QuantizedTensor("q4_k", (2, 256), BLOCKS)
         (lambda: tb.QuantizedTensor("q4_k", (2, 256), BLOCKS, X), "within its blocks, got a scale"),
         (lambda: tb.QuantizedTensor("q4_k", (2, 256), BLOCKS, zero_point=X), "got a zero_point"),
         (lambda: tb.QuantizedTensor("q4_k", (2, 256), BLOCKS, block="row"), r"\(1, 256\)"),
+        (lambda: from_gguf(BLOCKS, "Q6_K"), r"blocks of 210 bytes, got data of shape \[2, 144\]"),
+        (lambda: from_gguf(BLOCKS, "MXFP4"), r"blocks of 17 bytes, got data of shape \[2, 144\]"),
+        (lambda: from_gguf(BLOCKS[0, 0], "Q4_0"), r"got data of shape \[\]"),
+        (lambda: from_gguf(BLOCKS, "IQ2_XS"), "Q4_0, .*NVFP4, got 'IQ2_XS'"),
+        (lambda: from_gguf(BLOCKS, "int8"), "got 'int8'"),
+        (lambda: from_gguf(BLOCKS, 12), "got 12"),
+        (lambda: from_gguf(X, "Q4_K"), "torch.uint8, got torch.float32"),
+        (lambda: from_gguf(BLOCKS, "NVFP4", global_scale=X), r"broadcast against \[2, 1\]"),
         (lambda: tb.quantize(X[:, :96], "q4_k"), r"multiple of 256 values, got shape \[2, 96\]"),
         (lambda: tb.quantize(X, "q8_0", scale=1.0), "within its blocks, got a scale"),
         (lambda: tb.quantize(X, "q8_0", scale_rule="ceil"), "absmax or mse for q8_0, got 'ceil'"),

@@ -1,11 +1,13 @@
 """`quantize_model`."""
 
 import copy
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
+import gguf_oracle
 import tightbit as tb
 from comparisons import assert_same_quantized
 
@@ -187,3 +189,94 @@ def test_generate():
 def test_layers_that_float16_would_overflow_are_left_alone():
     names = quantized_names(tb.quantize_model(tiny_t5().half(), "int8"))
     assert len(names) == 14 and not any(name.endswith(".wo") for name in names)
+
+
+FALLBACKS = {
+    "q4_k": "q5_0",
+    "q5_k": "q5_1",
+    "q6_k": "q8_0",
+    **dict.fromkeys(("q2_k", "q3_k", "iq4_xs"), "iq4_nl"),
+}
+
+
+def layers_of_depths(*depths):
+    return nn.ModuleList(nn.Linear(k, 4) for k in depths)
+
+
+@pytest.mark.parametrize(
+    "format", [name for name, layout in gguf_oracle.LAYOUTS.items() if layout.values == 256]
+)
+def test_layers_fall_back_as_in_llama_cpp(format):
+    model, other = layers_of_depths(512, 576, 40, 32, 96), FALLBACKS[format]
+    with pytest.warns(UserWarning) as caught:
+        tb.quantize_model(model, format, block=(1, 256))
+    assert [str(warning.message) for warning in caught] == [
+        f"tightbit.quantize_model: {format} needs K to be a multiple of 256, so it falls back to "
+        f"{other} for 3 of 5 layers (1, 3 and 1 more) and to floats for 1 of 5 layers (2)"
+    ]
+    assert caught[0].filename == __file__
+    assert [getattr(m.weight, "format", None) for m in model] == [format, other, None, other, other]
+
+
+def test_a_fallback_is_never_silent_or_half_done():
+    model = layers_of_depths(256, 96)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        tb.quantize_model(layers_of_depths(256, 768), "q4_k")
+        with pytest.raises(UserWarning, match="q5_0"):
+            tb.quantize_model(model, "q4_k")
+    assert quantized_names(model) == []
+    with pytest.raises(ValueError, match=r"no layer can be replaced.*floats for 2 of 2"):
+        tb.quantize_model(layers_of_depths(8, 40), "q4_k")
+    with pytest.raises(ValueError, match=r"'1'.*multiple of 32"):
+        tb.quantize_model(layers_of_depths(32, 40), "q4_0")
+
+
+def test_conv1d_layers_fall_back_by_their_own_k():
+    model = tiny("gpt2", n_embd=64, n_layer=1, n_head=2)
+    with pytest.warns(UserWarning, match="3 of 4 layers"):
+        mlp = tb.quantize_model(model, "q6_k").transformer.h[0].mlp
+    assert (mlp.c_fc.weight.format, mlp.c_proj.weight.format) == ("q8_0", "q6_k")
+
+
+def table_names(model):
+    modules = model.named_modules(remove_duplicate=False)
+    return [name for name, module in modules if isinstance(module, tb.nn.Embedding)]
+
+
+@pytest.mark.parametrize(
+    ("make", "tables", "tied"),
+    [
+        (lambda: tiny_llama(tie_word_embeddings=True), ["model.embed_tokens"], True),
+        (lambda: tiny_llama(tie_word_embeddings=False), ["model.embed_tokens"], False),
+        (lambda: tiny("gpt2", n_embd=48, n_layer=2, n_head=2), ["transformer.wte"], True),
+        (tiny_t5, ["shared", "encoder.embed_tokens", "decoder.embed_tokens"], True),
+    ],
+    ids=["tied llama", "llama", "gpt2", "t5"],
+)
+@torch.no_grad()
+def test_embeddings_on_request(make, tables, tied):
+    model, ids = make(), torch.randint(96, (2, 7))
+    inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    expected = model(ids, **inputs).logits
+    assert table_names(tb.quantize_model(copy.deepcopy(model), "int8", include_head=True)) == []
+    tb.quantize_model(model, "int8", include_embeddings=True)
+    assert table_names(model) == tables
+    assert len({model.get_submodule(name).weight.data.data_ptr() for name in tables}) == 1
+    assert isinstance(model.lm_head, tb.nn.Linear) == tied
+    if tied:
+        assert_same_quantized(model.lm_head.weight.unpack(), model.get_input_embeddings().weight)
+    assert_near(model(ids, **inputs).logits, expected)
+    assert_near(model.bfloat16()(ids, **inputs).logits.float(), expected)
+    assert model.generate(ids[:1], max_new_tokens=2, decoder_start_token_id=0).shape[0] == 1
+
+
+def test_tables_that_must_keep_their_floats_are_left_alone():
+    model = nn.Sequential(
+        *(nn.Embedding(9, 96), nn.Embedding(9, 96, max_norm=1.0), nn.Embedding(9, 96)),
+        nn.Linear(96, 9),
+    )
+    model[3].weight = model[2].weight
+    with pytest.warns(UserWarning, match="q5_0 for 1 of 1"):
+        tb.quantize_model(model, "q4_k", include_embeddings=True, skip="3")
+    assert (table_names(model), quantized_names(model)) == (["0"], [])

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 
+import oracle
 import samples
 import tightbit as tb
 from comparisons import assert_product, assert_same_bits, assert_same_quantized
@@ -83,7 +84,7 @@ def test_auto_for_low_bit_weights(device):
         return layer.activations, layer.activation_block
 
     on_cpu = device == "cpu"
-    for choice in (auto("int4"), auto("int4", (1, 32)), auto("nvfp4"), auto("mxfp4")):
+    for choice in (auto("int4", (1, 32)), *map(auto, (*oracle.FOUR_BIT, *oracle.GGUF))):
         assert choice == ("int8" if on_cpu else None, None)
     assert auto("int4", "row") == (("int8", (1, 128)) if on_cpu else (None, None))
     assert auto("mxfp8") == (None, None)

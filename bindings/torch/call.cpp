@@ -162,18 +162,16 @@ std::optional<MutableView> Call::try_view(const Tensor& tensor, Fold fold) const
   Axis rows = fold == Fold::into_batch ? take_last() : Axis{};
   const bool empty = std::ranges::find(sizes, 0) != sizes.end();
   std::optional<Axis> batch = fold_axes(sizes.data(), strides.data(), leading, empty);
-  if (!batch) return std::nullopt;
+  void* data = tensor.data_ptr();
+  const DType type = dtype(tensor.scalar_type());
+  if (!batch || reinterpret_cast<std::uintptr_t>(data) % size_of(type) != 0) return std::nullopt;
   if (fold == Fold::into_rows) std::swap(rows, *batch);
-  return MutableView{tensor.data_ptr(), dtype(tensor.scalar_type()),
-                     Shape{batch->extent, rows.extent, columns.extent},
+  return MutableView{data, type, Shape{batch->extent, rows.extent, columns.extent},
                      Strides{batch->stride, rows.stride, columns.stride}, device_of(tensor)};
 }
 
 MutableView Call::view(const Tensor& tensor, Fold fold) {
-  const std::optional<MutableView> direct = try_view(tensor, fold);
-  if (direct && reinterpret_cast<std::uintptr_t>(direct->data) % size_of(direct->dtype) == 0) {
-    return *direct;
-  }
+  if (const std::optional<MutableView> direct = try_view(tensor, fold)) return *direct;
   return output(kept_.emplace_back(torch::stable::contiguous(torch::stable::clone(tensor))), fold);
 }
 
@@ -183,10 +181,19 @@ std::optional<MutableView> Call::view(const MaybeTensor& tensor, Fold fold) {
 }
 
 MutableView Call::output(const Tensor& tensor, Fold fold) {
-  const std::optional<MutableView> direct = try_view(tensor, fold);
-  require(direct.has_value(), "the leading axes of an output must be evenly spaced, got ",
-          tensor.dim(), " axes that are not");
-  return direct.value_or(MutableView{});
+  if (const std::optional<MutableView> direct = try_view(tensor, fold)) return *direct;
+  const Integers sizes = sizes_of(tensor);
+  for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
+    require(sizes[axis] <= 1 || tensor.strides()[axis] != 0,
+            "an output is written, so its elements must not overlap, got stride 0 on axis ", axis);
+  }
+  const Tensor dense = allocate(sizes, dtype(tensor.scalar_type()));
+  stand_ins_.emplace_back(tensor, dense);
+  return try_view(dense, fold).value_or(MutableView{});
+}
+
+void Call::finish() {
+  for (auto& [tensor, stand_in] : stand_ins_) torch::stable::copy_(tensor, stand_in);
 }
 
 MutableView Call::as_codes(MutableView view, const Format& format) {

@@ -6,6 +6,7 @@
 
 #include <optional>
 #include <sstream>
+#include <utility>
 #include <vector>
 
 #include "tightbit/tightbit.h"
@@ -60,8 +61,10 @@ class Call {
   /// of its element's size, as one that is mapped from a file may.
   MutableView view(const Tensor& tensor, Fold fold = Fold::into_batch);
   std::optional<MutableView> view(const MaybeTensor& tensor, Fold fold = Fold::into_batch);
-  /// Never copies.
+  /// For a tensor that `view` would copy, a dense stand-in, which `finish` copies to it.
   MutableView output(const Tensor& tensor, Fold fold = Fold::into_batch);
+  /// Ends an op that writes to its caller's tensors.
+  void finish();
   /// Codes may come as uint8 in place of their own dtype.
   static MutableView as_codes(MutableView view, const Format& format);
   MutableQuantizedView quantized(const Parts& parts, const Integers& spec,
@@ -82,6 +85,8 @@ class Call {
   const char* op_;
   Device device_;
   std::vector<Tensor> kept_;
+  /// Each output that has a stand-in, and that stand-in.
+  std::vector<std::pair<Tensor, Tensor>> stand_ins_;
 };
 
 Integers sizes_of(const Tensor& tensor);

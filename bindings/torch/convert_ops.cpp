@@ -71,6 +71,7 @@ void quantize_into_op(Tensor data, Tensor scale, Tensor x, Integers spec, std::i
   run_quantize(call, call.view(x, fold), out,
                {static_cast<ScaleRule>(rule), /*keep_global_scale=*/true},
                {static_cast<float>(amax_floor), call.view(amax_ceiling), swizzled});
+  call.finish();
 }
 
 void quantize_static_into_op(Tensor data, Tensor x, Tensor scale, MaybeTensor zero_point,
@@ -79,6 +80,7 @@ void quantize_static_into_op(Tensor data, Tensor x, Tensor scale, MaybeTensor ze
   const Format& format = call.format(spec);
   quantize_static(call.view(x), format, {call.block(spec), call.view(scale), call.view(zero_point)},
                   Call::as_codes(call.output(data), format), call.context());
+  call.finish();
 }
 
 Tensor quantize_static_op(Tensor x, Tensor scale, MaybeTensor zero_point, Integers spec) {

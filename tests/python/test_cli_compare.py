@@ -112,7 +112,9 @@ def test_table_and_plot(llama, tmp_path, device):
     status, out, err = run("compare", llama, "--device", device, "--tokens", 100, "--plot", plot)
     assert (status, err) == (0, "")
     firsts = [line.split()[0] for line in out.splitlines() if line.strip()]
-    assert firsts[-len(SHORTLIST) - 2 : -1] == ["original", *SHORTLIST]
+    start = firsts.index("original")
+    assert firsts[start : start + len(SHORTLIST) + 1] == ["original", *SHORTLIST]
+    assert "q4_k needs K to be a multiple of 256" in out
     assert firsts[-1] in ("Use", "Keep")
     assert "<svg" in plot.read_text(encoding="utf-8")
 
@@ -120,6 +122,8 @@ def test_table_and_plot(llama, tmp_path, device):
 def test_all_formats(llama):
     rows = run_json("compare", llama, *CPU, "--tokens", 20, "--formats", "all")["rows"]
     assert [row["format"] for row in rows] == ["original", *tb.formats()]
+    fallbacks = {row["format"]: row["fallback"] for row in rows}
+    assert fallbacks["q4_0"] is None and "q8_0 for 7 of 7 layers" in fallbacks["q6_k"]
 
 
 def test_the_shortlist_leaves_out_formats_that_do_not_fit(tmp_path, text):

@@ -68,6 +68,12 @@ def test_json_has_each_shape_once_for_each_bucket(llama, tuning_file):
     assert result["file"] == str(tuning_file) and result["machine"]["threads"] == 1
 
 
+def test_layers_that_fall_back_are_tuned_in_their_own_format(tmp_path):
+    type(CONFIG)(**CONFIG.to_dict() | {"intermediate_size": 96}).save_pretrained(tmp_path)
+    cases = run_json("tune", tmp_path, "--format", "q4_k", "--device", "cpu", "--m", 1)["cases"]
+    assert {(case["k"], case["format"]) for case in cases} == {(256, "q4_k"), (96, "q5_0")}
+
+
 @pytest.mark.usefixtures("_second_choices_win")
 def test_the_table_shows_the_gains(llama, monkeypatch):
     monkeypatch.setenv("TIGHTBIT_TUNING", "off")

@@ -15,6 +15,8 @@ from comparisons import assert_same_bits, assert_same_quantized
 from views import KINDS, dense_copy, parent_of, view_of
 
 WRITABLE = [name for name, kind in KINDS.items() if not kind.repeats]
+COMPILED_TOKENS = (7, 10)
+"""No size that follows from the first equals a fixed one, or the compiler would tie the two."""
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -155,7 +157,7 @@ def check_compiled(inductor, calls, kinds, device):
         return calls(view, packed)
 
     compiled = inductor(run)
-    for m in (6, 11):
+    for m in COMPILED_TOKENS:
         parents = {
             name: {kind: parent_of(tensor, KINDS[kind]) for kind in kinds}
             for name, tensor in views.tensors(m, device).items()
@@ -183,7 +185,7 @@ def check_compiled_outputs(inductor, kind_of, device):
 
     dtypes = {name: tensor.dtype for name, tensor in views.targets(1, "cpu").items()}
     compiled = inductor(run)
-    for m in (6, 11):
+    for m in COMPILED_TOKENS:
         parents = {
             name: parent_of(t, kind_of[name]) for name, t in views.targets(m, device).items()
         }
@@ -244,5 +246,6 @@ def test_a_wrong_fake_kernel_fails_both_checks(device, inductor, fault):
         assert_same_bits(op(data), decode(data))
         with pytest.raises(AssertionError, match="fake kernel of tightbit_test"), FakesAgree():
             op(data)
+        # Inductor expects an aligned output only from inputs that it knows to be aligned.
         with pytest.raises(AssertionError, match=complaint):
-            inductor(lambda data: op(data))(data)
+            inductor(lambda data: op(data.flip(0)))(data)

@@ -1,6 +1,7 @@
 """The options of `tightbit compare`, and its loop."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +10,8 @@ import torch
 import typer
 
 from tightbit import nn, quantize_model
-from tightbit._float_layers import float_weight
+from tightbit._fallback import FallbackWarning, format_for
+from tightbit._float_layers import columns_of
 from tightbit._formats import BY_NAME
 from tightbit._model import replaceable_layers
 from tightbit._quantize import SCALE_RULES
@@ -43,7 +45,7 @@ from tightbit.cli._plot import check_plot_path
 from tightbit.cli._terminal import Advance, CommandError, first_line, progress
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHORTLIST = ("int8", "fp8_e4m3", "int4:mse", "nvfp4:mse", "nvfp4:absmax")
+SHORTLIST = ("int8", "fp8_e4m3", "q8_0", "q4_k", "int4:mse", "nvfp4:mse", "nvfp4:absmax")
 """Each costs about as long as the original does, so the others are left to `--formats`."""
 _CHARACTERS_A_TOKEN = 32
 """More than any text averages, so that only the start of a large file is read."""
@@ -121,9 +123,23 @@ def _parse_formats(text: str) -> list[str]:
 
 
 def _fits(name: str, model: Model) -> bool:
-    unit = BY_NAME[name.partition(":")[0]].unit_values
-    weights = map(float_weight, replaceable_layers(model, (), False).values())
-    return all(weight is None or weight.shape[1] % unit == 0 for weight in weights)
+    """Whether every layer can be in that format or in its fallback."""
+    for columns in map(columns_of, replaceable_layers(model, (), False).values()):
+        format = format_for(name.partition(":")[0], columns)
+        if format is None or columns % BY_NAME[format].unit_values != 0:
+            return False
+    return True
+
+
+def _quantized(original: Model, name: str, activations: str | None) -> tuple[Model, str | None]:
+    """The model in that format, and what `quantize_model` says about layers that fall back."""
+    format, _, rule = name.partition(":")
+    model = sharing_copy(original)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FallbackWarning)
+        quantize_model(model, format, scale_rule=rule or None, activations=activations)
+    said = (str(each.message) for each in caught if each.category is FallbackWarning)
+    return model, next((text.partition(": ")[2] for text in said), None)
 
 
 def _rows(
@@ -139,17 +155,14 @@ def _rows(
             advance(f"{name}: {what}")
 
         step("preparing")
-        model = original
+        model, fallback = original, None
         if name != ORIGINAL:
-            format, _, rule = name.partition(":")
-            model = quantize_model(
-                sharing_copy(original), format, scale_rule=rule or None, activations=activations
-            )
+            model, fallback = _quantized(original, name, activations)
         quality = scorer.score(model, step)
         if name == ORIGINAL and not math.isfinite(quality.perplexity):
             raise ValueError(f"its perplexity in {_dtype_name(model)} is {quality.perplexity}")
         speed = time_model(model, prompt, step)
-        return Row(name, _activations_of(model), size_in_bytes(model), *quality, *speed)
+        return Row(name, _activations_of(model), size_in_bytes(model), *quality, *speed, fallback)
 
     return map(measure, (ORIGINAL, *formats))
 

@@ -49,6 +49,7 @@ def print_table(result: Comparison) -> None:
         f"{result.scored_tokens} tokens of {result.text or 'the built-in text'}",
         "",
         table,
+        *dict.fromkeys(f"{row.fallback}." for row in result.rows if row.fallback),
         "",
         result.recommendation.text,
     )

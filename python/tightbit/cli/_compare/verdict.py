@@ -21,6 +21,8 @@ class Row:
     kl_divergence: float
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
+    fallback: str | None = None
+    """Says which layers are in another format."""
 
 
 @dataclass(frozen=True)

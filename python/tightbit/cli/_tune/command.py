@@ -8,6 +8,7 @@ import typer
 
 import tightbit
 from tightbit import _tuning_file, nn
+from tightbit._fallback import format_for
 from tightbit._formats import BY_NAME, Block
 from tightbit._tune import largest_of_each_bucket
 from tightbit.cli._machine import describe
@@ -71,6 +72,9 @@ def tune(
     sizes = largest_of_each_bucket(powers if tokens is None else parse_counts("--m", tokens))
     config = causal_config(model)
     shapes = layer_shapes(model, config, include_head)
+    formats = {shape: used for shape in shapes if (used := format_for(format, shape[1]))}
+    if not formats:
+        raise CommandError(f"'{model}' has no layer that {format} or its fallback can hold")
     x_dtype = running_dtype(config, dtype, where)
     dtype_name = str(x_dtype).removeprefix("torch.")
     file = _writable_file()
@@ -79,12 +83,12 @@ def tune(
 
     def tune_layers() -> Iterator[report.Layer]:
         torch.manual_seed(0)
-        with progress(len(shapes) * len(sizes)) as advance:
-            for (n, k), count in shapes.items():
+        with progress(len(formats) * len(sizes)) as advance:
+            for (n, k), used in formats.items():
                 layer = nn.Linear.from_float(
                     torch.nn.Linear(k, n, bias=False, device=where, dtype=x_dtype),
-                    format,
-                    block=scale_block,
+                    used,
+                    block=scale_block if used == format else None,
                     symmetric=not zero_points,
                     scale_rule="absmax",
                     activations=None if activations == "none" else activations,
@@ -99,7 +103,8 @@ def tune(
                         activations=layer.activations,
                         activation_block=layer.activation_block,
                     )
-                yield report.Layer((n, k), count, layer.activations or dtype_name, results)
+                rounded = layer.activations or dtype_name
+                yield report.Layer((n, k), shapes[n, k], used, rounded, results)
 
     try:
         layers = list(tune_layers())

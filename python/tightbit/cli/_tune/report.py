@@ -14,6 +14,8 @@ class Layer:
     shape: Shape
     count: int
     """How many of the model's layers have this shape."""
+    format: str
+    """The one that was asked for, or its fallback."""
     activations: str
     results: list[Tuning]
 
@@ -60,11 +62,12 @@ def print_table(report: Report) -> None:
 
     results = [result for layer in report.layers for result in layer.results]
     wins = sum(result.chosen.measured for result in results)
+    formats = " and ".join(sorted({layer.format for layer in report.layers}))
     activations = " and ".join(sorted({layer.activations for layer in report.layers}))
     where = "TIGHTBIT_TUNING is off, so nothing was saved."
     show(
         f"{report.model} in {report.dtype}",
-        f"{report.format} weights, {activations} activations",
+        f"{formats} weights, {activations} activations",
         str(report.machine),
         "",
         table,
@@ -88,6 +91,7 @@ def print_json(report: Report) -> None:
             "n": layer.shape[0],
             "k": layer.shape[1],
             "layers": layer.count,
+            "format": layer.format,
             "activations": layer.activations,
             "candidates": result.candidates,
             "untuned": timed(result.untuned, result.untuned_seconds),

@@ -26,6 +26,13 @@ TB_HD auto* element(const BasicView<Void>& view, const Position& at) {
   return static_cast<Element*>(view.data) + offset_of(view.strides, at);
 }
 
+/// The same for an element of any dtype.
+template <class Void>
+TB_HD auto* byte_address(const BasicView<Void>& view, const Position& at) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const uint8_t, uint8_t>;
+  return static_cast<Byte*>(view.data) + offset_of(view.strides, at) * size_of(view.dtype);
+}
+
 /// The start of the `index`th row, counting through the batch.
 TB_HD Position row_position(const Shape& shape, int64_t index) {
   if (shape.batch == 1) return {0, index, 0};
@@ -39,6 +46,14 @@ TB_HD constexpr bool is_float(DType dtype) {
 template <class Void>
 TB_HD bool has_contiguous_rows(const BasicView<Void>& view) {
   return view.strides.column == 1 || view.shape.columns <= 1;
+}
+
+/// Whether the elements lie end to end, in row-major order.
+template <class Void>
+TB_HD bool is_dense(const BasicView<Void>& view) {
+  const auto& [batch, rows, columns] = view.shape;
+  return has_contiguous_rows(view) && (rows <= 1 || view.strides.row == columns) &&
+         (batch <= 1 || view.strides.batch == rows * columns);
 }
 
 /// Whether every row is contiguous and starts at a multiple of `bytes`.

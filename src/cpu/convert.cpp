@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/parallel.h"
+#include "cpu/convert_blocks.h"
 #include "cpu/isa/levels.h"
 #include "formats/scale_search.h"
 #include "reference/kernels.h"
@@ -20,16 +21,10 @@ constexpr int64_t kCachedElements = 1 << 17;
 /// A whole tensor is measured in at most this many shares.
 constexpr int64_t kMaxShares = 64;
 
-template <class Void>
-auto* address(const BasicView<Void>& view, const Position& at) {
-  using Byte = std::conditional_t<std::is_const_v<Void>, const uint8_t, uint8_t>;
-  return static_cast<Byte*>(view.data) + offset_of(view.strides, at) * size_of(view.dtype);
-}
-
 /// The byte that holds the code of the value at `at`.
 template <class Void>
 auto* code_address(const BasicView<Void>& codes, int format, const Position& at) {
-  return address(codes, {at.batch, at.row, at.column * code_bits(format) / 8});
+  return byte_address(codes, {at.batch, at.row, at.column * code_bits(format) / 8});
 }
 
 /// Null unless the vector kernels can convert between these views.
@@ -165,14 +160,14 @@ class Quantizer {
   [[nodiscard]] Range measure_one(const Position& at, Stretch stretch, bool symmetric) const {
     Ranges ranges;
     clear(ranges, 1);
-    floats_.measure(address(job_.x, at), stretch, symmetric, ranges);
+    floats_.measure(byte_address(job_.x, at), stretch, symmetric, ranges);
     return {ranges.lowest[0], ranges.highest[0]};
   }
 
   [[nodiscard]] Range finite_range(const Position& at, int64_t count) const {
     Range range;
     for (int64_t i = 0; i < count; ++i) {
-      const float value = load_float(address(job_.x, at), job_.x.dtype, i);
+      const float value = load_float(byte_address(job_.x, at), job_.x.dtype, i);
       if (is_finite(value)) range.include(value);
     }
     return range;
@@ -205,12 +200,12 @@ class Quantizer {
     Ranges ranges;
     clear(ranges, count);
     for (Position at = first; at.row < end_row; ++at.row) {
-      floats_.measure(address(job_.x, at), stretch, job_.policy.symmetric, ranges);
+      floats_.measure(byte_address(job_.x, at), stretch, job_.policy.symmetric, ranges);
     }
     Scalings scalings;
     choose(block, ranges, count, scalings);
     for (Position at = first; at.row < end_row; ++at.row) {
-      codec_.encode(address(job_.x, at), stretch, scalings,
+      codec_.encode(byte_address(job_.x, at), stretch, scalings,
                     code_address(job_.codes, job_.format, at));
     }
   }
@@ -253,7 +248,7 @@ class Quantizer {
     const auto& [first, shape] = region;
     for (int64_t batch = first.batch; batch < first.batch + shape.batch; ++batch) {
       for (int64_t row = first.row; row < first.row + shape.rows; ++row) {
-        codec_.add_errors(address(job_.x, {batch, row, first.column}), shape.columns, trial);
+        codec_.add_errors(byte_address(job_.x, {batch, row, first.column}), shape.columns, trial);
       }
     }
     return trial
@@ -278,13 +273,13 @@ void encode(const Encode& job, const Queue& queue) {
                             const float global_scale = job.global_scale.at(at, 1.0F);
                             for (int64_t i = 0; i * stretch.block < stretch.count; ++i)
                               scalings.scales[i] *= global_scale;
-                            codec->encode(address(job.x, at), stretch, scalings,
+                            codec->encode(byte_address(job.x, at), stretch, scalings,
                                           code_address(job.codes, job.format, at));
                           });
 }
 
 void quantize(const Quantize& job, const Queue& queue) {
-  if (is_gguf(job.format)) return reference::quantize(job, *queue.executor);
+  if (is_gguf(job.format)) return quantize_blocks(job, queue);
   if (codec_for(job.format, job.x, job.codes, job.block.columns, queue) == nullptr) {
     return reference::quantize(job, *queue.executor);
   }
@@ -295,6 +290,7 @@ void quantize(const Quantize& job, const Queue& queue) {
 }
 
 void dequantize(const Dequantize& job, const Queue& queue) {
+  if (is_gguf(job.format)) return dequantize_blocks(job, queue);
   const CodecKernels* codec =
       codec_for(job.format, job.out, job.codes, job.scale.block_columns, queue);
   if (codec == nullptr) return reference::dequantize(job, *queue.executor);
@@ -302,7 +298,7 @@ void dequantize(const Dequantize& job, const Queue& queue) {
                           [&](const Position& at, Stretch stretch, const Scalings& scalings) {
                             codec->dequantize(code_address(job.codes, job.format, at), stretch,
                                               scalings, job.global_scale.at(at, 1.0F),
-                                              address(job.out, at));
+                                              byte_address(job.out, at));
                           });
 }
 

@@ -1,13 +1,15 @@
 set(cpu_folder ${CMAKE_CURRENT_LIST_DIR})
 file(GLOB cpu_sources CONFIGURE_DEPENDS ${cpu_folder}/*.cpp ${cpu_folder}/matmul/*.cpp)
-target_sources(tightbit PRIVATE ${cpu_sources} ${cpu_folder}/isa/levels.cpp ${cpu_folder}/isa/portable.cpp)
+target_sources(tightbit PRIVATE ${cpu_sources} ${cpu_folder}/isa/levels.cpp)
 
 # Only these files are built for more than the baseline processor.
 function(tightbit_add_instruction_set name)
-  target_sources(tightbit PRIVATE ${cpu_folder}/isa/${name}.cpp)
-  set_source_files_properties(${cpu_folder}/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  file(GLOB files CONFIGURE_DEPENDS ${cpu_folder}/isa/${name}.cpp ${cpu_folder}/isa/${name}_block_*.cpp)
+  target_sources(tightbit PRIVATE ${files})
+  set_source_files_properties(${files} PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
+tightbit_add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns of the undefined vectors inside its own AVX-512 intrinsics.

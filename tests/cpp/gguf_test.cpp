@@ -241,6 +241,28 @@ TEST_P(Gguf, ANonFiniteValueAnywhereSpoilsItsBlockAndNoOther) {
   }
 }
 
+// The rows are short and their number odd, so vectors of blocks span rows and the last is partial.
+TEST_P(Gguf, EverySpacingGivesTheBytesOfTheDenseCopy) {
+  Random random(8);
+  for (const Format& format : gguf_formats()) {
+    const Shape shape{3, 7, int64_t{format.unit_values == 32 ? 7 : 3} * format.unit_values};
+    const DType dtype = random.pick(kFloatTypes);
+    const Matrix dense(dtype, shape);
+    dense.fill([&] { return random.normal(); });
+    const Quantized expected(format, shape, {}, false);
+    reference::quantize(ops::quantize_job(dense.view(), expected.view(), {}, false), one_thread_);
+    for (const Spacing x_spacing : kSpacings) {
+      const Matrix x(dtype, shape, x_spacing);
+      for (int64_t i = 0; i < x.size(); ++i) x.set_bits(i, dense.bits(i));
+      for (const Spacing spacing : kSpacings) {
+        const Quantized q(format, shape, {}, false, spacing);
+        quantize(x.view(), q.view(), {}, context_);
+        ASSERT_TRUE(same(q, expected)) << format.name;
+      }
+    }
+  }
+}
+
 TEST_P(Gguf, ArbitraryBytesGiveTheReferenceValues) {
   Random random(7);
   for (const Format& format : gguf_formats()) {

@@ -20,6 +20,9 @@ struct Avx2Base : Register<32> {
   }
 
   TB_INLINE static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  TB_INLINE static Floats bounded(Floats values, Floats lowest, Floats highest) {
+    return _mm256_min_ps(_mm256_max_ps(values, lowest), highest);
+  }
 
   // Unpacking stays within each 16 bytes, so a second shuffle joins the right halves.
   template <int Halves>

@@ -19,6 +19,9 @@ struct Avx512Base : Register<64> {
   }
 
   TB_INLINE static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  TB_INLINE static Floats bounded(Floats values, Floats lowest, Floats highest) {
+    return _mm512_min_ps(_mm512_max_ps(values, lowest), highest);
+  }
 
   TB_INLINE static Ints zip_from(int lane, Ints a, Ints b) {
     const Ints order{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};

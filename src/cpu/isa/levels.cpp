@@ -17,6 +17,8 @@ namespace {
 constexpr std::array kNames{"portable", "avx2", "avx512_vnni", "avx512"};
 constexpr std::array kTables{&kPortableKernels, &kAvx2Kernels, &kAvx512VnniKernels,
                              &kAvx512Kernels};
+constexpr std::array kBlockConversions{&kPortableBlockConversions, &kAvx2BlockConversions,
+                                       &kAvx512VnniBlockConversions, &kAvx512VnniBlockConversions};
 
 /// eax, ebx, ecx and edx. All are zero for a leaf that the processor lacks.
 std::array<unsigned, 4> cpuid(unsigned leaf) {
@@ -51,6 +53,7 @@ std::string brand_string() {
 
 constexpr std::array kNames{"portable"};
 constexpr std::array kTables{&kPortableKernels};
+constexpr std::array kBlockConversions{&kPortableBlockConversions};
 
 int detect_level() { return 0; }
 std::string brand_string() { return {}; }
@@ -67,6 +70,7 @@ int best_level() {
 }
 
 const Kernels& kernels_at(int level) { return *kTables[level]; }
+const BlockConversions& block_conversions_at(int level) { return *kBlockConversions[level]; }
 
 std::string processor_name() {
   const std::string brand = brand_string();

@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 
+#include "cpu/block_conversions.h"
 #include "cpu/kernels.h"
 
 namespace tightbit::cpu {
@@ -12,6 +13,7 @@ namespace tightbit::cpu {
 std::span<const char* const> level_names();
 int best_level();
 const Kernels& kernels_at(int level);
+const BlockConversions& block_conversions_at(int level);
 
 std::string processor_name();
 

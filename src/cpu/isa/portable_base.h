@@ -20,6 +20,10 @@ struct PortableBase : Register<16> {
     return a * b + c;
 #endif
   }
+  TB_INLINE static Floats bounded(Floats values, Floats lowest, Floats highest) {
+    values = values > lowest ? values : lowest;
+    return values < highest ? values : highest;
+  }
 
   TB_INLINE static Ints zip_low(Ints a, Ints b) { return Ints{a[0], b[0], a[1], b[1]}; }
   TB_INLINE static Ints zip_high(Ints a, Ints b) { return Ints{a[2], b[2], a[3], b[3]}; }

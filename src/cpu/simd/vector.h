@@ -25,6 +25,7 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 /// The types of a register. An instruction set derives from this, and adds:
 ///   kRegisters, kHasByteDot, kHasBf16Dot
 ///   fma(a, b, c)                     a * b + c, fused where the processor can
+///   bounded(floats, lowest, highest) clamps, and makes `lowest` of a NaN
 ///   zip_low(a, b), zip_high(a, b)    the lanes of one half of a and of b, in turn
 ///   unzip(ints)                      each lane's low and high 16 bits
 ///   load_bytes(p), load_words(p)     kLanes int8 or uint16, extended to Ints

@@ -209,12 +209,6 @@ __global__ void __launch_bounds__(kThreads) encode_tiles(const __grid_constant__
   }
 }
 
-bool is_dense(const MutableView& view) {
-  const auto& [batch, rows, columns] = view.shape;
-  return view.strides.column == 1 && (rows == 1 || view.strides.row == columns) &&
-         (batch == 1 || view.strides.batch == rows * columns);
-}
-
 }  // namespace
 
 void encode_blocks(const Quantize& job, const Queue& queue) {

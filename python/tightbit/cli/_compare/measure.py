@@ -13,8 +13,9 @@ _CHUNK_TOKENS = 32
 """Log-probabilities are taken for so many tokens at once, to bound their memory."""
 
 _PROMPT_TOKENS = 256
-_DECODED_TOKENS = 24
-SPEED_RUNS = 5
+_DECODED_TOKENS = 8
+SPEED_RUNS = 3
+"""Scoring has warmed the model up, and on a CPU each run costs a fifth of what that does."""
 
 
 class Quality(NamedTuple):

@@ -50,7 +50,8 @@ TB_INLINE RunBytes read_run(const uint8_t* block, const gguf::Field& field) {
     const auto words = load<Vector<uint16_t, kCodeRun>>(block + bits.byte);
     const auto moved =
         bits.shift > place ? words >> (bits.shift - place) : words << (place - bits.shift);
-    return as<RunBytes>(moved) & static_cast<uint8_t>(bits.mask() << place);
+    const auto mask = static_cast<uint8_t>(bits.mask() << place);
+    return as<RunBytes>(moved) & mask;
   };
   const auto& [low, high] = field;
   if constexpr (has_neighbouring_high_bits<F>()) {
@@ -60,7 +61,8 @@ TB_INLINE RunBytes read_run(const uint8_t* block, const gguf::Field& field) {
     const auto repeated =
         as<RunBytes>(Longs{block[high.byte] * kEveryByte, block[high.byte + 1] * kEveryByte});
     const auto is_set = as<RunBytes>((repeated & own_bit) == own_bit);
-    return piece(low, 0) | (is_set & static_cast<uint8_t>(1 << low.count));
+    const auto top_bit = static_cast<uint8_t>(1 << low.count);
+    return piece(low, 0) | (is_set & top_bit);
   }
   return high.count == 0 ? piece(low, 0) : piece(low, 0) | piece(high, low.count);
 }

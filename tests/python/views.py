@@ -236,13 +236,13 @@ def write_into(view):
     vllm.scaled_fp8_quant(view("x"), output=view("codes"))
     vllm.per_token_group_quant_fp8(view("x3"), 128, out_q=view("codes3"))
     aiter.rocm_aiter_per_tensor_quant(view("int8"), view("x"), view("scale"), True)
-    aiter.rocm_aiter_per_tensor_quant(view("int83"), view("x3"), view("scale"), False)
+    aiter.rocm_aiter_per_tensor_quant(view("int83"), view("x3"), view("given"), False)
     aiter.rocm_aiter_per_token_quant(view("x3"), E4M3, view("scales"))
 
 
 def targets(m, device):
     shapes = {"": (m, K), "3": (2, m, K)}
-    found = {"scale": torch.zeros(1), "scales": torch.zeros(2, m, 1)}
+    found = {"scale": torch.zeros(1), "given": torch.tensor([0.5]), "scales": torch.zeros(2, m, 1)}
     for suffix, shape in shapes.items():
         found[f"x{suffix}"] = samples.varied(shape, HALF)
         found[f"codes{suffix}"] = torch.zeros(shape, dtype=E4M3)

@@ -8,6 +8,8 @@ from tightbit._packed import PackedWeight, pack
 from tightbit._quantize import cast, quantize
 from tightbit._tensor import QuantizedTensor
 from tightbit._tune import Tuning, tune
+from tightbit.checkpoints._load import load
+from tightbit.checkpoints._save import save
 
 __version__ = "0.1.0"
 
@@ -21,10 +23,12 @@ __all__ = [
     "explain",
     "formats",
     "linear",
+    "load",
     "nn",
     "pack",
     "quantize",
     "quantize_model",
+    "save",
     "tune",
 ]
 

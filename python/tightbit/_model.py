@@ -10,9 +10,12 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module
 
+from tightbit._auto import choose_scale_rule
 from tightbit._fallback import FallbackWarning, describe, format_for
-from tightbit._float_layers import columns_of, is_plain_embedding, is_plain_layer
-from tightbit._formats import Block, check_format_block, find_format
+from tightbit._float_layers import columns_of, float_weight, is_plain_embedding, is_plain_layer
+from tightbit._formats import FLOAT_DTYPES, Block, check_format_block, find_format
+from tightbit._fusion import fused_groups, shared_global_scale
+from tightbit._quantize import quantize
 from tightbit._tensor import QuantizedTensor
 from tightbit.nn import Embedding, Linear
 
@@ -89,15 +92,18 @@ def quantize_model(
                 tables[layer.weight] = Embedding.from_float(layer, used, **options).weight
             table = Embedding(tables[layer.weight], out_dtype=layer.weight.dtype)
             return table.train(layer.training)
-        return Linear.from_float(
-            layer,
-            used,
-            activations=activations,
-            activation_block=activation_block,
-            round_weights=round_weights,
-            **options,
-        )
+        rounding: dict[str, Any] = {
+            "activations": activations,
+            "activation_block": activation_block,
+            "round_weights": round_weights,
+        }
+        if layer not in global_scales or (values := float_weight(layer)) is None:
+            return Linear.from_float(layer, used, **rounding, **options)
+        options["scale_rule"] = choose_scale_rule(info) if scale_rule is None else scale_rule
+        weight = quantize(values, used, scale=global_scales[layer], **options)
+        return Linear(weight, getattr(layer, "bias", None), **rounding).train(layer.training)
 
+    global_scales = _shared_global_scales(layers) if info.has_global_scale else {}
     tables: dict[torch.Tensor, QuantizedTensor] = {}
     replacements: dict[Module, Module] = {}
     for name, layer in layers.items():
@@ -113,6 +119,18 @@ def quantize_model(
         warnings.warn(f"tightbit.{_OP}: {fallbacks}", FallbackWarning, stacklevel=2)
     _swap(model, {name: replacements[m] for name, m in layers.items() if m in replacements})
     return model
+
+
+def _shared_global_scales(layers: dict[str, Module]) -> dict[Module, float]:
+    """For the layers that engines fuse, so that `save` can write them as they are."""
+    scales: dict[Module, float] = {}
+    for names in fused_groups(layers):
+        group = [layers[name] for name in names]
+        weights = [layer.get_parameter("weight") for layer in group]
+        # Any others are refused when their turn comes.
+        if all(w.dtype in FLOAT_DTYPES and not w.is_meta for w in weights):
+            scales |= dict.fromkeys(group, shared_global_scale(weights))
+    return scales
 
 
 def _swap(model: Module, replacements: dict[str, Module]) -> None:

@@ -61,6 +61,11 @@ class PackedWeight:
         return self._buffer.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """Always uint8. Libraries such as PEFT ask a layer's weight, and leave integers alone."""
+        return self._buffer.dtype
+
+    @property
     def nbytes(self) -> int:
         return self._buffer.numel()
 

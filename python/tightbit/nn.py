@@ -150,14 +150,13 @@ class Linear(QuantizedModule):
     def forward(self, input: torch.Tensor | QuantizedTensor) -> torch.Tensor:
         # Decoding is bound by the host, so the common call goes straight to the op.
         x, bias = input, self.bias
-        if (
-            self._x_spec is None
-            or not isinstance(x, torch.Tensor)
-            or x.dtype not in FLOAT_DTYPES
-            or (
-                torch.is_grad_enabled()
-                and (x.requires_grad or (bias is not None and bias.requires_grad))
-            )
+        if not isinstance(x, torch.Tensor) or x.dtype not in FLOAT_DTYPES:
+            return self._general_forward(x)
+        if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
+            x = x.to(torch.get_autocast_dtype(kind))
+        if self._x_spec is None or (
+            torch.is_grad_enabled()
+            and (x.requires_grad or (bias is not None and bias.requires_grad))
         ):
             return self._general_forward(x)
         try:

@@ -36,6 +36,11 @@ def pytest_addoption(parser):
         default=os.environ.get("TIGHTBIT_REAL_LAYERS"),
         help="read the real model's layers from a file that tests/python/real_model.py wrote",
     )
+    parser.addoption(
+        "--foreign-checkpoints",
+        metavar="FOLDER",
+        help="also load the checkpoints that tests/python/foreign_writers.py wrote there",
+    )
 
 
 def pytest_configure(config):

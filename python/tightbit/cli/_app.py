@@ -8,10 +8,14 @@ import torch
 import typer
 
 from tightbit import __version__
+from tightbit.checkpoints._errors import CheckpointError
 from tightbit.cli._bench.command import bench
 from tightbit.cli._compare.command import compare
+from tightbit.cli._generate import generate
 from tightbit.cli._info import info
-from tightbit.cli._terminal import CommandError, first_line
+from tightbit.cli._inspect import inspect
+from tightbit.cli._quantize import quantize
+from tightbit.cli._terminal import CommandError, first_line, plain
 from tightbit.cli._tune.command import tune
 
 _app = typer.Typer(
@@ -20,7 +24,7 @@ _app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (compare, bench, tune, info):
+for _command in (compare, quantize, inspect, generate, bench, tune, info):
     _app.command()(_command)
 
 
@@ -46,12 +50,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(_app(arguments, prog_name="tightbit", standalone_mode=False) or 0)
     except typer.TyperException as error:
         return _fail(error.format_message(), error.exit_code)
-    except CommandError as error:
+    except (CommandError, CheckpointError) as error:
         return _fail(str(error))
     except (MemoryError, torch.OutOfMemoryError) as error:
         return _fail(f"out of memory: {first_line(error)}")
 
 
 def _fail(message: str, status: int = 1) -> int:
-    print("tightbit:", " ".join(message.split()), file=sys.stderr)
+    print("tightbit:", plain(" ".join(message.split())), file=sys.stderr)
     return status

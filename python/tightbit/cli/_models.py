@@ -20,7 +20,7 @@ def causal_config(name: str) -> Any:
     _check_location(name)
     import transformers
 
-    _quiet_transformers()
+    quiet_transformers()
     with loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
@@ -46,7 +46,7 @@ def _check_location(name: str) -> None:
         raise CommandError(f"there is no model folder '{name}'")
 
 
-def _quiet_transformers() -> None:
+def quiet_transformers() -> None:
     """Leaves only a download's progress bar, on a terminal."""
     from huggingface_hub import constants
     from huggingface_hub.utils import logging as hub_logging

@@ -8,6 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
+from tightbit._formats import Block
 from tightbit._targets import DeviceInfo, built_targets, devices
 from tightbit.cli._models import DTYPES
 from tightbit.cli._terminal import CommandError
@@ -61,6 +62,12 @@ def parse_pair(text: str, rule: str) -> tuple[int, int]:
     if match is None:
         raise CommandError(f"{rule}, got {text!r}")
     return int(match[1]), int(match[2])
+
+
+def parse_block(text: str) -> Block:
+    if text.lower() in ("row", "tensor"):
+        return "row" if text.lower() == "row" else "tensor"
+    return parse_pair(text.lower(), "--block takes row, tensor or rows x columns, as in 128x128")
 
 
 def choose_one(option: str, name: str, known: Collection[str]) -> str:

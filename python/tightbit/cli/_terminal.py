@@ -9,7 +9,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
+from tightbit._formats import Block
+
 MICROSECONDS = 1e6
+_UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
 
 Advance = Callable[[str], None]
 """Names the step that starts now, and so counts the one before it as done."""
@@ -21,6 +24,21 @@ class CommandError(Exception):
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def plain(text: str) -> str:
+    """With escapes in place of all that a terminal would obey or hide."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def block_name(block: Block) -> str:
+    """As `--block` takes it."""
+    return block if isinstance(block, str) else f"{block[0]}x{block[1]}"
+
+
+def size(nbytes: int) -> str:
+    unit, name = next(((u, n) for u, n in _UNITS if nbytes >= u), _UNITS[-1])
+    return f"{nbytes / unit:.1f} {name}"
 
 
 def show(*items: Table | str) -> None:

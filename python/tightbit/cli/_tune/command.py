@@ -9,7 +9,7 @@ import typer
 import tightbit
 from tightbit import _tuning_file, nn
 from tightbit._fallback import format_for
-from tightbit._formats import BY_NAME, Block
+from tightbit._formats import BY_NAME
 from tightbit._tune import largest_of_each_bucket
 from tightbit.cli._machine import describe
 from tightbit.cli._models import DTYPES, causal_config
@@ -21,8 +21,8 @@ from tightbit.cli._options import (
     ModelArgument,
     choose_one,
     list_option,
+    parse_block,
     parse_counts,
-    parse_pair,
     select_device,
 )
 from tightbit.cli._terminal import CommandError, first_line, progress
@@ -65,7 +65,7 @@ def tune(
     format = choose_one("--format", format, BY_NAME)
     activations = choose_one("--activations", activations, ("auto", "none", *BY_NAME))
     dtype = choose_one("--dtype", dtype, DTYPES)
-    scale_block = None if block is None else _block(block)
+    scale_block = None if block is None else parse_block(block)
     info = select_device(device)
     where = torch.device(info.device)
     powers = [2**power for power in range(_MOST_TOKENS[where.type].bit_length())]
@@ -112,12 +112,6 @@ def tune(
         raise CommandError(f"cannot tune '{model}': {first_line(error)}") from None
     result = report.Report(model, format, dtype_name, describe(info), file, layers)
     (report.print_json if as_json else report.print_table)(result)
-
-
-def _block(text: str) -> Block:
-    if text.lower() in ("row", "tensor"):
-        return "row" if text.lower() == "row" else "tensor"
-    return parse_pair(text.lower(), "--block takes row, tensor or rows x columns, as in 128x128")
 
 
 def _writable_file() -> str | None:

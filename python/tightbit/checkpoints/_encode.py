@@ -1,0 +1,217 @@
+"""Quantized weights as the tensors and settings of compressed-tensors."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tightbit._formats import WHOLE, Block, extents_of
+from tightbit._tensor import QuantizedTensor
+from tightbit.checkpoints._errors import CheckpointError, quote
+from tightbit.checkpoints._layer import Rounding
+from tightbit.checkpoints._readers.parts import paired
+
+_ELEMENTS = {
+    "fp8_e4m3": ("float", 8),
+    "int8": ("int", 8),
+    "int4": ("int", 4),
+    "nvfp4": ("float", 4),
+    "mxfp4": ("float", 4),
+    "mxfp8": ("float", 8),
+}
+FORMATS = tuple(_ELEMENTS)
+"""Those that the container can hold."""
+
+_FIXED_LAYOUTS = {
+    "int4": "pack-quantized",
+    "nvfp4": "nvfp4-pack-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+    "mxfp8": "mxfp8-quantized",
+}
+_SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8", "mxfp8": "torch.uint8"}
+
+
+class Scheme(NamedTuple):
+    """All that the settings say of a layer."""
+
+    format: str
+    block: Block
+    is_symmetric: bool
+    input_block: Block | None
+    """None if only the weight is quantized. Otherwise the input is, to the same format."""
+    has_input_scale: bool
+
+    @property
+    def layout(self) -> str:
+        """Engines look for weight-only INT8 among the packed integers."""
+        if self.format == "int8":
+            return "pack-quantized" if self.input_block is None else "int-quantized"
+        fp8 = "naive-quantized" if self.input_block is None else "float-quantized"
+        return _FIXED_LAYOUTS.get(self.format, fp8)
+
+
+def check_format(format: str, subject: str = "the format") -> None:
+    if format not in FORMATS:
+        raise CheckpointError(
+            f"{subject} must be one that compressed-tensors can hold ({', '.join(FORMATS)}), got "
+            f"{format}"
+        )
+
+
+def scheme_of(
+    format: str, block: Block, columns: int, is_symmetric: bool, rounding: Rounding | None
+) -> Scheme:
+    block = _whole_groups(block, columns)
+    if rounding is None or rounding.format != format or format == "int4":
+        return Scheme(format, block, is_symmetric, None, False)
+    is_static = rounding.scale is not None
+    if format in _SCALE_DTYPES:
+        # Engines cannot round to NVFP4 without a calibrated global scale.
+        return Scheme(
+            format, block, True, None if format == "nvfp4" and not is_static else block, is_static
+        )
+    rows, width = extents_of(rounding.block or (1, extents_of(block)[1]))
+    input_block: Block = (1, width) if width != WHOLE and columns % width == 0 else "row"
+    if is_static or rows == WHOLE:
+        input_block = "tensor"
+    return Scheme(format, block, is_symmetric, input_block, is_static)
+
+
+def _whole_groups(block: Block, columns: int) -> Block:
+    """The container has no partial groups. Smaller ones, with repeated scales, lose nothing."""
+    rows, width = extents_of(block)
+    if rows != 1 or width == WHOLE:
+        return block
+    return "row" if width > columns else (1, math.gcd(width, columns))
+
+
+def tensors_of(
+    name: str, w: QuantizedTensor, scheme: Scheme, input_scale: float | None = None
+) -> dict[str, Tensor]:
+    """The tensors of the layer of this name, but for its bias."""
+    parts = _float_parts(name, w) if w.format in _SCALE_DTYPES else _scaled_parts(w, scheme)
+    if scheme.has_input_scale:
+        scale = torch.tensor([input_scale], dtype=torch.float32)
+        parts |= (
+            {"input_global_scale": 1 / scale} if w.format == "nvfp4" else {"input_scale": scale}
+        )
+    scales = parts["weight_scale"]
+    if not (scales != 0xFF if scales.dtype == torch.uint8 else scales.float().isfinite()).all():
+        raise CheckpointError(f"{quote(name)} has scales that are not finite")
+    return {f"{name}.{part}": tensor.contiguous() for part, tensor in parts.items()}
+
+
+def _float_parts(name: str, w: QuantizedTensor) -> dict[str, Tensor]:
+    """NVFP4 and MX, whose scales are bytes."""
+    assert w.scale is not None
+    factors = torch.ones(1) if w.global_scale is None else w.global_scale.flatten().unique()
+    if len(factors) > 1 or (w.format != "nvfp4" and factors[0] != 1):
+        allowed = "one global scale" if w.format == "nvfp4" else "no global scale"
+        raise CheckpointError(f"{quote(name)} can have {allowed} in compressed-tensors")
+    if w.format != "nvfp4":
+        return {
+            "weight" if w.format == "mxfp8" else "weight_packed": w.data,
+            "weight_scale": w.scale,
+        }
+    return {
+        "weight_packed": w.data,
+        "weight_scale": w.scale.view(torch.float8_e4m3fn),
+        "weight_global_scale": 1 / factors.float(),
+    }
+
+
+def _scaled_parts(w: QuantizedTensor, scheme: Scheme) -> dict[str, Tensor]:
+    """FP8 and integers."""
+    assert w.scale is not None
+    scale = _regrouped(w.scale, w, scheme.block)
+    if w.global_scale is not None:
+        scale = scale.float() * w.global_scale.reshape(-1, 1)
+    parts = {"weight_scale": scale.reshape(1) if scheme.block == "tensor" else scale}
+    is_packed, bits = scheme.layout == "pack-quantized", _ELEMENTS[w.format][1]
+    if is_packed:
+        unsigned = w.data if bits == 4 else w.data.view(torch.uint8) ^ 0x80
+        parts |= {"weight_packed": _words(unsigned), "weight_shape": torch.tensor(w.shape)}
+    else:
+        parts["weight"] = w.data
+    if w.zero_point is not None:
+        half = 2 ** (bits - 1)
+        signed = _regrouped(w.zero_point, w, scheme.block).int() - (half if bits == 4 else 0)
+        if ((signed < -half) | (signed >= half)).any():
+            raise CheckpointError(f"zero points must fit in {bits} bits in compressed-tensors")
+        parts["weight_zero_point"] = signed.to(torch.int8).view_as(parts["weight_scale"])
+        if is_packed and extents_of(scheme.block)[0] == 1:
+            fields = pad((signed + half).to(torch.uint8).T, (0, -len(signed) % (32 // bits)))
+            parts["weight_zero_point"] = _words(paired(fields) if bits == 4 else fields).T
+    return parts
+
+
+def _regrouped(table: Tensor, w: QuantizedTensor, block: Block) -> Tensor:
+    if w.block == "tensor":
+        return table.reshape(1, 1)
+    width, wanted = extents_of(w.block)[1], extents_of(block)[1]
+    if wanted in (width, WHOLE):
+        return table
+    return table[:, torch.arange(0, w.shape[1], wanted) // width]
+
+
+def _words(rows: Tensor) -> Tensor:
+    """Rows of bytes as rows of int32, padded with zeros."""
+    padded = rows if rows.shape[1] % 4 == 0 else pad(rows, (0, -rows.shape[1] % 4))
+    return padded.flatten().view(torch.int32).view(len(rows), -1)
+
+
+def settings_of(schemes: Mapping[str, Scheme], float_layers: list[str]) -> dict[str, Any]:
+    """The `quantization_config`."""
+    layers: dict[Scheme, list[str]] = defaultdict(list)
+    for name, scheme in schemes.items():
+        layers[scheme].append(name)
+    groups = [
+        {
+            "targets": ["Linear"] if len(layers) == 1 else names,
+            "weights": _args(s.format, s.block, "channel", s.is_symmetric, dynamic=False),
+            "input_activations": _input_args(s),
+            "output_activations": None,
+            "format": s.layout,
+        }
+        for s, names in layers.items()
+    ]
+    layouts = {scheme.layout for scheme in layers}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": float_layers,
+        "kv_cache_scheme": None,
+    }
+
+
+def _input_args(scheme: Scheme) -> dict[str, Any] | None:
+    if scheme.input_block is None:
+        return None
+    dynamic = "local" if scheme.format == "nvfp4" else not scheme.has_input_scale
+    return _args(scheme.format, scheme.input_block, "token", True, dynamic=dynamic)
+
+
+def _args(
+    format: str, block: Block, row: str, is_symmetric: bool, dynamic: bool | str
+) -> dict[str, Any]:
+    kind, bits = _ELEMENTS[format]
+    args: dict[str, Any] = {"type": kind, "num_bits": bits, "symmetric": is_symmetric}
+    args["dynamic"] = dynamic
+    if isinstance(block, str):
+        args["strategy"] = row if block == "row" else block
+    elif block[0] > 1:
+        args |= {"strategy": "block", "block_structure": list(block)}
+    else:
+        args |= {
+            "strategy": "tensor_group" if format == "nvfp4" else "group",
+            "group_size": block[1],
+        }
+    if format in _SCALE_DTYPES:
+        args["scale_dtype"] = _SCALE_DTYPES[format]
+    return args

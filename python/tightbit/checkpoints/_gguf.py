@@ -1,0 +1,159 @@
+"""GGUF models of the Llama and Qwen families, under the names that transformers uses."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from tightbit._formats import BY_NAME
+from tightbit._tensor import QuantizedTensor
+from tightbit.checkpoints._errors import NO_EXPERTS, CheckpointError, quote, require_extra
+from tightbit.checkpoints._gguf_config import ROPE_FACTORS, model_config
+from tightbit.checkpoints._gguf_file import GgufTensor, read_header
+from tightbit.checkpoints._layer import Checkpoint, Entry, Layer, Rounding
+from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._settings import Settings
+
+_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_LAYER_MODULES = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+_FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_FP4 = ("mxfp4", "nvfp4")
+_MXFP4_BYTES = 17
+_GLOBAL_SCALES = ("scale", "input_scale")
+_FLOAT16_FIELDS = {
+    "q4_1": (0, 2),
+    "q5_1": (0, 2),
+    "q2_k": (80, 82),
+    "q3_k": (108,),
+    "q4_k": (0, 2),
+    "q5_k": (0, 2),
+    "q6_k": (208,),
+}
+"""Where a block's scales start, unless it has only one, at its head."""
+
+
+def open_gguf(location: Location, file: str) -> Checkpoint:
+    require_extra("gguf")
+    keys, tensors = _read_splits(location, file)
+    for name in tensors:
+        if "_exps." in name or re.search(r"\.ffn_(gate|up|down)\.\d", name):
+            raise CheckpointError(f"{quote(name)} is in {NO_EXPERTS}")
+    config = model_config(keys, tensors)
+    entries = {}
+    for name, tensor in tensors.items():
+        module, _, part = name.rpartition(".")
+        weight = tensors.get(f"{module}.weight")
+        if name == ROPE_FACTORS or (part in _GLOBAL_SCALES and weight and weight.type == "nvfp4"):
+            continue
+        _check_type(tensor)
+        read = partial(_read, tensor, _permuted_heads(module, config), tensors)
+        shape = tensor.shape if tensor.type in _FLOATS else None
+        entry = Entry(name, tensor.path.name, tensor.nbytes, shape, read)
+        entries[f"{_module_name(module)}.{part}"] = entry
+    return Checkpoint("gguf", config, entries)
+
+
+def _read_splits(location: Location, file: str) -> tuple[Settings, dict[str, GgufTensor]]:
+    keys, found = read_header(location.file(file))
+    count = keys.get("split.count", int, 1)
+    if count > 1:
+        ending = f"-of-{count:05}.gguf"
+        stem = file.removesuffix(f"00001{ending}")
+        if stem == file:
+            raise CheckpointError(
+                f"{quote(file)} is one of {count} files: give the one named *-00001{ending}"
+            )
+        for number in range(2, count + 1):
+            found += read_header(location.file(f"{stem}{number:05}{ending}"))[1]
+    tensors: dict[str, GgufTensor] = {}
+    for tensor in found:
+        if tensors.setdefault(tensor.name, tensor) is not tensor:
+            raise CheckpointError(f"{quote(tensor.name)} is in {quote(file)} twice")
+    return keys, tensors
+
+
+def _module_name(module: str) -> str:
+    match = re.fullmatch(r"blk\.(\d+)\.(\w+)", module)
+    if match and match[2] in _LAYER_MODULES:
+        return f"model.layers.{match[1]}.{_LAYER_MODULES[match[2]]}"
+    return _MODULES.get(module, module)
+
+
+def _check_type(tensor: GgufTensor) -> None:
+    if tensor.type in _FLOATS:
+        return
+    if tensor.type not in BY_NAME:
+        raise CheckpointError(
+            f"{quote(tensor.name)} has the GGUF type {tensor.type.upper()}, which is not supported"
+        )
+    if len(tensor.shape) != 2:
+        raise CheckpointError(
+            f"{quote(tensor.name)} must be a matrix to be quantized, got shape {list(tensor.shape)}"
+        )
+
+
+def _permuted_heads(module: str, config: dict[str, Any]) -> int | None:
+    """llama.cpp rotates a Llama head's neighbouring rows, and transformers its two halves."""
+    key = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
+    name = module.rpartition(".")[2]
+    return int(config[key[name]]) if config["model_type"] == "llama" and name in key else None
+
+
+def _read(
+    tensor: GgufTensor, heads: int | None, tensors: Mapping[str, GgufTensor]
+) -> torch.Tensor | Layer:
+    data = tensor.read_bytes()
+    if tensor.type in _FLOATS:
+        data = data.view(_FLOATS[tensor.type])
+    if heads is not None:
+        if len(data) % (2 * heads) != 0:
+            raise CheckpointError(
+                f"{quote(tensor.name)} must have the rows of {heads} heads, got {len(data)}"
+            )
+        data = data.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+    if tensor.type in _FLOATS:
+        return data
+    if tensor.type not in _FP4:
+        _check_scales(tensor, data)
+        return Layer(QuantizedTensor.from_gguf(data, tensor.type))
+    module = tensor.name.rpartition(".")[0]
+    scale, x_scale = (_number(tensors.get(f"{module}.{part}")) for part in _GLOBAL_SCALES)
+    weight = QuantizedTensor.from_gguf(data, tensor.type, global_scale=scale)
+    if tensor.type == "mxfp4" and (data[:, ::_MXFP4_BYTES] == 0xFF).any():
+        raise CheckpointError(f"{quote(tensor.name)} must have finite scales, got 2^128")
+    return Layer(weight, None if x_scale is None else Rounding("nvfp4", scale=x_scale.item()))
+
+
+def _check_scales(tensor: GgufTensor, data: torch.Tensor) -> None:
+    blocks = data.view(torch.float16).unflatten(1, (-1, BY_NAME[tensor.type].unit_bytes // 2))
+    for offset in _FLOAT16_FIELDS.get(tensor.type, (0,)):
+        if len(wrong := (~blocks[..., offset // 2].isfinite()).nonzero()):
+            row, block = wrong[0].tolist()
+            raise CheckpointError(
+                f"{quote(tensor.name)} must have finite scales, got "
+                f"{blocks[row, block, offset // 2].item()} in block {block} of row {row}"
+            )
+
+
+def _number(tensor: GgufTensor | None) -> torch.Tensor | None:
+    if tensor is None:
+        return None
+    if tensor.type in _FLOATS:
+        value = tensor.read_bytes().view(_FLOATS[tensor.type]).float()
+        if value.numel() == 1 and 0 < value.item() < torch.inf:
+            return value.view(1, 1)
+    raise CheckpointError(f"{quote(tensor.name)} must be one finite, positive number")

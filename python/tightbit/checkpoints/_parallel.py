@@ -1,0 +1,207 @@
+"""Tensor parallelism. Each rank holds plain local tensors, and the layers do the communicating.
+
+A column layer has some of the weight's rows, and gives those outputs. A row layer has the matching
+columns, and the ranks' products are added. The table and the head are cut along the vocabulary.
+"""
+
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tightbit._float_layers import is_plain_embedding
+from tightbit._linear import linear
+from tightbit._tensor import QuantizedTensor, assemble
+from tightbit.checkpoints._errors import CheckpointError, quote
+from tightbit.checkpoints._skeleton import Model
+from tightbit.nn import Linear
+
+Role = Literal["column", "row", "table", "head"]
+
+_ROLES: dict[str, Role | None] = {
+    "colwise": "column",
+    "rowwise": "row",
+    "replicated_with_grad_allreduce": None,
+    "embedding_rowwise": None,
+}
+
+
+class Plan:
+    """How a model is cut over a mesh, from the plan in its configuration."""
+
+    def __init__(self, model: Model, mesh: Any) -> None:
+        self._group = mesh.get_group()
+        self._rank, self._size = mesh.get_local_rank(), mesh.size()
+        self._roles: dict[str, Role] = {}
+        config, kind = model.config, type(model).__name__
+        styles = getattr(config, "base_model_tp_plan", None)
+        if not styles or not set(styles.values()) <= set(_ROLES):
+            raise CheckpointError(f"device_mesh needs a model with Llama's layers, got a {kind}")
+        for key in ("num_attention_heads", "num_key_value_heads"):
+            if (heads := getattr(config, key, None) or self._size) % self._size != 0:
+                raise CheckpointError(f"{key} must divide among {self._size} ranks, got {heads}")
+        table, head = model.get_input_embeddings(), model.get_output_embeddings()
+        cuts_words = is_plain_embedding(table) and table.num_embeddings % self._size == 0
+        for name, module in model.named_modules():
+            inner = name.removeprefix(f"{model.base_model_prefix}.")
+            style = next((s for pattern, s in styles.items() if fnmatchcase(inner, pattern)), "")
+            role = _ROLES.get(style)
+            if cuts_words and module in (table, head):
+                role = "table" if module is table else "head"
+            if role is not None:
+                self._roles[name] = role
+
+    def cut_floats(self, key: str, values: Tensor) -> Tensor:
+        module, _, part = key.rpartition(".")
+        role = self._roles.get(module)
+        if role is None or (role == "row" and part == "bias"):
+            return values
+        dim = 1 if role == "row" else 0
+        if values.shape[dim] % self._size != 0:
+            raise CheckpointError(
+                f"{quote(key)} must divide among {self._size} ranks along axis {dim}, got shape "
+                f"{list(values.shape)}"
+            )
+        part_of_rank: Tensor = values.chunk(self._size, dim)[self._rank]
+        return part_of_rank.clone(memory_format=torch.contiguous_format)
+
+    def cut_weight(self, module: str, w: QuantizedTensor) -> tuple[QuantizedTensor, Tensor | None]:
+        """This rank's shard and, if they are scattered, the input columns that it reads."""
+        role, columns = self._roles.get(module), None
+        if role is None:
+            return w, None
+        if role == "row" and w.column_order is not None:
+            columns = w.column_order.chunk(self._size)[self._rank].clone()
+            w = assemble(w.format, w.block, w._tensors() | {"column_order": None})
+        try:
+            return w.shard(1 if role == "row" else 0, self._rank, self._size), columns
+        except ValueError as error:
+            reason = str(error).removeprefix("tightbit.shard: ")
+            raise CheckpointError(f"cannot shard {quote(module)}: {reason}") from None
+
+    def connect(self, model: Model, columns: dict[str, Tensor]) -> None:
+        """Make the layers, which hold their shards by now, communicate."""
+        for name, role in self._roles.items():
+            module = model.get_submodule(name)
+            if role == "table":
+                module.num_embeddings = module.weight.shape[0]
+                if getattr(module, "padding_idx", None) is not None:
+                    module.padding_idx = None
+                model.set_submodule(name, TableShard(module, self._group))
+                continue
+            module.out_features, module.in_features = module.weight.shape
+            if role == "row":
+                model.set_submodule(name, RowShard(module, self._group, columns.get(name)))
+            else:
+                model.set_submodule(name, ColumnShard(module, self._group, role == "head"))
+
+
+class Shard(torch.nn.Module):
+    def __init__(self, local: Any, group: Any) -> None:
+        super().__init__()
+        self.local, self._group = local, group
+
+    @property
+    def weight(self) -> Any:
+        return self.local.weight
+
+
+class ColumnShard(Shard):
+    def __init__(self, local: torch.nn.Module, group: Any, gathers: bool) -> None:
+        super().__init__(local, group)
+        self._gathers = gathers
+
+    def forward(self, input: Tensor) -> Tensor:
+        out: Tensor = self.local(_Share.apply(input, self._group) if input.requires_grad else input)
+        return _Gather.apply(out, self._group) if self._gathers else out
+
+
+class RowShard(Shard):
+    """Partial sums travel in float32, and the bias is added once, after them."""
+
+    _columns: Tensor | None
+
+    def __init__(self, local: Any, group: Any, columns: Tensor | None) -> None:
+        super().__init__(local, group)
+        self.bias, local.bias = local.bias, None
+        self.register_buffer("_columns", columns, persistent=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, local = input, self.local
+        if self._columns is not None:
+            whole = _Share.apply(_Gather.apply(x, self._group), self._group)
+            x = whole.index_select(-1, self._columns)
+        if isinstance(local, Linear):
+            rounds = local.activations is not None
+            partial = linear(
+                x,
+                local.weight,
+                activations=local.activations,
+                activation_block=local.activation_block,
+                activation_scale=local.activation_scale if rounds else None,
+                out_dtype=torch.float32,
+            )
+        else:
+            partial = local(x).float()
+        total: Tensor = _Sum.apply(partial, self._group)
+        return (total if self.bias is None else total + self.bias).to(input.dtype)
+
+
+class TableShard(Shard):
+    def forward(self, input: Tensor) -> Tensor:
+        rows = self.local.num_embeddings
+        own = input - self._group.rank() * rows
+        # An index beyond the whole table stays out of range on the first or the last rank.
+        is_foreign = (own < 0) & (input >= 0) | (own >= rows) & (input < rows * self._group.size())
+        found = self.local(own.masked_fill(is_foreign, 0)).masked_fill(is_foreign[..., None], 0)
+        total: Tensor = _Sum.apply(found, self._group)
+        return total
+
+
+def _summed(values: Tensor, group: Any) -> Tensor:
+    total = values.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+class _Sum(torch.autograd.Function):
+    """Adds the ranks' parts. All go on with the same total, so each has its whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
+        return _summed(values, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _Share(torch.autograd.Function):
+    """Marks where the ranks start different work on the same values, so their gradients add."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _summed(grad, ctx.group), None
+
+
+class _Gather(torch.autograd.Function):
+    """Joins the ranks' parts along the last axis."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
+        ctx.rank, ctx.size = group.rank(), group.size()
+        values = values.contiguous()
+        parts = [torch.empty_like(values) for _ in range(ctx.size)]
+        dist.all_gather(parts, values, group=group)
+        return torch.cat(parts, -1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.chunk(ctx.size, -1)[ctx.rank], None

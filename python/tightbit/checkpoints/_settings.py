@@ -1,0 +1,74 @@
+"""Values from a file's header or JSON, each checked as it is taken."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tightbit.checkpoints._errors import CheckpointError, blaming, quote
+
+T = TypeVar("T")
+
+_LARGEST_COUNT = 2**31 - 1
+_KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
+
+
+class Settings:
+    def __init__(self, values: Mapping[str, Any], file: str, path: str = "") -> None:
+        self.values, self.file, self._path = values, file, path
+
+    @classmethod
+    def from_json(cls, file: Path) -> Settings:
+        with blaming(f"cannot read {quote(str(file))}"):
+            values = json.loads(file.read_bytes())
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{quote(str(file))} must hold an object, got {quote(values)}")
+        return cls(values, file.name)
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) not in (None, {}, [])
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self._value(key, default)
+        if type(value) is not kind:
+            raise self.refusal(key, _KINDS.get(kind, "a number"))
+        return value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self._value(key, default)
+        if not _is_count(value):
+            raise self.refusal(key, f"a whole number from 1 to {_LARGEST_COUNT}")
+        return int(value)
+
+    def pair(self, key: str) -> tuple[int, int]:
+        value = self.get(key, list)
+        if len(value) != 2 or not all(map(_is_count, value)):
+            raise self.refusal(key, "two positive whole numbers")
+        return value[0], value[1]
+
+    def choice(self, key: str, allowed: Collection[T], default: T | None = None) -> T:
+        """One of `allowed`, in any case."""
+        value = str(self._value(key, default)).lower()
+        for option in allowed:
+            if str(option).lower() == value:
+                return option
+        raise self.refusal(key, ("one of " * (len(allowed) > 1)) + ", ".join(map(str, allowed)))
+
+    def section(self, key: str) -> Settings:
+        return Settings(self.get(key, dict), self.file, f"{self._path}{key}.")
+
+    def refusal(self, key: str, rule: str) -> CheckpointError:
+        got = quote(self.values[key]) if key in self.values else "nothing"
+        return CheckpointError(
+            f"{quote(self._path + key)} in {quote(self.file)} must be {rule}, got {got}"
+        )
+
+    def _value(self, key: str, default: object) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 < value <= _LARGEST_COUNT

@@ -1,0 +1,187 @@
+"""`tightbit generate`."""
+
+import math
+import sys
+import time
+import unicodedata
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from tightbit._formats import BY_NAME
+from tightbit.checkpoints._errors import blaming, require_extra
+from tightbit.checkpoints._load import build_model, stored_dtype
+from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._open import open_checkpoint
+from tightbit.cli._models import DTYPES, cpu_is_fast_in, quiet_transformers
+from tightbit.cli._options import (
+    ActivationsOption,
+    DeviceOption,
+    DtypeOption,
+    JsonOption,
+    choose_one,
+    select_device,
+)
+from tightbit.cli._terminal import CommandError, first_line, show_json
+
+_ROUNDINGS = [name for name, info in BY_NAME.items() if not info.has_inline_scales]
+
+
+def generate(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A folder, a .gguf file or a Hugging Face id.")
+    ],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask, or to continue.")],
+    tokens: Annotated[
+        int, typer.Option(min=1, max=2**24, metavar="N", help="Write at most so many tokens.")
+    ] = 256,
+    temperature: Annotated[
+        float, typer.Option(min=0, metavar="T", help="0 always takes the likeliest token.")
+    ] = 0.0,
+    seed: Annotated[
+        int | None,
+        typer.Option(min=0, max=2**63 - 1, metavar="N", help="For a temperature above 0."),
+    ] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
+    ] = False,
+    activations: ActivationsOption = "auto",
+    dtype: DtypeOption = "auto",
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a model, quantized or not, and stream its answer."""
+    activations = choose_one("--activations", activations, ("auto", "none", *_ROUNDINGS))
+    dtype = choose_one("--dtype", dtype, DTYPES)
+    if not math.isfinite(temperature):
+        raise CommandError(f"--temperature must be finite, got {temperature}")
+    if not prompt:
+        raise CommandError("the prompt is empty")
+    where = torch.device(select_device(device).device)
+    require_extra()
+    quiet_transformers()
+    location = Location(model)
+    checkpoint = open_checkpoint(location)
+    running = stored_dtype(checkpoint, where) if dtype == "auto" else getattr(torch, dtype)
+    if dtype == "auto" and where.type == "cpu" and not cpu_is_fast_in(running):
+        running = torch.float32
+    rounding = None if activations == "none" else activations
+    loaded = build_model(location, checkpoint, where, running, rounding)
+    tokenizer = _tokenizer(location, loaded.config)
+    ids = _encode(model, tokenizer, prompt, raw)
+    room = _room(loaded.config.get_text_config(), ids)
+
+    torch.seed() if seed is None else torch.manual_seed(seed)
+    sampling = (
+        {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    )
+    stream = _Stream(tokenizer, prints=not as_json)
+    inputs = torch.tensor([ids], device=where)
+    try:
+        with torch.inference_mode():
+            loaded.generate(
+                inputs,
+                attention_mask=torch.ones_like(inputs),
+                max_new_tokens=min(tokens, room),
+                num_beams=1,
+                streamer=stream,
+                **sampling,
+            )
+    except (RuntimeError, ValueError) as error:
+        raise CommandError(f"cannot run '{model}': {first_line(error)}") from None
+    _report(stream, len(ids), str(where), as_json)
+
+
+def _tokenizer(location: Location, config: Any) -> Any:
+    import transformers
+
+    with blaming(f"cannot load the tokenizer of '{location.name}'"):
+        if location.gguf is None:
+            return transformers.AutoTokenizer.from_pretrained(
+                location.name, config=config, trust_remote_code=False
+            )
+        file = location.file(location.gguf)
+        return transformers.PreTrainedTokenizerFast.from_pretrained(
+            file.parent, gguf_file=file.name
+        )
+
+
+def _encode(name: str, tokenizer: Any, prompt: str, raw: bool) -> list[int]:
+    with blaming(f"the tokenizer of '{name}' cannot take the prompt"):
+        if not tokenizer.encode(prompt, add_special_tokens=False):
+            raise CommandError("it finds no tokens. Are its files missing?")
+        if raw or not tokenizer.chat_template:
+            return list(tokenizer.encode(prompt))
+        chat = [{"role": "user", "content": prompt}]
+        return list(
+            tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        )
+
+
+def _room(config: Any, ids: list[int]) -> int:
+    """How many tokens can follow these."""
+    if max(ids) >= config.vocab_size:
+        raise CommandError(f"the tokenizer gives token {max(ids)}, which the model lacks")
+    context: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    if len(ids) >= context:
+        raise CommandError(
+            f"the prompt has {len(ids)} tokens, and the model reads {context} at most"
+        )
+    return context - len(ids)
+
+
+class _Stream:
+    """A streamer for transformers, which is given the prompt and then each new token."""
+
+    def __init__(self, tokenizer: Any, prints: bool) -> None:
+        self._tokenizer, self._prints = tokenizer, prints
+        self.ids: list[int] = []
+        self.times: list[float] = []
+        self.text = ""
+
+    def put(self, ids: torch.Tensor) -> None:
+        if self.times:
+            self.ids += ids.flatten().tolist()
+            # A character may span tokens, and shows as U+FFFD until it is whole.
+            self._advance(self._decoded().rstrip("\ufffd"))
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        self._advance(self._decoded())
+        if self._prints:
+            print()
+
+    def _decoded(self) -> str:
+        text: str = self._tokenizer.decode(
+            self.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def _advance(self, text: str) -> None:
+        if self._prints:
+            new = text[len(self.text) :]
+            shown = "".join(c for c in new if c in "\n\t" or unicodedata.category(c) != "Cc")
+            encoding = sys.stdout.encoding or "utf-8"
+            print(shown.encode(encoding, "replace").decode(encoding), end="", flush=True)
+        self.text = text
+
+
+def _report(stream: _Stream, prompt_tokens: int, device: str, as_json: bool) -> None:
+    start, first, *later = stream.times
+    speed = len(later) / (later[-1] - first) if later else None
+    if as_json:
+        show_json(
+            {
+                "text": stream.text,
+                "device": device,
+                "prompt_tokens": prompt_tokens,
+                "prompt_seconds": first - start,
+                "tokens": len(stream.ids),
+                "tokens_per_second": speed,
+            }
+        )
+        return
+    written = "1 token" if speed is None else f"{len(stream.ids)} tokens at {speed:.1f} tokens/s"
+    read = f"after a prompt of {prompt_tokens} in {first - start:.2f} s"
+    print(f"\n{written} on {device}, {read}", file=sys.stderr)

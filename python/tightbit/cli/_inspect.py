@@ -1,0 +1,177 @@
+"""`tightbit inspect`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from tightbit._formats import Block
+from tightbit._fusion import fused_groups
+from tightbit._tensor import QuantizedTensor
+from tightbit.checkpoints._convert import decoded_rows
+from tightbit.checkpoints._errors import CheckpointError, require_extra, short
+from tightbit.checkpoints._layer import Checkpoint, Entry, Layer
+from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._open import open_checkpoint
+from tightbit.checkpoints._skeleton import build_skeleton, check_shape, find_places
+from tightbit.cli._models import quiet_transformers
+from tightbit.cli._options import JsonOption
+from tightbit.cli._terminal import block_name, new_table, plain, progress, show, show_json, size
+
+_PLAUSIBLE_AMAX = (1e-5, 1e3)
+"""Trained weights lie well within this, and those read under a scale's reciprocal far outside."""
+_LISTED_WARNINGS = 10
+
+CheckpointArgument = Annotated[
+    str, typer.Argument(metavar="PATH", help="A model's folder, a .gguf file or a Hugging Face id.")
+]
+
+
+@dataclass
+class Row:
+    name: str
+    format: str
+    shape: list[int]
+    bytes: int
+    block: Block | None = None
+    activations: str | None = None
+    global_scale: float | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def inspect(
+    path: CheckpointArgument,
+    list_tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a checkpoint's formats, sizes and suspicious scales.
+
+    Fails, naming the tensor, on whatever would stop it from loading.
+    """
+    require_extra()
+    quiet_transformers()
+    location = Location(path)
+    checkpoint = open_checkpoint(location)
+    slots, notes = _slots(location, checkpoint)
+    rows = {}
+    with progress(len(checkpoint.entries)) as advance:
+        for key, entry in checkpoint.entries.items():
+            advance(plain(key))
+            rows[key.removesuffix(".weight")] = _row(entry, slots.get(entry.name))
+    for group in fused_groups(name for name, row in rows.items() if row.format == "nvfp4"):
+        if len({rows[name].global_scale for name in group}) > 1:
+            rows[group[0]].warnings.append(
+                "its global scale differs from that of a layer which engines fuse with it"
+            )
+
+    kinds: dict[tuple[str, Block | None, str | None], list[Row]] = defaultdict(list)
+    for row in rows.values():
+        kinds[row.format, row.block, row.activations].append(row)
+    formats: list[dict[str, Any]] = [
+        {"format": format, "block": block, "activations": activations} | _totals(members)
+        for (format, block, activations), members in kinds.items()
+    ]
+    report = {
+        "path": path,
+        "method": checkpoint.method,
+        "model_type": str(checkpoint.config.get("model_type")),
+        "files": sorted({entry.file for entry in checkpoint.entries.values()}),
+        "total": _totals(list(rows.values())),
+        "formats": sorted(formats, key=lambda kind: -kind["bytes"]),
+        "warnings": notes + [f"{row.name}: {w}" for row in rows.values() for w in row.warnings],
+        "tensors": [asdict(row) for row in rows.values()],
+    }
+    if as_json:
+        show_json(report)
+    else:
+        _print_report(report, list_tensors)
+
+
+def _slots(location: Location, checkpoint: Checkpoint) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """The model's empty tensor for each entry's name. Other kinds of model can still be listed."""
+    try:
+        model = build_skeleton(location.name, checkpoint, torch.float32)
+    except CheckpointError as error:
+        return {}, [f"it cannot be loaded: {error}"]
+    slots = model.state_dict()
+    return {entry.name: slots[key] for key, entry in find_places(model, checkpoint).items()}, []
+
+
+def _row(entry: Entry, slot: torch.Tensor | None) -> Row:
+    value = entry.read()
+    if not isinstance(value, Layer):
+        row = Row(entry.name, short(value.dtype), list(value.shape), entry.nbytes)
+        is_checked = value.is_floating_point() and value.itemsize > 1 and value.numel() > 0
+        if is_checked and not torch.stack(value.aminmax()).isfinite().all():
+            row.warnings.append("it holds values that are not finite")
+        return row
+    w, rounding = value
+    if slot is not None:
+        check_shape(entry, w.shape, slot)
+    row = Row(entry.name, w.format, list(w.shape), entry.nbytes, w.block)
+    if rounding is not None:
+        row.activations = rounding.format + ("" if rounding.scale is None else " static")
+    if w.global_scale is not None:
+        row.global_scale = w.global_scale.item()
+    row.warnings += _suspicions(w)
+    return row
+
+
+def _suspicions(w: QuantizedTensor) -> Iterator[str]:
+    amax = float(torch.stack([values.abs_().max() for _, values in decoded_rows(w)]).max())
+    if not math.isfinite(amax):
+        yield "it holds values that are not finite"
+    elif amax == 0:
+        yield "all its values are zero"
+    elif not _PLAUSIBLE_AMAX[0] <= amax <= _PLAUSIBLE_AMAX[1]:
+        yield f"its largest value is {amax:.3g}: is a scale stored as its reciprocal?"
+    if w.scale is None or w.format.startswith("mx"):
+        return
+    if amax != 0 and (zeros := int((w.scale == 0).sum())):
+        yield f"{zeros} of its {w.scale.numel()} scales are zero"
+    if w.format != "nvfp4" and (w.scale == 1).all() and w.global_scale is None:
+        yield "all its scales are 1, as if they had never been set"
+
+
+def _totals(rows: list[Row]) -> dict[str, Any]:
+    weights, nbytes = sum(math.prod(row.shape) for row in rows), sum(row.bytes for row in rows)
+    bits = 8 * nbytes / max(weights, 1)
+    return {"tensors": len(rows), "weights": weights, "bytes": nbytes, "bits_per_weight": bits}
+
+
+def _print_report(report: dict[str, Any], list_tensors: bool) -> None:
+    files = len(report["files"])
+    show(
+        f"{plain(report['path'])}: {plain(report['model_type'])}, "
+        f"{report['method'] or 'not quantized'}, {files} file{'s' * (files > 1)}",
+        "",
+    )
+    if list_tensors:
+        table = new_table(["Tensor", "Format"], ["Shape", "Size"])
+        for row in report["tensors"]:
+            shape = "x".join(map(str, row["shape"]))
+            table.add_row(plain(row["name"]), row["format"], shape, size(row["bytes"]))
+        show(table, "")
+    table = new_table(
+        ["Format", "Block", "Activations"], ["Tensors", "Weights", "Size", "Bits each"]
+    )
+    for kind in (*report["formats"], {"format": "Total"} | report["total"]):
+        table.add_row(
+            kind["format"],
+            block_name(kind["block"]) if kind.get("block") else "",
+            kind.get("activations") or "",
+            str(kind["tensors"]),
+            f"{kind['weights']:,}",
+            size(kind["bytes"]),
+            f"{kind['bits_per_weight']:.2f}",
+        )
+    warnings = report["warnings"]
+    listed = warnings if list_tensors else warnings[:_LISTED_WARNINGS]
+    show(table, "", "Suspicious:" if warnings else "No suspicious scales.")
+    show(*(f"  {plain(warning)}" for warning in listed))
+    if len(listed) < len(warnings):
+        show(f"  and {len(warnings) - len(listed)} more, which --tensors lists")

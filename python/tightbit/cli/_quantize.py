@@ -1,0 +1,162 @@
+"""`tightbit quantize`."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from tightbit._formats import BY_NAME, Block
+from tightbit._quantize import SCALE_RULES
+from tightbit.checkpoints._convert import Conversion, Recipe
+from tightbit.checkpoints._encode import FORMATS, check_format
+from tightbit.checkpoints._errors import require_extra
+from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._output import check_target
+from tightbit.cli._models import quiet_transformers
+from tightbit.cli._options import (
+    DeviceOption,
+    JsonOption,
+    ModelArgument,
+    choose_one,
+    list_option,
+    parse_block,
+    select_device,
+)
+from tightbit.cli._terminal import (
+    CommandError,
+    block_name,
+    new_table,
+    plain,
+    progress,
+    show,
+    show_json,
+    size,
+)
+
+_WORST_LAYERS = 5
+_ROUNDS_WITHOUT_CALIBRATION = ("fp8_e4m3", "int8", "mxfp4", "mxfp8")
+
+
+def quantize(
+    model: ModelArgument,
+    format: Annotated[
+        str,
+        typer.Option(
+            "--format", metavar="NAME", help=f"{', '.join(FORMATS)}. May name a rule: nvfp4:absmax."
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder.")],
+    block: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="What shares a scale: row, tensor, or as in 1x64."),
+    ] = None,
+    zero_points: Annotated[
+        bool, typer.Option("--zero-points", help="Give integer weights zero points.")
+    ] = False,
+    activations: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="none, or the weights' format for engines to round to."),
+    ] = "none",
+    skip: Annotated[
+        str | None, list_option("--skip", "Layers to leave alone, as in down_proj,layers.0.")
+    ] = None,
+    include_head: Annotated[
+        bool, typer.Option("--include-head", help="Also quantize the output head.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint in DIR.")] = False,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a model as a compressed-tensors checkpoint, which other engines can serve too.
+
+    Works one file at a time, so the model need not fit in memory.
+    """
+    name, colon, rule = format.lower().partition(":")
+    if name in BY_NAME:
+        check_format(name, "--format")
+    name = choose_one("--format", name, FORMATS)
+    if zero_points and BY_NAME[name].zero_point_dtype is None:
+        raise CommandError(f"--zero-points needs int8 or int4, got {name}")
+    roundings = ("none", name) if name in _ROUNDS_WITHOUT_CALIBRATION else ("none",)
+    recipe = Recipe(
+        format=name,
+        block=_checked_block(name, block),
+        symmetric=not zero_points,
+        scale_rule=choose_one("the scale rule in --format", rule, SCALE_RULES) if colon else None,
+        rounds_activations=choose_one(f"with {name}, --activations", activations, roundings)
+        == name,
+        skip=[pattern.strip() for pattern in (skip or "").split(",") if pattern.strip()],
+        include_head=include_head,
+    )
+    where = torch.device(select_device(device).device)
+    if output.expanduser().resolve() == Path(model).expanduser().resolve():
+        raise CommandError(f"--output must not be the model's own folder, got '{output}'")
+    target = check_target(output, force, "--force")
+    require_extra()
+    quiet_transformers()
+    conversion = Conversion(Location(model), recipe)
+
+    start = time.perf_counter()
+    with _unwinding_on_termination(), progress(conversion.steps) as advance:
+        nbytes = conversion.run(target, where, lambda key: advance(plain(key)))
+    report = {
+        "model": model,
+        "output": str(output),
+        "format": name,
+        "block": conversion.block,
+        "scale_rule": conversion.scale_rule,
+        "weights": sum(shape.numel() for shape in conversion.shapes.values()),
+        "source_bytes": conversion.source_bytes,
+        "bytes": nbytes,
+        "seconds": time.perf_counter() - start,
+        "errors": dict(sorted(conversion.errors.items(), key=lambda item: -item[1])),
+    }
+    (show_json if as_json else _print_report)(report)
+
+
+def _checked_block(format: str, text: str | None) -> Block | None:
+    block, info = None if text is None else parse_block(text), BY_NAME[format]
+    if info.has_fixed_block and block not in (None, info.default_block):
+        raise CommandError(
+            f"--block must be {block_name(info.default_block)} for {format}, got {text!r}"
+        )
+    return block
+
+
+@contextmanager
+def _unwinding_on_termination() -> Iterator[None]:
+    """So that `kill`, like Ctrl-C, removes the unfinished files."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def unwind(number: int, frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    previous = signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    errors = report["errors"]
+    table = new_table(["Worst layers"], ["Relative RMS error"])
+    for name in list(errors)[:_WORST_LAYERS]:
+        table.add_row(plain(name), f"{errors[name]:.2%}")
+    table.add_row(f"Mean of {len(errors)}", f"{sum(errors.values()) / len(errors):.2%}")
+    show(
+        f"Wrote {plain(report['output'])} in {report['seconds']:.1f} s: {report['format']} "
+        f"(block {block_name(report['block'])}, {report['scale_rule']})",
+        f"Size: {size(report['bytes'])}, from {size(report['source_bytes'])} "
+        f"({report['bytes'] / report['source_bytes']:.0%})",
+        "",
+        table,
+    )

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "formats/registry.h"
 #include "product.h"
 
 namespace tightbit::testing {
@@ -20,6 +21,8 @@ constexpr Kind kFp8{"fp8_e4m3"};
 constexpr Kind kInt4{"int4", {1, 128}};
 constexpr Kind kNvfp4{"nvfp4"};
 constexpr Kind kMxfp4{"mxfp4"};
+constexpr Kind kQ4K{"q4_k"};
+constexpr Kind kQ5{"q5_0"};
 constexpr Kind kBf16{.dtype = DType::bfloat16};
 constexpr Kind kFp16{.dtype = DType::float16};
 constexpr Kind kFp32{};
@@ -96,11 +99,12 @@ TEST_P(Linear, EmptyProducts) {
   for (const auto& [x, w] : kOnePairForEachArithmetic) {
     check(x, w, {{0, 5, 8}, {5, 0, 8}, {3, 5, 0}}, random);
   }
+  check(kInt8, kQ4K, {{0, 5, 8}, {5, 0, 8}, {3, 5, 0}}, random);
 }
 
 TEST_P(Linear, EveryPairOfFormats) {
   Random random(3);
-  for (const Format& w : formats()) {
+  for (const Format& w : element_formats()) {
     const Kind weight{w.name};
     for (const Kind& x : {kFp32, kFp16, kBf16}) {
       check(x, weight, {{1, 70, 45}, {2, 70, 45}, {3, 70, 45}, {4, 70, 45}, {7, 20, 300}}, random);
@@ -174,7 +178,7 @@ TEST_P(Linear, ExtremeNibbleSumsDoNotOverflow) {
 // Where scales are bytes, each row has another.
 TEST_P(Linear, EveryWeightCodeAndScaleHasItsValue) {
   constexpr int64_t kRows = 256;
-  for (const Format& format : formats()) {
+  for (const Format& format : element_formats()) {
     const Quantized w(format, fitted(format, {1, kRows, 37}), Block::row(), false);
     const int64_t columns = w.shape.columns;
     for (int64_t i = 0; i < w.shape.count(); ++i) w.set_code(i, nearest(format, 0));
@@ -206,7 +210,7 @@ TEST_P(Linear, EveryWeightCodeAndScaleHasItsValue) {
 
 TEST_P(Linear, NanReachesOnlyItsOwnRowOrColumn) {
   Random random(6);
-  for (const Format& format : formats()) {
+  for (const Format& format : element_formats()) {
     const Kind blocks{format.name, {1, 32}};
     const Product product = random_product(blocks, blocks, {4, 20, 70}, random);
     const auto& x = std::get<Quantized>(product.x);
@@ -214,6 +218,92 @@ TEST_P(Linear, NanReachesOnlyItsOwnRowOrColumn) {
     x.set_code(139, nearest(format, std::nan("")));
     x.set_scale(x.scale.size() - 1, std::nan(""));
     check_every_kernel(product);
+  }
+}
+
+// With GGUF's blocks a chunk is 256 columns. Blocks of 32 may leave the last one short.
+TEST_P(Linear, GgufOnEveryTileAndTail) {
+  Random random(11);
+  for (const Format& format : gguf_formats()) {
+    SCOPED_TRACE(format.name);
+    for (const Kind& x : {Kind{"int8", {1, 128}}, kBf16}) {
+      for (const int64_t m : {1, 2, 3, 4, 5, 6}) check(x, {format.name}, {{m, 65, 32}}, random);
+      check(x, {format.name}, {{7, 17, 288}, {1, 3, 2080}}, random);
+    }
+  }
+  for (const Kind& x : {kInt8, kFp32, kFp16}) {
+    for (const int64_t n : {1, 15, 16, 33, 64, 129}) check(x, kQ5, {{2, n, 96}}, random);
+    check(x, kQ5, {{513, 65, 32}, {1, 200, 2272}}, random);
+    check(x, kQ4K, {{37, 130, 512}}, random);
+  }
+}
+
+TEST_P(Linear, GgufWithEveryKindOfActivations) {
+  Random random(12);
+  for (const Kind& w : {kQ4K, kQ5, Kind{"q6_k"}, Kind{"q4_1"}}) {
+    SCOPED_TRACE(w.format);
+    for (const Format& x : formats()) check({x.name}, w, {{3, 5, 131}}, random);
+    for (const Block& block : {Block::tensor(), Block::row(), Block{1, 32}, Block{2, 64},
+                               Block{1, 96}, Block{1, 256}, Block{1, 512}, Block{2, 7}}) {
+      for (const Kind& x : {Kind{"int8", block}, {"int8", block, true}, {"fp8_e4m3", block}})
+        check(x, w, {{1 + random.below(7), 5, 544}}, random);
+    }
+  }
+}
+
+/// Each row has one code throughout, under the least or the greatest bits of a sub-scale.
+template <class F>
+void make_extreme(const Quantized& w) {
+  const auto set = [&](int64_t row, const gguf::Field& field, uint32_t number) {
+    gguf::write(static_cast<uint8_t*>(w.data.view().data) + row * w.data.view().strides.row, field,
+                number);
+  };
+  const auto end = []<class Number>(Number, bool is_last) {
+    return is_last ? (1U << Number::kBits) - 1 : 0;
+  };
+  constexpr uint32_t kCodeFlip = std::is_same_v<typename F::Code, gguf::SignedByte> ? 0x80 : 0;
+  const gguf::StandardRow<F> fields;
+  for (int64_t row = 0; row < w.shape.rows; ++row) {
+    for (int64_t i = 0; i < w.shape.columns; ++i) {
+      set(row, fields.code(i), end(typename F::Code{}, row % 2 == 1) ^ kCodeFlip);
+      set(row, fields.sub_scale(i / F::kGroup),
+          end(typename F::SubScale{}, row / 2 == 1) ^ F::SubScale::kFlip);
+    }
+  }
+}
+
+TEST_P(Linear, ExtremeGgufSumsDoNotOverflow) {
+  Random random(13);
+  for (const Format& format : gguf_formats()) {
+    SCOPED_TRACE(format.name);
+    Product product = random_product(kInt8, {format.name}, {2, 4, 512}, random);
+    product.w = Quantized(format, product.w.shape, {}, false);
+    product.w.randomize(random);
+    visit_gguf(format.id, [&]<class F>(F) { make_extreme<F>(product.w); });
+    const Matrix& x = std::get<Quantized>(product.x).data;
+    for (int64_t i = 0; i < x.size(); ++i) x.set(i, i < 512 ? 127 : -128);
+    check_every_kernel(product);
+  }
+}
+
+// Each token is one column of the identity, so each output shows how one weight was decoded.
+TEST_P(Linear, EveryGgufWeightHasItsValue) {
+  constexpr int64_t kColumns = 256;
+  Random random(14);
+  const Quantized codes(format_named("int8"), {1, kColumns, kColumns}, Block::tensor(), false);
+  const Matrix floats(DType::bfloat16, codes.shape);
+  codes.scale.set(0, 1);
+  for (int64_t i = 0; i < floats.size(); ++i) {
+    for (const Matrix& x : {codes.data, floats}) x.set(i, i / kColumns == i % kColumns ? 1 : 0);
+  }
+  for (const Format& format : gguf_formats()) {
+    const Quantized w(format, {1, 17, kColumns}, {}, false);
+    w.randomize(random);
+    for (const Product& product : {Product{codes, w}, Product{floats, w}}) {
+      const Matrix out = product.new_output();
+      run_linear(product.arguments(out), one_thread_);
+      EXPECT_TRUE(is_right(product, out)) << format.name;
+    }
   }
 }
 
@@ -232,6 +322,7 @@ TEST_P(Linear, RoundingOnTheFlyEqualsQuantizingFirst) {
                                     {kFp8Blocks, kFp8Blocks},
                                     {kInt4, kInt8Blocks},
                                     {kNvfp4, kInt8Blocks},
+                                    {kQ5, kInt8Blocks},
                                     {kNvfp4, kNvfp4},
                                     {kMxfp4, {"mxfp8"}}}) {
     const Format& format = format_named(rounding.format);
@@ -264,6 +355,14 @@ TEST_P(Linear, TheUsualPairsRunOnTunedKernels) {
     EXPECT_EQ(kernel({"int8", {1, 128}}, w, 64), "cpu_int8_prefill");
     EXPECT_EQ(kernel(kBf16, w, 1), bf16 + "_decode");
     EXPECT_EQ(kernel(w, w, 64), bf16 + "_prefill");
+  }
+  for (const Format& format : gguf_formats()) {
+    const Kind w{format.name};
+    EXPECT_EQ(kernel(kInt8, w, 1), "cpu_int8_decode");
+    EXPECT_EQ(kernel({"int8", {1, 32}}, w, 64), "cpu_int8_prefill");
+    EXPECT_EQ(kernel(kBf16, w, 1), bf16 + "_decode");
+    EXPECT_EQ(kernel(kFp8, w, 64), bf16 + "_prefill");
+    EXPECT_EQ(kernel({"int8", {1, 7}, true}, w, 1), "cpu_fp32_decode");
   }
   EXPECT_EQ(kernel(kInt8, {"int4", {1, 32}, true}, 1), "cpu_int8_decode");
   EXPECT_EQ(kernel(kBf16, {"int4", {1, 32}, true}, 1), "cpu_fp32_decode");

@@ -49,6 +49,28 @@ TEST_P(Pack, BytesDependOnNeitherStridesNorInstructionSet) {
   }
 }
 
+TEST_P(Pack, GgufTakesAnyBytesAtAnyStridesAndAddsNone) {
+  for (const Format& format : gguf_formats()) {
+    const auto arbitrary = [&](Spacing spacing) {
+      Random random(3);
+      const Quantized w(format, {1, 32, 512}, {}, false, spacing);
+      w.data.fill([&] { return static_cast<double>(random.below(256)); });
+      return w;
+    };
+    const Packed expected(arbitrary(Spacing::transposed).view(), context_);
+    for (const Spacing spacing : kSpacings) {
+      const Quantized w = arbitrary(spacing);
+      const Packed packed(w.view(), context_);
+      EXPECT_EQ(std::ssize(packed.memory.bytes()), w.data.size()) << format.name;
+      EXPECT_TRUE(std::ranges::equal(packed.memory.bytes(), expected.memory.bytes()))
+          << format.name;
+      const Quantized back(format, w.shape, {}, false, spacing);
+      unpack(packed.view, back.view(), context_);
+      EXPECT_TRUE(same(back, w)) << format.name;
+    }
+  }
+}
+
 TEST(PackedSize, IsWithinATenthOfTheWeightAtModelSizes) {
   for (const Format& format : formats()) {
     for (const Shape& shape : {Shape{1, 192, 576}, {1, 576, 1536}, {1, 1000, 250}}) {

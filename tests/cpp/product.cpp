@@ -3,6 +3,8 @@
 #include <cmath>
 #include <vector>
 
+#include "formats/registry.h"
+
 namespace tightbit::testing {
 namespace {
 
@@ -14,9 +16,11 @@ struct Expansion {
 
   explicit Expansion(const Quantized& q) : terms(q.shape.count()), factors(q.shape.rows, 1.0F) {
     const auto& [batch, rows, columns] = q.shape;
-    const bool has_block_scales = q.scale.view().shape.columns > 1;
+    const bool is_gguf = q.format->has_inline_scales;
+    const bool has_block_scales = is_gguf || q.scale.view().shape.columns > 1;
     is_integer = q.format->data_dtype == DType::int8 && !has_block_scales;
-    for (int64_t i = 0; i < q.shape.count(); ++i) {
+    if (is_gguf) visit_gguf(q.format->id, [&]<class F>(F) { expand_blocks<F>(q.data); });
+    for (int64_t i = 0; i < q.shape.count() && !is_gguf; ++i) {
       const int64_t block = q.block_of(i);
       terms[i] = q.code_value(i) - q.zero_point_of(block);
       if (has_block_scales) terms[i] *= q.scale_of(block);
@@ -30,7 +34,25 @@ struct Expansion {
     }
   }
 
+  template <class F>
+  void expand_blocks(const Matrix& data) {
+    std::vector<uint8_t> bytes(data.size());
+    for (int64_t i = 0; i < data.size(); ++i) bytes[i] = data.bits(i);
+    for (int64_t i = 0; i < std::ssize(terms); ++i) {
+      const gguf::Line line = gguf::line_at<F>(bytes, i / F::kGroup);
+      const double level = F::Code::value(gguf::read(bytes, gguf::StandardRow<F>{}.code(i)));
+      terms[i] = line.step * level + line.offset;
+      sizes.push_back(std::abs(line.step * level) + std::abs(line.offset));
+    }
+  }
+
+  /// What a term's error is in proportion to. An offset may be summed apart from its levels.
+  [[nodiscard]] double size(int64_t i) const {
+    return sizes.empty() ? std::abs(terms[i]) : sizes[i];
+  }
+
   std::vector<double> terms;
+  std::vector<double> sizes;
   std::vector<float> factors;
   bool is_integer = false;
 };
@@ -50,9 +72,8 @@ class Answer {
         double sum = 0;
         double magnitude = 0;
         for (int64_t i = 0; i < k; ++i) {
-          const double term = x.terms[token * k + i] * w.terms[channel * k + i];
-          sum += term;
-          magnitude += std::abs(term);
+          sum += x.terms[token * k + i] * w.terms[channel * k + i];
+          magnitude += std::abs(x.terms[token * k + i]) * w.size(channel * k + i);
         }
         const double bias = product.bias ? product.bias->value(channel) : 0.0;
         const double factor = double{x.factors[token]} * w.factors[channel];

@@ -97,6 +97,21 @@ struct Avx2Base : Register<32> {
   TB_INLINE static Ints dot_words(Ints sum, Ints a, Ints b) {
     return sum + as<Ints>(_mm256_madd_epi16(raw(a), raw(b)));
   }
+  TB_INLINE static Ints add_word_products(Ints sum, Words a, Ints b) {
+    return dot_words(sum, as<Ints>(a), b);
+  }
+  TB_INLINE static Ints repeat_word(Ints lanes, int word) {
+    const Ints firsts{0, 4, 8, 12, 0, 4, 8, 12};
+    return as<Ints>(
+        _mm256_shuffle_epi8(raw(lanes), raw((firsts + 2 * word) * 0x01010101 + 0x01000100)));
+  }
+  /// Left alone, GCC makes all the products of an unrolled loop before it adds any, and spills
+  /// them.
+  template <class V>
+  TB_INLINE static V in_order(V sum) {
+    asm("" : "+x"(sum));
+    return sum;
+  }
   TB_INLINE static Words dot_byte_pairs(Ints unsigned_bytes, Ints signed_bytes) {
     return as<Words>(_mm256_maddubs_epi16(raw(unsigned_bytes), raw(signed_bytes)));
   }

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 
+#include "cpu/isa/block_tables.h"
 #include "cpu/isa/tables.h"
 
 #ifdef TIGHTBIT_WITH_AVX
@@ -17,6 +18,11 @@ namespace {
 constexpr std::array kNames{"portable", "avx2", "avx512_vnni", "avx512"};
 constexpr std::array kTables{&kPortableKernels, &kAvx2Kernels, &kAvx512VnniKernels,
                              &kAvx512Kernels};
+constexpr std::array kBlockProducts{
+    BlockProducts{&kPortableInt8Blocks, &kPortableFp32Blocks},
+    BlockProducts{&kAvx2Int8Blocks, &kAvx2Fp32Blocks},
+    BlockProducts{&kAvx512VnniInt8Blocks, &kAvx512VnniFp32Blocks},
+    BlockProducts{&kAvx512VnniInt8Blocks, &kAvx512VnniFp32Blocks, &kAvx512Bf16Blocks}};
 constexpr std::array kBlockConversions{&kPortableBlockConversions, &kAvx2BlockConversions,
                                        &kAvx512VnniBlockConversions, &kAvx512VnniBlockConversions};
 
@@ -53,6 +59,7 @@ std::string brand_string() {
 
 constexpr std::array kNames{"portable"};
 constexpr std::array kTables{&kPortableKernels};
+constexpr std::array kBlockProducts{BlockProducts{&kPortableInt8Blocks, &kPortableFp32Blocks}};
 constexpr std::array kBlockConversions{&kPortableBlockConversions};
 
 int detect_level() { return 0; }
@@ -70,6 +77,7 @@ int best_level() {
 }
 
 const Kernels& kernels_at(int level) { return *kTables[level]; }
+const BlockProducts& block_products_at(int level) { return kBlockProducts[level]; }
 const BlockConversions& block_conversions_at(int level) { return *kBlockConversions[level]; }
 
 std::string processor_name() {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "cpu/block_conversions.h"
+#include "cpu/block_kernels.h"
 #include "cpu/kernels.h"
 
 namespace tightbit::cpu {
@@ -13,6 +14,7 @@ namespace tightbit::cpu {
 std::span<const char* const> level_names();
 int best_level();
 const Kernels& kernels_at(int level);
+const BlockProducts& block_products_at(int level);
 const BlockConversions& block_conversions_at(int level);
 
 std::string processor_name();

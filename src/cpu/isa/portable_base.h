@@ -74,6 +74,13 @@ struct PortableBase : Register<16> {
   TB_INLINE static Ints dot_words(Ints sum, Ints a, Ints b) {
     return sum + add_word_pairs(as<Words>(a) * as<Words>(b));
   }
+  TB_INLINE static Ints add_word_products(Ints sum, Words a, Ints b) {
+    return sum + add_word_pairs(a) * (b >> 16);
+  }
+  TB_INLINE static Ints repeat_word(Ints lanes, int word) {
+    const Uints low = as<Uints>(lanes) >> (16 * word) & 0xFFFF;
+    return as<Ints>(low | low << 16);
+  }
   TB_INLINE static Words dot_byte_pairs(Ints unsigned_bytes, Ints signed_bytes) {
     const auto a = as<Words>(unsigned_bytes);
     const auto b = as<Words>(signed_bytes);

@@ -1,4 +1,4 @@
-// A group of the weight's channels, and its entries in the weight's tables.
+// A group's entries in the weight's tables.
 #pragma once
 
 #include <algorithm>
@@ -6,24 +6,12 @@
 #include <cstring>
 #include <type_traits>
 
-#include "cpu/kernels.h"
+#include "cpu/matmul/division.h"
 
 namespace tightbit::cpu {
 
 template <class T>
 using PerChannel = std::array<T, kGroupChannels>;
-
-/// The channels of one group that the weight has.
-struct Group {
-  Group(const Matmul& product, int64_t index)
-      : first(index * kGroupChannels),
-        channels(static_cast<int>(min_of<int64_t>(kGroupChannels, product.n - first))),
-        panels(ceil_div(channels, kPanelChannels)) {}
-
-  int64_t first;
-  int channels;
-  int panels;
-};
 
 /// Reads a table as floats, kGroupChannels at a time. An absent table holds scales of one, or zero
 /// points of zero. Channels that the weight lacks get some finite value, or another's.

@@ -26,27 +26,24 @@ class Task {
   }
 
   /// Returns the next item, which it takes just in time to prefetch that one's first chunk.
-  int64_t run(int64_t item, std::atomic<int64_t>& untaken) const {
-    const int64_t first_token = item / plan_.groups * plan_.block_tokens;
-    const int tokens =
-        static_cast<int>(min_of<int64_t>(plan_.block_tokens, product_.m - first_token));
-    const Group group(product_, item % plan_.groups);
-    const auto take = [&] { return untaken.fetch_add(1, std::memory_order_relaxed); };
-    int64_t next_item = product_.k == 0 ? take() : item;
+  int64_t run(int64_t index, UntakenItems& untaken) const {
+    const Item item = plan_.item(index);
+    const Group& group = item.group;
+    int64_t next_item = product_.k == 0 ? untaken.take() : index;
     const ChunkTables tables{{product_.w.block_scale, group, plan_.kernels},
                              {product_.w.zero_point, group, plan_.kernels}};
     Tile tile;
     for (int64_t column = 0; column < product_.k; column += plan_.chunk_columns) {
       if (scratch_.staged != nullptr && column % Plan::kStagedColumns == 0) stage(group, column);
       const bool is_last = column + plan_.chunk_columns >= product_.k;
-      if (is_last) next_item = take();
-      const Group next_group = is_last ? Group(product_, next_item % plan_.groups) : group;
+      if (is_last) next_item = untaken.take();
+      const Group next_group = is_last ? plan_.item(next_item).group : group;
       const Position next{0, next_group.first, is_last ? 0 : column + plan_.chunk_columns};
       locate(next_group, next.column, tile.ahead);
       tile.w = chunk(group, tables, column, next);
-      multiply(tile, column, first_token, tokens);
+      multiply(tile, column, item.first_token, item.tokens);
     }
-    finish(group, first_token, tokens);
+    plan_.finish(item, scratch_.sums);
     return next_item;
   }
 
@@ -115,21 +112,19 @@ class Task {
     return chunk;
   }
 
-  /// The tiles are of nearly equal size, and each prefetches its share of the next chunk.
+  /// Each tile prefetches its share of the next chunk.
   void multiply(Tile& tile, int64_t column, int64_t first_token, int tokens) const {
     const TileKernels& kernels = plan_.expands ? loops_.expanded : loops_.direct;
-    const int tiles = ceil_div(tokens, kernels.max_tokens);
-    const int smaller = tokens / tiles;
-    const int larger_tiles = tokens % tiles;
+    const Tiling tiling(tokens, kernels.max_tokens);
     const int next_bytes = static_cast<int>(bytes_in(plan_.chunk_columns)) * kPanelChannels;
-    tile.pace = min_of(ceil_div(next_bytes, tiles * tile.w.lines), kLineBytes);
+    tile.pace = min_of(ceil_div(next_bytes, tiling.tiles * tile.w.lines), kLineBytes);
     const int share = tile.pace * tile.w.lines;
     tile.x = x_.steps + (column / plan_.chunk_columns * product_.m + first_token) * kChunkRowBytes;
     tile.segments = x_.segments + column / plan_.segment_columns * product_.m + first_token;
     tile.segment_stride = product_.m;
     float* sums = scratch_.sums;
-    for (int index = 0, fetched = 0; index < tiles; ++index) {
-      const int count = smaller + (index < larger_tiles ? 1 : 0);
+    for (int index = 0, fetched = 0; index < tiling.tiles; ++index) {
+      const int count = tiling.tokens(index);
       tile.sums = sums;
       kernels.by_tokens[count - 1](tile);
       tile.x += count * kChunkRowBytes;
@@ -140,36 +135,6 @@ class Task {
         for (const uint8_t*& ahead : tile.ahead) ahead += share;
       }
     }
-  }
-
-  void finish(const Group& group, int64_t first_token, int tokens) const {
-    alignas(kLineBytes) PerChannel<float> factors;
-    alignas(kLineBytes) PerChannel<float> bias;
-    GroupTable(product_.w.row_scale, group, plan_.kernels).read(0, factors.data());
-    if (product_.w.global_scale.present()) {
-      PerChannel<float> global;
-      GroupTable(product_.w.global_scale, group, plan_.kernels).read(0, global.data());
-      for (int c = 0; c < kGroupChannels; ++c) factors[c] *= global[c];
-    }
-
-    const Bias& from = product_.bias;
-    bias.fill(Bias{}.at(0));
-    if (from.data != nullptr && from.stride == 1) {
-      const auto* first =
-          static_cast<const std::byte*>(from.data) + group.first * size_of(from.dtype);
-      plan_.kernels.of(from.dtype).widen(first, group.channels, bias.data());
-    } else if (from.data != nullptr) {
-      for (int c = 0; c < group.channels; ++c) bias[c] = from.at(group.first + c);
-    }
-
-    PerChannel<IntegerOffset> offsets;
-    if (product_.has_integer_sums() && product_.has_zero_points()) {
-      for (int c = 0; c < group.channels; ++c)
-        offsets[c] = product_.channel_offset(group.first + c);
-    }
-    plan_.kernels.of(product_.out.dtype)
-        .finish(product_, {scratch_.sums, first_token, group.first, tokens, group.channels,
-                           factors.data(), bias.data(), offsets.data()});
   }
 
   const Plan& plan_;
@@ -183,7 +148,7 @@ class Task {
 }  // namespace
 
 void multiply_items(const Plan& plan, const Activations& x, const TaskScratch& scratch,
-                    int64_t first, std::atomic<int64_t>& untaken) {
+                    int64_t first, UntakenItems& untaken) {
   const Task task(plan, x, scratch);
   for (int64_t item = first; item < plan.items;) item = task.run(item, untaken);
 }

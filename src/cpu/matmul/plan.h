@@ -1,10 +1,7 @@
-// How a product is divided, and where its pieces lie in scratch memory.
+// A product with a weight whose scales are in tables, and where its pieces lie in scratch memory.
 #pragma once
 
-#include <atomic>
-
-#include "backend/backend.h"
-#include "cpu/kernels.h"
+#include "cpu/matmul/division.h"
 
 namespace tightbit::cpu {
 
@@ -16,28 +13,20 @@ inline bool tiles_take_zero_points(const Matmul& product) {
 /// The most columns, up to `columns` and dividing it, within which no block scale changes.
 int segment_columns(const Matmul& product, int columns);
 
-/// A work item is one block of tokens by one group of channels, over the whole of K. One task
-/// does all of an item, so no sum depends on the number of threads.
-struct Plan {
-  /// A row-major weight is packed this many columns at a time.
-  static constexpr int kStagedColumns = 2048;
+struct Activations;
+struct TaskScratch;
 
-  Plan(const Matmul& product, const Kernels& kernels, const ProductKernels& loops, bool expands,
-       int block_tokens, int threads);
+struct Plan : Division {
+  using Shared = Activations;
+  using Own = TaskScratch;
 
-  const Matmul& product;
-  const Kernels& kernels;
+  Plan(const Division& division, const ProductKernels& loops);
+
   const ProductKernels& loops;
-  /// Whether each chunk of weights is decoded once, into scratch, or by each tile that reads it.
-  bool expands;
-  /// Whether block scales then go into the weights, which is done only where it is exact.
+  /// Whether block scales go into expanded weights, which is done only where it is exact.
   bool folds_scales;
-  int block_tokens;
   int chunk_columns;
   int segment_columns;
-  int64_t groups;
-  int64_t items;
-  int tasks;
 };
 
 /// The activations as tiles read them. All tasks share them.
@@ -65,12 +54,8 @@ struct TaskScratch {
 
 void prepare_activations(const Plan& plan, const Activations& out, const Executor& executor);
 
-/// Computes and writes the outputs of item `first`, and then of each that it takes from `untaken`.
-/// So a thread that wakes late or has a slower core does fewer.
+/// Computes and writes the outputs of item `first`, and then of each that it takes.
 void multiply_items(const Plan& plan, const Activations& x, const TaskScratch& scratch,
-                    int64_t first, std::atomic<int64_t>& untaken);
-
-int64_t scratch_bytes_of(const Plan& plan);
-void run(const Plan& plan, std::byte* scratch, const Executor& executor);
+                    int64_t first, UntakenItems& untaken);
 
 }  // namespace tightbit::cpu

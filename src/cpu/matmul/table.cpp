@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "cpu/isa/levels.h"
+#include "cpu/matmul/block_plan.h"
 #include "cpu/matmul/plan.h"
 #include "reference/kernels.h"
 
@@ -51,6 +52,7 @@ std::vector<MatmulConfig> candidates(const Matmul& product, const Target& /*targ
 
 struct Int8Products {
   static constexpr Arithmetic Kernels::* kArithmetic = &Kernels::int8;
+  static constexpr auto kBlocks = &BlockProducts::int8;
   static constexpr std::optional<DType> kWidenTo{};
 
   static bool takes(const Matmul& product) {
@@ -61,6 +63,7 @@ struct Int8Products {
 
 struct Fp32Products {
   static constexpr Arithmetic Kernels::* kArithmetic = &Kernels::fp32;
+  static constexpr auto kBlocks = &BlockProducts::fp32;
   static constexpr std::optional<DType> kWidenTo = DType::bfloat16;
 
   /// bf16 holds the code values of every format that has a vector codec.
@@ -74,6 +77,7 @@ struct Fp32Products {
 
 struct Bf16Products {
   static constexpr Arithmetic Kernels::* kArithmetic = &Kernels::bf16;
+  static constexpr auto kBlocks = &BlockProducts::bf16;
   static constexpr std::optional<DType> kWidenTo = DType::bfloat16;
 
   /// A code less its zero point may not fit bf16.
@@ -91,32 +95,55 @@ struct Entry {
                                             : table.symmetric)[product.w.format];
   }
 
-  static bool accepts(const Matmul& product, const Target& target) {
+  /// Null on a level that lacks the arithmetic.
+  static const BlockKernels* block_loops(const Matmul& product, const Target& target) {
+    const BlockArithmetic* table = block_products_at(target.level).*Products::kBlocks;
+    return table == nullptr ? nullptr : &table->formats[product.w.format];
+  }
+
+  /// The most tokens that the decode form suits, or zero if there are no loops for the product.
+  static int decode_tokens(const Matmul& product, const Target& target) {
+    if (product.w.is_gguf()) {
+      const BlockKernels* kernels = block_loops(product, target);
+      const bool fits = kernels != nullptr && (kernels->folds || scales_whole_slabs(product.x));
+      return fits ? kernels->direct.max_tokens : 0;
+    }
     const ProductKernels& kernels = loops(product, target);
-    if (kernels.expand == nullptr || !Products::takes(product)) return false;
-    if (segment_columns(product, kernels.run_values) != kernels.run_values) return false;
+    if (kernels.expand == nullptr) return 0;
+    if (segment_columns(product, kernels.run_values) != kernels.run_values) return 0;
     // Each further tile decodes the weights again, which only one step to a run makes cheap.
-    const int tiles = kernels.step_values == kernels.run_values ? 4 : 1;
-    const bool is_short = product.m <= tiles * kernels.direct.max_tokens;
+    return (kernels.step_values == kernels.run_values ? 4 : 1) * kernels.direct.max_tokens;
+  }
+
+  static bool accepts(const Matmul& product, const Target& target) {
+    const int tokens = decode_tokens(product, target);
+    if (tokens == 0 || !Products::takes(product)) return false;
+    const bool is_short = product.m <= tokens;
     if (kForm == Form::long_decode) return !is_short && product.m <= kMaxDecodeTokens;
     return kForm == Form::prefill || is_short;
   }
 
-  /// The blocks are of equal size.
-  static Plan plan_for(const Matmul& product, const MatmulConfig& config, const Target& target) {
+  /// The blocks of tokens are of equal size.
+  template <class Visitor>
+  static auto visit_plan(const Matmul& product, const MatmulConfig& config, const Target& target,
+                         const Visitor& visitor) {
     const auto tokens = static_cast<int>(ceil_div(product.m, ceil_div(product.m, config.tokens)));
-    return {product, kernels_at(target.level), loops(product, target), kForm == Form::prefill,
-            tokens,  target.processors};
+    const Division division(product, kernels_at(target.level), kForm == Form::prefill, tokens,
+                            target.processors);
+    if (product.w.is_gguf()) return visitor(BlockPlan(division, *block_loops(product, target)));
+    return visitor(Plan(division, loops(product, target)));
   }
 
   static int64_t scratch_bytes(const Matmul& product, const MatmulConfig& config,
                                const Target& target) {
-    return scratch_bytes_of(plan_for(product, config, target));
+    return visit_plan(product, config, target,
+                      [](const auto& plan) { return scratch_bytes_of(plan); });
   }
 
   static void launch(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
                      const Queue& queue) {
-    run(plan_for(product, config, queue.target), scratch, *queue.executor);
+    visit_plan(product, config, queue.target,
+               [&](const auto& plan) { run(plan, scratch, *queue.executor); });
   }
 
   static constexpr MatmulKernel describe(const char* name, const char* purpose) {

@@ -39,6 +39,8 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   dot_words                        if not: the same for its 16-bit products
 ///   dot_byte_pairs(u8, s8)           if not: each word's two products, whose sum must fit it
 ///   add_word_pairs(words)            if not: the sum of each lane's two signed words
+///   add_word_products(sum, words, b) if not: adds that sum times b, which has one number twice
+///   repeat_word(ints, word)          if not: each lane's low or high word, twice
 ///   dot_bf16, ByteTable              if kHasBf16Dot
 ///   index_or_none                    if kDecodesByBytes
 ///   order_for_zip, zip_bytes         if either
@@ -68,6 +70,12 @@ struct Register {
     HalfWords low;
     HalfWords high;
   };
+
+  /// Marks a running sum that the compiler should add up as it is written.
+  template <class V>
+  TB_INLINE static V in_order(V sum) {
+    return sum;
+  }
 };
 
 /// The same bits as another type.

@@ -1,0 +1,60 @@
+#include "cpu/matmul/division.h"
+
+#include "cpu/matmul/group.h"
+
+namespace tightbit::cpu {
+namespace {
+
+/// Reading a weight takes about as long as multiplying it by this many tokens.
+constexpr int64_t kTokensPerRead = 4;
+/// Reading this many weights takes longer than waking a thread.
+constexpr int64_t kWeightsPerTask = 1 << 16;
+
+int worthwhile_tasks(const Matmul& product, int64_t items, int threads) {
+  const int64_t work = product.n * product.k * ceil_div(product.m, kTokensPerRead);
+  return static_cast<int>(clamped<int64_t>(min_of(work / kWeightsPerTask, items), 1, threads));
+}
+
+}  // namespace
+
+Division::Division(const Matmul& product, const Kernels& kernels, bool expands, int block_tokens,
+                   int threads)
+    : product(product),
+      kernels(kernels),
+      expands(expands),
+      block_tokens(block_tokens),
+      groups(ceil_div(product.n, kGroupChannels)),
+      items(groups * ceil_div(product.m, block_tokens)),
+      tasks(worthwhile_tasks(product, items, max_of(threads, 1))) {}
+
+void Division::finish(const Item& item, void* sums) const {
+  const Group& group = item.group;
+  alignas(kLineBytes) PerChannel<float> factors;
+  alignas(kLineBytes) PerChannel<float> bias;
+  GroupTable(product.w.row_scale, group, kernels).read(0, factors.data());
+  if (product.w.global_scale.present()) {
+    PerChannel<float> global;
+    GroupTable(product.w.global_scale, group, kernels).read(0, global.data());
+    for (int c = 0; c < kGroupChannels; ++c) factors[c] *= global[c];
+  }
+
+  const Bias& from = product.bias;
+  bias.fill(Bias{}.at(0));
+  if (from.data != nullptr && from.stride == 1) {
+    const auto* first =
+        static_cast<const std::byte*>(from.data) + group.first * size_of(from.dtype);
+    kernels.of(from.dtype).widen(first, group.channels, bias.data());
+  } else if (from.data != nullptr) {
+    for (int c = 0; c < group.channels; ++c) bias[c] = from.at(group.first + c);
+  }
+
+  PerChannel<IntegerOffset> offsets;
+  if (product.has_integer_sums() && product.has_zero_points()) {
+    for (int c = 0; c < group.channels; ++c) offsets[c] = product.channel_offset(group.first + c);
+  }
+  kernels.of(product.out.dtype)
+      .finish(product, {sums, item.first_token, group.first, item.tokens, group.channels,
+                        factors.data(), bias.data(), offsets.data()});
+}
+
+}  // namespace tightbit::cpu

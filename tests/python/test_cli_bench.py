@@ -6,10 +6,11 @@ import math
 import pytest
 import torch
 
+import oracle
 import tightbit as tb
 from cli_runner import refusal, run, run_json
 from tightbit import _timing as timing
-from tightbit.cli._bench import conversions, plan, products
+from tightbit.cli._bench import conversions, ggml, plan, products
 from tightbit.cli._bench.measure import Measurement
 from tightbit.cli._bench.summary import summarize
 
@@ -28,7 +29,8 @@ def test_every_group_runs_and_is_right(device):
     for case in cases:
         assert case["correct"] and case["microseconds"] > 0
         assert "its result was wrong" not in case["absent"].values()
-        assert ("copy floor" in case["baselines"]) == (case["m"] is None)
+        has_floor = case["m"] is None and not case["operands"].endswith("on one thread")
+        assert ("copy floor" in case["baselines"]) == has_floor
         assert ("read floor" in case["baselines"]) == (case["group"] in ("decode", "mid"))
         assert ("bf16 linear" in case["baselines"]) == (case["kernel"] is not None)
     rows = {(row["group"], row["operands"], row["baseline"]) for row in result["summary"]}
@@ -127,6 +129,29 @@ def test_a_failing_peer_is_reported(monkeypatch, peer, reason):
     monkeypatch.setattr(torch, "_int_mm", peer)
     case = run_json(*INT8)["cases"][0]
     assert case["absent"] == {"_int_mm": reason} and "_int_mm" not in case["baselines"]
+
+
+def beside_ggml(*formats):
+    options = ("--formats", ",".join(formats), "--groups", "quantize,decode")
+    cases = run_json(*TINY, *options)["cases"]
+    assert all(case["correct"] for case in cases)
+    return [case for case in cases if "ggml" in (*case["baselines"], *case["absent"])]
+
+
+def test_a_missing_ggml_is_reported(monkeypatch, tmp_path):
+    monkeypatch.setenv("TIGHTBIT_GGML", str(tmp_path))
+    cases = beside_ggml("q4_k")
+    assert [case["m"] for case in cases] == [None, 1, 16]
+    assert all(str(tmp_path) in case["absent"]["ggml"] for case in cases)
+    assert [case["activations"] for case in cases] == [None, "int8", "int8"]
+
+
+def test_ggml_agrees_on_every_format():
+    if isinstance(reason := ggml.library(), str):
+        pytest.skip(f"no ggml: {reason}")
+    cases = beside_ggml(*oracle.GGUF)
+    assert len(cases) == 3 * len(oracle.GGUF)
+    assert [(case["operands"], case["absent"]) for case in cases if case["absent"]] == []
 
 
 def test_a_failure_of_ours_keeps_the_earlier_results(monkeypatch):

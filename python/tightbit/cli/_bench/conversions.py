@@ -1,10 +1,14 @@
 """quantize and dequantize, between 16-bit floats and codes, against the copy floor."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from tightbit import QuantizedTensor
 from tightbit._targets import built_targets, capped
 from tightbit._timing import Contender, rotation
+from tightbit.cli._bench import ggml
 from tightbit.cli._bench.measure import (
     Baselines,
     Entry,
@@ -19,6 +23,8 @@ _BAND_ROWS = 128
 """A multiple of the rows of every block."""
 _OUTLIER = 8.0
 _PAGE_BYTES = 4096
+_PEER_ERROR = 1.25
+"""Another encoder's result is right if its error is within this multiple of ours."""
 
 
 def time_conversion(case: Case, device: torch.device) -> Measurement:
@@ -41,6 +47,9 @@ def time_conversion(case: Case, device: torch.device) -> Measurement:
         return Entry(Contender(encode, inputs), lambda out: is_right(decode(out)))
 
     codes = encode(x)
+    if case.on_one_thread:
+        with _one_thread():
+            return measure(case, device, encoder(rotation(x, device)), {ggml.NAME: _ggml(x, codes)})
     reads = 1 + (case.group == "quantize" and case.pair.w.reads_twice)
     baselines: Baselines = {"copy floor": _copy_floor(reads * x.nbytes + codes.nbytes, device)}
     if case.group == "dequantize":
@@ -52,6 +61,29 @@ def time_conversion(case: Case, device: torch.device) -> Measurement:
         ours = encoder([_misaligned(copy, case.view) for copy in copies])
         baselines["aligned"] = encoder(copies)
     return measure(case, device, ours, baselines)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _ggml(x: torch.Tensor, ours: QuantizedTensor) -> Entry | str:
+    library = ggml.library()
+    if isinstance(library, str):
+        return library
+
+    def error(data: torch.Tensor) -> float:
+        return float(torch.dist(QuantizedTensor(ours.format, ours.shape, data).dequantize(), x))
+
+    return Entry(
+        ggml.encoder(library, x, ours), lambda data: error(data) <= _PEER_ERROR * error(ours.data)
+    )
 
 
 def _misaligned(x: torch.Tensor, view: str) -> torch.Tensor:

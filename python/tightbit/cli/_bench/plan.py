@@ -167,6 +167,8 @@ class Case:
     """One of VIEWS, for `quantize`."""
     to_float16: bool = False
     """For `dequantize`, in place of bf16."""
+    on_one_thread: bool = False
+    """For `quantize` on a CPU, to be beside ggml's encoder."""
 
     @property
     def activations(self) -> str | None:
@@ -178,6 +180,8 @@ class Case:
     def operands(self) -> str:
         if self.view is not None:
             return f"{self.pair.w} from {self.view}"
+        if self.on_one_thread:
+            return f"{self.pair.w} on one thread"
         if self.to_float16:
             return f"{self.pair.w} to fp16"
         return str(self.pair.w if self.tokens is None else self.pair)
@@ -197,10 +201,19 @@ def all_cases(
     sizes = SIZES[device_type]
     if not tokens:
         yield from _conversions(formats, shapes, sizes.conversion)
+    if not tokens and device_type == "cpu":
+        yield from _on_one_thread(formats, shapes or [sizes.conversion])
     for shape in shapes or sizes.weights:
         for format in (format for format in formats if holds(format, shape)):
             for pair in pairs(format, device_type):
                 yield from (Case(group_of(m), pair, shape, m) for m in tokens or sizes.tokens)
+
+
+def _on_one_thread(formats: list[str], shapes: list[Shape]) -> Iterator[Case]:
+    for shape in shapes:
+        for format in formats:
+            if BY_NAME[format].has_inline_scales and holds(format, shape):
+                yield Case("quantize", Pair(_standard(format)), shape, on_one_thread=True)
 
 
 def _conversions(formats: list[str], shapes: list[Shape] | None, default: Shape) -> Iterator[Case]:

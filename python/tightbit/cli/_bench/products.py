@@ -1,13 +1,15 @@
-"""linear on a packed weight, against the read floor and torch's matmuls."""
+"""linear on a packed weight, against the read floor and the peers' matmuls."""
 
 from collections.abc import Callable
 from functools import cached_property
 
 import torch
 
-from tightbit import PackedWeight, QuantizedTensor, explain, linear, pack
+from tightbit import PackedWeight, QuantizedTensor, explain, linear, pack, quantize
+from tightbit._formats import BY_NAME
 from tightbit._ops import ops
 from tightbit._timing import Contender, rotation
+from tightbit.cli._bench import ggml
 from tightbit.cli._bench.measure import (
     Baselines,
     Entry,
@@ -53,6 +55,13 @@ class Weights:
     def plain_bytes(self) -> list[torch.Tensor]:
         return rotation(random_bytes(self.quantized.nbytes, self.device), self.device)
 
+    @cached_property
+    def in_ggml(self) -> ggml.Weights | str:
+        library = ggml.library()
+        if isinstance(library, str):
+            return library
+        return ggml.Weights(library, self.quantized, len(self.packed))
+
 
 class _Reference:
     """The float64 product on a sample of tokens and channels, with a bound for each element.
@@ -95,10 +104,30 @@ def time_product(case: Case, weights: Weights) -> Measurement:
         baselines[case.pair.peer] = PEERS[case.pair.peer](x, weights, reference)
     if case.pair.is_fp4_gemm and isinstance(x, QuantizedTensor):
         ours, kernel = _fp4_gemm(floats, x, weights), explain(x, weights.quantized)
+    elif case.pair.x is not None and weights.quantized.scale is None:
+        # ggml quantizes the activations within its call, so we do too.
+        baselines[ggml.NAME] = _ggml(floats, weights)
+        name, block = case.pair.x.format, case.pair.x.block
+        ours = Contender(
+            lambda w: linear(floats, w, activations=name, activation_block=block), weights.packed
+        )
+        kernel = explain(floats, weights.packed[0], activations=name, activation_block=block)
     else:
         ours = Contender(lambda w: linear(x, w), weights.packed)
         kernel = explain(x, weights.packed[0])
     return measure(case, weights.device, Entry(ours, reference), baselines, kernel)
+
+
+def _ggml(floats: torch.Tensor, weights: Weights) -> Entry | str:
+    """It rounds the activations to INT8, in blocks as long as the weight's."""
+    if isinstance(weights.in_ggml, str):
+        return weights.in_ggml
+    block = BY_NAME[weights.quantized.format].default_block
+    rounded = quantize(floats, "int8", block=block).dequantize()
+    return Entry(
+        weights.in_ggml.multiplier(floats),
+        _Reference(rounded, weights.sampled_values, weights.channels, _GGUF_GROUP),
+    )
 
 
 def _fp4_gemm(floats: torch.Tensor, x: QuantizedTensor, weights: Weights) -> Contender:

@@ -1,0 +1,205 @@
+"""ggml as a peer on the CPU, through its shared libraries if they can be found."""
+
+import ctypes
+import ctypes.util
+import functools
+import itertools
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tightbit import QuantizedTensor
+from tightbit._targets import usable_targets
+from tightbit._timing import Contender, rotation
+
+NAME = "ggml"
+VARIABLE = "TIGHTBIT_GGML"
+
+_FLOAT32 = 0
+_TYPES = {
+    "q4_0": 2,
+    "q4_1": 3,
+    "q5_0": 6,
+    "q5_1": 7,
+    "q8_0": 8,
+    "iq4_nl": 20,
+    "iq4_xs": 23,
+    "q2_k": 10,
+    "q3_k": 11,
+    "q4_k": 12,
+    "q5_k": 13,
+    "q6_k": 14,
+}
+_FEATURES = {"avx2": "avx2", "avx512_vnni": "avx512_vnni", "avx512": "avx512_vnni"}
+"""What ggml must be built for, to be a fair peer of each of our instruction sets."""
+_GRAPH_NODES = 4
+
+
+class _ContextSettings(ctypes.Structure):
+    _fields_ = (("bytes", c_size_t), ("memory", c_void_p), ("without_data", c_bool))
+
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    # The result, then the arguments. Each name has the prefix "ggml_".
+    "init": (c_void_p, _ContextSettings),
+    "free": (None, c_void_p),
+    "log_set": (None, c_void_p, c_void_p),
+    "tensor_overhead": (c_size_t,),
+    "graph_overhead_custom": (c_size_t, c_size_t, c_bool),
+    "new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
+    "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
+    "build_forward_expand": (None, c_void_p, c_void_p),
+    "quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
+    "backend_cpu_reg": (c_void_p,),
+    "backend_cpu_init": (c_void_p,),
+    "backend_cpu_set_n_threads": (None, c_void_p, c_int),
+    "backend_cpu_buffer_type": (c_void_p,),
+    "backend_cpu_buffer_from_ptr": (c_void_p, c_void_p, c_size_t),
+    "backend_free": (None, c_void_p),
+    "backend_get_device": (c_void_p, c_void_p),
+    "backend_reg_get_proc_address": (c_void_p, c_void_p, c_char_p),
+    "backend_supports_op": (c_bool, c_void_p, c_void_p),
+    "backend_alloc_ctx_tensors_from_buft": (c_void_p, c_void_p, c_void_p),
+    "backend_buffer_free": (None, c_void_p),
+    "backend_tensor_alloc": (c_int, c_void_p, c_void_p, c_void_p),
+    "backend_tensor_set": (None, c_void_p, c_void_p, c_size_t, c_size_t),
+    "backend_graph_compute": (c_int, c_void_p, c_void_p),
+    **{f"cpu_has_{feature}": (c_int,) for feature in _FEATURES.values()},
+}
+
+
+@ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+def _ignore_log(level: int, text: bytes, state: int | None) -> None:
+    """ggml would print a line for each tensor that it repacks."""
+
+
+def library() -> ctypes.CDLL | str:
+    """ggml's CPU library, or why there is none to time."""
+    found = _load(os.environ.get(VARIABLE))
+    feature = _FEATURES.get(usable_targets("cpu")[-1])
+    if isinstance(found, str) or feature is None or getattr(found, f"ggml_cpu_has_{feature}")():
+        return found
+    return f"it was built without {feature}, so it would not be at its best"
+
+
+@functools.cache
+def _load(folder: str | None) -> ctypes.CDLL | str:
+    if folder:
+        suffix = "dylib" if sys.platform == "darwin" else "so"
+        path = str(Path(folder, f"libggml-cpu.{suffix}").absolute())
+    elif (path := ctypes.util.find_library("ggml-cpu") or "") == "":
+        return f"libggml-cpu was not found. Set {VARIABLE} to its folder"
+    try:
+        # This also finds the functions of libggml-base, which it depends on.
+        loaded = ctypes.CDLL(path)
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(loaded, f"ggml_{name}")
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        return f"it could not be loaded: {error}"
+    loaded.ggml_log_set(_ignore_log, None)
+    return loaded
+
+
+def encoder(ggml: ctypes.CDLL, values: torch.Tensor, like: QuantizedTensor) -> Contender:
+    """Encodes on one thread, from float32. The result is the blocks' bytes."""
+    out = torch.empty_like(like.data)
+
+    def encode(x: torch.Tensor) -> torch.Tensor:
+        ggml.ggml_quantize_chunk(
+            _TYPES[like.format], x.data_ptr(), out.data_ptr(), 0, *x.shape, None
+        )
+        return out
+
+    return Contender(encode, rotation(values.float(), values.device))
+
+
+class Weights:
+    """Copies of a weight in ggml's memory, repacked if it has a faster order for the format."""
+
+    def __init__(self, ggml: ctypes.CDLL, w: QuantizedTensor, copies: int) -> None:
+        self._ggml = ggml
+        self._rows, self._columns = w.shape
+        self._backend = self._own(ggml.ggml_backend_cpu_init(), ggml.ggml_backend_free)
+        kind = next(kind for kind in self._buffer_types() if self._multiplies_from(kind, w))
+        self._tensors = self._allocate(kind, w, copies)
+        data = w.data.contiguous()
+        for tensor in self._tensors:
+            ggml.ggml_backend_tensor_set(tensor, data.data_ptr(), 0, data.nbytes)
+
+    def multiplier(self, values: torch.Tensor) -> Contender:
+        """Multiplies on torch's number of threads, from float32 to float32."""
+        ggml = self._ggml
+        ggml.ggml_backend_cpu_set_n_threads(self._backend, torch.get_num_threads())
+        x = values.to(torch.float32, copy=True)
+        out = torch.empty(len(x), self._rows)
+        context = self._context(len(self._tensors) + 1)
+        source = ggml.ggml_new_tensor_2d(context, _FLOAT32, self._columns, len(x))
+        self._place(source, x)
+        graphs = [ggml.ggml_new_graph_custom(context, _GRAPH_NODES, False) for _ in self._tensors]
+        for graph, w in zip(graphs, self._tensors, strict=True):
+            product = ggml.ggml_mul_mat(context, w, source)
+            self._place(product, out)
+            ggml.ggml_build_forward_expand(graph, product)
+
+        def multiply(graph: int, _kept: torch.Tensor = x) -> torch.Tensor:
+            if status := ggml.ggml_backend_graph_compute(self._backend, graph):
+                raise RuntimeError(f"it failed with status {status}")
+            return out
+
+        return Contender(multiply, graphs)
+
+    def _buffer_types(self) -> Iterator[int]:
+        """Those that repack, then the plain one."""
+        ggml = self._ggml
+        address = ggml.ggml_backend_reg_get_proc_address(
+            ggml.ggml_backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts"
+        )
+        if address:
+            extras = ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(address)
+            yield from itertools.takewhile(
+                bool, extras(ggml.ggml_backend_get_device(self._backend))
+            )
+        yield ggml.ggml_backend_cpu_buffer_type()
+
+    def _multiplies_from(self, buffer_type: int, w: QuantizedTensor) -> bool:
+        ggml, context = self._ggml, self._context(2)
+        (weight,) = self._allocate(buffer_type, w, 1)
+        x = ggml.ggml_new_tensor_2d(context, _FLOAT32, self._columns, 1)
+        product = ggml.ggml_mul_mat(context, weight, x)
+        return bool(ggml.ggml_backend_supports_op(self._backend, product))
+
+    def _allocate(self, buffer_type: int, w: QuantizedTensor, copies: int) -> list[int]:
+        ggml, context = self._ggml, self._context(copies)
+        tensors = [
+            ggml.ggml_new_tensor_2d(context, _TYPES[w.format], self._columns, self._rows)
+            for _ in range(copies)
+        ]
+        buffer = ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)
+        self._own(buffer, ggml.ggml_backend_buffer_free)
+        return tensors
+
+    def _place(self, tensor: int, memory: torch.Tensor) -> None:
+        ggml = self._ggml
+        buffer = ggml.ggml_backend_cpu_buffer_from_ptr(memory.data_ptr(), memory.nbytes)
+        self._own(buffer, ggml.ggml_backend_buffer_free)
+        ggml.ggml_backend_tensor_alloc(buffer, tensor, memory.data_ptr())
+
+    def _context(self, count: int) -> int:
+        """With room for so many tensors and graphs."""
+        ggml = self._ggml
+        each = ggml.ggml_tensor_overhead() + ggml.ggml_graph_overhead_custom(_GRAPH_NODES, False)
+        return self._own(ggml.ggml_init(_ContextSettings(count * each, None, True)), ggml.ggml_free)
+
+    def _own(self, handle: int | None, free: Any) -> int:
+        if handle is None:
+            raise RuntimeError("ggml ran out of memory")
+        weakref.finalize(self, free, handle)
+        return handle

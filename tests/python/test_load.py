@@ -67,6 +67,26 @@ def test_float_checkpoints_in_several_files(tmp_path):
     assert_same_logits(tb.load(tmp_path), model, share=0)
 
 
+def test_a_hub_id_is_read_from_one_commit(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    def download(repository, name, revision):
+        requests.append((repository, revision))
+        if not (folder / name).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(name)
+        return str(folder / name)
+
+    folder, requests = tmp_path / "commit", []
+    expanded = write(folder, "awq")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    model = tb.load("owner/name", revision="branch", activations=None)
+    assert_same_logits(model, expanded)
+    tb.save(model, tmp_path / "saved")
+    assert requests[0] == ("owner/name", "branch")
+    assert set(requests[1:]) == {("owner/name", "commit")}
+    assert "commit" not in (tmp_path / "saved" / "config.json").read_text()
+
+
 def test_a_layers_tensors_may_lie_in_different_files(tmp_path):
     expanded = write(tmp_path, "nvfp4")
     state = samples.stored_tensors(tmp_path)

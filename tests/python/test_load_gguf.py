@@ -133,6 +133,7 @@ def test_nvfp4_takes_its_global_scale(path):
 
 def test_commands(path):
     write(path, wide_model())
+    samples.tiny_tokenizer().save_pretrained(path.parent)  # Another model's.
     report = run_json("inspect", path)
     assert {kind["format"] for kind in report["formats"]} == {*MIXED[:-1], "float32"}
     answer = run_json("generate", path, "abAB", "--tokens", 4, "--device", "cpu")

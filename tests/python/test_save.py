@@ -1,5 +1,6 @@
 """`save` writes compressed-tensors checkpoints that others read as we do."""
 
+import itertools
 import json
 import os
 
@@ -157,6 +158,21 @@ def test_a_failed_save_changes_nothing(tmp_path, monkeypatch, error):
             tb.save(quantized("nvfp4"), tmp_path / name, force=True)
     assert os.listdir(tmp_path) == ["old"]
     assert {path: path.read_bytes() for path in (tmp_path / "old").iterdir()} == before
+
+
+@pytest.mark.parametrize("moves", range(6))
+def test_an_interrupt_among_the_last_moves_is_undone(tmp_path, monkeypatch, moves):
+    def rename(path, target):
+        os.rename(path, target)
+        if tmp_path in (path.parent, target.parent) and next(count) == moves:
+            raise KeyboardInterrupt
+
+    tb.save(quantized(), tmp_path)
+    before, count = {path: path.read_bytes() for path in tmp_path.iterdir()}, itertools.count()
+    monkeypatch.setattr(type(tmp_path), "rename", rename)
+    with pytest.raises(KeyboardInterrupt):
+        tb.save(quantized("mxfp4"), tmp_path, force=True)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_what_the_container_cannot_hold(tmp_path):

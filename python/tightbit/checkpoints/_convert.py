@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ from tightbit.checkpoints._errors import CheckpointError, quote, short
 from tightbit.checkpoints._layer import Entry, Rounding
 from tightbit.checkpoints._location import CONFIG, Location
 from tightbit.checkpoints._open import find_method, open_checkpoint
-from tightbit.checkpoints._output import GENERATION_CONFIG, new_output
+from tightbit.checkpoints._output import GENERATION_CONFIG, Output
 from tightbit.checkpoints._save import check_module
 from tightbit.checkpoints._settings import Settings
 from tightbit.checkpoints._skeleton import build_skeleton, find_places
@@ -83,22 +82,19 @@ class Conversion:
     def steps(self) -> int:
         return len(self._places)
 
-    def run(self, target: Path, device: torch.device, advance: Callable[[str], None]) -> int:
-        """Returns the bytes of the tensors that it wrote."""
+    def run(self, output: Output, device: torch.device, advance: Callable[[str], None]) -> None:
         files: dict[str, list[str]] = defaultdict(list)
         for key, entry in self._places.items():
             files[entry.file].append(key)
-        with new_output(target) as output:
-            output.copy_tokenizer(self._source)
-            output.copy(self._source, GENERATION_CONFIG)
-            for keys in files.values():
-                shard: dict[str, Tensor] = {}
-                for key in keys:
-                    advance(key)
-                    shard |= self._convert(key, device)
-                output.add_shard(shard)
-            output.finish(self._config)
-        return output.nbytes
+        output.copy_tokenizer(self._source)
+        output.copy(self._source, GENERATION_CONFIG)
+        for keys in files.values():
+            shard: dict[str, Tensor] = {}
+            for key in keys:
+                advance(key)
+                shard |= self._convert(key, device)
+            output.add_shard(shard)
+        output.finish(self._config)
 
     def _untie(self, key: str, slots: dict[str, Tensor]) -> None:
         """A quantized head and its table are stored apart."""

@@ -97,6 +97,7 @@ def build_model(
     mesh: Any = None,
 ) -> Model:
     model = build_skeleton(location.name, checkpoint, dtype)
+    model.config._commit_hash = location.revision
     places = find_places(model, checkpoint)
     plan = None if mesh is None else Plan(model, mesh)
     with blaming(f"the configuration of {quote(location.name)} is unusable"):

@@ -19,7 +19,7 @@ class Location:
         self.gguf: str | None = None
         """The name of the GGUF file, if it is one."""
         self._repository: str | None = None
-        self._revision, self._is_pinned = revision, False
+        self.revision, self._is_pinned = revision, False
         self._folder = path = Path(os.path.expanduser(self.name))
         parts, is_gguf = self.name.split("/"), self.name.lower().endswith(GGUF)
         if self.name and os.path.isdir(path):
@@ -51,6 +51,7 @@ class Location:
         path = self.find(name)
         if path is None:
             hint = f". For a GGUF model, give its {GGUF} file" if name == CONFIG else ""
+            hint = " that can be fetched" * (self._repository is not None) + hint
             raise CheckpointError(f"{quote(self.name)} has no file {quote(name)}{hint}")
         return path
 
@@ -58,7 +59,7 @@ class Location:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            path = Path(hf_hub_download(repository, name, revision=self._revision))
+            path = Path(hf_hub_download(repository, name, revision=self.revision))
         except Exception as error:
             was_found = self._is_pinned
             unreachable = isinstance(error, errors.LocalEntryNotFoundError) and not was_found
@@ -69,5 +70,5 @@ class Location:
                 f"{quote(self.name)}: {what}, and Hugging Face gave: {reason_of(error)}"
             ) from None
         # The cache names the folder after the commit, so all other files come from that one.
-        self._revision, self._is_pinned = path.parents[name.count("/")].name, True
+        self.revision, self._is_pinned = path.parents[name.count("/")].name, True
         return path

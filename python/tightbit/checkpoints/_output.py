@@ -30,16 +30,18 @@ _TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+_STAGING = ".tightbit-*.partial"
 _CHECKPOINT_FILES = (CONFIG, GENERATION_CONFIG, SETTINGS_FILE, INDEX, f"model*{SUFFIX}")
 
 
 class Output:
-    """The files so far, in a hidden folder beside the real one."""
+    """The files so far, in a hidden folder."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self.nbytes = 0
         """Of the tensors."""
+        self.has_tokenizer = False
         self._shards: list[list[str]] = []
         self._failure = f"cannot write {quote(name)}"
 
@@ -61,6 +63,7 @@ class Output:
 
     def copy_tokenizer(self, source: Location) -> None:
         self.copy(source, *_TOKENIZER_FILES)
+        self.has_tokenizer = any((self.folder / name).exists() for name in _TOKENIZER_FILES)
 
     def finish(self, config: dict[str, Any]) -> None:
         count = len(self._shards)
@@ -82,46 +85,56 @@ def check_target(folder: str | os.PathLike[str], force: bool, flag: str) -> Path
     name = quote(os.fspath(folder))
     with blaming(f"cannot write {name}"):
         target = Path(folder).expanduser().resolve()
-        if Path.cwd().is_relative_to(target):
-            raise CheckpointError(f"{name} holds the working directory: name a folder of its own")
         if target.exists() and not target.is_dir():
             raise CheckpointError(f"{name} is a file: name a folder")
-        if target.exists() and any(target.iterdir()) and not force:
+        if target.exists() and _contents(target) and not force:
             raise CheckpointError(f"{name} is not empty: {flag} replaces the checkpoint in it")
     return target
 
 
 @contextmanager
-def new_output(target: Path) -> Iterator[Output]:
-    staging = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+def new_output(target: Path, force: bool) -> Iterator[Output]:
+    """An existing folder may be a mount point, so its new files are gathered within it."""
+    exists = target.is_dir()
+    staging = (target if exists else target.parent) / _STAGING.replace("*", secrets.token_hex(4))
     try:
         staging.mkdir(parents=True)
         yield Output(staging, str(target))
-        _publish(staging, target)
+        if not exists:
+            staging.rename(target)
+        elif _contents(target) and not force:
+            raise CheckpointError(f"{quote(str(target))} is no longer empty")
+        else:
+            _replace_files(staging, target)
     except OSError as error:
         raise CheckpointError(f"cannot write {quote(str(target))}: {reason_of(error)}") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _publish(staging: Path, target: Path) -> None:
-    """Of an existing folder, only the checkpoint is replaced: all else in it stays."""
-    if not target.exists():
-        staging.rename(target)
-        return
-    written = set(os.listdir(staging))
+def _contents(folder: Path) -> list[str]:
+    return [name for name in os.listdir(folder) if not fnmatchcase(name, _STAGING)]
+
+
+def _replace_files(staging: Path, target: Path) -> None:
+    """The configuration leaves first and arrives last, so no mixture is ever a checkpoint."""
+    new = sorted(os.listdir(staging), key=lambda name: name == CONFIG)
     # Files of two tokenizers must not mix, but the old one stays if there is no other.
-    stale = _CHECKPOINT_FILES + (_TOKENIZER_FILES if written & set(_TOKENIZER_FILES) else ())
-    old = staging.with_suffix(".old")
+    stale = (*new, *_CHECKPOINT_FILES, *(_TOKENIZER_FILES if {*new} & {*_TOKENIZER_FILES} else ()))
+    old = [
+        name
+        for name in sorted(os.listdir(target), key=lambda name: name != CONFIG)
+        if any(fnmatchcase(name, pattern) for pattern in stale) and not (target / name).is_dir()
+    ]
+    moves = [(target / name, staging / f"old-{name}") for name in old]
+    moves += [(staging / name, target / name) for name in new]
+    started = []
     try:
-        target.rename(old)
-        staging.rename(target)
-    finally:
-        if not target.exists():
-            old.rename(target)
-    for path in list(old.iterdir()):
-        if path.name in written or any(fnmatchcase(path.name, p) for p in stale):
-            path.unlink()
-        else:
-            path.rename(target / path.name)
-    old.rmdir()
+        for move in moves:
+            started.append(move)
+            move[0].rename(move[1])
+    except BaseException:
+        for source, destination in reversed(started):
+            if not os.path.lexists(source):
+                destination.rename(source)
+        raise

@@ -63,7 +63,7 @@ def save(
         floats = _float_tensors(modules)
         _check_structure(model, modules, layers, floats)
         config = _config(model, modules, schemes)
-        with new_output(target) as output:
+        with new_output(target, force) as output:
             for shard in _shards(_all_tensors(floats, layers, schemes)):
                 output.add_shard(shard)
             _add_companions(output, model, tokenizer)

@@ -2,8 +2,10 @@
 
 import math
 import sys
+import tempfile
 import time
 import unicodedata
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -101,10 +103,11 @@ def _tokenizer(location: Location, config: Any) -> Any:
             return transformers.AutoTokenizer.from_pretrained(
                 location.name, config=config, trust_remote_code=False
             )
-        file = location.file(location.gguf)
-        return transformers.PreTrainedTokenizerFast.from_pretrained(
-            file.parent, gguf_file=file.name
-        )
+        # Otherwise transformers would prefer any tokenizer's files that lie beside this one.
+        with tempfile.TemporaryDirectory() as folder:
+            link = Path(folder, "model.gguf")
+            link.symlink_to(location.file(location.gguf).resolve())
+            return transformers.PreTrainedTokenizerFast.from_pretrained(folder, gguf_file=link.name)
 
 
 def _encode(name: str, tokenizer: Any, prompt: str, raw: bool) -> list[int]:

@@ -17,7 +17,7 @@ from tightbit.checkpoints._convert import Conversion, Recipe
 from tightbit.checkpoints._encode import FORMATS, check_format
 from tightbit.checkpoints._errors import require_extra
 from tightbit.checkpoints._location import Location
-from tightbit.checkpoints._output import check_target
+from tightbit.checkpoints._output import check_target, new_output
 from tightbit.cli._models import quiet_transformers
 from tightbit.cli._options import (
     DeviceOption,
@@ -103,8 +103,12 @@ def quantize(
     conversion = Conversion(Location(model), recipe)
 
     start = time.perf_counter()
-    with _unwinding_on_termination(), progress(conversion.steps) as advance:
-        nbytes = conversion.run(target, where, lambda key: advance(plain(key)))
+    with (
+        _unwinding_on_termination(),
+        new_output(target, force) as files,
+        progress(conversion.steps) as advance,
+    ):
+        conversion.run(files, where, lambda key: advance(plain(key)))
     report = {
         "model": model,
         "output": str(output),
@@ -113,7 +117,8 @@ def quantize(
         "scale_rule": conversion.scale_rule,
         "weights": sum(shape.numel() for shape in conversion.shapes.values()),
         "source_bytes": conversion.source_bytes,
-        "bytes": nbytes,
+        "bytes": files.nbytes,
+        "has_tokenizer": files.has_tokenizer,
         "seconds": time.perf_counter() - start,
         "errors": dict(sorted(conversion.errors.items(), key=lambda item: -item[1])),
     }
@@ -157,6 +162,7 @@ def _print_report(report: dict[str, Any]) -> None:
         f"(block {block_name(report['block'])}, {report['scale_rule']})",
         f"Size: {size(report['bytes'])}, from {size(report['source_bytes'])} "
         f"({report['bytes'] / report['source_bytes']:.0%})",
+        *([] if report["has_tokenizer"] else ["The model has no tokenizer to copy."]),
         "",
         table,
     )

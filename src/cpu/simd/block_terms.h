@@ -76,7 +76,8 @@ __attribute__((noinline)) void read_scales(const BlockChunk& chunk, int64_t chan
   constexpr gguf::PanelRow<F> kRow{0};
   const BlockChunk w = chunk;
   const int64_t row = channel % kPanelChannels;
-  const auto set = [&](int64_t group, auto multiplier, Floats offset) TB_INLINE_LAMBDA {
+  const auto set = [&](int64_t group, auto multiplier,
+                       [[maybe_unused]] Floats offset) TB_INLINE_LAMBDA {
     TB_UNROLL
     for (int span = 0; span < kGroupSpans; ++span)
       store(&w.scales->multipliers[group * kGroupSpans + span][channel], multiplier);

@@ -11,9 +11,13 @@
 namespace tightbit::cpu {
 
 /// A group is multiplied in strips of this many vectors of channels. One token's float sums need
-/// four, to hide the latency of their additions.
+/// four, to hide the latency of their additions, unless steps and offsets need the registers.
 template <class Sums, int Tokens>
-inline constexpr int kBlockStripVectors = Tokens == 1 && Sums::Dot::kHasFloatWeights ? 4 : 2;
+inline constexpr int kBlockStripVectors =
+    Tokens == 1 && Sums::Dot::kHasFloatWeights &&
+            (Sums::kScaled != Scaled::in_weights || Sums::Isa::kRegisters >= 32)
+        ? 4
+        : 2;
 
 template <class Slab, int Tokens>
 class BlockStrip {

@@ -122,7 +122,7 @@ def test_error_is_within_a_percent_of_ggml(device, format):
     assert error.norm() / x.norm() <= 1.01 * GGML_ERRORS[format]
 
 
-@pytest.mark.parametrize("format", ["q4_0", "q8_0"])
+@pytest.mark.parametrize("format", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"])
 def test_bytes_equal_the_package(backend, format):
     for dtype in oracle.FLOATS:
         x = (samples.varied((65, 1056)) * 0.02).to(dtype)

@@ -15,7 +15,7 @@ _CHUNK_TOKENS = 32
 _PROMPT_TOKENS = 256
 _DECODED_TOKENS = 8
 SPEED_RUNS = 3
-"""Scoring has warmed the model up, and on a CPU each run costs a fifth of what that does."""
+"""Few suffice, since scoring has warmed the model up."""
 
 
 class Quality(NamedTuple):

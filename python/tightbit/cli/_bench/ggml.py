@@ -73,11 +73,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_graph_compute": (c_int, c_void_p, c_void_p),
     **{f"cpu_has_{feature}": (c_int,) for feature in _FEATURES.values()},
 }
-
-
-@ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
-def _ignore_log(level: int, text: bytes, state: int | None) -> None:
-    """ggml would print a line for each tensor that it repacks."""
+_IGNORE_LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
+"""ggml would print a line for each tensor that it repacks."""
 
 
 def library() -> ctypes.CDLL | str:
@@ -104,7 +101,7 @@ def _load(folder: str | None) -> ctypes.CDLL | str:
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError) as error:
         return f"it could not be loaded: {error}"
-    loaded.ggml_log_set(_ignore_log, None)
+    loaded.ggml_log_set(_IGNORE_LOG, None)
     return loaded
 
 

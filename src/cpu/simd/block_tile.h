@@ -36,7 +36,7 @@ class BlockStrip {
  public:
   static constexpr int kChannels = kVectors * Isa::kLanes;
 
-  /// Stores to the totals could alias the tile, so all of it is read first.
+  /// Stores to the totals could alias the tile, so what the sums need is read first.
   TB_INLINE BlockStrip(const BlockTile& tile, int channel)
       : scales_(*tile.w.scales),
         x_(tile.x),
@@ -44,11 +44,12 @@ class BlockStrip {
         channel_(channel),
         slabs_(tile.w.slabs),
         segment_slabs_(tile.segment_slabs),
-        pace_(tile.pace) {
+        pace_(tile.pace),
+        fetched_(channel / kPanelChannels * (kChunkSlabs / kGroupPanels) * pace_),
+        ahead_(tile.ahead) {
     TB_UNROLL
     for (int p = 0; p < kPanels; ++p) {
       panels_[p] = first_run(tile.w.panels, channel + p * kPanelChannels);
-      ahead_[p] = tile.ahead[channel / kPanelChannels + p];
     }
   }
 
@@ -69,11 +70,15 @@ class BlockStrip {
     return *reinterpret_cast<const TokenTerms*>(x_ + token * Sums::kTokenBytes);
   }
 
+  /// The panels take turns, whichever is being multiplied: four streams read faster than one.
   TB_INLINE void prefetch_share(int64_t slab) const {
     TB_UNROLL
-    for (int line = 0; line < Slab::kPrefetches; ++line) {
+    for (int p = 0; p < kPanels; ++p) {
+      const uint64_t turn = slab * kPanels + p;
+      const int64_t bytes = fetched_ + static_cast<int64_t>(turn / kGroupPanels) * pace_;
       TB_UNROLL
-      for (const uint8_t* ahead : ahead_) prefetch(ahead, slab * pace_ + line * kLineBytes);
+      for (int line = 0; line < Slab::kPrefetches; ++line)
+        prefetch(ahead_[turn % kGroupPanels], bytes + line * kLineBytes);
     }
   }
 
@@ -181,8 +186,10 @@ class BlockStrip {
   int slabs_;
   int segment_slabs_;
   int64_t pace_;
+  /// Of each panel, by the strips before this one.
+  int64_t fetched_;
+  const uint8_t* const* ahead_;
   const uint8_t* panels_[kPanels];
-  const uint8_t* ahead_[kPanels];
 };
 
 /// The offsets' share is a small product of its own, with one term for each group.
@@ -233,7 +240,7 @@ void multiply_blocks(const BlockTile& tile) {
       for (int line = 0; line < kStripLines; ++line)
         prefetch(tile.x, kTileBytes + (strip * kStripLines + line) * kLineBytes);
     } else {
-      // Not all at once, since the last panel's were prefetched only just now.
+      // Not all at once, so that prefetching never pauses for long.
       for (int lane = 0; lane < Strip::kChannels; lane += Sums::Isa::kLanes)
         read_scales<typename Sums::Dot, typename Slab::Format>(tile.w, channel + lane);
     }

@@ -168,7 +168,7 @@ def outputs_fed_on(t, packed):
         tb.cast(decoded.flatten()[1:-15], E4M3),
         tb.linear(product[1:, 1:-15], tb.quantize(decoded[:, 5:37], "q8_0")),
         product[:, 1:-15] * 2,
-        decoded.flatten()[1:-15].neg(),
+        decoded.flatten()[1:-15].abs(),
         blocks[:, 2:4].view(torch.int16) + 1,
     ]
 

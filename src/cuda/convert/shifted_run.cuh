@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/convert/walk.cuh"
+#include "cuda/ptx/arithmetic.cuh"
 
 namespace tightbit::cuda {
 
@@ -33,15 +34,17 @@ class RunReader {
     }
     const auto* pieces = reinterpret_cast<const uint4*>(
         reinterpret_cast<const uint8_t*>(element<T>(view, first)) - lead);
-    alignas(uint4) uint32_t words[4 * kPieces];
+    uint32_t words[4 * kPieces];
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) reinterpret_cast<uint4*>(words)[i] = pieces[i];
-#pragma unroll
-    for (int step = 2; step > 0; step /= 2) {
-#pragma unroll
-      for (int i = 0; i < kWords + step; ++i)
-        words[i] = (lead & 4 * step) != 0 ? words[i + step] : words[i];
+    for (int i = 0; i < kPieces; ++i) {
+      const uint4 piece = pieces[i];
+      words[4 * i] = piece.x;
+      words[4 * i + 1] = piece.y;
+      words[4 * i + 2] = piece.z;
+      words[4 * i + 3] = piece.w;
     }
+    skip<2>(words, (lead & 8) != 0);
+    skip<1>(words, (lead & 4) != 0);
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       chunks[i / Chunk<T>::kWords].words[i % Chunk<T>::kWords] =
@@ -50,6 +53,13 @@ class RunReader {
   }
 
  private:
+  template <int Step, int Count>
+  TB_DEVICE static void skip(uint32_t (&words)[Count], bool wanted) {
+#pragma unroll
+    for (int i = 0; i + Step < Count; ++i)
+      words[i] = ptx::select(wanted, words[i + Step], words[i]);
+  }
+
   // Both are zero if rows are not contiguous.
   uintptr_t begin_ = 0;
   uintptr_t end_ = 0;

@@ -4,8 +4,8 @@
 // - Channels take the fixed 64-row side of `wgmma`, and tokens the side that steps by 8.
 // - A thread block is up to four warpgroups around a ring of stages. A stage is one depth block:
 //   one or two [tokens x 128 bytes] of x, then the weight's part.
-// - Three more warps fetch the weight, x and the epilogue's terms. Starting a copy takes so long
-//   that one warp could not keep up with both operands.
+// - One more warp fetches the weight and then the epilogue's terms, and another x. Starting a copy
+//   takes so long that one warp could not keep up with both operands.
 // - Each 64 channels have one warpgroup, or several that take the stages in turn.
 // - K is split over a cluster, whose blocks add their sums in a fixed order through shared memory.
 // - A block fills its ring with a packed weight while the kernel before it finishes.
@@ -24,6 +24,8 @@ namespace tightbit::cuda::decode {
 
 inline constexpr int kFetchingThreads = kFetchingWarps * kWarpSize;
 
+inline constexpr int kInverseBits = 8;
+
 struct Params {
   OperandFeed w;
   CUtensorMap x;
@@ -31,6 +33,8 @@ struct Params {
   int token_tiles;
   /// The warpgroups that share the same channels.
   int turns;
+  /// 1 / turns, rounded up, with kInverseBits after the point.
+  int inverse_turns;
   int stage_bytes;
   /// The ring's memory, which the sums take over at the end.
   int ring_bytes;
@@ -83,10 +87,10 @@ class DecodeBlock {
       sum(row, turn, totals);
     } else if (warp == summing_warps) {
       load_weight();
-    } else if (warp == summing_warps + 1) {
-      load_activations();
-    } else {
+      __syncwarp();
       fetch_terms();
+    } else {
+      load_activations();
     }
 
     __syncwarp();
@@ -285,14 +289,14 @@ class DecodeBlock {
       ptx::sync_cluster();
     }
     const int parts = splits * p_.turns;
-    const int turn_bits = __ffs(p_.turns) - 1;
     const int thread = (threadIdx.x / kWarpSize * splits + split_) * kWarpSize + lane_index();
     for_each_quad(product_, tile_, thread, splits * blockDim.x, [&](int token, int channel) {
       const auto part = [&](int index) {
+        const int rank = index * p_.inverse_turns >> kInverseBits;
         const SharedAddress address =
-            ptx::shared_address(&sum_tile(index & (p_.turns - 1)).quad(token, channel));
-        return __builtin_bit_cast(
-            Quad<Total>, ptx::load_from_cluster(ptx::in_block(address, index >> turn_bits)));
+            ptx::shared_address(&sum_tile(index - rank * p_.turns).quad(token, channel));
+        return __builtin_bit_cast(Quad<Total>,
+                                  ptx::load_from_cluster(ptx::in_block(address, rank)));
       };
       Quad<Total> total = part(0);
 #pragma unroll 1
@@ -321,9 +325,8 @@ class DecodeBlock {
 };
 
 template <class Math, int Tokens>
-__global__ void __launch_bounds__(max_groups(Math::kSource, Tokens) * kGroupThreads +
-                                      kFetchingThreads,
-                                  1) hopper_decode(const __grid_constant__ Params params) {
+__global__ void __maxnreg__(registers(Math::kSource, Tokens))
+    hopper_decode(const __grid_constant__ Params params) {
   extern __shared__ __align__(kTileAlignment) uint8_t memory[];
   DecodeBlock<Math, Tokens>(params, memory).run();
 }
@@ -339,6 +342,7 @@ void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue
       .config = config,
       .token_tiles = static_cast<int>(ceil_div(product.m, Tokens)),
       .turns = turns,
+      .inverse_turns = ceil_div(1 << kInverseBits, turns),
       .stage_bytes = stage,
       .ring_bytes = max_of(config.stages * stage, turns * SumTile<float>::bytes(Tokens, channels)),
       .scaled = scales_partial_sums(product),

@@ -54,7 +54,7 @@ void for_each_config(Source source, const Matmul& product, const Target& target,
        channels *= 2) {
     const int fewest = channels / kGroupChannels;
     for (int groups = fewest; groups <= (crowded ? max_groups(source, tokens) : max_of(fewest, 2));
-         groups *= 2) {
+         groups += fewest) {
       for (const int splits : kSplits) {
         const MatmulConfig shape{
             .tokens = tokens, .channels = channels, .splits = splits, .groups = groups};
@@ -71,10 +71,10 @@ void for_each_config(Source source, const Matmul& product, const Target& target,
   }
 }
 
-/// The warps for which a multiprocessor has registers, as the kernels come out of the compiler.
+/// The warps for which a multiprocessor has registers. Each quarter of it has its own.
 int resident_warps(Source source, int tokens) {
-  if (max_groups(source, tokens) < kMaxGroups) return 14;
-  return tokens <= 32 && source != Source::bytes && source != Source::scaled_rows ? 24 : 20;
+  constexpr int kRegistersPerLane = 512;
+  return 4 * (kRegistersPerLane / registers(source, tokens));
 }
 
 /// A guess at the time, in microseconds. Its constants are fitted to an H100, on ten shapes and up

@@ -11,7 +11,7 @@ inline constexpr int kMaxChannels = 256;
 /// The most where partial sums have scales, which the loader warp must fetch.
 inline constexpr int kMaxScaledChannels = 128;
 inline constexpr int kMaxStages = 24;
-inline constexpr int kFetchingWarps = 3;
+inline constexpr int kFetchingWarps = 2;
 
 /// Sums that go in blocks need a second set of registers.
 constexpr int max_tokens(Source source) { return folds_scales(source) ? 128 : 64; }
@@ -20,6 +20,13 @@ constexpr int max_tokens(Source source) { return folds_scales(source) ? 128 : 64
 constexpr int max_groups(Source source, int tokens) {
   const bool is_lean = source == Source::direct || source == Source::pairs;
   return tokens <= (is_lean ? 64 : 32) ? 4 : 2;
+}
+
+/// For each thread. With 72, two thread blocks of three warpgroups fit on a multiprocessor.
+constexpr int registers(Source source, int tokens) {
+  if (max_groups(source, tokens) < 4) return 168;
+  if (source == Source::bytes || source == Source::scaled_rows || tokens > 32) return 96;
+  return tokens <= 16 ? 72 : 80;
 }
 
 int stage_bytes(const MatmulConfig& config, Source source, const Matmul& product);

@@ -35,7 +35,8 @@ class OperandFeed {
     stages_to_a_scale_ =
         static_cast<uint32_t>(max_of<int64_t>(w.block_scale.block_columns / depth, 1));
     bytes_ = stage_.scales() + stage_.panels * (scale_bytes_ + zero_point_bytes_);
-    codes_ = map_panels(w.data, w.stride, fragments::kUnitBytes);
+    codes_ = line_map({w.data, ceil_div(rows, fragments::kUnitRows), w.stride, w.stride},
+                      fragments::kUnitBytes, {stage_.panels, stage_.codes(1)});
     scales_ = map_panels(w.block_scale.data, w.block_scale.strides.row * scale_size, scale_bytes_);
     if (w.zero_point.present())
       zero_points_ = map_panels(w.zero_point.data, w.zero_point.strides.row, entries);
@@ -70,10 +71,7 @@ class OperandFeed {
         ptx::load_box(to + offset, map, {index * (bytes / kPlainBoxElement), panel}, landed,
                       policy);
       };
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-        copy(stage_.codes(slice), codes_, step * kSlices + slice, fragments::kUnitBytes);
-      }
+      ptx::load_lines(to, codes_, step * kSlices, panel, landed, policy);
       const uint32_t index = step;
       const int column =
           stages_to_a_scale_ <= 2 ? index >> (stages_to_a_scale_ - 1) : index / stages_to_a_scale_;

@@ -47,7 +47,7 @@ struct Params {
   Matmul product;
   TileOrder order;
   int cluster;
-  /// The stages that one tile takes.
+  /// The stages that one tile takes, in whole depth blocks.
   int depth;
   /// Whether `out` is set. It is for 16-bit outputs with aligned rows.
   bool has_out_map;
@@ -279,7 +279,7 @@ void launch_prefill(const Matmul& product, const MatmulConfig& config, const Que
       .product = product,
       .order = {rows, columns, Shape::kColumns, config.cluster},
       .cluster = config.cluster,
-      .depth = static_cast<int>(ceil_div(product.k, Shape::kDepth)),
+      .depth = static_cast<int>(round_up(product.k, kDepthBlock) / Shape::kDepth),
       .has_out_map = has_out_map,
   };
   const int64_t clusters =

@@ -1,6 +1,5 @@
 // Hopper, many tokens, by a weight that is decoded in registers. Only the rows' operand of `wgmma`
-// can come from there, so channels are the rows of a tile and tokens its columns. While one
-// warpgroup decodes, the other has the tensor cores.
+// can come from there, so channels are the rows of a tile and tokens its columns.
 #pragma once
 
 #include <array>
@@ -47,19 +46,29 @@ struct MainDecoding {
   }
 
  private:
-  /// Adds the next `stages` stages to the sums.
+  /// Adds the next `stages` stages to the sums. Each is decoded while the tensor cores have the
+  /// last.
   TB_DEVICE static void sum(Summer<Shape>& summer, Decoder& decoder, int stages,
                             float (&sums)[kSums]) {
-#pragma unroll 1
-    for (int step = 0; step < stages; ++step) {
+    int previous = 0;
+    const auto add_stage = [&](int step) {
       const int stage = summer.acquire();
       uint32_t weights[kSteps][4];
       decoder.visit(
           [&](auto variant) { decoder.decode(variant, summer.rows(stage), 0, step + 1, weights); });
       start_product<Element>(sums, weights, summer.columns(stage, 0), /*accumulate=*/true);
-      await_products(sums);
-      summer.release(stage);
+      ptx::wait_for_batches<1>();
+      if (step > 0) summer.release(previous);
+      previous = stage;
+    };
+    // Two at a time, so that each has registers of its own.
+#pragma unroll 1
+    for (int step = 0; step < stages; step += 2) {
+      add_stage(step);
+      add_stage(step + 1);
     }
+    await_products(sums);
+    summer.release(previous);
   }
 
   TB_DEVICE static void sum_in_blocks(Summer<Shape>& summer, const Tile& tile, Decoder& decoder,
@@ -78,7 +87,7 @@ struct MainDecoding {
       const int64_t offset = block_scale_offset(table, step / kBlockStages);
       const float scales[2] = {first_scales[0][offset], first_scales[1][offset]};
       float partials[kSums] = {};
-      sum(summer, decoder, min_of(kBlockStages, summer.params.depth - step), partials);
+      sum(summer, decoder, kBlockStages, partials);
 #pragma unroll
       for (int i = 0; i < kSums; ++i) totals[i] = fmaf(partials[i], scales[i / 2 % 2], totals[i]);
     }

@@ -61,16 +61,16 @@ TB_DEVICE void copy_weights(SharedAddress to, const Matmul& product, int first_c
     }
   } else {
     constexpr FragmentStage kStage{Channels / fragments::kUnitRows, kDepthBlock};
-    // `bytes` from each of the tile's panels, which lie `stride` apart.
-    const auto copy_panels = [&](int offset, const void* data, int64_t stride, int64_t from,
-                                 int bytes) {
+    // `bytes` from each of the tile's panels, which lie `stride` apart, and land `pitch` apart.
+    const auto copy_panels = [&](int offset, int pitch, const void* data, int64_t stride,
+                                 int64_t from, int bytes) {
 #pragma unroll
       for (int i = 0; i < kStage.panels; ++i) {
         const int channel = first_channel + i * fragments::kUnitRows;
         const bool inside = channel < product.n && from < stride;
         const int byte = threadIdx.x * kPieceBytes;
         if (byte >= bytes) continue;
-        ptx::copy_async(to + offset + i * bytes + byte,
+        ptx::copy_async(to + offset + i * pitch + byte,
                         static_cast<const uint8_t*>(data) +
                             (inside ? channel / fragments::kUnitRows * stride + from + byte : 0),
                         inside ? kPieceBytes : 0);
@@ -79,17 +79,17 @@ TB_DEVICE void copy_weights(SharedAddress to, const Matmul& product, int first_c
     static_assert(Threads * kPieceBytes >= fragments::kUnitBytes);
 #pragma unroll
     for (int slice = 0; slice < kDepthBlock / kSliceColumns; ++slice) {
-      copy_panels(kStage.codes(slice), w.data, w.stride,
+      copy_panels(slice * fragments::kUnitBytes, kStage.codes(1), w.data, w.stride,
                   (first / kSliceColumns + slice) * int64_t{fragments::kUnitBytes},
                   fragments::kUnitBytes);
     }
     const int size = w.block_scale.entries.bytes();
     const int entries = kStage.panel_entries(w);
     const int64_t entry = w.block_scale.block_column(first) * kTableGroup;
-    copy_panels(kStage.scales(), w.block_scale.data, w.block_scale.strides.row * size, entry * size,
-                entries * size);
+    copy_panels(kStage.scales(), entries * size, w.block_scale.data,
+                w.block_scale.strides.row * size, entry * size, entries * size);
     if (w.zero_point.present())
-      copy_panels(kStage.zero_points(), w.zero_point.data, w.zero_point.strides.row, entry,
+      copy_panels(kStage.zero_points(), entries, w.zero_point.data, w.zero_point.strides.row, entry,
                   entries);
   }
 }

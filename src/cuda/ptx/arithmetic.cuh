@@ -95,7 +95,15 @@ TB_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t ones) {
   return word;
 }
 
-/// (word & mask) ^ flips, likewise.
+/// The compiler would rather select an address, which takes an array out of registers.
+TB_DEVICE uint32_t select(bool condition, uint32_t if_true, uint32_t if_false) {
+  asm("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\nselp.b32 %0, %0, %1, p;\n}"
+      : "+r"(if_true)
+      : "r"(if_false), "r"(int{condition}));
+  return if_true;
+}
+
+/// (word & mask) ^ flips, in one instruction.
 TB_DEVICE uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(flips));
   return word;

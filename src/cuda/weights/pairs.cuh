@@ -1,6 +1,6 @@
 // Source::pairs: packed 4-bit codes to scaled 16-bit operands. One load fetches a lane's share of a
-// slice. A word of E2M1 then takes 8 integer operations and 4 products, and one of INT4 takes 7
-// and 8.
+// slice. A word of E2M1 then takes 8 integer operations and 4 products, and one of INT4 takes 5
+// and 8, or in the commonest case 5 and 4.
 #pragma once
 
 #include "cuda/weights/multipliers.cuh"
@@ -29,11 +29,23 @@ TB_DEVICE void spread_e2m1(uint32_t word, uint32_t (&pairs)[4]) {
   }
 }
 
+/// The four registers in a word of Fragments::uint4_pairs. Each nibble stays where it is in its
+/// byte, so that those of the lower row are 16 times too large. The byte counts from
+/// Nibbles::kCounters in float16, and from zero, in steps of 2^-133, in bfloat16.
+template <class Half>
+TB_DEVICE void spread_uint4(uint32_t word, uint32_t (&pairs)[4]) {
+  constexpr uint32_t kFirst = Nibbles<Half>::kIsFloat16 ? Nibbles<Half>::kCounters : 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    pairs[i] = ptx::mask_and_set(word >> (i / 2 * 8), 0xFU * kBothHalves << (i % 2 * 4), kFirst);
+}
+
 template <class Half, int Depth>
 class PairDecoder {
  public:
-  /// `Steps` matrix instructions share a scale.
-  template <ScaleCoding Coding, int Steps>
+  /// `Steps` matrix instructions share a scale. `Fused` is for INT4 with no zero points, all in
+  /// bfloat16: 8 times a scale is exact, so one multiply-add takes out the origin and scales.
+  template <ScaleCoding Coding, int Steps, bool Fused = false>
   struct Variant {};
 
   PairDecoder() = default;
@@ -42,8 +54,7 @@ class PairDecoder {
         block_(static_cast<int>(product.w.block_scale.block_columns)),
         has_zero_points_(product.w.zero_point.present()) {
     const FragmentStage stage{place.channels / fragments::kUnitRows, Depth};
-    slice_bytes_ = stage.codes(1);
-    codes_ = (place.row / kWarpRows * kWarpSize + lane_index()) * int{sizeof(uint4)};
+    codes_ = stage.lane_codes(place.row, lane_index());
     // A lane reads the column of one of the slice's blocks.
     const int columns = static_cast<int>(product.w.block_scale.block_column(kSliceColumns));
     const int entry = place.row / kTableGroup * stage.panel_entries(product.w) +
@@ -53,11 +64,10 @@ class PairDecoder {
     scales_ = stage.scales() + entry * product.w.block_scale.entries.bytes();
     zero_points_ = stage.zero_points() + entry;
 
-    // E2M1 codes are far too small, so their multipliers go to the top of the type's range.
-    constexpr bool kIsFloat16 = Nibbles<Half>::kIsFloat16;
-    const bool is_e2m1 = coding_ >= ScaleCoding::e4m3;
-    factors_ = RowFactors(is_e2m1 || kIsFloat16 ? product.w.units : nullptr, product.n, place,
-                          is_e2m1 ? Nibbles<Half>::kE2m1Factor : 2 * kFloat16Unit,
+    // Codes that are far too small get multipliers at the top of the type's range.
+    const bool are_small = is_e2m1() || is_fused();
+    factors_ = RowFactors(are_small || kIsFloat16 ? product.w.units : nullptr, product.n, place,
+                          are_small ? Nibbles<Half>::kE2m1Factor : 2 * kFloat16Unit,
                           kIsFloat16 ? 0.0F : 1.0F);
   }
 
@@ -66,6 +76,12 @@ class PairDecoder {
     using enum ScaleCoding;
     if (coding_ == e4m3) return visitor(Variant<e4m3, 1>{});
     if (coding_ == e8m0) return visitor(Variant<e8m0, 2>{});
+    if constexpr (!kIsFloat16) {
+      if (is_fused()) {
+        return block_ < kSliceColumns ? visitor(Variant<bfloat16, 2, true>{})
+                                      : visitor(Variant<bfloat16, kSteps, true>{});
+      }
+    }
     if (block_ < kSliceColumns) {
       return coding_ == float16 ? visitor(Variant<float16, 2>{}) : visitor(Variant<bfloat16, 2>{});
     }
@@ -73,40 +89,44 @@ class PairDecoder {
                               : visitor(Variant<bfloat16, kSteps>{});
   }
 
-  template <ScaleCoding Coding, int Steps>
-  TB_DEVICE void decode(Variant<Coding, Steps> /*variant*/, SharedAddress stage, int part,
+  template <ScaleCoding Coding, int Steps, bool Fused>
+  TB_DEVICE void decode(Variant<Coding, Steps, Fused> /*variant*/, SharedAddress stage, int part,
                         int /*next_slice*/, uint32_t (&a)[kSteps][4]) const {
     constexpr bool kIsE2m1 = Coding >= ScaleCoding::e4m3;
     using Scale = std::conditional_t<kIsE2m1, uint8_t, uint16_t>;
     const int entries = part * (Steps == kSteps ? slice_entries_ : kSteps / Steps * kTableGroup);
-    const uint4 loaded = ptx::load_shared<uint4>(stage + codes_ + part * slice_bytes_);
+    const uint4 loaded = ptx::load_shared<uint4>(stage + codes_ + part * fragments::kUnitBytes);
     const uint32_t words[kSteps] = {loaded.x, loaded.y, loaded.z, loaded.w};
 
     const SharedAddress scales = stage + scales_ + entries * sizeof(Scale);
     const auto own = Multipliers<Half, Coding>::of(factors_.apply(widen_scales<Coding>(
         ptx::load_shared<Scale>(scales), ptx::load_shared<Scale>(scales + 8 * sizeof(Scale)))));
-    uint32_t own_origins = Nibbles<Half>::kCounters + kNibbleOrigin * kBothHalves;
-    if (!kIsE2m1 && has_zero_points_) {
-      const SharedAddress zero_points = stage + zero_points_ + entries;
-      own_origins = Nibbles<Half>::kCounters + ptx::load_shared<uint8_t>(zero_points) +
-                    (ptx::load_shared<uint8_t>(zero_points + 8) << 16);
-    }
+    const uint32_t own_origins = kIsE2m1 || Fused ? 0 : origins_at(stage + zero_points_ + entries);
 
 #pragma unroll
     for (int block = 0; block < kSteps / Steps; ++block) {
       const auto multipliers = Steps == kSteps ? own : own.of_lane(block);
-      const uint32_t origins =
-          kIsE2m1 || Steps == kSteps ? own_origins : from_quad(own_origins, block);
+      uint32_t origins = own_origins;
+      if constexpr (Fused) {
+        constexpr uint32_t kNegatedOrigins =
+            0x8000U * kBothHalves | kNibbleOrigin | kNibbleOrigin << 20;
+        origins = ptx::multiply_pairs<Half>(multipliers.leading, kNegatedOrigins);
+      } else if constexpr (!kIsE2m1 && Steps != kSteps) {
+        origins = from_quad(own_origins, block);
+      }
 #pragma unroll
       for (int step = block * Steps; step < (block + 1) * Steps; ++step) {
-        if constexpr (kIsE2m1) spread_e2m1<Half>(words[step], a[step]);
+        kIsE2m1 ? spread_e2m1<Half>(words[step], a[step])
+                : spread_uint4<Half>(words[step], a[step]);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
+          uint32_t& pair = a[step][i];
           if constexpr (!kIsE2m1) {
-            a[step][i] = ptx::subtract_pairs<Half>(count_nibbles<Half>(words[step] >> (4 * i)),
-                                                   ptx::repeat_half(origins, i % 2));
+            pair = ptx::multiply_add_pairs<Half>(
+                pair, ptx::repeat_half(Fused ? multipliers.leading : kPlaces, i % 2),
+                ptx::repeat_half(origins, i % 2));
           }
-          a[step][i] = multipliers.times(a[step][i], i % 2);
+          if constexpr (!Fused) pair = multipliers.times(pair, i % 2);
         }
       }
     }
@@ -114,14 +134,43 @@ class PairDecoder {
 
   template <int Count>
   TB_DEVICE void restore(float (&sums)[Count]) const {
-    factors_.restore(sums, coding_ >= ScaleCoding::e4m3 ? Nibbles<Half>::kE2m1Factor : 1.0F);
+    constexpr float kSmall = Nibbles<Half>::kE2m1Factor;
+    factors_.restore(sums, is_e2m1() || is_fused() ? kSmall : 1.0F);
+    if (kIsFloat16 || is_e2m1()) return;
+    // What is left of the 2^133.
+    const float rests[2] = {is_fused() ? 0x1p7F : 0x1p6F, is_fused() ? 0x1p3F : 0x1p6F};
+#pragma unroll
+    for (int i = 0; i < Count; ++i) sums[i] *= rests[i / 2 % 2];
   }
 
  private:
+  static constexpr bool kIsFloat16 = Nibbles<Half>::kIsFloat16;
+  /// What brings each row's nibbles to one size: 1 and 2^-4 in float16, 2^127 and 2^123 in
+  /// bfloat16.
+  static constexpr uint32_t kPlaces = kIsFloat16 ? 0x2C003C00U : 0x7D007F00U;
+
+  [[nodiscard]] TB_DEVICE bool is_e2m1() const { return coding_ >= ScaleCoding::e4m3; }
+  [[nodiscard]] TB_DEVICE bool is_fused() const {
+    return !kIsFloat16 && coding_ == ScaleCoding::bfloat16 && !has_zero_points_;
+  }
+
+  /// What each row adds to its nibbles, once they are times kPlaces.
+  [[nodiscard]] TB_DEVICE uint32_t origins_at(SharedAddress zero_points) const {
+    uint32_t zeros = kNibbleOrigin * kBothHalves;
+    if (has_zero_points_)
+      zeros = ptx::load_shared<uint8_t>(zero_points) | ptx::load_shared<uint8_t>(zero_points + 8)
+                                                           << 16;
+    if constexpr (kIsFloat16) {
+      // The lower row's nibbles now count from 64, which is 960 less.
+      return ptx::subtract_pairs<Half>(ptx::narrow_pair<Half>(0.0F, 960.0F),
+                                       zeros | Nibbles<Half>::kCounters);
+    }
+    return ptx::multiply_pairs<Half>(zeros, ptx::narrow_pair<Half>(-0x1p127F, -0x1p127F));
+  }
+
   ScaleCoding coding_;
   int block_;
   bool has_zero_points_;
-  int slice_bytes_;
   int slice_entries_;
   // This lane's places in a stage.
   int codes_;

@@ -17,8 +17,7 @@ class QuadDecoder {
 
   TB_DEVICE QuadDecoder(const Matmul& product, const WarpPlace& place) {
     const FragmentStage stage{place.channels / fragments::kUnitRows, Depth};
-    slice_bytes_ = stage.codes(1);
-    codes_ = (place.row / kWarpRows * kWarpSize + lane_index()) * int{sizeof(uint4)};
+    codes_ = stage.lane_codes(place.row, lane_index());
     scales_ = stage.scales() + place.row / kTableGroup * (Depth / Mxfp4::kBlock * kTableGroup) +
               place.row % kTableGroup + sum_row(0);
 #pragma unroll
@@ -33,7 +32,7 @@ class QuadDecoder {
   TB_DEVICE void decode(SharedAddress stage, uint32_t (&a)[Depth / kStepBytes][4]) const {
 #pragma unroll
     for (int slice = 0; slice < Depth / kSliceColumns; ++slice) {
-      const uint4 loaded = ptx::load_shared<uint4>(stage + codes_ + slice * slice_bytes_);
+      const uint4 loaded = ptx::load_shared<uint4>(stage + codes_ + slice * fragments::kUnitBytes);
       const uint32_t words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
 #pragma unroll
       for (int i = 0; i < 2 * kSliceSteps; ++i) {
@@ -69,7 +68,6 @@ class QuadDecoder {
   static constexpr uint32_t kExponentOnes = 0x08080808U;
   static constexpr uint32_t kSigns = 0x80808080U;
 
-  int slice_bytes_;
   // This lane's places in a stage.
   int codes_;
   int scales_;

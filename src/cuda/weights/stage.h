@@ -41,7 +41,7 @@ struct WarpPlace {
 
 /// A stage of a packed 4-bit weight, for `panels` of 64 channels and `depth` columns:
 ///
-///   codes [slice][panel][unit] | scales [panel][column][64] | zero points [panel][column][64]
+///   codes [panel][slice][unit] | scales [panel][column][64] | zero points [panel][column][64]
 ///
 /// Each of the three has the room that the finest blocks need.
 struct FragmentStage {
@@ -51,15 +51,21 @@ struct FragmentStage {
   int panels;
   int depth;
 
-  [[nodiscard]] TB_HD constexpr int codes(int slice) const {
-    return slice * panels * fragments::kUnitBytes;
+  [[nodiscard]] TB_HD constexpr int codes(int panel) const {
+    return panel * (depth / kSliceColumns) * fragments::kUnitBytes;
   }
-  [[nodiscard]] TB_HD constexpr int scales() const { return codes(depth / kSliceColumns); }
+  [[nodiscard]] TB_HD constexpr int scales() const { return codes(panels); }
   [[nodiscard]] TB_HD constexpr int zero_points() const {
     return scales() + panels * depth * kMaxScaleBytesPerColumn;
   }
   [[nodiscard]] TB_HD constexpr int bytes() const {
     return zero_points() + panels * depth * kMaxZeroPointBytesPerColumn;
+  }
+
+  /// The codes of a lane of the warp whose rows start at `row`, in the first slice.
+  [[nodiscard]] TB_HD constexpr int lane_codes(int row, int lane) const {
+    constexpr int kRowBytes = fragments::kUnitBytes / fragments::kUnitRows;
+    return codes(row / fragments::kUnitRows) + row % fragments::kUnitRows * kRowBytes + lane * 16;
   }
 
   /// The scales, or the zero points, that one panel has here.

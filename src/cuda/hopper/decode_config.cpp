@@ -77,19 +77,21 @@ int resident_warps(Source source, int tokens) {
   return 4 * (kRegistersPerLane / registers(source, tokens));
 }
 
-/// A guess at the time, in microseconds. Its constants are fitted to an H100, on ten shapes and up
-/// to 128 tokens, where its choice is within 3% of the best on average.
+/// A guess at the time, in microseconds. Its constants are fitted to an H100, on eight shapes and
+/// up to 128 tokens, where its choice is within 3% of the best on average.
 float predict(const MatmulConfig& config, Source source, const Matmul& product,
               const Target& target) {
   constexpr float kBytesPerMicrosecond = 3e6F;
-  constexpr float kFeedPerByte = 1.4e-5F;
-  constexpr float kTensorPerToken = 0.007F;
-  constexpr float kLatencyPerSlice = 0.12F;
-  constexpr float kPerSplit = 0.13F;
+  constexpr float kFeedPerByte = 1.2e-5F;
+  constexpr float kTensorPerToken = 0.0081F;
+  constexpr float kLatencyPerSlice = 0.1F;
+  constexpr float kPerSplit = 0.15F;
   constexpr float kLargeCluster = 0.68F;
-  constexpr float kPerSum = 0.25F / 1024;
+  constexpr float kPerSum = 0.13F / 1024;
   constexpr float kShortRing = 0.27F;
-  constexpr float kNoRoomForSuccessor = 0.3F;
+  constexpr float kNoRoomForSuccessor = 0.28F;
+  /// Decoding barely outruns the memory, so it never makes up for a start with an empty ring.
+  constexpr float kColdStart = 0.12F;
   // Clusters of more than two cannot use every multiprocessor.
   const int usable =
       config.splits <= 2 ? target.processors : max_of(target.processors * 17 / 20, 1);
@@ -113,11 +115,13 @@ float predict(const MatmulConfig& config, Source source, const Matmul& product,
       max_of(config.stages * stage / (2 * kHalfOfSharedMemory + kStageAlignment * 2),
              (4.0F * config.groups + kFetchingWarps) / resident_warps(source, config.tokens));
   constexpr float kSecondWave = 10.0F;
-  return busy *
-             (1.0F + kShortRing * turns / config.stages + (fullness > 1.0F ? kSecondWave : 0.0F)) +
+  const bool leaves_no_room = fullness > 0.5F;
+  const bool starts_cold = leaves_no_room && activation_bytes(source) == 2 && config.tokens <= 32;
+  return busy * (1.0F + kShortRing * turns / config.stages +
+                 (fullness > 1.0F ? kSecondWave : 0.0F) + (starts_cold ? kColdStart : 0.0F)) +
          kPerSplit * config.splits + (config.splits > 2 ? kLargeCluster : 0.0F) +
          kPerSum * neighbours * turns * config.tokens * config.channels +
-         (fullness > 0.5F ? kNoRoomForSuccessor : 0.0F);
+         (leaves_no_room ? kNoRoomForSuccessor : 0.0F);
 }
 
 }  // namespace

@@ -93,7 +93,11 @@ struct Summer {
 
   /// Tells the loader of each block in the cluster, as both write to this stage.
   TB_DEVICE void release(int stage) const {
-    if (lane_index() < params.cluster) memory.empty[stage].arrive_in_block(lane_index());
+    if (!ptx::elect_one()) return;
+#pragma unroll
+    for (int rank = 0; rank < kMaxCluster; ++rank) {
+      if (rank == 0 || params.cluster > rank) memory.empty[stage].arrive_in_block(rank);
+    }
   }
 
   [[nodiscard]] TB_DEVICE SharedAddress rows(int stage) const {

@@ -1,11 +1,14 @@
 """Argument checks that several functions share. None of them reads a tensor's values."""
 
 from collections.abc import Sequence
+from numbers import Integral, Real
 
 import torch
 
 from tightbit._formats import (
+    BY_NAME,
     FLOAT_DTYPES,
+    REGISTRY,
     Block,
     Format,
     check_format_block,
@@ -24,7 +27,7 @@ def check_tensor(op: str, name: str, value: object) -> torch.Tensor:
 
 
 def check_integers(op: str, name: str, values: Sequence[object]) -> None:
-    if not all(isinstance(value, (int, torch.SymInt)) for value in values):
+    if not all(isinstance(value, (int, torch.SymInt, Integral)) for value in values):
         raise TypeError(f"tightbit.{op}: {name} must be integers, got {values!r}")
 
 
@@ -79,6 +82,15 @@ def check_rounds_activations(op: str, format: Format) -> None:
             f"tightbit.{op}: activations cannot be rounded to {format.name}, which is a format for "
             "weights: use int8"
         )
+
+
+def find_activations(op: str, name: object, argument: str = "activations") -> Format:
+    """A format that activations can be rounded to."""
+    if not isinstance(name, str) or name not in BY_NAME:
+        names = ", ".join(info.name for info in REGISTRY if not info.has_inline_scales)
+        raise ValueError(f"tightbit.{op}: {argument} must be one of {names}, got {name!r}")
+    check_rounds_activations(op, BY_NAME[name])
+    return BY_NAME[name]
 
 
 def check_scale_table(
@@ -159,6 +171,8 @@ def as_static_scale(op: str, name: str, value: object, format: Format, x: torch.
             f"tightbit.{op}: {name} must be a {dtype} tensor with a byte for each block of "
             f"{format.name}, got {value!r}"
         )
+    if format.has_global_scale and isinstance(value, (int, float)) and value <= 0:
+        raise ValueError(f"tightbit.{op}: {name} must be positive for {format.name}, got {value}")
     return as_tensor(op, name, value, dtype, x.device)
 
 
@@ -166,6 +180,8 @@ def as_tensor(
     op: str, name: str, value: object, dtype: torch.dtype | None, device: torch.device
 ) -> object:
     """Turn a Python number into a one-element tensor. Anything else is left to the checks."""
+    if isinstance(value, Real) and not isinstance(value, (int, float)):  # One of NumPy's.
+        value = int(value) if isinstance(value, Integral) else float(value)
     if dtype is None or not isinstance(value, (int, float)) or isinstance(value, bool):
         return value
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)

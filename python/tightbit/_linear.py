@@ -11,12 +11,11 @@ from tightbit._checks import (
     check_companion,
     check_float_dtype,
     check_floats,
-    check_rounds_activations,
     check_scale_table,
     check_table_shape,
-    check_tensor,
+    find_activations,
 )
-from tightbit._formats import Block, check_format_block, extents_of, find_format, spec_of
+from tightbit._formats import Block, check_format_block, extents_of, spec_of
 from tightbit._ops import ops, public_error
 from tightbit._packed import PackedWeight
 from tightbit._quantize import quantize
@@ -26,6 +25,8 @@ Activations = torch.Tensor | QuantizedTensor
 Weight = QuantizedTensor | PackedWeight
 
 _OP = "linear"
+_BIAS = 4
+"""Its place among the op's arguments."""
 _linear = ops.linear.default
 
 
@@ -64,7 +65,11 @@ def linear(
         or (bias is not None and bias.requires_grad)
     )
     try:
-        out: torch.Tensor = _Product.apply(*arguments, w) if needs_grad else _linear(*arguments)
+        if needs_grad:
+            floats = _in_stored_order(x, w) if isinstance(x, torch.Tensor) else None
+            out: torch.Tensor = _Product.apply(floats, w, *arguments)
+        else:
+            out = _linear(*arguments)
     except RuntimeError as error:
         raise public_error(error) from None
     return out
@@ -193,8 +198,10 @@ def product_arguments(
         out_dtype = default_dtype
     else:
         check_float_dtype(_OP, "out_dtype", out_dtype)
-    if bias is not None and check_tensor(_OP, "bias", bias).dim() != 1:
-        raise ValueError(f"tightbit.{_OP}: bias must be 1-D, got shape {list(bias.shape)}")
+    if bias is not None:
+        check_floats(_OP, "bias", bias)
+        if bias.dim() != 1:
+            raise ValueError(f"tightbit.{_OP}: bias must be 1-D, got shape {list(bias.shape)}")
 
     x_tables = (x_scale, x_zero_point, x_global_scale)
     if isinstance(w, PackedWeight):
@@ -235,8 +242,7 @@ def _rounding(
     x: torch.Tensor, w: Weight, activations: str, block: Block | None, scale: Any
 ) -> tuple[Activations, list[int], Any]:
     """`x`, its spec and its static scale, for quantization on the fly."""
-    info = find_format(_OP, activations, "activations")
-    check_rounds_activations(_OP, info)
+    info = find_activations(_OP, activations)
     if scale is not None:
         scale = as_static_scale(_OP, "activation_scale", scale, info, x)
         if info.has_global_scale:
@@ -274,11 +280,13 @@ class _Product(torch.autograd.Function):
     """Gradients to a float `x` and to the bias. Rounding `x` counts as the identity."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
-        x, _, _, _, bias, *_, ctx.weight = arguments
-        ctx.x_dtype = x.dtype
+    def forward(ctx: Any, floats: torch.Tensor | None, w: Weight, *arguments: Any) -> torch.Tensor:
+        """The gradient goes to `floats`, since the op's own `x` may be its codes already."""
+        bias = arguments[_BIAS]
+        ctx.weight = w
+        ctx.x_dtype = None if floats is None else floats.dtype
         ctx.bias_dtype = None if bias is None else bias.dtype
-        out: torch.Tensor = _linear(*arguments[:-1])
+        out: torch.Tensor = _linear(*arguments)
         return out
 
     @staticmethod
@@ -287,7 +295,7 @@ class _Product(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             w = ctx.weight.unpack() if isinstance(ctx.weight, PackedWeight) else ctx.weight
             grads[0] = (grad @ w._stored_values(grad.dtype)).to(ctx.x_dtype)
-        if ctx.needs_input_grad[4]:
+        if ctx.needs_input_grad[2 + _BIAS]:
             rows = grad.unsqueeze(0).flatten(end_dim=-2)
-            grads[4] = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+            grads[2 + _BIAS] = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
         return tuple(grads)

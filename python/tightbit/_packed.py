@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from tightbit._formats import REGISTRY, Block, block_of, data_shape, find_format
+from tightbit._checks import find_activations
+from tightbit._formats import REGISTRY, Block, block_of, data_shape
 from tightbit._ops import ops, public_error
 from tightbit._tensor import QuantizedTensor, assemble, load_context
 
@@ -125,7 +126,7 @@ def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:
         raise ValueError(f"tightbit.pack: w must be 2-D, got shape {list(w.shape)}")
     if torch.compiler.is_compiling():
         raise RuntimeError("tightbit.pack: cannot run in a compiled graph. Pack the weight first")
-    wanted = None if activations is None else find_format("pack", activations, "activations").id
+    wanted = None if activations is None else find_activations("pack", activations).id
     operands = w._operands()
     order, offset = w.column_order, None
     try:

@@ -12,8 +12,8 @@ from tightbit._checks import (
     as_tensor,
     check_companion,
     check_floats,
-    check_rounds_activations,
     check_whole_units,
+    find_activations,
 )
 from tightbit._embedding import Embedding
 from tightbit._float_layers import float_weight
@@ -283,8 +283,7 @@ def _checked_rounding(
             "got activations=None"
         )
     if activations not in (None, _AUTO):
-        info = find_format(_OP, activations, "activations, unless 'auto' or None,")
-        check_rounds_activations(_OP, info)
+        info = find_activations(_OP, activations, "activations, unless 'auto' or None,")
         check_whole_units(_OP, info, weight.shape)
         if block is not None:
             check_format_block(_OP, info, block, "activation_block")

@@ -15,9 +15,15 @@ struct Encode {
   ZeroPointTable zero_point;
   ScaleTable global_scale;
 
-  /// Its scale is what the value is divided by.
+  /// What values are divided by. Under a given scale of zero, zeros stay zeros and not NaN.
+  TB_HD static float divisor(float scale, float global_scale) {
+    const float product = scale * global_scale;
+    return product == 0.0F ? float_of(bits_of(product) | 1U) : product;
+  }
+
+  /// Its scale is the divisor.
   [[nodiscard]] TB_HD Scaling scaling(const Position& at) const {
-    return {scale.at(at, 1.0F) * global_scale.at(at, 1.0F), zero_point.at(at, 0)};
+    return {divisor(scale.at(at, 1.0F), global_scale.at(at, 1.0F)), zero_point.at(at, 0)};
   }
 };
 

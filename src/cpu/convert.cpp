@@ -268,14 +268,14 @@ void encode(const Encode& job, const Queue& queue) {
   const CodecKernels* codec =
       codec_for(job.format, job.x, job.codes, job.scale.block_columns, queue);
   if (codec == nullptr) return reference::encode(job, *queue.executor);
-  for_each_scaled_stretch(job, job.x.shape, queue,
-                          [&](const Position& at, Stretch stretch, Scalings& scalings) {
-                            const float global_scale = job.global_scale.at(at, 1.0F);
-                            for (int64_t i = 0; i * stretch.block < stretch.count; ++i)
-                              scalings.scales[i] *= global_scale;
-                            codec->encode(byte_address(job.x, at), stretch, scalings,
-                                          code_address(job.codes, job.format, at));
-                          });
+  for_each_scaled_stretch(
+      job, job.x.shape, queue, [&](const Position& at, Stretch stretch, Scalings& scalings) {
+        const float global_scale = job.global_scale.at(at, 1.0F);
+        for (int64_t i = 0; i * stretch.block < stretch.count; ++i)
+          scalings.scales[i] = Encode::divisor(scalings.scales[i], global_scale);
+        codec->encode(byte_address(job.x, at), stretch, scalings,
+                      code_address(job.codes, job.format, at));
+      });
 }
 
 void quantize(const Quantize& job, const Queue& queue) {

@@ -142,7 +142,8 @@ LinearCall check_linear(const LinearArguments& arguments, const detail::LinearEx
   const Shape channels{1, 1, product.n};
   if (const std::optional<View>& bias = arguments.bias) {
     check.floats("bias", *bias);
-    check.view("", "bias", *bias, bias->dtype, channels);
+    check.require(bias->shape == channels, "bias must have one element for each of the ", product.n,
+                  " rows of w, got shape ", bias->shape);
     product.bias = {bias->data, bias->dtype, bias->strides.column};
   }
   if (extras.weight_sums) {

@@ -191,6 +191,13 @@ def test_gradients_reach_the_input_and_the_bias(device):
     torch.testing.assert_close(grads[1], upstream.sum((0, 1)))
 
 
+def test_the_gradient_passes_blocks_that_stop_at_each_batch(device):
+    w = samples.operand("int8", (9, 256), device=device)
+    x = torch.randn(2, 3, 256).to(device).requires_grad_()
+    tb.linear(x, w, activations="int8", activation_block=(128, 128)).sum().backward()
+    torch.testing.assert_close(x.grad, oracle.exact_values(w).sum(0).float().expand_as(x))
+
+
 def test_explain_names_the_kernel_and_the_target(backend):
     x = torch.ones(4, 256, device=backend.device)
     w = tb.pack(samples.operand("int8", (64, 256), device=backend.device), activations="int8")

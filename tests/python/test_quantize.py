@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -145,6 +146,23 @@ def test_a_non_finite_value_spoils_only_its_block(backend, format, symmetric):
         owners = torch.arange(q.scale.numel()).view(q.scale.shape)
         owners = oracle.spread(owners, x.shape, block).expand(x.shape)
         assert torch.equal(q.dequantize().isnan().cpu(), owners == owners[row, column])
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e5m2fnuz", "int8"])
+@pytest.mark.parametrize("columns", [3, 256])
+def test_a_static_scale_of_zero_gives_zeros(backend, format, columns):
+    x = torch.tensor([[0.0], [2.0]]).repeat(1, columns).to(backend.device)
+    q = tb.quantize(x, format, scale=torch.zeros((), device=backend.device))
+    assert (q.data[0].view(torch.uint8) == 0).all()
+    assert (q.dequantize() == 0).all()
+
+
+def test_numpy_numbers_serve_as_scales_and_extents():
+    q = tb.quantize(torch.ones(2, 4), "int8", scale=np.float32(0.25), zero_point=np.int64(1))
+    assert (q.data == 5).all()
+    assert tb.QuantizedTensor(
+        "int8", tuple(np.array([2, 4], np.uint64)), q.data, q.scale
+    ).shape == (2, 4)
 
 
 def test_static_scales_saturate_and_keep_nan(backend):

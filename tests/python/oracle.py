@@ -130,6 +130,7 @@ def cast(x, format):
 def encode(x, format, block, scale, zero_point=None, global_scale=None):
     """The `data` of `x` under these stored scales."""
     divisor = _spread(scale_values(scale.cpu(), format), x, block) * _global(global_scale)
+    divisor = np.where(divisor == 0, np.copysign(np.float32(2.0**-149), divisor), divisor)
     zeros = _default_zero(format) if zero_point is None else _spread(zero_point.cpu(), x, block)
     return to_data(_round(_floats(x) / divisor, format, zeros), format)
 

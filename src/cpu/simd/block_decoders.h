@@ -161,7 +161,13 @@ class DirectSlab {
     const auto piece = [&](const uint8_t* from, int slab_shift, int shift, int count,
                            int to) TB_INLINE_LAMBDA {
       auto bits = load<Uints>(from);
-      if constexpr (kPlaces.slabs_shift) bits >>= slab_shift;
+      // Left to itself, the compiler negates with an instruction of its own.
+      if constexpr (Rules::kNegates) bits = Isa::in_order(bits);
+      if (__builtin_constant_p(slab_shift)) {
+        shift += slab_shift;
+      } else if (kPlaces.slabs_shift) {
+        bits >>= slab_shift;
+      }
       bits = shift >= to ? bits >> (shift - to) : bits << (to - shift);
       return (Rules::kNegates ? ~bits : bits) & (((1U << count) - 1) << to) * kEachByte;
     };

@@ -44,8 +44,7 @@ class BlockStrip {
         channel_(channel),
         slabs_(tile.w.slabs),
         segment_slabs_(tile.segment_slabs),
-        pace_(tile.pace),
-        fetched_(channel / kPanelChannels * (kChunkSlabs / kGroupPanels) * pace_),
+        fetched_(channel / kPanelChannels * (kChunkSlabs / kGroupPanels) * tile.pace),
         ahead_(tile.ahead) {
     TB_UNROLL
     for (int p = 0; p < kPanels; ++p) {
@@ -58,7 +57,11 @@ class BlockStrip {
     // One token's integer products are so few that decoding counts. Unrolled, it knows its shifts.
     if constexpr (Slab::kSlabsDiffer && Tokens == 1 && !Dot::kHasFloatWeights) {
       TB_UNROLL
-      for (int slab = 0; slab < kChunkSlabs; ++slab) add_slab(slab, kChunkSlabs, segments);
+      for (int slab = 0; slab < kChunkSlabs; ++slab) {
+        add_slab(slab, kChunkSlabs, segments);
+        // Slabs share bytes. Reading them again is cheaper than spilling them in between.
+        asm volatile("" ::: "memory");
+      }
     } else {
       TB_NO_UNROLL
       for (int64_t slab = 0; slab < slabs_; ++slab) add_slab(slab, slabs_, segments);
@@ -70,21 +73,21 @@ class BlockStrip {
     return *reinterpret_cast<const TokenTerms*>(x_ + token * Sums::kTokenBytes);
   }
 
-  /// The panels take turns, whichever is being multiplied: four streams read faster than one.
-  TB_INLINE void prefetch_share(int64_t slab) const {
+  /// One of `parts` of a slab's lines. The panels take turns line by line, whichever is being
+  /// multiplied: four even streams read faster than one, and than bursts.
+  TB_INLINE void prefetch_share(uint64_t slab, int part, int parts) const {
+    constexpr int kLines = kPanels * Slab::kPrefetches;
     TB_UNROLL
-    for (int p = 0; p < kPanels; ++p) {
-      const uint64_t turn = slab * kPanels + p;
-      const int64_t bytes = fetched_ + static_cast<int64_t>(turn / kGroupPanels) * pace_;
-      TB_UNROLL
-      for (int line = 0; line < Slab::kPrefetches; ++line)
-        prefetch(ahead_[turn % kGroupPanels], bytes + line * kLineBytes);
+    for (int line = part * kLines / parts; line < (part + 1) * kLines / parts; ++line) {
+      const uint64_t turn = slab * kLines + line;
+      prefetch(ahead_[turn % kGroupPanels],
+               fetched_ + static_cast<int64_t>(turn / kGroupPanels) * kLineBytes);
     }
   }
 
   TB_INLINE void add_slab(int64_t slab, int64_t slabs,
                           Segment (&segments)[Tokens][kVectors]) const {
-    prefetch_share(slab);
+    if constexpr (Slab::kIsExpanded) prefetch_share(slab, 0, 1);
     TB_UNROLL
     for (int span = 0; span < Sums::kSlabSpans; ++span) add_span(slab, span, segments);
     if (((slab + 1) & (segment_slabs_ - 1)) == 0 || slab + 1 == slabs) end_segment(slab, segments);
@@ -130,6 +133,7 @@ class BlockStrip {
   }
 
   TB_INLINE void add_run(int64_t slab, int run, Sum (&sums)[Tokens][kVectors]) const {
+    if constexpr (!Slab::kIsExpanded) prefetch_share(slab, run, kSlabRuns);
     const Slab reader(slab);
     decltype(reader.run(nullptr, 0)) runs[kVectors];
     TB_UNROLL
@@ -185,7 +189,6 @@ class BlockStrip {
   int64_t channel_;
   int slabs_;
   int segment_slabs_;
-  int64_t pace_;
   /// Of each panel, by the strips before this one.
   int64_t fetched_;
   const uint8_t* const* ahead_;

@@ -22,6 +22,9 @@ include(GNUInstallDirs)
 add_library(tightbit_options INTERFACE)
 target_compile_options(tightbit_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math>"
+  # GCC 12 can rewrite a loop's addresses from a base of zero, take that for a null pointer, and then
+  # drop every call to the function.
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-delete-null-pointer-checks>"
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
 file(GLOB core_sources CONFIGURE_DEPENDS

@@ -76,20 +76,16 @@ def check_no_tables(op: str, format: Format, scale: object, zero_point: object) 
         )
 
 
-def check_rounds_activations(op: str, format: Format) -> None:
-    if format.has_inline_scales:
-        raise ValueError(
-            f"tightbit.{op}: activations cannot be rounded to {format.name}, which is a format for "
-            "weights: use int8"
-        )
-
-
 def find_activations(op: str, name: object, argument: str = "activations") -> Format:
     """A format that activations can be rounded to."""
     if not isinstance(name, str) or name not in BY_NAME:
         names = ", ".join(info.name for info in REGISTRY if not info.has_inline_scales)
         raise ValueError(f"tightbit.{op}: {argument} must be one of {names}, got {name!r}")
-    check_rounds_activations(op, BY_NAME[name])
+    if BY_NAME[name].has_inline_scales:
+        raise ValueError(
+            f"tightbit.{op}: activations cannot be rounded to {name}, which is a format for "
+            "weights: use int8"
+        )
     return BY_NAME[name]
 
 

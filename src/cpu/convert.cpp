@@ -235,7 +235,8 @@ class Quantizer {
     if (job_.zero_point.present()) {
       for (int i = 0; i < count; ++i) job_.zero_point.set(block(i), scalings.zero_points[i]);
     }
-    for (int i = 0; i < count; ++i) scalings.scales[i] *= global_scale;
+    for (int i = 0; i < count; ++i)
+      scalings.scales[i] = Encode::divisor(scalings.scales[i], global_scale);
   }
 
   /// Follows ScaleSearch::best, but tries all the candidates on each row as it is read.

@@ -112,11 +112,12 @@ def nvfp4(n, k, inputs=True):
     return tensors, values * spread(scale, 1, 16, (n, k)) / divisor.double()
 
 
-def modelopt_nvfp4(n, k):
+def modelopt_nvfp4(n, k, inputs=True):
     packed, values = fp4_codes(n, k)
     scale, factor = random_scales(200, n, k // 16).to(torch.float8_e4m3fn), random_scales(1e-4)
     tensors = {"weight": packed, "weight_scale": scale, "weight_scale_2": factor}
-    tensors["input_scale"] = torch.tensor(1 / 128)
+    if inputs:
+        tensors["input_scale"] = torch.tensor(1 / 128)
     return tensors, values * spread(scale, 1, 16, (n, k)) * factor.double()
 
 
@@ -208,6 +209,15 @@ CONVENTIONS = {
     ),
     "modelopt-fp8": (modelopt_fp8, {"quant_method": "modelopt", "quant_algo": "FP8"}),
     "modelopt-nvfp4": (modelopt_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+    "modelopt-fp8-rows": (
+        partial(fp8, rows=1),
+        {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+    ),
+    "modelopt-nvfp4-weights": (
+        partial(modelopt_nvfp4, inputs=False),
+        {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"},
+    ),
+    "fp8-tensor": (modelopt_fp8, {"quant_method": "fp8", "activation_scheme": "static"}),
     "deepseek": (
         partial(fp8, rows=32, columns=128, dtype=torch.float32, name="weight_scale_inv"),
         {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 128]},

@@ -1,11 +1,13 @@
 """Streams, graphs and devices."""
 
+import itertools
+
 import pytest
 import torch
 
 import samples
 import tightbit as tb
-from comparisons import assert_same_bits
+from comparisons import assert_product, assert_same_bits, assert_same_quantized
 
 DELAY_CYCLES = 20_000_000
 
@@ -118,6 +120,21 @@ def test_pack_raises_during_capture():
         with pytest.raises((RuntimeError, ValueError), match=r"tightbit\.pack.*graph"):
             tb.pack(w)
     assert_same_bits(tb.pack(w).unpack().data, w.data)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", tb.formats())
+def test_a_packed_weight_moves_between_devices(format):
+    w = samples.operand(format, (77, 768), (1, 128))
+    on_gpu = tb.pack(w).to("cuda")
+    on_cpu = on_gpu.to("cpu")
+    assert_same_quantized(on_cpu.unpack(), w)
+    for m, kind in itertools.product((1, 3, 40), (torch.float32, torch.bfloat16, "int8")):
+        x = samples.operand(kind, (m, 768), (1, 128))
+        for packed in (on_gpu, on_cpu):
+            here = x.to(packed.device)
+            out = tb.linear(here, packed, out_dtype=torch.float32)
+            assert_product(out, here, w.to(packed.device), context=(packed, m, kind))
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ from comparisons import FLOAT16_ROUNDING, assert_same_bits
 @pytest.mark.parametrize("convention", samples.CONVENTIONS)
 def test_each_convention(tmp_path, device, convention):
     expanded = write(tmp_path, convention)
-    model = tb.load(tmp_path, device=device, activations=None)
+    model = tb.load(tmp_path, device=device, dtype=torch.float32, activations=None)
     assert type(model) is type(expanded) and not model.training
     assert dict(samples.quantized_weights(model)).keys() == samples.projections(expanded).keys()
     assert_same_weights(model, expanded)

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tightbit._checks import check_float_dtype, check_rounds_activations
+from tightbit._checks import check_float_dtype, find_activations
 from tightbit._float_layers import is_plain_embedding, is_plain_layer
-from tightbit._formats import BY_NAME, FLOAT_DTYPES, find_format
+from tightbit._formats import BY_NAME, FLOAT_DTYPES
 from tightbit._module import check_device
 from tightbit.checkpoints._errors import CheckpointError, blaming, public, quote, short
 from tightbit.checkpoints._layer import Checkpoint, Entry, Layer
@@ -58,8 +58,7 @@ def load(
     if dtype is not None:
         check_float_dtype(_OP, "dtype", dtype)
     if activations not in (None, "auto"):
-        info = find_format(_OP, activations, "activations, unless 'auto' or None,")
-        check_rounds_activations(_OP, info)
+        find_activations(_OP, activations, "activations, unless 'auto' or None,")
     with public(_OP):
         where = _checked_device(device, device_mesh)
         location = Location(path_or_hub_id, revision)

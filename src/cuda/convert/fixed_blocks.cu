@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(kThreads) quantize_runs(const __grid_constant_
     ScaleEntries{F::kScaleCoding}.store(
         job.scale.data, job.scale.offset({first.batch, first.row, first.column / kBlock + block}),
         scale);
-    p.encoder.encode<Float>(FormatList<F>{}, blocks[block], {scale * global_scale}, largest,
-                            [&](int i, const CodeChunk& codes) {
+    p.encoder.encode<Float>(FormatList<F>{}, blocks[block], {Encode::divisor(scale, global_scale)},
+                            largest, [&](int i, const CodeChunk& codes) {
                               const int chunk = block * kBlockChunks + i;
                               if constexpr (Aligned) {
 #pragma unroll

@@ -13,7 +13,7 @@ import tightbit as tb
 from checkpoint_samples import assert_same_logits, assert_same_weights
 from cli_runner import refusal, run_json
 
-gguf = pytest.importorskip("gguf", minversion="0.19")
+gguf = pytest.importorskip("gguf")
 TYPES = gguf.GGMLQuantizationType
 MIXED = ("q4_k", "q6_k", "q5_0", "q8_0", "q2_k", "q3_k", "q5_k", "iq4_xs", "q4_1", "mxfp4", "f32")
 Q = "blk.0.attn_q.weight"

@@ -93,10 +93,16 @@ struct Summer {
 
   /// Tells the loader of each block in the cluster, as both write to this stage.
   TB_DEVICE void release(int stage) const {
-    if (!ptx::elect_one()) return;
+    if constexpr (Shape::kSource == Source::direct) {
+      // The way below branches, which slows the promotion of FP8 sums.
+      if (lane_index() < params.cluster) memory.empty[stage].arrive_in_block(lane_index());
+    } else {
+      // A decoding kernel has no register for the lane's index.
+      if (!ptx::elect_one()) return;
 #pragma unroll
-    for (int rank = 0; rank < kMaxCluster; ++rank) {
-      if (rank == 0 || params.cluster > rank) memory.empty[stage].arrive_in_block(rank);
+      for (int rank = 0; rank < kMaxCluster; ++rank) {
+        if (rank == 0 || params.cluster > rank) memory.empty[stage].arrive_in_block(rank);
+      }
     }
   }
 

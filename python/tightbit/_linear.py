@@ -67,7 +67,7 @@ def linear(
     try:
         if needs_grad:
             floats = _in_stored_order(x, w) if isinstance(x, torch.Tensor) else None
-            out: torch.Tensor = _Product.apply(floats, w, *arguments)
+            out: torch.Tensor = _Product.apply(floats, w, arguments[0].detach(), *arguments[1:])
         else:
             out = _linear(*arguments)
     except RuntimeError as error:

@@ -71,6 +71,9 @@ struct MatmulKernel {
   MatmulConfig (*choose)(const Matmul&, const Target&) = nullptr;
   /// Every valid configuration that is worth timing. Null if `choose` gives the only one.
   std::vector<MatmulConfig> (*candidates)(const Matmul&, const Target&) = nullptr;
+  /// If set, the activations are prepared and multiplied this many tokens at a time, to bound the
+  /// workspace. It is a power of two, and at least kSwizzleRows.
+  int64_t (*pass_tokens)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;
   /// Null if it needs none.
   int64_t (*scratch_bytes)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;
   /// `scratch` is aligned to Arena::kAlignment.

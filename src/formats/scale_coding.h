@@ -60,6 +60,8 @@ struct ZeroPointEntries {
 
   bool in_bytes = false;
 
+  [[nodiscard]] TB_HD int bytes() const { return in_bytes ? 1 : 4; }
+
   [[nodiscard]] TB_HD int32_t load(const void* data, int64_t index) const {
     return in_bytes ? static_cast<const uint8_t*>(data)[index] - kNibbleOrigin
                     : static_cast<const int32_t*>(data)[index];

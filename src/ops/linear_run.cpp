@@ -112,20 +112,37 @@ class Preparation {
   bool execute_;
 };
 
-}  // namespace
+/// All of them, unless the kernel takes passes that part none of the activations' blocks.
+int64_t tokens_in_a_pass(const Matmul& product, const Choice& choice, const Target& target) {
+  if (choice.kernel->pass_tokens == nullptr) return product.m;
+  const int64_t tokens = choice.kernel->pass_tokens(product, choice.config, target);
+  for (const int64_t rows : {product.x.row_scale.block_rows, product.x.block_scale.block_rows}) {
+    if (rows != ScaleTable::kUndivided && tokens % rows != 0) return product.m;
+  }
+  return min_of(tokens, product.m);
+}
 
-void run_linear(const LinearCall& call, const Choice& choice, const Backend& backend,
-                const Queue& queue, Arena& arena, bool execute) {
-  Matmul product = call.product;
-  if (product.m == 0 || product.n == 0) return;
-  const MatmulKernel& kernel = *choice.kernel;
-  Preparation prepare(kernel, backend, queue, arena, execute);
-  std::byte* scratch = kernel.scratch_bytes == nullptr
-                           ? nullptr
-                           : arena.take(kernel.scratch_bytes(product, choice.config, queue.target));
+/// Drops the first tokens of the product, and of its activations `x`.
+void skip_tokens(int64_t tokens, Matmul& product, View& x) {
+  const auto skip = [&](auto& table) {
+    if (!table.present()) return;
+    table.data = static_cast<const std::byte*>(table.data) +
+                 table.row_offset(table.block_row(tokens)) * table.entries.bytes();
+  };
+  skip(product.x.block_scale);
+  skip(product.x.row_scale);
+  skip(product.x.global_scale);
+  skip(product.x.zero_point);
+  Output& out = product.out;
+  out.data = static_cast<std::byte*>(out.data) + tokens * out.stride * size_of(out.dtype);
+  x.data = static_cast<const std::byte*>(x.data) + tokens * x.strides.row * size_of(x.dtype);
+  product.m -= tokens;
+}
 
-  View x = call.x_blocks ? prepare.dequantize(*call.x_blocks) : call.x;
-  if (call.rounding) x = prepare.quantize(x, *call.rounding, product.x);
+/// The first `tokens` of the product, with its operands where and as the kernel wants them.
+Matmul prepare_pass(const LinearCall& call, const MatmulKernel& kernel, Preparation prepare,
+                    Matmul product, View x, int64_t tokens) {
+  product.m = x.shape.rows = min_of(tokens, product.m);
   if (kernel.widen_activations_to && product.x.is_quantized()) {
     x = prepare.widen(x, {1, product.m, product.k}, *kernel.widen_activations_to, product.x);
   }
@@ -141,7 +158,34 @@ void run_linear(const LinearCall& call, const Choice& choice, const Backend& bac
       product.w.sums = prepare.sum_rows(call.w);
     }
   }
-  if (execute) kernel.launch(product, choice.config, scratch, queue);
+  return product;
+}
+
+}  // namespace
+
+void run_linear(const LinearCall& call, const Choice& choice, const Backend& backend,
+                const Queue& queue, Arena& arena, bool execute) {
+  Matmul product = call.product;
+  if (product.m == 0 || product.n == 0) return;
+  const MatmulKernel& kernel = *choice.kernel;
+  const int64_t tokens = tokens_in_a_pass(product, choice, queue.target);
+  std::byte* scratch = nullptr;
+  if (kernel.scratch_bytes != nullptr) {
+    Matmul largest = product;
+    largest.m = tokens;
+    scratch = arena.take(kernel.scratch_bytes(largest, choice.config, queue.target));
+  }
+
+  Preparation prepare(kernel, backend, queue, arena, execute);
+  View x = call.x_blocks ? prepare.dequantize(*call.x_blocks) : call.x;
+  if (call.rounding) x = prepare.quantize(x, *call.rounding, product.x);
+  for (const Arena before = arena;; arena = before) {
+    const Matmul pass = prepare_pass(call, kernel, prepare, product, x, tokens);
+    if (!execute) return;
+    kernel.launch(pass, choice.config, scratch, queue);
+    if (product.m <= tokens) return;
+    skip_tokens(tokens, product, x);
+  }
 }
 
 }  // namespace tightbit::ops

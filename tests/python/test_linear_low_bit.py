@@ -236,9 +236,25 @@ def test_scratch_memory(backend, format):
             assert choice.workspace_bytes <= sums + 4 * 16 * k, context
 
 
-def test_scratch_memory_with_many_tokens(device, request):
-    if device == "cpu":
-        request.applymarker(pytest.mark.xfail(reason="the CPU widens all of x to float32 at once"))
+@pytest.mark.parametrize(
+    ("kind", "block", "weight"),
+    [
+        (torch.float16, "row", "nvfp4"),
+        ("int8+zp", "row", "int8+zp"),
+        ("int8", (1, 32), "q4_0"),
+        ("int8", (3, 32), "int4"),
+        ("fp8_e4m3", (128, 32), "mxfp4"),
+        ("int4+zp", (1, 32), "int4"),
+        ("nvfp4", (1, 16), "nvfp4"),
+    ],
+)
+def test_a_cpu_takes_many_tokens_in_passes(kind, block, weight):
+    x = samples.operand(kind, (2100, 64), block, global_scale=True)
+    w = samples.operand(weight, (130, 64), "row" if weight == "int8+zp" else (1, 32))
+    assert_product(tb.linear(x, tb.pack(w), out_dtype=torch.float32), x, w)
+
+
+def test_scratch_memory_with_many_tokens(device):
     n, k = (4096, 4096) if device == "cuda" else (1024, 1024)
     for format in oracle.FOUR_BIT:
         for m, _, choice, context in default_choices(format, device, n, k, [4096]):

@@ -12,12 +12,7 @@
 namespace tightbit::cpu {
 namespace {
 
-enum class Form : uint8_t {
-  decode,
-  prefill,
-  /// The decode kernel on more tokens than it usually suits. Only tuning chooses it.
-  long_decode,
-};
+enum class Form : uint8_t { decode, prefill };
 
 /// A configuration's `tokens` is the most that a block has: a power of two, so that it means the
 /// same for each M that is tuned together. The usual block's sums stay in a second-level cache.
@@ -48,6 +43,14 @@ std::vector<MatmulConfig> candidates(const Matmul& product, const Target& /*targ
     all.push_back({.tokens = tokens, .channels = kGroupChannels});
   }
   return all;
+}
+
+/// Prepared activations take up to 7 bytes each, so a pass has an eighth of the operands' rows, or
+/// else what the threads need to have an item each.
+int64_t pass_tokens(const Matmul& product, const MatmulConfig& config, const Target& target) {
+  const uint64_t blocks = ceil_div(target.processors, ceil_div(product.n, kGroupChannels));
+  const uint64_t share = max_of<int64_t>((product.m + product.n) / 8, kUsualBlockTokens);
+  return static_cast<int64_t>(max_of(std::bit_floor(share), std::bit_ceil(blocks) * config.tokens));
 }
 
 struct Int8Products {
@@ -118,9 +121,11 @@ struct Entry {
   static bool accepts(const Matmul& product, const Target& target) {
     const int tokens = decode_tokens(product, target);
     if (tokens == 0 || !Products::takes(product)) return false;
-    const bool is_short = product.m <= tokens;
-    if (kForm == Form::long_decode) return !is_short && product.m <= kMaxDecodeTokens;
-    return kForm == Form::prefill || is_short;
+    return kForm == Form::prefill || product.m <= max_of(tokens, kMaxDecodeTokens);
+  }
+
+  static bool suits(const Matmul& product, const Target& target) {
+    return kForm == Form::prefill || product.m <= decode_tokens(product, target);
   }
 
   /// The blocks of tokens are of equal size.
@@ -151,8 +156,10 @@ struct Entry {
             .purpose = purpose,
             .widen_activations_to = Products::kWidenTo,
             .accepts = accepts,
+            .suits = suits,
             .choose = choose,
             .candidates = candidates,
+            .pass_tokens = pass_tokens,
             .scratch_bytes = scratch_bytes,
             .launch = launch};
   }
@@ -173,14 +180,8 @@ constexpr MatmulKernel kFp32Decode = Entry<Fp32Products, Form::decode>::describe
 constexpr MatmulKernel kFp32Prefill = Entry<Fp32Products, Form::prefill>::describe(
     "cpu_fp32_prefill", "many tokens share each chunk of the weight, expanded to fp32");
 
-template <class Products, const MatmulKernel& Decode>
-constexpr MatmulKernel kLong =
-    Entry<Products, Form::long_decode>::describe(Decode.name, Decode.purpose);
-
-constexpr std::array kKernels{&kInt8Decode,       &kInt8Prefill, &kLong<Int8Products, kInt8Decode>,
-                              &kBf16Decode,       &kBf16Prefill, &kLong<Bf16Products, kBf16Decode>,
-                              &kFp32Decode,       &kFp32Prefill, &kLong<Fp32Products, kFp32Decode>,
-                              &reference::kMatmul};
+constexpr std::array kKernels{&kInt8Decode, &kInt8Prefill, &kBf16Decode,       &kBf16Prefill,
+                              &kFp32Decode, &kFp32Prefill, &reference::kMatmul};
 
 }  // namespace
 

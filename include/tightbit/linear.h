@@ -30,6 +30,8 @@ struct LinearArguments {
   std::optional<View> bias;                   ///< [1, N] floats
   /// Empty: `x` is never rounded.
   std::optional<ActivationRounding> activations;
+  /// Allows a faster path that rounds the weight's values to 8 bits.
+  bool round_weights = false;
 };
 
 /// Depends on shapes, strides, alignment and the executor's thread count, never on values.

@@ -71,6 +71,8 @@ struct MatmulKernel {
   MatmulConfig (*choose)(const Matmul&, const Target&) = nullptr;
   /// Every valid configuration that is worth timing. Null if `choose` gives the only one.
   std::vector<MatmulConfig> (*candidates)(const Matmul&, const Target&) = nullptr;
+  /// Whether the kernel does the product's pending rounding itself. Null if it never does.
+  bool (*rounds_activations)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;
   /// If set, the activations are prepared and multiplied this many tokens at a time, to bound the
   /// workspace. It is a power of two, and at least kSwizzleRows.
   int64_t (*pass_tokens)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;

@@ -86,6 +86,14 @@ struct IntegerOffset {
   int32_t sum = 0;
 };
 
+/// Activations that are still floats, and that the call asks to have quantized to `x.format`.
+struct PendingRounding {
+  bool is_pending = false;
+  /// Whether their scales are yet to be found. The tables of `x` then give only the blocks.
+  bool is_dynamic = false;
+  DType dtype = DType::float32;
+};
+
 /// out[token, channel] = (sum * x.factor(token)) * w.factor(channel) + bias.at(channel)
 /// in fp32 with no fused operation, then rounded once. M and N are positive; K may be zero.
 struct Matmul {
@@ -103,6 +111,10 @@ struct Matmul {
   bool weight_is_packed = false;
   /// The zero point of `x` where it has no table: 1 makes `w.sums` a plain offset.
   int32_t default_x_zero_point = 0;
+  /// Whether a kernel may round each of the weight's codes, times its block scale, to 8 bits.
+  bool may_round_weight = false;
+  /// Only a kernel that `rounds_activations` is launched with one pending.
+  PendingRounding rounding;
 
   [[nodiscard]] TB_HD bool has_block_scales() const {
     return x.block_scale.present() || w.block_scale.present();

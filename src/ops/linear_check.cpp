@@ -74,6 +74,7 @@ void take_rounding(ActivationRounding rounding, const Validator& check, LinearCa
   check.block("activation_", format, block);
   rounding.block = block;
   call.rounding = rounding;
+  call.product.rounding = {true, !rounding.scale, call.x.dtype};
 
   QuantizedView planned{
       .format = &format,
@@ -125,6 +126,7 @@ LinearCall check_linear(const LinearArguments& arguments, const detail::LinearEx
   product.m = x.rows;
   product.n = w.rows;
   product.k = w.columns;
+  product.may_round_weight = arguments.round_weights;
   if (arguments.activations) take_rounding(*arguments.activations, check, call);
 
   if (extras.swizzled_scales) {

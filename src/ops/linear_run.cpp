@@ -178,7 +178,11 @@ void run_linear(const LinearCall& call, const Choice& choice, const Backend& bac
 
   Preparation prepare(kernel, backend, queue, arena, execute);
   View x = call.x_blocks ? prepare.dequantize(*call.x_blocks) : call.x;
-  if (call.rounding) x = prepare.quantize(x, *call.rounding, product.x);
+  if (call.rounding && (kernel.rounds_activations == nullptr ||
+                        !kernel.rounds_activations(product, choice.config, queue.target))) {
+    x = prepare.quantize(x, *call.rounding, product.x);
+    product.rounding = {};
+  }
   for (const Arena before = arena;; arena = before) {
     const Matmul pass = prepare_pass(call, kernel, prepare, product, x, tokens);
     if (!execute) return;

@@ -10,7 +10,7 @@ import oracle
 import tightbit as tb
 from cli_runner import refusal, run, run_json
 from tightbit import _timing as timing
-from tightbit.cli._bench import conversions, ggml, plan, products
+from tightbit.cli._bench import conversions, ggml, plan, products, rivals
 from tightbit.cli._bench.measure import Measurement
 from tightbit.cli._bench.summary import summarize
 
@@ -129,6 +129,35 @@ def test_a_failing_peer_is_reported(monkeypatch, peer, reason):
     monkeypatch.setattr(torch, "_int_mm", peer)
     case = run_json(*INT8)["cases"][0]
     assert case["absent"] == {"_int_mm": reason} and "_int_mm" not in case["baselines"]
+
+
+def expanding(factor):
+    return lambda _, w, pair: (
+        lambda x: timing.Contender(lambda values: x.float() @ values.T, [w.dequantize() * factor])
+    )
+
+
+@pytest.mark.parametrize(
+    ("module", "load", "reason"),
+    [
+        ("math", expanding(1), None),
+        ("math", expanding(2), "its result was wrong"),
+        ("math", broken, "it could not take the weight: not on this device"),
+        ("math", lambda *_: broken, "it failed: not on this device"),
+        ("no_rival", broken, "it is not installed: pip install rival"),
+        ("half_a_rival", broken, "it could not be imported: No module named 'its_other_half'"),
+    ],
+)
+def test_a_rival_is_timed_or_its_absence_explained(monkeypatch, tmp_path, module, load, reason):
+    (tmp_path / "half_a_rival.py").write_text("import its_other_half")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(rivals, "DEVICE_TYPE", "cpu")
+    rival = rivals.Rival("Rival", module, "rival", lambda pair: pair.x is None, load)
+    monkeypatch.setattr(rivals, "RIVALS", [rival])
+    plain, rounded = run_json(*TINY, "--formats", "nvfp4", "--m", "4")["cases"][:2]
+    assert plain["correct"] and plain["absent"].get("Rival") == reason
+    assert ("Rival" in plain["baselines"]) == (reason is None)
+    assert "Rival" not in rounded["baselines"] | rounded["absent"]
 
 
 def beside_ggml(*formats):

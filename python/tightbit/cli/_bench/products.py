@@ -1,7 +1,7 @@
 """linear on a packed weight, against the read floor and the peers' matmuls."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -9,7 +9,7 @@ from tightbit import PackedWeight, QuantizedTensor, explain, linear, pack, quant
 from tightbit._formats import BY_NAME
 from tightbit._ops import ops
 from tightbit._timing import Contender, rotation
-from tightbit.cli._bench import ggml
+from tightbit.cli._bench import ggml, rivals
 from tightbit.cli._bench.measure import (
     Baselines,
     Entry,
@@ -26,6 +26,8 @@ _SAMPLED_TOKENS = 64
 _SAMPLED_CHANNELS = 256
 _GGUF_GROUP = 32
 """So many weights may share an offset, whose rounding is an error in each of them."""
+_RIVALS_SLACK = 8
+"""Some rivals add their partial sums in bf16. A misread weight is still far beyond this."""
 
 
 class Weights:
@@ -38,6 +40,7 @@ class Weights:
         self.quantized = pair.w.quantize(self.dense[0])
         self.sampled_values = self.quantized.dequantize()[self.channels]
         self._activations = None if pair.x is None else pair.x.format
+        self.rivals = rivals.entrants(self.quantized, pair)
 
     @cached_property
     def packed(self) -> list[PackedWeight]:
@@ -80,9 +83,9 @@ class _Reference:
         sizes = b.unflatten(0, (-1, group)).abs().amax(1).repeat_interleave(group, 0)
         self._bound = 2**-7 * self._expected.abs() + 2**-6 * (a.square() @ sizes.square()).sqrt()
 
-    def __call__(self, out: torch.Tensor) -> bool:
+    def __call__(self, out: torch.Tensor, slack: int = 1) -> bool:
         error = out[self._tokens][:, self._channels].double() - self._expected
-        return bool((error.abs() <= self._bound).all())
+        return bool((error.abs() <= slack * self._bound).all())
 
 
 def time_product(case: Case, weights: Weights) -> Measurement:
@@ -102,6 +105,9 @@ def time_product(case: Case, weights: Weights) -> Measurement:
     )
     if case.pair.peer is not None and isinstance(x, QuantizedTensor):
         baselines[case.pair.peer] = PEERS[case.pair.peer](x, weights, reference)
+    for rival in weights.rivals:
+        theirs, is_right = rival.contender(x), partial(reference, slack=_RIVALS_SLACK)
+        baselines[rival.name] = theirs if isinstance(theirs, str) else Entry(theirs, is_right)
     if case.pair.is_fp4_gemm and isinstance(x, QuantizedTensor):
         ours, kernel = _fp4_gemm(floats, x, weights), explain(x, weights.quantized)
     elif case.pair.x is not None and weights.quantized.scale is None:

@@ -1,0 +1,189 @@
+"""Other libraries' GPU kernels as peers, if they are installed. They multiply our own bytes."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tightbit import QuantizedTensor
+from tightbit._timing import Contender, rotation
+from tightbit.checkpoints._encode import scheme_of, settings_of, tensors_of
+from tightbit.checkpoints._readers.parts import nibbles
+from tightbit.cli._bench.plan import Operand, Pair
+from tightbit.cli._terminal import first_line
+
+Multiplier = Callable[[Any], Contender]
+"""Holds copies of a weight in a rival's layout. It takes the activations, as `linear` does."""
+
+DEVICE_TYPE = "cuda"
+
+_FOUR_BITS = ("int4", "nvfp4", "mxfp4")
+_FP8 = "fp8_e4m3"
+_INT4_ZERO = 8
+_TMA_FLOATS = 4
+"""A row that TMA reads starts at a multiple of 16 bytes."""
+
+
+class Rival(NamedTuple):
+    name: str
+    module: str
+    package: str
+    takes: Callable[[Pair], bool]
+    load: Callable[[ModuleType, QuantizedTensor, Pair], Multiplier]
+
+
+class Entrant:
+    """A rival with one weight. Whatever goes wrong in it becomes the reason for its absence."""
+
+    def __init__(self, rival: Rival, w: QuantizedTensor, pair: Pair) -> None:
+        self.name = rival.name
+        self._multiplier: Multiplier | str
+        library = _import(rival.module, rival.package)
+        try:
+            self._multiplier = library if isinstance(library, str) else rival.load(library, w, pair)
+        except Exception as error:
+            self._multiplier = _reason("it could not take the weight", error)
+
+    def contender(self, x: Tensor | QuantizedTensor) -> Contender | str:
+        """It is run once here, which is when rivals compile and tune."""
+        if isinstance(self._multiplier, str):
+            return self._multiplier
+        try:
+            contender = self._multiplier(x)
+            contender.run()
+        except Exception as error:
+            return _reason("it failed", error)
+        return contender
+
+
+def entrants(w: QuantizedTensor, pair: Pair) -> list[Entrant]:
+    if w.device.type != DEVICE_TYPE:
+        return []
+    return [Entrant(rival, w, pair) for rival in RIVALS if rival.takes(pair)]
+
+
+@functools.cache
+def _import(module: str, package: str) -> ModuleType | str:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == module:
+            return f"it is not installed: pip install {package}"
+        return _reason("it could not be imported", error)
+
+
+def _reason(what: str, error: Exception) -> str:
+    """Compilers wrap their errors, and the innermost says most."""
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return f"{what}: {first_line(error)}"
+
+
+def _humming(_: ModuleType, w: QuantizedTensor, pair: Pair) -> Multiplier:
+    """It reads compressed-tensors, and its heuristics choose the kernel for each M."""
+    layers, forward, tune = (
+        importlib.import_module(f"humming.{name}") for name in ("layer", "forward", "tune")
+    )
+    scheme = scheme_of(w.format, w.block, w.shape[1], w.zero_point is None, None)
+    (group,) = settings_of({"w": scheme}, [])["config_groups"].values()
+    layer = layers.HummingLayer(
+        *w.shape,
+        weight_config={"quant_method": "compressed-tensors", "format": scheme.layout}
+        | group["weights"],
+        input_config=None if pair.x is None else {"dtype": "float8e4m3"},
+        torch_dtype=torch.bfloat16,
+    ).to(w.device)
+    layer.load_from_tensors(tensors_of("w", w, scheme), "w")
+    layer.transform()
+    config = layer.humming_config
+    copies = rotation({name: tensor.data for name, tensor in layer.named_parameters()}, w.device)
+
+    def multiplier(x: Tensor | QuantizedTensor) -> Contender:
+        codes, scale = (x, None) if isinstance(x, Tensor) else (x.data, x.scale)
+        # Left to itself it makes the same choice, but first compiles those of every other M.
+        choice = tune.get_heuristics_config(config, shape_m=len(codes))
+        call = functools.partial(
+            forward.humming_forward,
+            config,
+            codes,
+            input_scale=scale,
+            locks=layer.locks,
+            tuning_config=choice,
+        )
+        return Contender(lambda tensors: call(**tensors), copies)
+
+    return multiplier
+
+
+def _gemlite(gemlite: ModuleType, w: QuantizedTensor, _: Pair) -> Multiplier:
+    """With the configurations that it ships for this GPU, and its default autotuning otherwise."""
+    assert w.scale is not None
+    helper, settings = gemlite.helper, {"device": w.device, "dtype": torch.bfloat16}
+    if w.format == "nvfp4":
+        assert w.global_scale is not None
+        layer = helper.A16W4_NVFP(**settings).from_packed_weights(
+            w.data, scales=w.scale, meta_scale=1 / w.global_scale
+        )
+    elif w.format == "mxfp4":
+        scales = w.scale.view(torch.float8_e8m0fnu)
+        layer = helper.A16W4_MXFP(**settings).from_packed_weights(w.data, scales)
+    else:
+        zeros = torch.full_like(w.scale, _INT4_ZERO) if w.zero_point is None else w.zero_point
+        group = w.shape[1] // w.scale.shape[1]
+        layer = helper.A16Wn(**settings).from_weights(nibbles(w.data), w.scale, zeros, 4, group)
+    copies = rotation([tensor.data for tensor in layer.get_tensor_args()], w.device)
+    numbers = layer.get_meta_args()
+    return lambda x: Contender(
+        lambda tensors: gemlite.forward_functional(x, None, tensors, numbers), copies
+    )
+
+
+def _deep_gemm(deep_gemm: ModuleType, w: QuantizedTensor, _: Pair) -> Multiplier:
+    """Compiled for N and K, with dependent launches, and the scales of x transposed beforehand."""
+    deep_gemm.set_pdl(True)
+    copies = rotation((w.data, w.scale), w.device)
+
+    def multiplier(x: QuantizedTensor) -> Contender:
+        assert x.scale is not None
+        tokens = x.shape[0]
+        by_column = pad(x.scale.T, (0, -tokens % _TMA_FLOATS)).contiguous()
+        a = (x.data, by_column.T[:tokens])
+
+        def multiply(b: tuple[Tensor, Tensor]) -> Tensor:
+            out = torch.empty(tokens, w.shape[0], dtype=torch.bfloat16, device=w.device)
+            deep_gemm.fp8_gemm_nt(a, b, out, compiled_dims="nk")
+            return out
+
+        return Contender(multiply, copies)
+
+    return multiplier
+
+
+RIVALS = (
+    Rival(
+        "Humming",
+        "humming",
+        "humming-kernels",
+        lambda pair: pair.w.format in _FOUR_BITS and pair.x in (None, Operand(_FP8, "row")),
+        _humming,
+    ),
+    Rival(
+        "GemLite",
+        "gemlite",
+        "gemlite",
+        lambda pair: pair.w.format in _FOUR_BITS and pair.x is None,
+        _gemlite,
+    ),
+    Rival(
+        "DeepGEMM",
+        "deep_gemm",
+        "sgl-deep-gemm",
+        lambda pair: (pair.w, pair.x) == (Operand(_FP8, (128, 128)), Operand(_FP8, (1, 128))),
+        _deep_gemm,
+    ),
+)

@@ -123,19 +123,19 @@ const Format& Call::format(std::int64_t id) const {
   return formats()[id];
 }
 
-const Format& Call::format(const Integers& spec) const {
+const Format& Call::format(Spec spec) const {
   require(!spec.empty(), "a spec must start with a format id, got an empty list");
   return format(spec[0]);
 }
 
-Block Call::block(const Integers& spec) const {
+Block Call::block(Spec spec) const {
   require(spec.size() >= kStandardSpec && spec[1] >= 0 && spec[2] >= 0,
           "a spec must hold a format id and two block extents that are not negative, got ",
           spec.size(), " integers");
   return {spec[1], spec[2]};
 }
 
-PackedLayout Call::layout(const Integers& spec) const {
+PackedLayout Call::layout(Spec spec) const {
   require(spec.size() == kPackedSpec, "a packed weight's spec must hold ", kPackedSpec,
           " integers, got ", spec.size());
   return {.id = static_cast<int>(spec[3]),
@@ -201,7 +201,7 @@ MutableView Call::as_codes(MutableView view, const Format& format) {
   return view;
 }
 
-MutableQuantizedView Call::quantized(const Parts& parts, const Integers& spec, Fold fold) {
+MutableQuantizedView Call::quantized(const Parts& parts, Spec spec, Fold fold) {
   const Format& codes = format(spec);
   require(parts.scale.has_value() || codes.has_inline_scales, codes.name,
           " needs a scale, got none");
@@ -213,7 +213,7 @@ MutableQuantizedView Call::quantized(const Parts& parts, const Integers& spec, F
           .global_scale = view(parts.global_scale, fold)};
 }
 
-MutableQuantizedView Call::swizzled(const Parts& parts, const Integers& spec) {
+MutableQuantizedView Call::swizzled(const Parts& parts, Spec spec) {
   MutableQuantizedView q = quantized(parts, spec, Fold::into_rows);
   const Shape blocks = scale_shape(q.block, q.shape());
   require(parts.scale.has_value() && parts.scale->is_contiguous(),
@@ -226,7 +226,7 @@ MutableQuantizedView Call::swizzled(const Parts& parts, const Integers& spec) {
   return q;
 }
 
-PackedView Call::packed(const Tensor& buffer, const Integers& spec) {
+PackedView Call::packed(const Tensor& buffer, Spec spec) {
   require(buffer.scalar_type() == ScalarType::Byte && buffer.is_contiguous(),
           "a packed buffer must be contiguous uint8, got ",
           torch::headeronly::toString(buffer.scalar_type()));
@@ -257,16 +257,17 @@ Tensor Call::allocate(const Integers& sizes, DType dtype) const {
   return tensor;
 }
 
+std::span<std::byte> Call::workspace(std::size_t bytes) {
+  if (bytes == 0) return {};
+  const Tensor& memory =
+      kept_.emplace_back(allocate({static_cast<std::int64_t>(bytes)}, DType::uint8));
+  return {static_cast<std::byte*>(memory.data_ptr()), bytes};
+}
+
 Context Call::context(std::size_t workspace_bytes) {
   static const TorchExecutor executor;
-  std::span<std::byte> workspace;
-  if (workspace_bytes > 0) {
-    const Tensor& memory =
-        kept_.emplace_back(allocate({static_cast<std::int64_t>(workspace_bytes)}, DType::uint8));
-    workspace = {static_cast<std::byte*>(memory.data_ptr()), workspace_bytes};
-  }
   void* stream = device_.kind == Device::Kind::cuda ? current_stream(device_.index) : nullptr;
-  return {workspace, stream, &executor};
+  return {workspace(workspace_bytes), stream, &executor};
 }
 
 }  // namespace tightbit::binding

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <span>
 #include <sstream>
 #include <utility>
 #include <vector>
@@ -16,6 +17,7 @@ namespace tightbit::binding {
 using Tensor = torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 using Integers = std::vector<std::int64_t>;
+using Spec = std::span<const std::int64_t>;
 using torch::headeronly::ScalarType;
 
 /// How a tensor of more than two axes becomes a view.
@@ -53,9 +55,9 @@ class Call {
 
   [[nodiscard]] DType dtype(ScalarType type) const;
   [[nodiscard]] const Format& format(std::int64_t id) const;
-  [[nodiscard]] const Format& format(const Integers& spec) const;
-  [[nodiscard]] Block block(const Integers& spec) const;
-  [[nodiscard]] PackedLayout layout(const Integers& spec) const;
+  [[nodiscard]] const Format& format(Spec spec) const;
+  [[nodiscard]] Block block(Spec spec) const;
+  [[nodiscard]] PackedLayout layout(Spec spec) const;
 
   /// Copies a tensor whose leading axes cannot be folded into one, or that starts at no multiple
   /// of its element's size, as one that is mapped from a file may.
@@ -67,15 +69,16 @@ class Call {
   void finish();
   /// Codes may come as uint8 in place of their own dtype.
   static MutableView as_codes(MutableView view, const Format& format);
-  MutableQuantizedView quantized(const Parts& parts, const Integers& spec,
-                                 Fold fold = Fold::into_batch);
+  MutableQuantizedView quantized(const Parts& parts, Spec spec, Fold fold = Fold::into_batch);
   /// The same for one matrix whose scales are swizzled bytes, in a contiguous tensor of any shape.
-  MutableQuantizedView swizzled(const Parts& parts, const Integers& spec);
-  PackedView packed(const Tensor& buffer, const Integers& spec);
+  MutableQuantizedView swizzled(const Parts& parts, Spec spec);
+  PackedView packed(const Tensor& buffer, Spec spec);
 
   /// A dense, uninitialised tensor on the call's device.
   [[nodiscard]] Tensor allocate(const Integers& sizes, DType dtype) const;
-  /// torch's current stream or its threads, and that much workspace from its allocator.
+  /// From torch's allocator.
+  std::span<std::byte> workspace(std::size_t bytes);
+  /// torch's current stream or its threads, and that much workspace.
   Context context(std::size_t workspace_bytes = 0);
 
  private:

@@ -64,6 +64,10 @@ def _linear(
     return x.new_empty([*x.shape[:-1], channels], dtype=dtype)
 
 
+def _direct_linear(x: Tensor, w: Tensor, specs: str, *others: Any, **named: Any) -> Tensor:
+    return x.new_empty([*x.shape[:-1], int(specs.split()[_PACKED_ROWS])])
+
+
 def _read_floor(bytes: Tensor) -> Tensor:
     return bytes.new_empty([_READ_FLOOR_PARTS], dtype=torch.int32)
 
@@ -91,10 +95,12 @@ _FAKES: dict[str, Any] = {
     "quantize_static": _quantize_static,
     "dequantize": _dequantize,
     "linear": _linear,
+    "_direct_linear": _direct_linear,
     "read_floor": _read_floor,
     "quantize_into": _nothing,
     "quantize_static_into": _nothing,
     "unpack_into": _nothing,
 }
 for _name, _fake in _FAKES.items():
-    torch.library.register_fake(f"tightbit::{_name}", _on_one_device(_name, _fake), lib=library)
+    _checked = _on_one_device(_name.removeprefix("_direct_"), _fake)
+    torch.library.register_fake(f"tightbit::{_name}", _checked, lib=library)

@@ -1,6 +1,7 @@
 """The matrix product, and the account of how it will run."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ from tightbit._checks import (
     check_table_shape,
     find_activations,
 )
-from tightbit._formats import Block, check_format_block, extents_of, spec_of
+from tightbit._direct import direct_linear, direct_specs
+from tightbit._formats import FLOAT_DTYPES, Block, check_format_block, extents_of, spec_of
 from tightbit._ops import ops, public_error
 from tightbit._packed import PackedWeight
 from tightbit._quantize import quantize
@@ -57,8 +59,23 @@ def linear(
         out_dtype: float32, float16 or bfloat16. By default that of `x`, or bfloat16 if `x` is
             quantized.
     """
+    if (
+        not torch.compiler.is_compiling()
+        and isinstance(w, PackedWeight)
+        and isinstance(x, torch.Tensor)
+        and x.layout is torch.strided
+        and (bias is None or _is_float_vector(bias))
+        and (activations is None or isinstance(activations, str))
+        and activation_block is None
+        and activation_scale is None
+        and (out_dtype is None or out_dtype is x.dtype)
+    ):
+        specs = direct_specs(w._layout, activations, None)
+        direct = direct_linear(x, w._buffer, specs, bias, None, round_weights)
+        if direct is not None:
+            return direct
     arguments = product_arguments(
-        x, w, bias, activations, activation_block, activation_scale, out_dtype
+        x, w, bias, activations, activation_block, activation_scale, out_dtype, round_weights
     )
     needs_grad = torch.is_grad_enabled() and (
         (isinstance(x, torch.Tensor) and x.requires_grad)
@@ -107,9 +124,10 @@ def explain(
     out_dtype: torch.dtype | None = None,
 ) -> Explanation:
     """Which kernel and configuration the same call of `linear` would use, and why."""
-    return plan(
-        product_arguments(x, w, bias, activations, activation_block, activation_scale, out_dtype)
-    ).explanation()
+    arguments = product_arguments(
+        x, w, bias, activations, activation_block, activation_scale, out_dtype, round_weights
+    )
+    return plan(arguments).explanation()
 
 
 class Plan(NamedTuple):
@@ -159,6 +177,7 @@ def product_arguments(
     activation_block: Block | None = None,
     activation_scale: torch.Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    round_weights: bool = False,
 ) -> tuple[Any, ...]:
     """The positional arguments of the native op, which checks shapes, dtypes and devices."""
     x_spec: list[int] = []
@@ -204,10 +223,23 @@ def product_arguments(
             raise ValueError(f"tightbit.{_OP}: bias must be 1-D, got shape {list(bias.shape)}")
 
     x_tables = (x_scale, x_zero_point, x_global_scale)
+    w_spec: Sequence[int]
+    w_tables: Sequence[torch.Tensor | None]
     if isinstance(w, PackedWeight):
-        return (x, x_spec, w._buffer, w._layout.spec, bias, out_dtype, *x_tables, None, None, None)
-    data, *w_tables = _checked_weight(w)._operands()
-    return (x, x_spec, data, w._spec(), bias, out_dtype, *x_tables, *w_tables)
+        data, w_spec, w_tables = w._buffer, w._layout.spec, (None, None, None)
+    else:
+        data, *w_tables = _checked_weight(w)._operands()
+        w_spec = w._spec()
+    return (x, x_spec, data, w_spec, bias, out_dtype, *x_tables, *w_tables, round_weights)
+
+
+def _is_float_vector(value: object) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout is torch.strided
+        and value.dtype in FLOAT_DTYPES
+        and value.dim() == 1
+    )
 
 
 def _checked_weight(w: object) -> QuantizedTensor:

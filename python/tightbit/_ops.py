@@ -14,7 +14,8 @@ _TABLES = "Tensor? scale, Tensor? zero_point, Tensor? global_scale"
 _PRODUCT = (
     "Tensor x, int[] x_spec, Tensor w, int[] w_spec, Tensor? bias, ScalarType dtype, "
     "Tensor? x_scale=None, Tensor? x_zero_point=None, Tensor? x_global_scale=None, "
-    "Tensor? w_scale=None, Tensor? w_zero_point=None, Tensor? w_global_scale=None"
+    "Tensor? w_scale=None, Tensor? w_zero_point=None, Tensor? w_global_scale=None, "
+    "bool round_weights=False"
 )
 _OPS = (
     "cast(Tensor x, int format) -> Tensor",
@@ -30,6 +31,8 @@ _OPS = (
     "unpack_into(Tensor(a!) data, Tensor(b!)? scale, Tensor(c!)? zero_point, "
     "Tensor(d!)? global_scale, Tensor buffer, int[] spec) -> ()",
     f"linear({_PRODUCT}, Tensor? w_sums=None, int? choice=None, bool swizzled=False) -> Tensor",
+    "_direct_linear(Tensor x, Tensor w, str specs, Tensor? bias, Tensor? x_scale, "
+    "bool round_weights) -> Tensor",
     "read_floor(Tensor bytes) -> Tensor",
 )
 # Questions to the library, which never appear in a graph.

@@ -96,6 +96,7 @@ def tune(
             activation_block=activation_block,
             activation_scale=activation_scale,
             out_dtype=out_dtype,
+            round_weights=round_weights,
         )
     except (TypeError, ValueError) as error:
         error.args = (str(error).replace("tightbit.linear:", f"tightbit.{_OP}:"),)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.compiler import is_compiling
 
 from tightbit import _auto, _state
 from tightbit._checks import (
@@ -15,6 +17,7 @@ from tightbit._checks import (
     check_whole_units,
     find_activations,
 )
+from tightbit._direct import direct_linear, direct_specs
 from tightbit._embedding import Embedding
 from tightbit._float_layers import float_weight
 from tightbit._formats import (
@@ -22,13 +25,10 @@ from tightbit._formats import (
     Block,
     check_block,
     check_format_block,
-    extents_of,
     find_format,
-    spec_of,
 )
 from tightbit._linear import linear
 from tightbit._module import QuantizedModule, check_device
-from tightbit._ops import ops, public_error
 from tightbit._packed import PackedWeight, pack
 from tightbit._quantize import quantize
 from tightbit._tensor import QuantizedTensor
@@ -38,7 +38,8 @@ __all__ = ["Embedding", "Linear"]
 _OP = "nn.Linear"
 _AUTO = "auto"
 _STATIC_SCALE = "activation_scale"
-_linear = ops.linear.default
+# Several times as quick as asking about one kind of device, but private.
+_may_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 
 
 class Linear(QuantizedModule):
@@ -148,24 +149,20 @@ class Linear(QuantizedModule):
         return self._scale
 
     def forward(self, input: torch.Tensor | QuantizedTensor) -> torch.Tensor:
-        # Decoding is bound by the host, so the common call goes straight to the op.
-        x, bias = input, self.bias
-        if not isinstance(x, torch.Tensor) or x.dtype not in FLOAT_DTYPES:
+        x = input
+        if not isinstance(x, Tensor):
             return self._general_forward(x)
-        if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
-            x = x.to(torch.get_autocast_dtype(kind))
-        if self._x_spec is None or (
-            torch.is_grad_enabled()
-            and (x.requires_grad or (bias is not None and bias.requires_grad))
-        ):
-            return self._general_forward(x)
-        try:
-            out: torch.Tensor = _linear(
-                x, self._x_spec, self._buffers["_packed"], self._w_spec, bias, x.dtype
-            )
-        except RuntimeError as error:
-            raise public_error(error) from None
-        return out
+        if is_compiling():
+            return self._general_forward(_autocast(x))
+        if _may_autocast():
+            x = _autocast(x)
+        # As attributes these are slow to find. A parametrized or pruned bias is only that.
+        buffers, parameters = self._buffers, self._parameters
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        out = direct_linear(
+            x, buffers["_packed"], self._specs, bias, buffers["_scale"], self.round_weights
+        )
+        return self._general_forward(x) if out is None else out
 
     def extra_repr(self) -> str:
         weight = self.weight
@@ -201,10 +198,8 @@ class Linear(QuantizedModule):
         if isinstance(weight, QuantizedTensor):
             weight = pack(weight, activations=activations)
         self._packed, self._layout = weight._buffer, weight._layout
-        self._w_spec = list(weight._layout.spec)
-        reorders = weight._layout.column_order_offset is not None
-        self._x_spec = None if static or reorders else _direct_spec(activations, block)
         self._block = None if activations is None else block
+        self._specs = direct_specs(self._layout, activations, self._block)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Linear:
         """Behind `to`, `cuda`, `half` and the like. Of `fn`, the buffers take only the device."""
@@ -219,7 +214,7 @@ class Linear(QuantizedModule):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        for derived in ("_layout", "_w_spec", "_x_spec", "_block"):
+        for derived in ("_layout", "_specs", "_block"):
             del state[derived]
         state["_buffers"] = self._buffers | {"_packed": None}
         return state | {"weight": self.weight.unpack()}
@@ -245,14 +240,11 @@ class Linear(QuantizedModule):
         self._hold(weight)
 
 
-def _direct_spec(activations: str | None, block: Block | None) -> list[int] | None:
-    """The op's spec for a float input, or None where it depends on the input's shape."""
-    if activations is None:
-        return []
-    info = find_format(_OP, activations)
-    if block is None:
-        return [info.id]
-    return spec_of(info, block) if extents_of(block)[0] <= 1 else None
+def _autocast(x: torch.Tensor) -> torch.Tensor:
+    kind = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and x.dtype in FLOAT_DTYPES:
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
 
 
 def _checked_bias(

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "ops/choice_memory.h"
 #include "ops/config_text.h"
 #include "ops/dispatch.h"
 #include "ops/linear_call.h"
@@ -65,6 +66,17 @@ class Planner {
     return nearest;
   }
 
+  /// What the tuning table names, or else the untuned choice.
+  [[nodiscard]] Choice tuned(const LinearArguments& arguments,
+                             const detail::LinearExtras& extras) const {
+    std::optional<Choice>& choice = ops::remembered_choice(arguments, extras, queue_);
+    if (!choice) {
+      const Choice untuned = preferred();
+      choice = measured(*untuned.kernel).value_or(untuned);
+    }
+    return *choice;
+  }
+
   [[nodiscard]] detail::LinearTuning tuning() const {
     const MatmulKernel& untuned = *preferred().kernel;
     detail::LinearTuning found{.slot = ops::tuning_slot(call_.product, untuned, backend_, queue_)};
@@ -81,8 +93,8 @@ class Planner {
     return counter.required_bytes();
   }
 
-  void run(const Choice& choice, const Context& context) const {
-    ops::Validator(kLinear, call_.device).workspace(context, workspace_bytes(choice));
+  void run(const Choice& choice, const Context& context, std::size_t workspace_bytes) const {
+    ops::Validator(kLinear, call_.device).workspace(context, workspace_bytes);
     Arena arena(context.workspace);
     ops::run_linear(call_, choice, backend_, queue_, arena, /*execute=*/true);
   }
@@ -146,19 +158,19 @@ void detail::linear(const LinearArguments& arguments, const LinearExtras& extras
                     const Context& context) {
   const ops::LinearCall call = ops::check_linear(arguments, extras);
   const Planner planner(call, context);
-  planner.run(planner.choose(extras.choice), context);
+  const Choice choice = planner.choose(extras.choice);
+  planner.run(choice, context, planner.workspace_bytes(choice));
 }
 
 void detail::tuned_linear(const LinearArguments& arguments, const LinearExtras& extras,
                           Context context, const WorkspaceSource& workspace) {
   const ops::LinearCall call = ops::check_linear(arguments, extras);
   const Planner planner(call, context);
-  Choice choice = planner.choose(extras.choice);
-  if (!extras.choice) choice = planner.measured(*choice.kernel).value_or(choice);
-  if (const std::size_t bytes = planner.workspace_bytes(choice); bytes > 0) {
-    context.workspace = workspace(bytes);
-  }
-  planner.run(choice, context);
+  const Choice choice =
+      extras.choice ? planner.choose(extras.choice) : planner.tuned(arguments, extras);
+  const std::size_t bytes = planner.workspace_bytes(choice);
+  if (bytes > 0) context.workspace = workspace(bytes);
+  planner.run(choice, context, bytes);
 }
 
 detail::LinearTuning detail::linear_tuning(const LinearArguments& arguments,

@@ -1,5 +1,5 @@
 // The table is keyed by text, so it can be filled before any device has been started. Writing that
-// text is too slow for every call, so each thread remembers its answers by the numbers behind it.
+// text is too slow for every call: see choice_memory.h.
 #include "ops/tuning.h"
 
 #include <atomic>
@@ -23,11 +23,9 @@ struct OperandKey {
   /// The columns that share a scale, or zero if the scales do not change along K.
   int64_t block_columns = 0;
   bool has_zero_points = false;
-
-  auto operator<=>(const OperandKey&) const = default;
 };
 
-/// A slot, in numbers. The fields that differ most often come first.
+/// A slot, in numbers.
 struct Key {
   int64_t n = 0;
   int64_t k = 0;
@@ -45,8 +43,6 @@ struct Key {
   int level = 0;
   int processors = 0;
   const MatmulKernel* untuned = nullptr;
-
-  auto operator<=>(const Key&) const = default;
 };
 
 int64_t divided(int64_t extent) { return extent == ScaleTable::kUndivided ? 0 : extent; }
@@ -95,7 +91,6 @@ class Table {
     MatmulConfig config;
   };
 
-  /// Zero while the table is empty. No other value is ever used twice.
   [[nodiscard]] uint64_t edition() const { return edition_.load(std::memory_order_acquire); }
 
   void set(const TuningSlot& slot, const std::optional<Entry>& entry) {
@@ -109,6 +104,11 @@ class Table {
     const std::scoped_lock lock(mutex_);
     entries_.clear();
     publish();
+  }
+
+  [[nodiscard]] bool empty() {
+    const std::scoped_lock lock(mutex_);
+    return entries_.empty();
   }
 
   std::optional<Entry> find(const TuningSlot& slot) {
@@ -130,12 +130,11 @@ class Table {
 
   static Name name_of(const TuningSlot& slot) { return {slot.device, slot.product, slot.bucket}; }
 
-  void publish() { edition_.store(entries_.empty() ? 0 : ++changes_, std::memory_order_release); }
+  void publish() { edition_.fetch_add(1, std::memory_order_release); }
 
   std::mutex mutex_;
   std::map<Name, Entry> entries_;
   std::map<std::pair<const Backend*, int>, std::string> device_names_;
-  uint64_t changes_ = 0;
   std::atomic<uint64_t> edition_ = 0;
 };
 
@@ -153,15 +152,6 @@ TuningSlot slot_of(const Key& key, const Backend& backend) {
           .bucket = key.bucket};
 }
 
-std::optional<Choice> look_up(const Key& key, const Backend& backend) {
-  const std::optional<Table::Entry> entry = table().find(slot_of(key, backend));
-  if (!entry) return std::nullopt;
-  for (const MatmulKernel* kernel : backend.matmul_kernels()) {
-    if (entry->kernel == kernel->name) return Choice{kernel, entry->config};
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 TuningSlot ops::tuning_slot(const Matmul& product, const MatmulKernel& untuned,
@@ -171,21 +161,17 @@ TuningSlot ops::tuning_slot(const Matmul& product, const MatmulKernel& untuned,
 
 std::optional<Choice> ops::find_tuning(const Matmul& product, const MatmulKernel& untuned,
                                        const Backend& backend, const Queue& queue) {
-  constexpr std::size_t kMostAnswers = 4096;
-  const uint64_t edition = table().edition();
-  if (edition == 0) return std::nullopt;
-
-  thread_local uint64_t answered_edition = 0;
-  thread_local std::map<Key, std::optional<Choice>> answers;
-  if (answered_edition != edition || answers.size() >= kMostAnswers) {
-    answers.clear();
-    answered_edition = edition;
+  if (table().empty()) return std::nullopt;
+  const std::optional<Table::Entry> entry =
+      table().find(tuning_slot(product, untuned, backend, queue));
+  if (!entry) return std::nullopt;
+  for (const MatmulKernel* kernel : backend.matmul_kernels()) {
+    if (entry->kernel == kernel->name) return Choice{kernel, entry->config};
   }
-  const Key key = key_of(product, untuned, queue);
-  auto answer = answers.find(key);
-  if (answer == answers.end()) answer = answers.emplace(key, look_up(key, backend)).first;
-  return answer->second;
+  return std::nullopt;
 }
+
+uint64_t ops::tuning_edition() { return table().edition(); }
 
 void detail::set_tuning(const TuningSlot& slot, const std::string& kernel,
                         const std::string& configuration) {

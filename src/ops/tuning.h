@@ -18,4 +18,7 @@ detail::TuningSlot tuning_slot(const Matmul& product, const MatmulKernel& untune
 std::optional<Choice> find_tuning(const Matmul& product, const MatmulKernel& untuned,
                                   const Backend& backend, const Queue& queue);
 
+/// Grows with every change to the table.
+uint64_t tuning_edition();
+
 }  // namespace tightbit::ops

@@ -11,6 +11,7 @@ import samples
 import tightbit as tb
 from comparisons import assert_product, assert_same_bits, assert_same_quantized
 from tightbit import _targets
+from tightbit._ops import ops
 
 K, N = 200, 24
 
@@ -42,6 +43,8 @@ def test_equals_linear(device, options):
         assert layer.activations == options["activations"]
         assert_same_quantized(layer.weight.unpack(), w)
         assert_same_bits(layer(x), tb.linear(x, packed, bias, **options))
+        # The general op, which a gradient needs, agrees with the direct one.
+        assert_same_bits(layer(x.detach().requires_grad_()), layer(x))
         q = tb.quantize(x, "int8")
         assert_same_bits(layer(q), tb.linear(q, packed, bias))
 
@@ -51,6 +54,27 @@ def test_bad_input_is_named():
     for x, value in [(torch.ones(2, 7), "7"), (torch.ones(2, K).char(), "int8"), (None, "None")]:
         with pytest.raises((TypeError, ValueError), match=f"tightbit.linear.*{value}"):
             layer(x)
+
+
+def test_a_bias_that_is_computed_is_used():
+    layer, x = make_layer(), torch.randn(2, K)
+    expected = tb.linear(x, layer.weight, layer.bias.tanh(), activations=layer.activations)
+    torch.nn.utils.parametrize.register_parametrization(layer, "bias", torch.nn.Tanh())
+    with torch.no_grad():
+        assert_same_bits(layer(x), expected)
+
+
+def test_the_direct_op_has_a_fake_kernel(device):
+    layer, x = make_layer().to(device), torch.randn(2, 3, K).to(device, torch.float16)
+    arguments = (x, layer._packed, layer._specs, layer.bias.detach(), None, False)
+    results = torch.library.opcheck(ops._direct_linear, arguments, test_utils="test_faketensor")
+    assert results == {"test_faketensor": "SUCCESS"}
+
+
+@pytest.mark.parametrize("specs", ["", "1 2 ", "1", "x ", "1  ", "9" * 20 + " ", "0 " * 13])
+def test_the_direct_op_refuses_bad_specs(specs):
+    with pytest.raises(RuntimeError, match=r"tightbit\.linear: .*spec.* got"):
+        ops._direct_linear(torch.ones(1, K), make_layer()._packed, specs, None, None, False)
 
 
 def test_takes_its_input_by_torchs_name():

@@ -1,5 +1,6 @@
 """Which calls an entry of the tuning table reaches, and what they then run."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -175,3 +176,16 @@ def test_another_thread_may_tune_between_any_two_steps_of_a_call(device):
             done.set()
         tuner.result()
     assert all(any(torch.equal(out, each) for each in allowed) for out in outputs)
+
+
+def test_calls_of_one_shape_each_get_their_own_choice(backend):
+    """A thread remembers its choices, but never one that is asked for by its index."""
+    floats = torch.randn(40, 256).to(backend.device)
+    weights = [tb.quantize(floats, "int8", block=block) for block in ("row", (1, 128), (1, 8))]
+    weights += [tb.quantize(floats, "int8", symmetric=False), tb.quantize(floats, "nvfp4")]
+    weights += [tb.pack(w) for w in weights]
+    roundings = [{}, {"activations": "int8"}, {"activations": "fp8_e4m3"}]
+    roundings += [{"activations": "int8", "activation_block": (1, 8)}]
+    inputs = [floats[:m].to(dtype) for m in (1, 40) for dtype in (torch.bfloat16, torch.float32)]
+    for w, x, options in itertools.product(weights, inputs, roundings):
+        assert_same_bits(tb.linear(x, w, **options), run(x, w, 0, **options))

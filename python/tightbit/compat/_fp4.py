@@ -131,7 +131,7 @@ def product_arguments(
     check_single(op, names.alpha, alpha, a)
     check_float_dtype(op, "out_dtype", out_dtype)
     spec = spec_of(NVFP4, NVFP4.default_block)
-    return (a, spec, b, spec, None, out_dtype, scale_a, None, None, scale_b, None, alpha)
+    return (a, spec, b, spec, None, out_dtype, scale_a, None, None, scale_b, None, alpha, False)
 
 
 def multiply(op: str, arguments: tuple[Any, ...], choice: int | None = None) -> Tensor:

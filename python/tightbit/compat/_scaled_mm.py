@@ -74,8 +74,8 @@ def scaled_mm(
         scale_a, a_block = scale_a.expand(m, 1), ROW
 
     operands = (a, [a_format, *a_block], b.t(), [b_format, *b_block], bias, out_dtype)
-    tables = (scale_a, azp, None, scale_b, None, None, azp_adj)
-    out: Tensor = call(op, ops.linear.default, *operands, *tables)
+    tables = (scale_a, azp, None, scale_b, None, None)
+    out: Tensor = call(op, ops.linear.default, *operands, *tables, False, azp_adj)
     return out
 
 

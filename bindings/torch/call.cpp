@@ -145,8 +145,9 @@ PackedLayout Call::layout(Spec spec) const {
           .block = block(spec),
           .has_zero_point = spec[6] != 0,
           .global_scales = spec[7],
-          .scale_dtype = spec[8] != 0 ? format(spec).other_scale_dtype.value_or(DType::int32)
-                                      : format(spec).scale_dtype};
+          .scale_dtype = spec[8] == 0   ? format(spec).scale_dtype
+                         : spec[8] == 1 ? format(spec).other_scale_dtype.value_or(DType::int32)
+                                        : DType::float32};
 }
 
 std::optional<MutableView> Call::try_view(const Tensor& tensor, Fold fold) const {

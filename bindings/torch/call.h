@@ -36,7 +36,7 @@ struct Parts {
 /// Ops describe an operand with a list of integers, its "spec":
 ///   standard layout  [format, block rows, block columns]
 ///   packed           those, then [layout id, rows, columns, has zero point, global scales,
-///                    has the other scale dtype]
+///                    scale dtype: 0 for the format's, 1 for its other, 2 for float32 besides]
 class Call {
  public:
   static constexpr std::size_t kStandardSpec = 3;

@@ -117,7 +117,9 @@ Integers packed_spec_query(Tensor data, MaybeTensor scale, MaybeTensor zero_poin
           layout.columns,
           layout.has_zero_point ? 1 : 0,
           layout.global_scales,
-          layout.scale_dtype == layout.format->scale_dtype ? 0 : 1,
+          layout.scale_dtype == layout.format->scale_dtype ? 0
+          : layout.scale_dtype == DType::float32           ? 2
+                                                           : 1,
           static_cast<std::int64_t>(packed_bytes(layout))};
 }
 

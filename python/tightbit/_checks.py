@@ -14,6 +14,7 @@ from tightbit._formats import (
     check_format_block,
     extents_of,
     scale_dtype_for,
+    scale_dtypes,
     scale_shape,
 )
 
@@ -94,12 +95,9 @@ def check_scale_table(
 ) -> torch.Tensor:
     """Scales in a dtype that the format stores."""
     dtype = check_tensor(op, name, value).dtype
-    if dtype != scale_dtype_for(format, dtype):
-        other = "" if format.other_scale_dtype is None else f" or {format.other_scale_dtype}"
-        raise ValueError(
-            f"tightbit.{op}: {name} must be {format.scale_dtype}{other} for {format.name}, got "
-            f"{dtype}"
-        )
+    if dtype not in scale_dtypes(format):
+        allowed = " or ".join(str(each) for each in scale_dtypes(format))
+        raise ValueError(f"tightbit.{op}: {name} must be {allowed} for {format.name}, got {dtype}")
     return check_companion(op, name, value, dtype, device)
 
 

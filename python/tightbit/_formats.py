@@ -88,6 +88,13 @@ def find_format(op: str, name: object, argument: str = "format") -> Format:
     return BY_NAME[name]
 
 
+def scale_dtypes(format: Format) -> tuple[torch.dtype, ...]:
+    """All that its scales may have, in the order that a packed spec counts them."""
+    if format.other_scale_dtype is None:
+        return (format.scale_dtype,)
+    return format.scale_dtype, format.other_scale_dtype, torch.float32
+
+
 def scale_dtype_for(format: Format, dtype: torch.dtype | None) -> torch.dtype:
     """The dtype of the scales that go with values of `dtype`: that one, where the format allows."""
     return dtype if dtype is not None and dtype == format.other_scale_dtype else format.scale_dtype

@@ -11,13 +11,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tightbit._checks import find_activations
-from tightbit._formats import REGISTRY, Block, block_of, data_shape
+from tightbit._formats import REGISTRY, Block, block_of, data_shape, scale_dtypes
 from tightbit._ops import ops, public_error
 from tightbit._tensor import QuantizedTensor, assemble, load_context
 
 Sizes = tuple[int, ...]
 _LAYOUT_ID = 3
-_HAS_OTHER_SCALE_DTYPE = 8
+_SCALE_DTYPE = 8
 _ORDER_ALIGNMENT = 16
 
 
@@ -74,16 +74,13 @@ class PackedWeight:
         """The weight that was packed, byte for byte."""
         layout = self._layout
         info = REGISTRY[layout.spec[0]]
-        other_dtype = layout.spec[_HAS_OTHER_SCALE_DTYPE] != 0
 
         def empty(shape: Sequence[int] | None, dtype: torch.dtype | None) -> torch.Tensor | None:
             return None if shape is None else torch.empty(shape, dtype=dtype, device=self.device)
 
         parts = {
             "data": empty(data_shape(info, self.shape), info.data_dtype),
-            "scale": empty(
-                layout.scale_shape, info.other_scale_dtype if other_dtype else info.scale_dtype
-            ),
+            "scale": empty(layout.scale_shape, scale_dtypes(info)[layout.spec[_SCALE_DTYPE]]),
             "zero_point": empty(layout.zero_point_shape, info.zero_point_dtype),
             "global_scale": empty(layout.global_scale_shape, torch.float32),
         }

@@ -30,8 +30,10 @@ Fragments choose_fragments(const PackedLayout& weight, const Format* activations
   const int format = weight.format->id;
   const bool has_block_scales = block.columns != Block::kWhole && block.columns < weight.columns;
   if (code_bits(format) != 4 || block.rows != 1 || !has_block_scales) return Fragments::none;
-  if (format == kFormatId<Int4>)
-    return is_tuned_group(block.columns) ? Fragments::uint4_pairs : Fragments::none;
+  if (format == kFormatId<Int4>) {
+    const bool suits = is_tuned_group(block.columns) && weight.scale_dtype != DType::float32;
+    return suits ? Fragments::uint4_pairs : Fragments::none;
+  }
   const bool meets_fp8 = activations != nullptr && activations->id == kFormatId<Fp8E4m3>;
   return meets_fp8 && span == Span::fp8 ? Fragments::e2m1_quads : Fragments::e2m1_pairs;
 }

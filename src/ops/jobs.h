@@ -14,6 +14,7 @@ inline MutableView as_mutable(const View& view) {
 
 inline ScaleEntries scale_entries(const Format& format, DType dtype) {
   if (dtype == DType::float16) return {ScaleCoding::float16};
+  if (dtype == DType::float32 && format.other_scale_dtype) return {ScaleCoding::float32};
   return {visit_format(format.id, []<class F>(F) { return F::kScaleCoding; })};
 }
 

@@ -109,9 +109,9 @@ ops::PackedSections lay_out(const char* op, const PackedLayout& layout, const vo
   if (format.id == kFormatId<Int8>) {
     sections.sums = static_cast<int32_t*>(next(DType::int32, {1, layout.rows, 1}).data);
   }
-  const bool has_narrow_scales =
-      format.has_inline_scales || (layout.scale_dtype != DType::float32 && blocks.columns > 1);
-  if (backend.surveys() && has_narrow_scales) {
+  const bool has_folded_scales =
+      format.has_inline_scales || (format.scale_dtype != DType::float32 && blocks.columns > 1);
+  if (backend.surveys() && has_folded_scales) {
     sections.units = static_cast<float*>(next(DType::float32, {1, layout.rows + 1, 1}).data);
   }
   check.require(sections.units != nullptr || base == nullptr || id.span == Span::unknown,

@@ -56,8 +56,11 @@ void Validator::block(const char* owner, const Format& format, const Block& bloc
 
 void Validator::scale_dtype(const char* owner, const Format& format, DType dtype) const {
   if (dtype == format.scale_dtype || dtype == format.other_scale_dtype) return;
+  // Where scales come in either 16-bit type, some checkpoints have them in float32.
+  if (dtype == DType::float32 && format.other_scale_dtype) return;
   require(false, owner, "scale must be ", format.scale_dtype,
-          format.other_scale_dtype ? join(" or ", *format.other_scale_dtype) : "", ", got ", dtype);
+          format.other_scale_dtype ? join(", ", *format.other_scale_dtype, " or float32") : "",
+          ", got ", dtype);
 }
 
 void Validator::whole_units(const Format& format, const Shape& values) const {

@@ -68,7 +68,9 @@ def _may_round(operand):
 
 def _weight_rounding(x, w):
     if w.format in ("int4", *oracle.GGUF) and isinstance(x, torch.Tensor):
-        return {torch.bfloat16: BFLOAT16_ROUNDING, torch.float16: FLOAT16_ROUNDING}.get(x.dtype, 0)
+        # A float32 scale is itself rounded to float16 first.
+        float16 = FLOAT16_ROUNDING * (1 + (w.format == "int4" and w.scale.dtype == torch.float32))
+        return {torch.bfloat16: BFLOAT16_ROUNDING, torch.float16: float16}.get(x.dtype, 0)
     return BFLOAT16_ROUNDING
 
 

@@ -13,6 +13,18 @@ SLOW_PRODUCT = {"cpu": 10**6, "cuda": 10**9}
 """Above this many multiplications, the generic kernel runs only where it is the default."""
 
 
+def forms(w, activations=None):
+    return w, tb.pack(w, activations=activations)
+
+
+def draw_shape(draw, backend, m, channels, depths, cpu_product):
+    """With at most so many multiplications on a CPU, where some pairs run on the generic kernel."""
+    while True:
+        n, k = draw.choice(channels), draw.choice(depths)
+        if backend.device == "cuda" or m * n * k <= cpu_product:
+            return m, n, k
+
+
 def run_choices(x, w, bias, dtype):
     """The choices, and their outputs twice over: [2, choices, M, N]."""
     arguments = _linear.product_arguments(x, w, bias, out_dtype=dtype)

@@ -36,7 +36,7 @@ def projections(model):
     return {name: module for name, module in model.named_modules() if name.endswith("_proj")}
 
 
-def llmcompressor(preset, folder):
+def llmcompressor(preset, folder, dtype=torch.bfloat16):
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import preset_name_to_scheme
     from datasets import Dataset
@@ -49,7 +49,7 @@ def llmcompressor(preset, folder):
             args.group_size = GROUP
     if scheme.weights.block_structure:
         scheme.weights.block_structure = [GROUP, GROUP]
-    model, ids = original(), tokens()
+    model, ids = original(dtype), tokens()
     data = Dataset.from_dict({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
     calibration = {"dataset": data, "num_calibration_samples": 1, "pipeline": "basic"}
     recipe = QuantizationModifier(config_groups={"group_0": scheme}, ignore=["lm_head"])
@@ -164,6 +164,7 @@ def transformers_fp8(folder):
 PRESETS = ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "NVFP4", "NVFP4A16", "MXFP4", "W4A16")
 WRITERS = {
     **{f"llmcompressor-{p}": partial(llmcompressor, p) for p in (*PRESETS, "W4A16_ASYM")},
+    "llmcompressor-W4A16-float32": partial(llmcompressor, "W4A16", dtype=torch.float32),
     **{f"modelopt-{a}": partial(modelopt, a) for a in ("FP8", "NVFP4")},
     "autoawq": autoawq,
     "autogptq": partial(autogptq, False),

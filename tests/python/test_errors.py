@@ -58,7 +58,7 @@ CASES = [
     (partial(tb.quantize, X, "nvfp4", scale=torch.ones(4, 2)), "[4, 2]"),
     (partial(tb.quantize, X, "nvfp4", scale=1.0, zero_point=3), "no zero points"),
     (partial(tb.quantize, X, "nvfp4", symmetric=False), "nvfp4"),
-    (partial(tb.quantize, X, "int4", scale=ONE), "bfloat16 or torch.float16"),
+    (partial(tb.quantize, X, "int4", scale=ONE.double()), "bfloat16 or torch.float16 or"),
     (partial(tb.quantize, X, "int4", scale=1.0, zero_point=-1), "-1"),
     (partial(tb.QuantizedTensor, "int4", (4, 33), BYTES, INT4.scale), "[4, 33]"),
     (partial(tb.QuantizedTensor, "nvfp4", (4, 16), BYTES, NVFP4.scale), "[4, 8]"),

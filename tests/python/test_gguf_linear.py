@@ -11,30 +11,22 @@ import oracle
 import samples
 import tightbit as tb
 from comparisons import assert_product, assert_same_bits
-from every_choice import check_case, run_choices
+from every_choice import check_case, draw_shape, forms, run_choices
 
 X_KINDS = (*oracle.FLOATS, "int8", "fp8_e4m3")
 TOKENS = (1, 3, 7, 16, 17, 33, 64, 65, 129, 300)
 CHANNELS = (1, 15, 63, 64, 65, 136, 257, 520)
 X_BLOCKS = ("row", (1, 128), (1, 128), (1, 32), (1, 256), "tensor")
 CPU_PRODUCT = 10**6
-"""The most multiplications in a case on the CPU, where some pairs run on the generic kernel."""
 BOTH_FORMS = ("standard", "packed")
 
 every_format = pytest.mark.parametrize("format", oracle.GGUF)
 
 
-def draw_shape(draw, backend, format, m):
+def shape_for(draw, backend, format, m):
     is_small = gguf_oracle.LAYOUTS[format].values == 32
     depths = (32, 96, 128, 576, 1312, 2304) if is_small else (256, 512, 768, 1280, 2304)
-    while True:
-        n, k = draw.choice(CHANNELS), draw.choice(depths)
-        if backend.device == "cuda" or m * n * k <= CPU_PRODUCT:
-            return m, n, k
-
-
-def forms(w, activations=None):
-    return w, tb.pack(w, activations=activations)
+    return draw_shape(draw, backend, m, CHANNELS, depths, CPU_PRODUCT)
 
 
 @every_format
@@ -44,7 +36,7 @@ def test_around_tile_edges(backend, x_kind, format):
     draw = random.Random(f"{backend} {x_kind} {format}")
     is_main = x_kind in (torch.bfloat16, torch.float16 if backend.device == "cuda" else "int8")
     for turn, m in enumerate(draw.sample(TOKENS, len(TOKENS) if is_main else 4)):
-        layout, shape = (draw.choice(X_BLOCKS), None), draw_shape(draw, backend, format, m)
+        layout, shape = (draw.choice(X_BLOCKS), None), shape_for(draw, backend, format, m)
         check_case(backend, draw, (x_kind, format), layout, shape, turn % 2 == 0, BOTH_FORMS)
 
 

@@ -11,7 +11,7 @@ import oracle
 import samples
 import tightbit as tb
 from comparisons import assert_product, assert_same_bits
-from every_choice import check_case, pair_name
+from every_choice import check_case, check_choices, draw_shape, forms, judge, pair_name
 
 KINDS = ("int4", "int4+zp", "nvfp4", "mxfp4", "mxfp8")
 FORMATS = ("int4", "nvfp4", "mxfp4", "mxfp8")
@@ -30,21 +30,12 @@ DEPTHS = (32, 96, 128, 576, 1312, 2304)
 INT4_BLOCKS = ((1, 128), (1, 32), (1, 64), (1, 256), "row", "tensor", (64, 128), (1, 16), (5, 100))
 X_BLOCKS = ("row", (1, 128), "tensor", (1, 32), (2, 24))
 CPU_PRODUCT = 3 * 10**6
-"""The most multiplications in a case on the CPU, where some pairs run on the generic kernel."""
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 
 
-def draw_shape(draw, backend, m=None, depths=DEPTHS):
-    m = m or draw.choice(TOKENS)
-    while True:
-        n, k = draw.choice(CHANNELS), draw.choice(depths)
-        if backend.device == "cuda" or m * n * k <= CPU_PRODUCT:
-            return m, n, k
-
-
-def forms(w, activations=None):
-    return w, tb.pack(w, activations=activations)
+def shape_for(draw, backend, m=None, depths=DEPTHS):
+    return draw_shape(draw, backend, m or draw.choice(TOKENS), CHANNELS, depths, CPU_PRODUCT)
 
 
 @pytest.mark.parametrize("pair", MAIN_PAIRS, ids=pair_name)
@@ -53,7 +44,7 @@ def test_main_pairs_around_tile_edges(backend, pair):
     for m, exact in itertools.product(TOKENS, (True, False)):
         w_block = draw.choice([(1, 128), *INT4_BLOCKS[:5]])
         x_block = draw.choice(["row", (1, 128), w_block if "int4" in pair[1] else (1, 128)])
-        shape = draw_shape(draw, backend, m)
+        shape = shape_for(draw, backend, m)
         check_case(backend, draw, pair, (x_block, w_block), shape, exact, ["standard", "packed"])
 
 
@@ -64,7 +55,36 @@ def test_every_pair_and_scale_layout(backend, x_kind):
     for w_kind, exact in itertools.product(w_kinds, (True, False)):
         for _ in range(2 if backend.device == "cuda" else 1):
             layout = draw.choice(X_BLOCKS), draw.choice(INT4_BLOCKS)
-            check_case(backend, draw, (x_kind, w_kind), layout, draw_shape(draw, backend), exact)
+            check_case(backend, draw, (x_kind, w_kind), layout, shape_for(draw, backend), exact)
+
+
+def with_float32_scales(q):
+    scale = q.scale.float()
+    return samples.with_fields(q, scale=scale * (1 + torch.rand_like(scale) / 2))
+
+
+@pytest.mark.parametrize("w_kind", KINDS[:2])
+def test_int4_with_float32_scales(backend, w_kind):
+    draw = random.Random(f"{backend} {w_kind}")
+    for x_kind, m in itertools.product([*oracle.FLOATS, "int8", "fp8_e4m3", "int4"], (2, 129)):
+        (_, n, k), block = shape_for(draw, backend, m), draw.choice(INT4_BLOCKS[:5])
+        x = samples.operand(x_kind, (m, k), (1, 128), device=backend.device)
+        x = with_float32_scales(x) if x_kind == "int4" else x
+        w = with_float32_scales(samples.operand(w_kind, (n, k), block, device=backend.device))
+        assert torch.equal(w.dequantize(), oracle.exact_values(w).float())
+        expected, is_right = judge(x, w, None, torch.float32, backend.target, exact=False)
+        standard, packed = forms(w, getattr(x, "format", None))
+        for weight in (standard, packed):
+            context = f"{x_kind} M={m} {weight}"
+            check_choices(x, weight, None, torch.float32, expected, is_right, context)
+        assert_same_bits(packed.unpack().scale, w.scale)
+        assert x_kind == torch.float32 or tb.explain(x, packed).tuned, context
+
+
+def test_int4_quantizes_under_float32_scales(backend):
+    w = with_float32_scales(samples.operand("int4", (40, 384), (1, 128), device=backend.device))
+    again = tb.quantize(w.dequantize(), "int4", block=w.block, scale=w.scale)
+    assert torch.equal(again.data, w.data) and torch.equal(again.scale, w.scale)
 
 
 @pytest.mark.parametrize("w_kind", ["int4", "int4+zp", "nvfp4"])
@@ -73,7 +93,7 @@ def test_rows_that_end_inside_a_word(backend, w_kind):
     depths = (16, 48, 208) if w_kind == "nvfp4" else (2, 6, 50, 130, 202)
     for x_kind, k in itertools.product([*oracle.FLOATS, "int8", w_kind], depths):
         layout = "row", draw.choice(INT4_BLOCKS[:5])
-        shape = draw_shape(draw, backend, depths=[k])
+        shape = shape_for(draw, backend, depths=[k])
         check_case(backend, draw, (x_kind, w_kind), layout, shape, True, ["standard", "packed"])
 
 

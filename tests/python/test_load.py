@@ -3,7 +3,6 @@
 import copy
 import json
 import pickle
-from functools import partial
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ import torch
 import checkpoint_samples as samples
 import tightbit as tb
 from checkpoint_samples import FIRST, TOKENS, assert_same_logits, assert_same_weights, write
-from comparisons import FLOAT16_ROUNDING, assert_same_bits
+from comparisons import assert_same_bits
 
 
 @pytest.mark.parametrize("convention", samples.CONVENTIONS)
@@ -160,17 +159,23 @@ def test_leftovers_of_older_writers(tmp_path):
     assert_same_logits(tb.load(tmp_path, activations=None), expanded)
 
 
-def test_float32_scales_of_int4(tmp_path, recwarn):
-    def tiny(n, k):
-        tensors, values = samples.w4a16(n, k, dtype=torch.float16)
-        return tensors | {"weight_scale": tensors["weight_scale"].float() / 2**20}, values / 2**20
+@pytest.mark.parametrize("precision", [torch.float32, torch.float16])
+def test_float32_scales_of_int4_are_kept_exactly(tmp_path, precision):
+    def widened(n, k):
+        tensors, values = samples.w4a16(n, k, dtype=precision)
+        return tensors | {"weight_scale": tensors["weight_scale"].float()}, values
 
-    expanded = write(tmp_path, "w4a16", layer=tiny)
-    assert_same_weights(tb.load(tmp_path), expanded, step=0)
-    assert not [warning for warning in recwarn if "tightbit" in str(warning.message)]
-    expanded = write(tmp_path, "w4a16", layer=partial(samples.w4a16, dtype=torch.float32))
-    with pytest.warns(UserWarning, match="rounded to float16's precision"):
-        assert_same_weights(tb.load(tmp_path), expanded, step=FLOAT16_ROUNDING)
+    expanded = write(tmp_path, "w4a16", layer=widened)
+    model = tb.load(tmp_path, activations=None)
+    assert {w.scale.dtype for _, w in samples.quantized_weights(model)} == {precision}
+    assert_same_weights(model, expanded, step=0)
+    assert_same_logits(model, expanded)
+    tb.save(model, tmp_path / "saved")
+    given, saved = (
+        samples.load_file(folder / "model.safetensors") for folder in (tmp_path, tmp_path / "saved")
+    )
+    scales = [name for name in given if name.endswith("weight_scale")]
+    assert scales and all(torch.equal(saved[name].float(), given[name]) for name in scales)
 
 
 @pytest.mark.parametrize(

@@ -148,11 +148,14 @@ void dequantize(const Dequantize& job, const Queue& queue) {
   if (is_gguf(job.format)) return dequantize_blocks(job, queue);
   const Params params{job, Walk(job.out.shape), has_whole_chunks(job.out, job.codes, job.format)};
   const Grid grid = params.walk.grid();
+  // Zero points without scales would have no block to go by, and chunks take INT4's in 16 bits.
+  const bool has_odd_tables =
+      job.scale.present()
+          ? job.format == kFormatId<Int4> && job.scale.entries.coding == ScaleCoding::float32
+          : job.zero_point.present();
   visit_float(job.out.dtype, [&]<class Float>(Float) {
-    // Zero points without scales would have no block to go by.
-    if (!chunks_share_entries(job.scale) || (job.zero_point.present() && !job.scale.present())) {
+    if (!chunks_share_entries(job.scale) || has_odd_tables)
       return launch<dequantize_elements<Float>>(grid, params, queue);
-    }
     visit_format(job.format,
                  [&]<class F>(F) { launch<dequantize_chunks<F, Float>>(grid, params, queue); });
   });

@@ -23,7 +23,8 @@ inline bool is_tuned_group(int64_t columns) {
   return columns == 32 || columns == 64 || columns % kDepthBlock == 0;
 }
 
-/// Narrower scales are folded into one operand or the other before the tensor cores see it.
+/// Narrower scales, and all of INT4's, are folded into one operand or the other before the tensor
+/// cores see it.
 TB_HD bool applies_to_sums(const ScaleTable& block_scale) {
   return block_scale.present() && block_scale.entries.coding == ScaleCoding::float32;
 }
@@ -31,8 +32,8 @@ TB_HD bool applies_to_sums(const ScaleTable& block_scale) {
 inline bool scales_partial_sums(const Matmul& product) {
   const bool widens_x = !is_among(product.w.format, ByteFormats{}) &&
                         product.w.order.fragments != Fragments::e2m1_quads;
-  return applies_to_sums(product.w.block_scale) ||
-         (applies_to_sums(product.x.block_scale) && !widens_x);
+  return !widens_x &&
+         (applies_to_sums(product.w.block_scale) || applies_to_sums(product.x.block_scale));
 }
 
 /// Whether the kernels for that source can multiply these operands, on Hopper.

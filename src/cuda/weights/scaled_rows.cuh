@@ -42,7 +42,7 @@ class ScaledRowDecoder {
   TB_DEVICE void decode(F /*variant*/, SharedAddress stage, int part, int next_slice,
                         uint32_t (&a)[kSteps][4]) {
     decode_codes<F>(stage, part, a);
-    if (F::kIsInteger && product_->w.block_scale.entries.coding == ScaleCoding::float16) {
+    if (F::kIsInteger && (has_scales(ScaleCoding::float16) || has_scales(ScaleCoding::float32))) {
       scale<F, ScaleCoding::float16>(next_slice, a);
     } else {
       scale<F, F::kScaleCoding>(next_slice, a);
@@ -55,6 +55,10 @@ class ScaledRowDecoder {
   }
 
  private:
+  [[nodiscard]] TB_DEVICE bool has_scales(ScaleCoding coding) const {
+    return product_->w.block_scale.present() && product_->w.block_scale.entries.coding == coding;
+  }
+
   /// Starts the loads for this lane's step of a slice. Past the last column, it reads the last's.
   template <class F>
   TB_DEVICE void fetch(int slice) {
@@ -66,9 +70,11 @@ class ScaledRowDecoder {
         F::kIsInteger ? w.block_scale.block_column(column) : column / F::kFormat.unit_values;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (w.block_scale.present()) {
-        scales_[half] =
-            reinterpret_cast<const Scale*>(scale_rows_[half])[w.block_scale.column_offset(block)];
+      const int64_t entry = w.block_scale.column_offset(block);
+      if (F::kIsInteger && has_scales(ScaleCoding::float32)) {
+        scales_[half] = reinterpret_cast<const uint32_t*>(scale_rows_[half])[entry];
+      } else if (w.block_scale.present()) {
+        scales_[half] = reinterpret_cast<const Scale*>(scale_rows_[half])[entry];
       }
       if (F::kIsInteger && w.zero_point.present()) {
         zero_points_[half] = zero_point_rows_[half][block * w.zero_point.strides.column];
@@ -99,12 +105,15 @@ class ScaledRowDecoder {
     }
   }
 
+  /// Float32 scales go the way of float16 ones, which keeps 11 bits or more.
   template <class F, ScaleCoding Coding>
   TB_DEVICE void scale(int next_slice, uint32_t (&a)[kSteps][4]) {
     const bool present = product_->w.block_scale.present();
-    const auto own = Multipliers<Half, Coding>::of(
-        present ? factors_.apply(widen_scales<Coding>(scales_[0], scales_[1]))
-                : float2{1.0F, 1.0F});
+    const float2 scales = Coding == ScaleCoding::float16 && has_scales(ScaleCoding::float32)
+                              ? float2{float_of(scales_[0]), float_of(scales_[1])}
+                              : widen_scales<Coding>(scales_[0], scales_[1]);
+    const auto own =
+        Multipliers<Half, Coding>::of(present ? factors_.apply(scales) : float2{1.0F, 1.0F});
     const uint32_t own_zero_points = ptx::narrow_pair<Half>(zero_points_[0], zero_points_[1]);
     fetch<F>(next_slice);
 #pragma unroll

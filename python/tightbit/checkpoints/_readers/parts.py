@@ -1,6 +1,5 @@
 """The tensors of one quantized layer. Each is checked as it is taken, and all must be taken."""
 
-import warnings
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -12,7 +11,6 @@ from tightbit.checkpoints._errors import CheckpointError, quote, short
 from tightbit.checkpoints._layer import Layer
 from tightbit.checkpoints._shards import Stored
 
-_FLOAT16_TOP_EXPONENT = 15
 _E4M3_NAN, _E8M0_NAN = 0x7F, 0xFF
 
 
@@ -145,14 +143,12 @@ def int4_weight(
     order = None if groups is None else _column_order(parts, groups, shape[1], block)
     if order is not None:
         data = paired(nibbles(data).index_select(1, order))
-    scales, global_scale = _narrowed(scales.contiguous())
     return QuantizedTensor(
         "int4",
         shape,
         data,
-        scales,
+        _narrowed(scales.contiguous()),
         zero_point=None if zero_points is None else zero_points.contiguous(),
-        global_scale=global_scale,
         block=block,
         column_order=order,
     )
@@ -171,17 +167,9 @@ def _column_order(parts: Parts, part: str, columns: int, block: Block) -> Tensor
     return order.int()
 
 
-def _narrowed(scales: Tensor) -> tuple[Tensor, Tensor | None]:
-    """INT4 has 16-bit scales. A power of two, as the global scale, brings wider ones in range."""
+def _narrowed(scales: Tensor) -> Tensor:
+    """In 16 bits if that loses nothing, since a GPU has a faster kernel for those."""
     for dtype in (scales.dtype, torch.bfloat16, torch.float16):
         if dtype.itemsize == 2 and torch.equal(scales.to(dtype).to(scales.dtype), scales):
-            return scales.to(dtype), None
-    exponent = scales.abs().max().frexp().exponent - _FLOAT16_TOP_EXPONENT
-    power = torch.ldexp(torch.ones(1, 1), exponent.clamp(min=-126))
-    narrow = (scales / power).half()
-    if not torch.equal(narrow * power, scales):
-        warnings.warn(
-            "tightbit.load: float32 scales of int4 weights are rounded to float16's precision",
-            stacklevel=1,
-        )
-    return narrow, power
+            return scales.to(dtype)
+    return scales

@@ -16,6 +16,11 @@ from cli_runner import refusal, run_json
 gguf = pytest.importorskip("gguf")
 TYPES = gguf.GGMLQuantizationType
 MIXED = ("q4_k", "q6_k", "q5_0", "q8_0", "q2_k", "q3_k", "q5_k", "iq4_xs", "q4_1", "mxfp4", "f32")
+YARN_KEYS = {
+    "attention_factor": "yarn_attn_factor",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+}
 Q = "blk.0.attn_q.weight"
 
 
@@ -44,6 +49,14 @@ def write(path, model, formats=MIXED, *, extra=(), change=None, **options):
     writer.add_key_length(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    if (rope := config.rope_parameters)["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        for name, key in YARN_KEYS.items():
+            if name in rope:
+                writer.add_float32(f"{family}.rope.scaling.{key}", rope[name])
     writer.add_tokenizer_model("gpt2")
     writer.add_token_list([*(chr(ord("A") + index) for index in range(62)), "ab", "<end>"])
     writer.add_token_merges(["a b"])
@@ -121,6 +134,25 @@ def test_the_rotary_scaling_of_llama_3(path):
     scaled = model.model.rotary_emb.inv_freq
     write(path, model, extra=[("rope_freqs.weight", plain / scaled)])
     torch.testing.assert_close(tb.load(path).model.rotary_emb.inv_freq, scaled, atol=0, rtol=1e-6)
+
+
+YARN = {"rope_type": "yarn", "original_max_position_embeddings": 1024}
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear"},
+        YARN,
+        YARN | {"attention_factor": 1.5, "beta_fast": 16.0, "beta_slow": 2.0},
+    ],
+)
+def test_linear_and_yarn_rotary_scaling(path, scaling):
+    rope = {"rope_theta": 1e4, "factor": 4.0} | scaling
+    expanded = write(path, wide_model("qwen2", rope_parameters=rope, max_position_embeddings=4096))
+    model = tb.load(path, activations=None)
+    assert torch.equal(model.model.rotary_emb.inv_freq, expanded.model.rotary_emb.inv_freq)
+    assert_same_logits(model, expanded)
 
 
 def test_nvfp4_takes_its_global_scale(path):

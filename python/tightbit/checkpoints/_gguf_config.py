@@ -27,6 +27,12 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+_YARN: dict[str, tuple[str, type]] = {
+    "attention_factor": ("yarn_attn_factor", float),
+    "beta_fast": ("yarn_beta_fast", float),
+    "beta_slow": ("yarn_beta_slow", float),
+    "truncate": ("yarn_truncate", bool),
+}
 
 
 def model_config(keys: Settings, tensors: Mapping[str, GgufTensor]) -> dict[str, Any]:
@@ -74,6 +80,9 @@ def _rope(keys: Settings, family: str, head_dim: int, factors: GgufTensor | None
         if kind == "yarn":
             length = keys.count(f"{scaling}.original_context_length")
             rope["original_max_position_embeddings"] = length
+            for name, (key, kind_of_value) in _YARN.items():
+                if keys.has(f"{scaling}.{key}"):
+                    rope[name] = keys.get(f"{scaling}.{key}", kind_of_value)
     return rope
 
 

@@ -213,6 +213,20 @@ def test_a_refused_run_leaves_plot_files_as_they_were(tmp_path):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"old.png": b"old"}
 
 
+def test_a_checkpoint_scores_as_the_format_that_it_holds(llama, text, tmp_path):
+    saved = tmp_path / "saved"
+    run_json("quantize", llama, "--format", "nvfp4", "--output", saved, *CPU)
+    options = ("--text", text, "--checkpoint", saved, *CPU)
+    _, made, loaded = run_json("compare", llama, "--formats", "nvfp4", *options)["rows"]
+    assert loaded["format"] == str(saved) and loaded["size_bytes"] == made["size_bytes"]
+    assert loaded["kl_divergence"] == pytest.approx(made["kl_divergence"], rel=0.05)
+    assert len(run_json("compare", llama, *options)["rows"]) == 2
+    assert "--checkpoint" in refusal("compare", saved)
+
+    config = transformers.AutoConfig.from_pretrained(llama, vocab_size=300)
+    assert "another model" in refusal("compare", save_model(tmp_path / "other", config), *options)
+
+
 def test_a_missing_extra_is_named(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "tightbit[models]" in refusal("compare", llama)

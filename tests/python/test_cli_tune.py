@@ -1,4 +1,4 @@
-"""`tightbit tune`, on a folder that holds only a configuration."""
+"""`tightbit tune`, on a folder that holds only a configuration, and on checkpoints."""
 
 import pytest
 import torch
@@ -57,6 +57,21 @@ def test_it_tunes_the_calls_that_the_model_makes(llama, device, arguments, optio
         assert tb.explain(x, layer.weight, **rounding).measured
 
 
+@pytest.mark.usefixtures("_second_choices_win")
+def test_a_checkpoint_is_tuned_as_it_loads(tmp_path, device):
+    model = tb.quantize_model(transformers.LlamaForCausalLM(CONFIG), "nvfp4", skip="mlp")
+    tb.save(tb.quantize_model(model, "int8"), tmp_path / "mixed")
+    options = ("--m", 2, "--dtype", "bfloat16", "--device", device)
+    cases = run_json("tune", tmp_path / "mixed", *options)["cases"]
+    assert {case["format"] for case in cases} == {"nvfp4", "int8"}
+    assert sum(case["layers"] for case in cases) == 14 > len(cases)
+    for layer in tb.load(tmp_path / "mixed", device=device).modules():
+        if isinstance(layer, tb.nn.Linear):
+            x = torch.ones(2, layer.in_features, dtype=torch.bfloat16, device=device)
+            name, block = layer.activations, layer.activation_block
+            assert tb.explain(x, layer.weight, activations=name, activation_block=block).measured
+
+
 def test_json_has_each_shape_once_for_each_bucket(llama, tuning_file):
     result = run_json("tune", llama, *INT8, "--m", "4,1,3", "--threads", 1)
     shapes = {(256, 256): 4, (128, 256): 4, (512, 256): 4, (256, 512): 2}
@@ -88,6 +103,7 @@ def test_the_table_shows_the_gains(llama, monkeypatch):
     ("arguments", "words"),
     [
         ("", "--format"),
+        ("--zero-points", "need --format"),
         ("--format int9", "got 'int9'"),
         ("--format int8 --m 0", "--m takes positive"),
         ("--format int8 --block wide", "--block takes"),

@@ -17,11 +17,10 @@ from tightbit._tensor import QuantizedTensor, assemble
 from tightbit.checkpoints._encode import scheme_of, settings_of, tensors_of
 from tightbit.checkpoints._errors import CheckpointError, quote, short
 from tightbit.checkpoints._layer import Entry, Rounding
-from tightbit.checkpoints._location import CONFIG, Location
-from tightbit.checkpoints._open import find_method, open_checkpoint
+from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._open import is_quantized, open_checkpoint
 from tightbit.checkpoints._output import GENERATION_CONFIG, Output
 from tightbit.checkpoints._save import check_module
-from tightbit.checkpoints._settings import Settings
 from tightbit.checkpoints._skeleton import build_skeleton, find_places
 
 _INT4_GROUPS = (128, 64, 32)
@@ -42,7 +41,7 @@ class Conversion:
     """Making one checks all that can be checked before the work."""
 
     def __init__(self, source: Location, recipe: Recipe) -> None:
-        if source.gguf or find_method(source, Settings.from_json(source.file(CONFIG)))[0]:
+        if is_quantized(source):
             what = "a GGUF file" if source.gguf else "quantized already"
             raise CheckpointError(f"{quote(source.name)} is {what}: give the original model")
         checkpoint = open_checkpoint(source)

@@ -33,7 +33,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
     if location.gguf is not None:
         return open_gguf(location, location.gguf)
     config = Settings.from_json(location.file(CONFIG))
-    method, settings = find_method(location, config)
+    method, settings = _find_method(location, config)
     reader = None if method is None else _READERS[method](settings)
     has_cache_scales = any(map(settings.has, _CACHE_SETTINGS))
 
@@ -52,7 +52,14 @@ def open_checkpoint(location: Location) -> Checkpoint:
     return Checkpoint(method, plain, entries)
 
 
-def find_method(location: Location, config: Settings) -> tuple[str | None, Settings]:
+def is_quantized(location: Location) -> bool:
+    """By its settings alone. Any GGUF file counts."""
+    if location.gguf is not None:
+        return True
+    return _find_method(location, Settings.from_json(location.file(CONFIG)))[0] is not None
+
+
+def _find_method(location: Location, config: Settings) -> tuple[str | None, Settings]:
     key = next(filter(config.has, _SECTIONS), None)
     if key is not None and config.section(key).has("quant_method"):
         settings = config.section(key)

@@ -12,11 +12,9 @@ import torch
 import typer
 
 from tightbit._formats import BY_NAME
-from tightbit.checkpoints._errors import blaming, require_extra
-from tightbit.checkpoints._load import build_model, stored_dtype
+from tightbit.checkpoints._errors import blaming
 from tightbit.checkpoints._location import Location
-from tightbit.checkpoints._open import open_checkpoint
-from tightbit.cli._models import DTYPES, cpu_is_fast_in, quiet_transformers
+from tightbit.cli._models import DTYPES, StoredModel
 from tightbit.cli._options import (
     ActivationsOption,
     DeviceOption,
@@ -61,16 +59,9 @@ def generate(
     if not prompt:
         raise CommandError("the prompt is empty")
     where = torch.device(select_device(device).device)
-    require_extra()
-    quiet_transformers()
-    location = Location(model)
-    checkpoint = open_checkpoint(location)
-    running = stored_dtype(checkpoint, where) if dtype == "auto" else getattr(torch, dtype)
-    if dtype == "auto" and where.type == "cpu" and not cpu_is_fast_in(running):
-        running = torch.float32
-    rounding = None if activations == "none" else activations
-    loaded = build_model(location, checkpoint, where, running, rounding)
-    tokenizer = _tokenizer(location, loaded.config)
+    stored = StoredModel(model)
+    loaded = stored.load(where, dtype, None if activations == "none" else activations)
+    tokenizer = _tokenizer(stored.location, loaded.config)
     ids = _encode(model, tokenizer, prompt, raw)
     room = _room(loaded.config.get_text_config(), ids)
 

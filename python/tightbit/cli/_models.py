@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 
+from tightbit.checkpoints._errors import require_extra
+from tightbit.checkpoints._load import build_model, stored_dtype
+from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._open import open_checkpoint
 from tightbit.cli._terminal import CommandError, first_line
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
@@ -28,7 +32,29 @@ def causal_config(name: str) -> Any:
     return config
 
 
-def cpu_is_fast_in(dtype: torch.dtype) -> bool:
+class StoredModel:
+    """Whatever `tightbit.load` reads. Opening it reads only settings and headers."""
+
+    def __init__(self, name: str) -> None:
+        require_extra()
+        quiet_transformers()
+        self.location = Location(name)
+        self._checkpoint = open_checkpoint(self.location)
+
+    def load(self, device: torch.device, dtype: str, activations: str | None) -> Any:
+        running = running_dtype(stored_dtype(self._checkpoint, device), dtype, device)
+        return build_model(self.location, self._checkpoint, device, running, activations)
+
+
+def running_dtype(stored: torch.dtype, dtype: str, device: torch.device) -> torch.dtype:
+    """With "auto": the stored dtype, or float32 on a CPU that multiplies that type slowly."""
+    if dtype != "auto":
+        wanted: torch.dtype = getattr(torch, dtype)
+        return wanted
+    return stored if device.type != "cpu" or _cpu_is_fast_in(stored) else torch.float32
+
+
+def _cpu_is_fast_in(dtype: torch.dtype) -> bool:
     if dtype not in (torch.bfloat16, torch.float16):
         return True
     short = "bf16" if dtype == torch.bfloat16 else "fp16"

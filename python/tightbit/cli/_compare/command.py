@@ -28,7 +28,7 @@ from tightbit.cli._compare.model import (
 from tightbit.cli._compare.text import read_text
 from tightbit.cli._compare.verdict import ORIGINAL, Row, recommend
 from tightbit.cli._machine import describe
-from tightbit.cli._models import DTYPES
+from tightbit.cli._models import DTYPES, StoredModel
 from tightbit.cli._options import (
     ActivationsOption,
     DeviceOption,
@@ -42,7 +42,7 @@ from tightbit.cli._options import (
     split_list,
 )
 from tightbit.cli._plot import check_plot_path
-from tightbit.cli._terminal import Advance, CommandError, first_line, progress
+from tightbit.cli._terminal import Advance, CommandError, first_line, plain, progress
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORTLIST = ("int8", "fp8_e4m3", "q8_0", "q4_k", "int4:mse", "nvfp4:mse", "nvfp4:absmax")
@@ -57,6 +57,14 @@ def compare(
         str | None,
         list_option(
             "--formats", "Formats to try, as in int8,nvfp4:absmax, or all. By default a shortlist."
+        ),
+    ] = None,
+    checkpoints: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--checkpoint",
+            metavar="PATH",
+            help="A quantized copy of MODEL. May be repeated.",
         ),
     ] = None,
     activations: ActivationsOption = "auto",
@@ -83,15 +91,17 @@ def compare(
     prose = read_text(text, tokens * _CHARACTERS_A_TOKEN)
     config = read_config(model)
     windows = tokenize(model, config, prose, tokens)
+    stored = [StoredModel(name) for name in dict.fromkeys(checkpoints or ())]
 
     try:
         original = load_model(model, config, dtype, torch.device(info.device))
-        names = names or [name for name in SHORTLIST if _fits(name, original)]
+        if names is None:
+            names = [] if stored else [name for name in SHORTLIST if _fits(name, original)]
         scorer = Scorer(original, windows)
-        steps = (1 + len(names)) * (1 + len(windows) + SPEED_RUNS)
+        steps = (1 + len(names) + len(stored)) * (1 + len(windows) + SPEED_RUNS)
         with torch.inference_mode(), progress(steps) as advance:
             rounding = None if activations == "none" else activations
-            rows = list(_rows(original, names, rounding, scorer, windows[0], advance))
+            rows = list(_rows(original, [*names, *stored], rounding, scorer, windows[0], advance))
     except (RuntimeError, ValueError) as error:
         raise CommandError(f"cannot run '{model}': {first_line(error)}") from None
 
@@ -142,29 +152,43 @@ def _quantized(original: Model, name: str, activations: str | None) -> tuple[Mod
     return model, next((text.partition(": ")[2] for text in said), None)
 
 
+def _loaded(original: Model, stored: StoredModel, activations: str | None) -> Model:
+    model = stored.load(original.device, _dtype_name(original), activations)
+    ours, theirs = (each.config.get_text_config().vocab_size for each in (model, original))
+    if ours != theirs:
+        raise CommandError(
+            f"'{stored.location.name}' is of another model: it has {ours} tokens, not {theirs}"
+        )
+    return model
+
+
 def _rows(
     original: Model,
-    formats: list[str],
+    candidates: list[str | StoredModel],
     activations: str | None,
     scorer: Scorer,
     prompt: torch.Tensor,
     advance: Advance,
 ) -> Iterator[Row]:
-    def measure(name: str) -> Row:
+    def measure(candidate: str | StoredModel) -> Row:
+        name = candidate if isinstance(candidate, str) else plain(candidate.location.name)
+
         def step(what: str) -> None:
             advance(f"{name}: {what}")
 
         step("preparing")
         model, fallback = original, None
-        if name != ORIGINAL:
+        if isinstance(candidate, StoredModel):
+            model = _loaded(original, candidate, activations)
+        elif name != ORIGINAL:
             model, fallback = _quantized(original, name, activations)
         quality = scorer.score(model, step)
-        if name == ORIGINAL and not math.isfinite(quality.perplexity):
+        if model is original and not math.isfinite(quality.perplexity):
             raise ValueError(f"its perplexity in {_dtype_name(model)} is {quality.perplexity}")
         speed = time_model(model, prompt, step)
         return Row(name, _activations_of(model), size_in_bytes(model), *quality, *speed, fallback)
 
-    return map(measure, (ORIGINAL, *formats))
+    return map(measure, (ORIGINAL, *candidates))
 
 
 def _activations_of(model: Model) -> list[str]:

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from tightbit.cli._models import causal_config, cpu_is_fast_in, loading
+from tightbit.checkpoints._location import GGUF
+from tightbit.cli._models import causal_config, loading, running_dtype
 from tightbit.cli._terminal import CommandError
 
 Model = Any
@@ -22,11 +23,14 @@ _INDEX = "model.safetensors.index.json"
 
 def read_config(name: str) -> Any:
     """Refuses what can be refused without the weights."""
+    quantized = f"'{name}' is quantized already: give the original model, and this as --checkpoint"
+    if name.lower().endswith(GGUF):
+        raise CommandError(quantized)
     config = causal_config(name)
     with loading(name):
         files = _weight_files(name, config)
     if getattr(config, "quantization_config", None):
-        raise CommandError(f"'{name}' is quantized already: give the original model")
+        raise CommandError(quantized)
     for file in files:
         if not file.endswith(".safetensors"):
             raise CommandError(f"'{name}' keeps weights in '{file}': only safetensors are read")
@@ -58,7 +62,6 @@ def context_length(config: Any) -> int:
 
 
 def load_model(name: str, config: Any, dtype: str, device: torch.device) -> Model:
-    """With "auto": the stored dtype, or float32 on a CPU that multiplies that type slowly."""
     import transformers
 
     with loading(name):
@@ -77,7 +80,7 @@ def load_model(name: str, config: Any, dtype: str, device: torch.device) -> Mode
             f"the weights of '{name}' do not fit a {type(model).__name__}: "
             f"{len(unset)} are missing or of the wrong shape, first {unset[0]}"
         )
-    if dtype == "auto" and device.type == "cpu" and not cpu_is_fast_in(model.dtype):
+    if running_dtype(model.dtype, dtype, device) != model.dtype:
         model = model.float()
     model = model.to(device).eval().requires_grad_(False)
     probe = model(torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=True)

@@ -7,12 +7,11 @@ import torch
 import typer
 
 import tightbit
-from tightbit import _tuning_file, nn
-from tightbit._fallback import format_for
+from tightbit import _tuning_file
 from tightbit._formats import BY_NAME
 from tightbit._tune import largest_of_each_bucket
 from tightbit.cli._machine import describe
-from tightbit.cli._models import DTYPES, causal_config
+from tightbit.cli._models import DTYPES
 from tightbit.cli._options import (
     ActivationsOption,
     DeviceOption,
@@ -27,7 +26,7 @@ from tightbit.cli._options import (
 )
 from tightbit.cli._terminal import CommandError, first_line, progress
 from tightbit.cli._tune import report
-from tightbit.cli._tune.layers import layer_shapes, running_dtype
+from tightbit.cli._tune.layers import Recipe, random_layers, stored_layers
 
 _MOST_TOKENS = {"cpu": 512, "cuda": 4096}
 
@@ -35,8 +34,9 @@ _MOST_TOKENS = {"cpu": 512, "cuda": 4096}
 def tune(
     model: ModelArgument,
     format: Annotated[
-        str, typer.Option("--format", metavar="NAME", help="The format of the weights.")
-    ],
+        str | None,
+        typer.Option("--format", metavar="NAME", help="Of the weights. By default a checkpoint's."),
+    ] = None,
     block: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="What shares a scale: row, tensor, or as in 128x128."),
@@ -62,7 +62,10 @@ def tune(
 
     Later processes on this machine use them by themselves.
     """
-    format = choose_one("--format", format, BY_NAME)
+    if format is not None:
+        format = choose_one("--format", format, BY_NAME)
+    elif block is not None or zero_points or include_head:
+        raise CommandError("--block, --zero-points and --include-head need --format")
     activations = choose_one("--activations", activations, ("auto", "none", *BY_NAME))
     dtype = choose_one("--dtype", dtype, DTYPES)
     scale_block = None if block is None else parse_block(block)
@@ -70,41 +73,35 @@ def tune(
     where = torch.device(info.device)
     powers = [2**power for power in range(_MOST_TOKENS[where.type].bit_length())]
     sizes = largest_of_each_bucket(powers if tokens is None else parse_counts("--m", tokens))
-    config = causal_config(model)
-    shapes = layer_shapes(model, config, include_head)
-    formats = {shape: used for shape in shapes if (used := format_for(format, shape[1]))}
-    if not formats:
-        raise CommandError(f"'{model}' has no layer that {format} or its fallback can hold")
-    x_dtype = running_dtype(config, dtype, where)
-    dtype_name = str(x_dtype).removeprefix("torch.")
+    rounding = None if activations == "none" else activations
     file = _writable_file()
     if threads is not None:
         torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    if format is None:
+        found = stored_layers(model, where, dtype, rounding)
+    else:
+        recipe = Recipe(format, scale_block, not zero_points, include_head)
+        found = random_layers(model, recipe, where, dtype, rounding)
+    dtype_name = str(found.dtype).removeprefix("torch.")
 
     def tune_layers() -> Iterator[report.Layer]:
-        torch.manual_seed(0)
-        with progress(len(formats) * len(sizes)) as advance:
-            for (n, k), used in formats.items():
-                layer = nn.Linear.from_float(
-                    torch.nn.Linear(k, n, bias=False, device=where, dtype=x_dtype),
-                    used,
-                    block=scale_block if used == format else None,
-                    symmetric=not zero_points,
-                    scale_rule="absmax",
-                    activations=None if activations == "none" else activations,
-                )
+        with progress(len(found.counts) * len(sizes)) as advance:
+            for count, layer in zip(found.counts, found.modules, strict=True):
+                n, k = layer.weight.shape
                 results = []
                 for size in sizes:
                     advance(f"{n}x{k}, M = {size}")
                     results += tightbit.tune(
                         layer.weight,
                         [size],
-                        dtype=x_dtype,
+                        dtype=found.dtype,
                         activations=layer.activations,
                         activation_block=layer.activation_block,
+                        activation_scale=layer.activation_scale,
                     )
                 rounded = layer.activations or dtype_name
-                yield report.Layer((n, k), shapes[n, k], used, rounded, results)
+                yield report.Layer((n, k), count, layer.weight.format, rounded, results)
 
     try:
         layers = list(tune_layers())

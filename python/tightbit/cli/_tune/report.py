@@ -15,7 +15,7 @@ class Layer:
     count: int
     """How many of the model's layers have this shape."""
     format: str
-    """The one that was asked for, or its fallback."""
+    """The checkpoint's, the one that was asked for, or that one's fallback."""
     activations: str
     results: list[Tuning]
 
@@ -23,7 +23,8 @@ class Layer:
 @dataclass(frozen=True)
 class Report:
     model: str
-    format: str
+    format: str | None
+    """None for a checkpoint's own formats."""
     dtype: str
     machine: Machine
     file: str | None
@@ -50,9 +51,11 @@ def print_table(report: Report) -> None:
         gain = f"{before / after:.2f}x" if after < before else ""
         table.add_row(label, choice, str(tokens), microseconds(before), microseconds(after), gain)
 
+    is_mixed = len({layer.format for layer in report.layers}) > 1
     for layer in report.layers:
+        title = "{}x{}".format(*layer.shape) + f" {layer.format}" * is_mixed
         for result in layer.results:
-            label = "{}x{}".format(*layer.shape) if result is layer.results[0] else ""
+            label = title if result is layer.results[0] else ""
             chosen = result.chosen
             choice = f"{chosen.kernel} {chosen.configuration}" if chosen.measured else ""
             add(label, choice, result.batch_size, result.untuned_seconds, result.seconds)

@@ -97,6 +97,15 @@ Integers sizes_of(const Tensor& tensor) {
   return {sizes.begin(), sizes.end()};
 }
 
+Integers sizes_for(const Tensor& like, const Shape& shape) {
+  Integers sizes = sizes_of(like);
+  const std::size_t rank = sizes.size();
+  if (shape.batch == 1) std::ranges::fill(sizes, 1);
+  if (rank > 0) sizes[rank - 1] = shape.columns;
+  if (rank > 1) sizes[rank - 2] = shape.rows;
+  return sizes;
+}
+
 Call::Call(const char* op, const Tensor& first) : op_(op), device_(device_of(first)) {}
 
 Device Call::device_of(const Tensor& tensor) const {

@@ -93,5 +93,7 @@ class Call {
 };
 
 Integers sizes_of(const Tensor& tensor);
+/// `like`, with its last two axes replaced by those of `shape`.
+Integers sizes_for(const Tensor& like, const Shape& shape);
 
 }  // namespace tightbit::binding

@@ -1,5 +1,4 @@
 // cast, quantize, dequantize, pack and unpack. The schemas are in python/tightbit/_ops.py.
-#include <algorithm>
 #include <tuple>
 
 #include "call.h"
@@ -7,16 +6,6 @@
 
 namespace tightbit::binding {
 namespace {
-
-/// `like`, with its last two axes replaced by those of `shape`.
-Integers sizes_for(const Tensor& like, const Shape& shape) {
-  Integers sizes = sizes_of(like);
-  const std::size_t rank = sizes.size();
-  if (shape.batch == 1) std::ranges::fill(sizes, 1);
-  if (rank > 0) sizes[rank - 1] = shape.columns;
-  if (rank > 1) sizes[rank - 2] = shape.rows;
-  return sizes;
-}
 
 void run_quantize(Call& call, const View& x, const MutableQuantizedView& out,
                   const QuantizeOptions& options, const detail::QuantizeExtras& extras) {

@@ -7,5 +7,6 @@
 #include "tightbit/format.h"
 #include "tightbit/linear.h"
 #include "tightbit/pack.h"
+#include "tightbit/producers.h"
 #include "tightbit/quantize.h"
 #include "tightbit/view.h"

@@ -5,6 +5,7 @@ from tightbit._formats import formats
 from tightbit._linear import Explanation, explain, linear
 from tightbit._model import quantize_model
 from tightbit._packed import PackedWeight, pack
+from tightbit._producers import rms_norm_quantize, silu_mul_quantize
 from tightbit._quantize import cast, quantize
 from tightbit._tensor import QuantizedTensor
 from tightbit._tune import Tuning, tune
@@ -28,7 +29,9 @@ __all__ = [
     "pack",
     "quantize",
     "quantize_model",
+    "rms_norm_quantize",
     "save",
+    "silu_mul_quantize",
     "tune",
 ]
 

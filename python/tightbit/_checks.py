@@ -41,6 +41,12 @@ def check_floats(op: str, name: str, value: object) -> None:
     check_float_dtype(op, name, check_tensor(op, name, value).dtype)
 
 
+def check_rows(op: str, name: str, x: torch.Tensor) -> None:
+    check_floats(op, name, x)
+    if x.dim() == 0:
+        raise ValueError(f"tightbit.{op}: {name} must have at least one axis, got shape []")
+
+
 def check_companion(
     op: str, name: str, value: object, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:

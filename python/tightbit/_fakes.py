@@ -39,6 +39,26 @@ def _quantize(
     )
 
 
+def _fused_quantize(
+    x: Tensor,
+    other: Tensor | None,
+    weight: Tensor | None,
+    epsilon: float,
+    spec: Sequence[int],
+    symmetric: bool,
+    rule: int,
+    given_scale: Tensor | None,
+    given_zero_point: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    blocks = scale_shape(x.shape, spec[1:]) if given_scale is None else [0]
+    return (
+        _cast(x, spec[0]),
+        x.new_empty(blocks, dtype=torch.float32),
+        x.new_empty([0] if symmetric else blocks, dtype=torch.int32),
+        x.new_empty([0] if weight is None or other is None else x.shape),
+    )
+
+
 def _dequantize(
     data: Tensor,
     scale: Tensor | None,
@@ -93,12 +113,14 @@ _FAKES: dict[str, Any] = {
     "cast": _cast,
     "quantize": _quantize,
     "quantize_static": _quantize_static,
+    "fused_quantize": _fused_quantize,
     "dequantize": _dequantize,
     "linear": _linear,
     "_direct_linear": _direct_linear,
     "read_floor": _read_floor,
     "quantize_into": _nothing,
     "quantize_static_into": _nothing,
+    "fused_quantize_into": _nothing,
     "unpack_into": _nothing,
 }
 for _name, _fake in _FAKES.items():

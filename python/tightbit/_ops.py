@@ -27,6 +27,12 @@ _OPS = (
     "quantize_static(Tensor x, Tensor scale, Tensor? zero_point, int[] spec) -> Tensor",
     "quantize_static_into(Tensor(a!) data, Tensor x, Tensor scale, Tensor? zero_point, "
     "int[] spec) -> ()",
+    "fused_quantize(Tensor x, Tensor? other, Tensor? weight, float epsilon, int[] spec, "
+    "bool symmetric, int rule, Tensor? given_scale, Tensor? given_zero_point) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "fused_quantize_into(Tensor(a!) data, Tensor(b!)? new_scale, Tensor(c!)? residual, Tensor x, "
+    "Tensor? up, Tensor? weight, float epsilon, int[] spec, Tensor? given_scale, "
+    "Tensor? amax_ceiling, bool rounds_sum, bool rounds_product) -> ()",
     f"dequantize(Tensor data, {_TABLES}, int[] spec, ScalarType dtype) -> Tensor",
     "unpack_into(Tensor(a!) data, Tensor(b!)? scale, Tensor(c!)? zero_point, "
     "Tensor(d!)? global_scale, Tensor buffer, int[] spec) -> ()",

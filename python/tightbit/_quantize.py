@@ -8,6 +8,7 @@ from tightbit._checks import (
     check_floats,
     check_global_scale,
     check_no_tables,
+    check_rows,
     check_scales,
     check_whole_units,
 )
@@ -61,15 +62,8 @@ def quantize(
     """
     op = "quantize"
     info = find_format(op, format)
-    check_floats(op, "x", x)
-    if x.dim() == 0:
-        raise ValueError(f"tightbit.{op}: x must have at least one axis, got shape []")
-    if scale_rule not in SCALE_RULES:
-        raise ValueError(
-            f"tightbit.{op}: scale_rule must be one of {', '.join(SCALE_RULES)}, got {scale_rule!r}"
-        )
-    if not symmetric and info.zero_point_dtype is None:
-        raise ValueError(f"tightbit.{op}: {format} has no zero points, got symmetric=False")
+    check_rows(op, "x", x)
+    check_options(op, info, symmetric, scale_rule)
     check_whole_units(op, info, x.shape)
     if info.has_inline_scales:
         check_no_tables(op, info, scale, zero_point)
@@ -79,12 +73,13 @@ def quantize(
             )
     static = None if scale is None else as_static_scale(op, "scale", scale, info, x)
     if static is not None and not info.has_global_scale:
-        return _under_given_scales(x, info, block, static, zero_point, symmetric, scale_rule)
+        block, zeros = check_given_scales(
+            op, x, info, block, static, zero_point, symmetric, scale_rule
+        )
+        data = ops.quantize_static.default(x, static, zeros, spec_of(info, block))
+        return assemble(format, block, {"data": data, "scale": static, "zero_point": zeros})
 
-    if zero_point is not None:
-        if info.zero_point_dtype is None:
-            raise ValueError(f"tightbit.{op}: {format} has no zero points, got zero_point")
-        raise ValueError(f"tightbit.{op}: zero_point goes with a scale, got scale=None")
+    check_no_zero_point(op, info, zero_point)
     block = info.default_block if block is None else check_format_block(op, info, block)
     given = None if static is None else check_global_scale(op, "scale", static, x.shape, x.device)
     data, scales, zero_points, chosen = ops.quantize.default(
@@ -98,7 +93,25 @@ def quantize(
     return assemble(format, block, parts)
 
 
-def _under_given_scales(
+def check_options(op: str, format: Format, symmetric: bool, scale_rule: str) -> None:
+    if scale_rule not in SCALE_RULES:
+        raise ValueError(
+            f"tightbit.{op}: scale_rule must be one of {', '.join(SCALE_RULES)}, got {scale_rule!r}"
+        )
+    if not symmetric and format.zero_point_dtype is None:
+        raise ValueError(f"tightbit.{op}: {format.name} has no zero points, got symmetric=False")
+
+
+def check_no_zero_point(op: str, format: Format, zero_point: object) -> None:
+    """For a call that has no given scale."""
+    if zero_point is not None:
+        if format.zero_point_dtype is None:
+            raise ValueError(f"tightbit.{op}: {format.name} has no zero points, got zero_point")
+        raise ValueError(f"tightbit.{op}: zero_point goes with a scale, got scale=None")
+
+
+def check_given_scales(
+    op: str,
     x: torch.Tensor,
     format: Format,
     block: Block | None,
@@ -106,8 +119,8 @@ def _under_given_scales(
     zero_point: object,
     symmetric: bool,
     scale_rule: str,
-) -> QuantizedTensor:
-    op = "quantize"
+) -> tuple[Block, object]:
+    """Their block, and any zero point as a tensor."""
     if scale_rule != "absmax":
         raise ValueError(
             f"tightbit.{op}: a given scale is used as it is, got scale_rule={scale_rule!r} with one"
@@ -117,6 +130,4 @@ def _under_given_scales(
             f"tightbit.{op}: symmetric=False with a given scale needs a zero_point, got None"
         )
     zero_point = as_tensor(op, "zero_point", zero_point, format.zero_point_dtype, x.device)
-    block = check_scales(op, format, x.shape, x.device, block, scale, zero_point)
-    data = ops.quantize_static.default(x, scale, zero_point, spec_of(format, block))
-    return assemble(format.name, block, {"data": data, "scale": scale, "zero_point": zero_point})
+    return check_scales(op, format, x.shape, x.device, block, scale, zero_point), zero_point

@@ -4,7 +4,8 @@ target_sources(tightbit PRIVATE ${cpu_sources} ${cpu_folder}/isa/levels.cpp)
 
 # Only these files are built for more than the baseline processor.
 function(tightbit_add_instruction_set name)
-  file(GLOB files CONFIGURE_DEPENDS ${cpu_folder}/isa/${name}.cpp ${cpu_folder}/isa/${name}_block_*.cpp)
+  file(GLOB files CONFIGURE_DEPENDS ${cpu_folder}/isa/${name}.cpp ${cpu_folder}/isa/${name}_block_*.cpp
+    ${cpu_folder}/isa/${name}_producers.cpp)
   target_sources(tightbit PRIVATE ${files})
   set_source_files_properties(${files} PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()

@@ -4,6 +4,7 @@
 
 #include "ops/dispatch.h"
 #include "ops/jobs.h"
+#include "ops/quantize_checks.h"
 #include "ops/validate.h"
 #include "tightbit/detail/extras.h"
 
@@ -17,9 +18,16 @@ void run(const char* op, const Encode& job, const Context& context) {
   if (job.x.shape.count() > 0) ops::backend_for(op, queue.device.kind).encode(job, queue);
 }
 
-Quantize checked_job(const View& x, const MutableQuantizedView& out, const QuantizeOptions& options,
-                     const detail::QuantizeExtras& extras) {
-  const ops::Validator check(kQuantize, x.device);
+std::byte* take_scratch(const Quantize& job, Arena& arena) {
+  return arena.take(ops::backend_for(kQuantize, job.x.device.kind).quantize_scratch_bytes(job));
+}
+
+}  // namespace
+
+Quantize ops::checked_quantize(const char* op, const View& x, const MutableQuantizedView& out,
+                               const QuantizeOptions& options,
+                               const detail::QuantizeExtras& extras) {
+  const Validator check(op, x.device);
   check.floats("x", x);
   check.format("out.", out.format);
   check.whole_units(*out.format, x.shape);
@@ -50,7 +58,7 @@ Quantize checked_job(const View& x, const MutableQuantizedView& out, const Quant
                {1, 1, 1});
     policy.amax_ceiling = static_cast<const float*>(extras.amax_ceiling->data);
   }
-  Quantize job = ops::quantize_job(x, out, policy, options.keep_global_scale);
+  Quantize job = quantize_job(x, out, policy, options.keep_global_scale);
   if (extras.swizzled_scales) {
     check.swizzled("out.", out);
     job.scale.reorder(TableOrder::swizzled, job.blocks.columns);
@@ -59,11 +67,21 @@ Quantize checked_job(const View& x, const MutableQuantizedView& out, const Quant
   return job;
 }
 
-std::byte* take_scratch(const Quantize& job, Arena& arena) {
-  return arena.take(ops::backend_for(kQuantize, job.x.device.kind).quantize_scratch_bytes(job));
+Encode ops::checked_encode(const char* op, const View& x, const Format& format,
+                           const StaticScales& scales, const MutableView& data) {
+  const Validator check(op, x.device);
+  check.floats("x", x);
+  check.format("", &format);
+  check.require(!format.has_inline_scales, format.name,
+                " chooses the scales within its blocks, so it takes no static scale");
+  check.whole_units(format, x.shape);
+  check.view("", "data", data, format.data_dtype, data_shape(format, x.shape));
+  check.writable("data", data);
+  const QuantizedView q{&format,      scales.block,      data,
+                        scales.scale, scales.zero_point, scales.global_scale};
+  check.quantized("", q);
+  return encode_job(x, q);
 }
-
-}  // namespace
 
 void cast(const View& x, const MutableView& out, const Context& context) {
   constexpr const char* kOp = "cast";
@@ -80,7 +98,7 @@ void cast(const View& x, const MutableView& out, const Context& context) {
 std::size_t quantize_workspace_bytes(const View& x, const MutableQuantizedView& out,
                                      const QuantizeOptions& options) {
   Arena counter;
-  take_scratch(checked_job(x, out, options, {}), counter);
+  take_scratch(ops::checked_quantize(kQuantize, x, out, options, {}), counter);
   return counter.required_bytes();
 }
 
@@ -91,7 +109,7 @@ int64_t detail::swizzled_bytes(const Shape& scales) {
 void detail::quantize(const View& x, const MutableQuantizedView& out,
                       const QuantizeOptions& options, const QuantizeExtras& extras,
                       const Context& context) {
-  const Quantize job = checked_job(x, out, options, extras);
+  const Quantize job = ops::checked_quantize(kQuantize, x, out, options, extras);
   const Queue queue = ops::queue_for(kQuantize, x.device, context);
   Arena arena(context.workspace);
   std::byte* scratch = take_scratch(job, arena);
@@ -113,18 +131,7 @@ void quantize(const View& x, const MutableQuantizedView& out, const QuantizeOpti
 
 void quantize_static(const View& x, const Format& format, const StaticScales& scales,
                      const MutableView& data, const Context& context) {
-  const ops::Validator check(kQuantize, x.device);
-  check.floats("x", x);
-  check.format("", &format);
-  check.require(!format.has_inline_scales, format.name,
-                " chooses the scales within its blocks, so it takes no static scale");
-  check.whole_units(format, x.shape);
-  check.view("", "data", data, format.data_dtype, data_shape(format, x.shape));
-  check.writable("data", data);
-  const QuantizedView q{&format,      scales.block,      data,
-                        scales.scale, scales.zero_point, scales.global_scale};
-  check.quantized("", q);
-  run(kQuantize, ops::encode_job(x, q), context);
+  run(kQuantize, ops::checked_encode(kQuantize, x, format, scales, data), context);
 }
 
 void dequantize(const QuantizedView& q, const MutableView& out, const Context& context) {

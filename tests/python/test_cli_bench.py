@@ -65,6 +65,27 @@ def test_the_floor_counts_both_reads_for_a_chosen_global_scale(monkeypatch):
     assert moved == [floats + codes, 2 * floats + codes, *[floats + codes] * 3]
 
 
+def test_the_floor_counts_what_a_producer_moves(monkeypatch):
+    moved, floor = [], conversions._copy_floor
+    monkeypatch.setattr(conversions, "_copy_floor", lambda n, on: moved.append(n) or floor(n, on))
+    cases = run_json(*TINY, "--formats", "int8", "--groups", "quantize", "--blocks", "row")["cases"]
+    floats, codes = 128 * 256 * 2, 128 * (256 + 4)
+    assert dict(zip((case["operands"] for case in cases), moved, strict=True)) == {
+        "int8 row": floats + codes,
+        "rms_norm to int8 row": floats + codes,
+        "add, rms_norm to int8 row": 3 * floats + codes,
+        "silu_mul to int8 row": 2 * floats + codes,
+    }
+
+
+def test_the_compiled_peers_are_right(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    cases = run_json(*TINY, "--compiled")["cases"]
+    assert len(cases) == 10
+    assert all(case["correct"] and "torch.compile" in case["baselines"] for case in cases)
+    assert "quantization to FP8" in refusal(*TINY, "--compiled", "--formats", "int8")
+
+
 def test_default_formats_that_cannot_hold_a_shape_are_left_out():
     cases = run_json(*TINY[:3], "--shapes", "8x48", "--groups", "dequantize")["cases"]
     assert {case["format"] for case in cases} == {"fp8_e4m3", "int8", "int4", "nvfp4"}
@@ -114,7 +135,9 @@ def test_a_wrong_conversion_fails_the_run(monkeypatch):
     monkeypatch.setattr(plan.Operand, "quantize", wrong)
     options = ("--shapes", "1024x32", "--formats", "int8", "--groups", "quantize,dequantize")
     status, out, _ = run(*TINY[:3], *options, "--json")
-    assert status == 1 and not any(case["correct"] for case in json.loads(out)["cases"])
+    cases = json.loads(out)["cases"]
+    # The fused producers do not go through it.
+    assert status == 1 and all(case["correct"] == (" to " in case["operands"]) for case in cases)
 
 
 def broken(*arguments):

@@ -23,6 +23,7 @@ def op_calls(device):
     packed = tb.pack(w)
     nvfp4, int4 = tb.quantize(x[0], "nvfp4"), tb.quantize(x.half(), "int4", symmetric=False)
     one = torch.ones(1, device=device)
+    fused_outputs = (bits(fp8.data), fp8.scale, x.clone())
 
     def product(*arguments, **options):
         built = _linear.product_arguments(*arguments, **options)
@@ -38,6 +39,14 @@ def op_calls(device):
             (x, nvfp4._spec(), True, 0, one),
         ],
         "quantize_into": [(bits(fp8.data), fp8.scale, x, fp8._spec())],
+        "fused_quantize": [
+            (x, x.flip(0), x[0, 0], 1e-6, fp8._spec(), True, 0, None, None),
+            (x, None, x[0, 0], 1e-6, int8._spec(), False, 0, None, None),
+            (x, x, None, 0.0, fp8._spec(), True, 0, fp8.scale, None),
+        ],
+        "fused_quantize_into": [
+            (*fused_outputs, x, None, x[0, 0], 1e-6, fp8._spec(), None, one, False, True)
+        ],
         "quantize_static": [(x, int8.scale, int8.zero_point, int8._spec())],
         "quantize_static_into": [(bits(fp8.data), x, fp8.scale, None, fp8._spec())],
         "dequantize": [
@@ -134,6 +143,22 @@ def fp4_drop_ins(x, scale):
     ]
 
 
+def fused_producers(x, scale):
+    weight, residual = x[0].clone(), x.flip(0)
+    codes = [x.new_empty(x.shape, dtype=E4M3) for _ in range(2)]
+    halves = x.new_empty((len(x), 128), dtype=torch.int8)
+    scales = [x.new_empty((2, len(x)), dtype=torch.float32).T for _ in range(2)]
+    vllm.fused_add_rms_norm_static_fp8_quant(codes[0], x, residual, weight, scale, 1e-5)
+    vllm.rms_norm_per_block_quant(codes[1], x, weight, scales[0], 1e-5, scale, None, 128, True)
+    vllm.silu_and_mul_per_block_quant(halves, x, scales[1], 64, scale, True)
+    return [
+        (codes, halves, scales, residual),
+        tb.rms_norm_quantize(x, weight, "fp8_e4m3", residual=residual, block=(1, 128)),
+        tb.rms_norm_quantize(x, weight, "int8", block="tensor"),
+        tb.silu_mul_quantize(*x.chunk(2, -1), "int8", scale=scale).data,
+    ]
+
+
 def drop_in_api(x, w, packed, scale):
     half = torch.bfloat16
     fp8, fp8_scale = vllm.scaled_fp8_quant(x, use_per_token_if_dynamic=True)
@@ -161,6 +186,7 @@ def drop_in_api(x, w, packed, scale):
         aiter.rocm_aiter_per_token_quant(x, E4M3),
         aiter.rocm_aiter_group_fp8_quant(x, 128),
         fp4_drop_ins(x, scale * 777),
+        fused_producers(x, scale),
     ]
 
 

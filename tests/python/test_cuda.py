@@ -34,6 +34,11 @@ def every_op(device):
         quantized += [tb.quantize(x, "int8", symmetric=False), tb.quantize(x, "int8", scale=0.1)]
         for format in ("int4", "nvfp4", "mxfp4", "mxfp8"):
             quantized[:0] = [tb.quantize(x, format, scale_rule=rule) for rule in ("absmax", "mse")]
+        quantized[:0] = [
+            tb.rms_norm_quantize(x, x[0], "int8", residual=x)[0],
+            tb.rms_norm_quantize(x, x[0], "fp8_e4m3", block="tensor"),
+            tb.silu_mul_quantize(x, x, "fp8_e4m3", block=(1, 128)),
+        ]
         chained = x
         for weight in four_bit:
             chained = tb.linear(chained, weight) / 16

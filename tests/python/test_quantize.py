@@ -71,6 +71,17 @@ def test_long_rows_and_many_rows(backend, format):
             check_dynamic(x, format, block, backend.device, symmetric=False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(16, 4096), (130, 4104), (1300, 4104)])
+def test_one_scale_finds_the_largest_value_anywhere(shape):
+    x = torch.randn(shape).bfloat16()
+    for place, value in ((0, -9.0), (x.numel() // 2 + 5, 11.0), (-1, -13.0), (77, torch.nan)):
+        x.view(-1)[place] = value
+        for block in ("tensor", (128, 128)):
+            on_gpu, on_cpu = (tb.quantize(t, "fp8_e4m3", block=block) for t in (x.cuda(), x))
+            assert_same_quantized(on_gpu, on_cpu, (place, block))
+
+
 @pytest.mark.parametrize("format", oracle.EIGHT_BIT)
 def test_codes_round_the_true_quotient(backend, format):
     """Multiplying by a reciprocal would miss some of these by a step."""
@@ -80,6 +91,10 @@ def test_codes_round_the_true_quotient(backend, format):
     edges = torch.nn.functional.pad(edges, (1, 0), value=oracle.top(format)).flatten()
     scales = (1 + torch.rand(48, 1)) * torch.exp2(torch.randint(-100, 100, (48, 1)).float())
     scales[:4, 0] = torch.tensor([1.0, 3.0, 2 - 2**-23, 1 + 2**-23])
+    # Within two last places of a short number, a quotient comes nearest to half a place from a tie.
+    scales[4:24] = (
+        (bits(scales[4:24]) & -(2**17)).add(torch.randint(-2, 3, (20, 1))).int().view(scales.dtype)
+    )
     x = edges * scales
     check_static(x, format, "row", backend.device, scales)
     for block in ("row", (1, 128)):

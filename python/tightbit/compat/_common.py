@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightbit._checks import check_companion, check_floats, check_tensor
+from tightbit._checks import check_companion, check_tensor
 from tightbit._formats import BY_FP8_DTYPE, BY_NAME, Extents, Format
 from tightbit._ops import ops
 from tightbit._quantize import SCALE_RULES
@@ -37,12 +37,6 @@ def format_of(op: str, name: str, dtype: torch.dtype, codes: Codes) -> Format:
         known = " or ".join(str(each) for each in codes)
         raise ValueError(f"tightbit.{op}: {name} must be {known}, got {dtype}")
     return codes[dtype]
-
-
-def check_input(op: str, name: str, x: Tensor) -> None:
-    check_floats(op, name, x)
-    if x.dim() == 0:
-        raise ValueError(f"tightbit.{op}: {name} must have at least one axis, got shape []")
 
 
 def output_format(op: str, name: str, out: Tensor, x: Tensor, codes: Codes) -> Format:

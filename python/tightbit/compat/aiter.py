@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightbit._checks import check_companion
+from tightbit._checks import check_companion, check_rows
 from tightbit._formats import ROW, TENSOR, Format
 from tightbit._ops import define, library, ops
 from tightbit.compat import _common
@@ -28,7 +28,7 @@ def per_tensor_quant(
 ) -> tuple[Tensor, Tensor]:
     """Quantize to FP8 or INT8 under one scale. A given scale is handed back; a new one is `[1]`."""
     op = "compat.aiter.per_tensor_quant"
-    _common.check_input(op, "x", x)
+    check_rows(op, "x", x)
     format = _common.format_of(op, "quant_dtype", quant_dtype, ALL_CODES)
     out = x.new_empty(x.shape, dtype=quant_dtype)
     used = x.new_empty(1, dtype=torch.float32) if scale is None else scale
@@ -48,7 +48,7 @@ def _fill_per_tensor(
 
 def _per_tensor(out: Tensor, x: Tensor, scale: Tensor, is_dynamic: bool) -> None:
     op = "compat.aiter.rocm_aiter_per_tensor_quant"
-    _common.check_input(op, "x", x)
+    check_rows(op, "x", x)
     format = _common.output_format(op, "out", out, x, ALL_CODES)
     _fill_per_tensor(op, out, x, scale, format, is_dynamic)
 
@@ -57,7 +57,7 @@ def _per_token(
     x: Tensor, quant_dtype: torch.dtype, scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     op = "compat.aiter.rocm_aiter_per_token_quant"
-    _common.check_input(op, "x", x)
+    check_rows(op, "x", x)
     format = _common.format_of(op, "quant_dtype", quant_dtype, ALL_CODES)
     out = x.new_empty(x.shape, dtype=quant_dtype)
     chosen = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
@@ -74,7 +74,7 @@ def _per_group(
     x: Tensor, group_size: int, quant_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     op = "compat.aiter.rocm_aiter_group_fp8_quant"
-    _common.check_input(op, "x", x)
+    check_rows(op, "x", x)
     format = _common.format_of(op, "quant_dtype", quant_dtype or E4M3.data_dtype, FP8_CODES)
     groups = _common.count_groups(op, x, group_size)
     out = x.new_empty(x.shape, dtype=format.data_dtype)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tightbit._checks import check_tensor, check_whole_units
+from tightbit._checks import check_rows, check_tensor, check_whole_units
 from tightbit._formats import Format, value_shape
 from tightbit._tensor import QuantizedTensor
 from tightbit.compat import _common, _fp4
@@ -42,7 +42,7 @@ def fp4_quantize(
     format = _format_of(op, sfVecSize, sfUseUE8M0)
     is_fp8 = check_tensor(op, "input", input).dtype == torch.float8_e4m3fn
     x = input.float() if is_fp8 else input.detach()
-    _common.check_input(op, "input", x)
+    check_rows(op, "input", x)
     check_whole_units(op, NVFP4 if sfVecSize == NVFP4.unit_values else MXFP4, x.shape)
     x = _fp4.as_matrix(x)
 

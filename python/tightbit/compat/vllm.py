@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from tightbit._checks import check_companion, check_tensor
+from tightbit._checks import check_companion, check_rows, check_tensor
 from tightbit._formats import ROW, TENSOR, WHOLE, Extents, scale_shape
 from tightbit._ops import ops
-from tightbit.compat import _common, _fp4
+from tightbit._producers import check_norm
+from tightbit.compat import _common, _fp4, _fused
 from tightbit.compat._common import ALL_CODES, E4M3, FP8_CODES, INT8, INT8_CODES
 from tightbit.compat._scaled_mm import Signature, scaled_mm
 
@@ -16,10 +17,16 @@ __all__ = [
     "cutlass_scaled_fp4_mm",
     "cutlass_scaled_mm",
     "cutlass_scaled_mm_azp",
+    "fused_add_rms_norm_static_fp8_quant",
     "per_token_group_quant_fp8",
+    "rms_norm_dynamic_per_token_quant",
+    "rms_norm_per_block_quant",
+    "rms_norm_static_fp8_quant",
     "scaled_fp4_quant",
     "scaled_fp8_quant",
     "scaled_int8_quant",
+    "silu_and_mul_per_block_quant",
+    "silu_and_mul_quant",
 ]
 
 _MM = Signature("compat.vllm.cutlass_scaled_mm", "a", "b", "scale_a", "scale_b", ALL_CODES)
@@ -52,7 +59,7 @@ def scaled_fp8_quant(
         group_shape: The rows and columns that share a static scale. -1 is the whole axis.
     """
     op = "compat.vllm.scaled_fp8_quant"
-    _common.check_input(op, "input", input)
+    check_rows(op, "input", input)
     if input.dim() != 2:
         raise ValueError(f"tightbit.{op}: input must be 2-D, got shape {list(input.shape)}")
     rows, columns = input.shape
@@ -102,7 +109,7 @@ def per_token_group_quant_fp8(
         use_ue8m0: Round the scales up to powers of two. They stay float32.
     """
     op = "compat.vllm.per_token_group_quant_fp8"
-    _common.check_input(op, "x", x)
+    check_rows(op, "x", x)
     groups = _common.count_groups(op, x, group_size)
     if not isinstance(eps, (int, float)):
         raise TypeError(f"tightbit.{op}: eps must be a number, got {eps!r}")
@@ -137,7 +144,7 @@ def scaled_int8_quant(
     gets its own, shaped `[M, 1]`.
     """
     op = "compat.vllm.scaled_int8_quant"
-    _common.check_input(op, "input", input)
+    check_rows(op, "input", input)
     if (azp is not None) != (scale is not None and not symmetric):
         raise ValueError(
             f"tightbit.{op}: azp must be given exactly when there is a scale and symmetric=False, "
@@ -154,6 +161,90 @@ def scaled_int8_quant(
         _common.check_single(op, "azp", azp, input, torch.int32)
     codes = _common.call(op, ops.quantize_static.default, input, scale, azp, [INT8.id, *TENSOR])
     return codes, scale, azp
+
+
+def rms_norm_static_fp8_quant(
+    result: Tensor, input: Tensor, weight: Tensor, scale: Tensor, epsilon: float
+) -> None:
+    """Write the FP8 codes of the norm of `[..., K]` floats, under one given scale."""
+    op = "compat.vllm.rms_norm_static_fp8_quant"
+    _fused.norm_static(op, result, input, None, weight, scale, epsilon)
+
+
+def fused_add_rms_norm_static_fp8_quant(
+    result: Tensor, input: Tensor, residual: Tensor, weight: Tensor, scale: Tensor, epsilon: float
+) -> None:
+    """Add `input` to `residual` in place, and write the FP8 codes of the norm of that."""
+    op = "compat.vllm.fused_add_rms_norm_static_fp8_quant"
+    check_tensor(op, "residual", residual)
+    _fused.norm_static(op, result, input, residual, weight, scale, epsilon)
+
+
+def rms_norm_dynamic_per_token_quant(
+    result: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    epsilon: float,
+    scale_ub: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> None:
+    """Write the FP8 or INT8 codes of the norm of `[..., K]` floats, and a scale for each row.
+
+    Args:
+        scale_ub: One float32 that caps each row's largest magnitude.
+        residual: Is added to `input` first, and receives the sum.
+    """
+    op = "compat.vllm.rms_norm_dynamic_per_token_quant"
+    check_norm(op, "input", input, weight, "epsilon", epsilon, residual)
+    table = _fused.scale_table(op, "scale", scale, input, 1)
+    _fused.norm_dynamic(op, result, input, weight, table, epsilon, scale_ub, residual, ROW)
+
+
+def rms_norm_per_block_quant(
+    result: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    epsilon: float,
+    scale_ub: Tensor | None,
+    residual: Tensor | None,
+    group_size: int,
+    is_scale_transposed: bool,
+) -> None:
+    """`rms_norm_dynamic_per_token_quant`, with a scale for each `group_size` columns of a row.
+
+    The scales are `[M, groups]`, and column-major if `is_scale_transposed`.
+    """
+    op = "compat.vllm.rms_norm_per_block_quant"
+    check_norm(op, "input", input, weight, "epsilon", epsilon, residual)
+    groups = _common.count_groups(op, input, group_size)
+    table = _fused.scale_table(op, "scale", scale, input, groups, is_scale_transposed)
+    extents = (1, group_size)
+    _fused.norm_dynamic(op, result, input, weight, table, epsilon, scale_ub, residual, extents)
+
+
+def silu_and_mul_quant(result: Tensor, input: Tensor, scale: Tensor) -> None:
+    """Write the FP8 codes of `silu(gate) * up`, the halves of `[..., 2 * K]`, under one scale."""
+    _fused.silu_static("compat.vllm.silu_and_mul_quant", result, input, scale)
+
+
+def silu_and_mul_per_block_quant(
+    out: Tensor,
+    input: Tensor,
+    scales: Tensor,
+    group_size: int,
+    scale_ub: Tensor | None = None,
+    is_scale_transposed: bool = False,
+) -> None:
+    """`silu_and_mul_quant` to FP8 or INT8, writing a scale for each `group_size` columns of a row.
+
+    Args:
+        scales: `[M, groups]`, and column-major if `is_scale_transposed`.
+        scale_ub: One float32 that caps the scales themselves.
+    """
+    op = "compat.vllm.silu_and_mul_per_block_quant"
+    _fused.silu_dynamic(op, out, input, scales, group_size, scale_ub, is_scale_transposed)
 
 
 def cutlass_scaled_mm(
@@ -197,7 +288,7 @@ def scaled_fp4_quant(input: Tensor, input_global_scale: Tensor) -> tuple[Tensor,
     scales are e4m3fn, with M rounded up to 128 and K/16 to 4.
     """
     op = "compat.vllm.scaled_fp4_quant"
-    _common.check_input(op, "input", input)
+    check_rows(op, "input", input)
     global_scale = _fp4.reciprocal(op, "input_global_scale", input_global_scale, input)
     codes, scale = _fp4.quantize(op, _fp4.as_matrix(input), _fp4.NVFP4, global_scale, True)
     return codes, scale.view(torch.float8_e4m3fn)

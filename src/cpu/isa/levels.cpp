@@ -5,6 +5,7 @@
 
 #include "cpu/isa/block_tables.h"
 #include "cpu/isa/tables.h"
+#include "cpu/producer_kernels.h"
 
 #ifdef TIGHTBIT_WITH_AVX
 #include <cpuid.h>
@@ -25,6 +26,8 @@ constexpr std::array kBlockProducts{
     BlockProducts{&kAvx512VnniInt8Blocks, &kAvx512VnniFp32Blocks, &kAvx512Bf16Blocks}};
 constexpr std::array kBlockConversions{&kPortableBlockConversions, &kAvx2BlockConversions,
                                        &kAvx512VnniBlockConversions, &kAvx512VnniBlockConversions};
+constexpr std::array kProducers{&kPortableProducers, &kAvx2Producers, &kAvx512VnniProducers,
+                                &kAvx512VnniProducers};
 
 /// eax, ebx, ecx and edx. All are zero for a leaf that the processor lacks.
 std::array<unsigned, 4> cpuid(unsigned leaf) {
@@ -61,6 +64,7 @@ constexpr std::array kNames{"portable"};
 constexpr std::array kTables{&kPortableKernels};
 constexpr std::array kBlockProducts{BlockProducts{&kPortableInt8Blocks, &kPortableFp32Blocks}};
 constexpr std::array kBlockConversions{&kPortableBlockConversions};
+constexpr std::array kProducers{&kPortableProducers};
 
 int detect_level() { return 0; }
 std::string brand_string() { return {}; }
@@ -79,6 +83,7 @@ int best_level() {
 const Kernels& kernels_at(int level) { return *kTables[level]; }
 const BlockProducts& block_products_at(int level) { return kBlockProducts[level]; }
 const BlockConversions& block_conversions_at(int level) { return *kBlockConversions[level]; }
+const ProducerKernels& producers_at(int level) { return *kProducers[level]; }
 
 std::string processor_name() {
   const std::string brand = brand_string();

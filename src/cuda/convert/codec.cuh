@@ -44,8 +44,10 @@ TB_DEVICE void store_codes(const CodeChunk& chunk, int bits, const MutableView& 
 ///
 /// With a correctly rounded reciprocal, one residual correction makes the quotient faithful, and a
 /// second makes it correctly rounded (Markstein's theorem). For a 16-bit value the first is enough:
-/// that holds for every pair of significands. Quotients small enough to underflow on the way round
-/// to a zero code in every format, and this order of signs keeps the sign of that zero.
+/// that holds for every pair of significands. For any value, the first leaves the quotient on the
+/// right side of each number of 8 significant bits, or rightly on it, and so of each tie between
+/// two codes that have no zero point. Quotients small enough to underflow on the way round to a
+/// zero code in every format, and this order of signs keeps the sign of that zero.
 template <class Float>
 class Divider {
  public:
@@ -59,9 +61,13 @@ class Divider {
            largest <= scale_ * kLargestQuotient;
   }
 
+  /// It has the code of the correctly rounded quotient, where there is no zero point.
+  [[nodiscard]] TB_DEVICE float faithful(float value) const {
+    return corrected(value * reciprocal_, value);
+  }
+
   [[nodiscard]] TB_DEVICE float quotient(float value) const {
-    const float faithful = corrected(value * reciprocal_, value);
-    return std::is_same_v<Float, Float32> ? corrected(faithful, value) : faithful;
+    return std::is_same_v<Float, Float32> ? corrected(faithful(value), value) : faithful(value);
   }
 
  private:
@@ -134,24 +140,26 @@ struct Encoder {
     const int32_t zero_point = scaling.zero_point;
     const Divider<Float> divider(scaling.scale);
     if (!divider.takes(largest) || zero_point <= -kNear || zero_point >= kNear) return false;
-    const auto run = [&](const auto& encode_four) {
-      for_each_four<Float>(chunks, F::kCodeBits, store, [&](auto... values) {
-        return encode_four(divider.quotient(values)...);
-      });
+    const auto run_on_values = [&](const auto& encode_four) {
+      for_each_four<Float>(chunks, F::kCodeBits, store, encode_four);
       return true;
     };
-    const auto shifted = [](float quotient, int32_t by) {
-      return ptx::add_saturating(__float2int_rn(quotient), by);
+    const auto run = [&](const auto& encode_four) {
+      return run_on_values(
+          [&](auto... values) { return encode_four(divider.faithful(values)...); });
+    };
+    const auto shifted = [&](float value, int32_t by) {
+      return ptx::add_saturating(__float2int_rn(divider.quotient(value)), by);
     };
 
     if constexpr (std::is_same_v<F, Int8>) {
       if (zero_point == 0)
         return run([](auto... quotients) { return ptx::pack_int8(__float2int_rn(quotients)...); });
-      return run(
-          [&](auto... quotients) { return ptx::pack_int8(shifted(quotients, zero_point)...); });
+      return run_on_values(
+          [&](auto... values) { return ptx::pack_int8(shifted(values, zero_point)...); });
     } else if constexpr (std::is_same_v<F, Int4>) {
-      return run([&](auto... quotients) {
-        return ptx::pack_uint4(shifted(quotients, zero_point + kNibbleOrigin)...);
+      return run_on_values([&](auto... values) {
+        return ptx::pack_uint4(shifted(values, zero_point + kNibbleOrigin)...);
       });
     } else if constexpr (std::is_base_of_v<Floating<E2m1>, F>) {
       return run(encode_e2m1);
@@ -187,6 +195,24 @@ struct Encoder {
       return codes;
     });
   }
+};
+
+/// The symmetric scales of `choose_scaling`, for any of ByteFormats with no branch on which.
+class ByteScaleRule {
+ public:
+  ByteScaleRule(int format, const ScalePolicy& policy)
+      : policy_(policy),
+        top_(visit_format(format, ByteFormats{}, []<class F>(F) { return F::kTop; })) {}
+
+  [[nodiscard]] TB_DEVICE float scale_for(float largest) const {
+    float amax = max_of(largest, policy_.amax_floor);
+    if (policy_.amax_ceiling != nullptr) amax = min_of(amax, *policy_.amax_ceiling);
+    return is_finite(largest) ? finish_scale<Int8>(amax / top_, policy_) : float_of(kFloatNanBits);
+  }
+
+ private:
+  ScalePolicy policy_;
+  float top_;
 };
 
 /// Whether every chunk lies within one block of the table.

@@ -106,4 +106,15 @@ TB_DEVICE float largest_magnitude(const FloatChunk<Float> (&chunks)[Count]) {
   return extremes.range().highest;
 }
 
+/// The largest of the threads' magnitudes, in a block of one dimension. The bits of magnitudes, NaN
+/// among them, are in the order of their values.
+TB_DEVICE float largest_in_block(float magnitude) {
+  __shared__ uint32_t of_warp[kWarpSize];
+  const unsigned lane = threadIdx.x % kWarpSize;
+  const uint32_t largest = __reduce_max_sync(kAllLanes, bits_of(magnitude));
+  if (lane == 0) of_warp[threadIdx.x / kWarpSize] = largest;
+  __syncthreads();
+  return float_of(__reduce_max_sync(kAllLanes, lane < blockDim.x / kWarpSize ? of_warp[lane] : 0U));
+}
+
 }  // namespace tightbit::cuda

@@ -136,6 +136,58 @@ class RowChunks {
   uint8_t* codes_;
 };
 
+/// The same for a block of several rows, in whole, aligned chunks of 8-bit codes. The team covers a
+/// whole number of the block's rows at once, so each member stays in one column.
+template <class Float>
+class TileChunks {
+ public:
+  static constexpr int kRegisters = std::is_same_v<Float, BFloat16> ? 40 : 64;
+
+  static bool fit(const Quantize& job, int team) {
+    const int64_t columns = job.block.columns;
+    return job.x.shape.batch == 1 && job.x.shape.count() > 0 && code_bits(job.format) == 8 &&
+           job.blocks.count() <= std::numeric_limits<int32_t>::max() && columns % kChunk == 0 &&
+           team % (columns / kChunk) == 0 && has_whole_chunks(job.x, job.codes, job.format);
+  }
+
+  TB_DEVICE TileChunks(const TeamParams& p, uint32_t index)
+      : job_(p.job),
+        row_(index / static_cast<uint32_t>(p.job.blocks.columns)),
+        column_(index - row_ * static_cast<uint32_t>(p.job.blocks.columns)),
+        step_(static_cast<int>(blockDim.x / p.row_chunks)) {
+    const auto [first, shape] = job_.region(block());
+    const int row = static_cast<int>(threadIdx.x / p.row_chunks);
+    const int column = (static_cast<int>(threadIdx.x) - row * p.row_chunks) * kChunk;
+    const Position at{0, first.row + row, first.column + column};
+    x_ = element<Element>(job_.x, at);
+    codes_ = element<uint8_t>(job_.codes, at);
+    rows_ = column < shape.columns ? static_cast<int>(shape.rows) - row : 0;
+  }
+
+  [[nodiscard]] TB_DEVICE Position block() const { return {0, row_, column_}; }
+  [[nodiscard]] TB_DEVICE FloatChunk<Float> load(int i) const {
+    const Element* first = x_ + i * step_ * job_.x.strides.row;
+    return has(i) ? *reinterpret_cast<const FloatChunk<Float>*>(first) : FloatChunk<Float>{};
+  }
+  TB_DEVICE void store(int i, const CodeChunk& chunk) const {
+    if (has(i)) *reinterpret_cast<CodeChunk*>(codes_ + i * step_ * job_.codes.strides.row) = chunk;
+  }
+
+ private:
+  using Element = typename FloatChunk<Float>::Element;
+
+  [[nodiscard]] TB_DEVICE bool has(int i) const { return i * step_ < rows_; }
+
+  const Quantize& job_;
+  uint32_t row_;
+  uint32_t column_;
+  int step_;
+  /// From this member's first to the block's end.
+  int rows_;
+  const Element* x_;
+  uint8_t* codes_;
+};
+
 /// threadIdx.y is the team and threadIdx.x its member. A team of more than a warp is alone.
 template <class Float, class Chunks>
 __global__ void __maxnreg__(Chunks::kRegisters)
@@ -171,6 +223,7 @@ struct PartParams {
   Range* ranges;
 };
 
+/// Goes from the last tile to the first, which the encoder then finds in the cache.
 template <class Float>
 __global__ void __launch_bounds__(Walk::kThreads)
     measure_parts(const __grid_constant__ PartParams p) {
@@ -181,8 +234,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
   ptx::follow_predecessor();
 
   Extremes<Float> extremes;
-  const int64_t tiles = p.walk.tiles();
-  for (int64_t tile = blockIdx.x % p.parts; tile < tiles; tile += p.parts) {
+  for (int64_t tile = p.walk.tiles() - 1 - blockIdx.x % p.parts; tile >= 0; tile -= p.parts) {
     const Position start = p.walk.start(tile);
     if (start.row >= x.shape.rows) continue;
     FloatChunk<Float> chunks[Walk::kChunksPerThread];
@@ -241,6 +293,8 @@ void quantize_once(const Quantize& job, const Queue& queue) {
       launch<quantize_in_teams<Float, RowChunks<Float, true>>>(grid, params, queue);
     } else if (RowChunks<Float, false>::fit(job)) {
       launch<quantize_in_teams<Float, RowChunks<Float, false>>>(grid, params, queue);
+    } else if (TileChunks<Float>::fit(job, team)) {
+      launch<quantize_in_teams<Float, TileChunks<Float>>>(grid, params, queue);
     } else {
       launch<quantize_in_teams<Float, AnyChunks<Float>>>(grid, params, queue);
     }
@@ -262,7 +316,8 @@ int64_t quantize_scratch_bytes(const Quantize& job) {
   if (is_gguf(job.format)) return 0;
   if (formats()[job.format].has_global_scale) return kGlobalScaleScratchBytes;
   if (job.blocks.count() == 0 || job.policy.rule == ScaleRule::mse || fits_a_team(job)) return 0;
-  return job.blocks.count() * parts_for(job) * int64_t{sizeof(Range)};
+  return max_of<int64_t>(job.blocks.count() * parts_for(job) * int64_t{sizeof(Range)},
+                         kWholeTensorScratchBytes);
 }
 
 void quantize(const Quantize& job, std::byte* scratch, const Queue& queue) {
@@ -276,6 +331,7 @@ void quantize(const Quantize& job, std::byte* scratch, const Queue& queue) {
   }
   if (formats()[job.format].has_fixed_block) return quantize_fixed_blocks(job, queue);
   if (fits_a_team(job)) return quantize_once(job, queue);
+  if (is_whole_tensor(job)) return quantize_whole_tensor(job, scratch, queue);
   quantize_twice(job, reinterpret_cast<Range*>(scratch), queue);
 }
 

@@ -47,6 +47,9 @@ def bench(
     shapes: Annotated[
         str | None, list_option("--shapes", "Any weight shapes, N x K, as in 4096x4096.")
     ] = None,
+    compiled: Annotated[
+        bool, typer.Option("--compiled", help="Only FP8 quantization, beside torch.compile.")
+    ] = False,
     threads: Annotated[int, typer.Option(min=1, max=1024, help="Threads on a CPU.")] = 2,
     as_json: JsonOption = False,
     plot: PlotOption = None,
@@ -65,7 +68,15 @@ def bench(
                 f"{name} needs K to be a multiple of {BY_NAME[name].unit_values}, got {size[1]}"
             )
     counts = None if tokens is None else parse_counts("--m", tokens)
-    cases = list(plan.all_cases(where.type, names or list(plan.DEFAULT_FORMATS), sizes, counts))
+    names = names or list(plan.DEFAULT_FORMATS)
+    if compiled:
+        cases = plan.compiler_cases(where.type, names, sizes)
+        if counts or not cases:
+            raise CommandError(
+                "--compiled times quantization to FP8: name such a format, and no --m"
+            )
+    else:
+        cases = list(plan.all_cases(where.type, names, sizes, counts))
     cases = _narrow(cases, "--groups", groups, [case.group for case in cases])
     cases = _narrow(cases, "--blocks", blocks, [case.pair.w.block_name for case in cases])
     cases = _narrow(cases, "--activations", activations, [case.activations for case in cases])

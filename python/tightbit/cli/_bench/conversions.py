@@ -8,7 +8,7 @@ import torch
 from tightbit import QuantizedTensor
 from tightbit._targets import built_targets, capped
 from tightbit._timing import Contender, rotation
-from tightbit.cli._bench import ggml
+from tightbit.cli._bench import ggml, producers
 from tightbit.cli._bench.measure import (
     Baselines,
     Entry,
@@ -23,43 +23,55 @@ _BAND_ROWS = 128
 """A multiple of the rows of every block."""
 _OUTLIER = 8.0
 _PAGE_BYTES = 4096
+_COMPILED_ERROR = 0.02
+"""The compiler's codes may differ from ours by a step here and there."""
 _PEER_ERROR = 1.25
 """Another encoder's result is right if its error is within this multiple of ours."""
 
 
 def time_conversion(case: Case, device: torch.device) -> Measurement:
     """The reference is the CPU's plainest kernel on three bands of rows: the bits must agree."""
-    encode = case.pair.w.quantize
+    encode, cpu = producers.ours(case, device), torch.device("cpu")
 
     def decode(codes: QuantizedTensor) -> torch.Tensor:
         return codes.dequantize(torch.float16 if case.to_float16 else torch.bfloat16)
 
-    x = random_floats(*case.shape, device)
+    inputs = [random_floats(*case.shape, device) for _ in range(producers.input_count(case))]
+    x = inputs[0]
     x[-1, -1] = _OUTLIER  # The bands hold the largest value, so a scale for the whole is theirs.
     rows = _sample_bands(len(x)).to(device)
     with capped("cpu", built_targets("cpu")[0]):
-        expected = decode(encode(x[rows].cpu()))
+        expected = decode(producers.ours(case, cpu)([each[rows].cpu() for each in inputs]).codes)
 
     def is_right(values: torch.Tensor) -> bool:
         return torch.equal(values[rows].cpu(), expected)
 
-    def encoder(inputs: list[torch.Tensor]) -> Entry:
-        return Entry(Contender(encode, inputs), lambda out: is_right(decode(out)))
+    def is_close(out: producers.Output) -> bool:
+        error = torch.dist(decode(out.codes)[rows].cpu().float(), expected.float())
+        return bool(error <= _COMPILED_ERROR * expected.float().norm())
 
-    codes = encode(x)
+    def encoder(copies: list[list[torch.Tensor]]) -> Entry:
+        return Entry(Contender(encode, copies), lambda out: is_right(decode(out.codes)))
+
+    codes, residual = encode(inputs)
     if case.on_one_thread:
         with _one_thread():
-            return measure(case, device, encoder(rotation(x, device)), {ggml.NAME: _ggml(x, codes)})
-    reads = 1 + (case.group == "quantize" and case.pair.w.reads_twice)
-    baselines: Baselines = {"copy floor": _copy_floor(reads * x.nbytes + codes.nbytes, device)}
+            ours = encoder(rotation(inputs, device))
+            return measure(case, device, ours, {ggml.NAME: _ggml(x, codes)})
+    reads_twice = case.group == "quantize" and case.pair.w.reads_twice
+    floats = len(inputs) + reads_twice + (residual is not None)
+    baselines: Baselines = {"copy floor": _copy_floor(floats * x.nbytes + codes.nbytes, device)}
     if case.group == "dequantize":
         ours = Entry(Contender(decode, rotation(codes, device)), is_right)
-    elif case.view is None:
-        ours = encoder(rotation(x, device))
-    else:
-        copies = rotation(x, device)
-        ours = encoder([_misaligned(copy, case.view) for copy in copies])
-        baselines["aligned"] = encoder(copies)
+        return measure(case, device, ours, baselines)
+    copies = rotation(inputs, device)
+    ours = encoder(copies)
+    if case.view is not None:
+        baselines["aligned"] = ours
+        ours = encoder([[_misaligned(copy[0], case.view)] for copy in copies])
+    if case.beside_compiler:
+        peer = Contender(producers.compiled(case, device), copies)
+        baselines["torch.compile"] = Entry(peer, is_close)
     return measure(case, device, ours, baselines)
 
 

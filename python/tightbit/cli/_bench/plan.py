@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -23,6 +23,11 @@ VIEWS = (SLICED_COLUMNS, SLICED_FLAT)
 """Inputs at an odd offset: with gaps between their rows, and without."""
 
 
+NORM = "rms_norm"
+ADD_NORM = "add, rms_norm"
+SILU = "silu_mul"
+
+
 class Sizes(NamedTuple):
     conversion: Shape
     weights: tuple[Shape, ...]
@@ -40,6 +45,7 @@ SIZES = {
 
 
 ZERO_POINTS = "zp"
+STATIC = "static"
 GIVEN_GLOBAL_SCALE = "given global"
 _GLOBAL_SCALE = 8 / (448 * 6)
 """It suits normal values."""
@@ -49,7 +55,7 @@ class Operand(NamedTuple):
     format: str
     block: Block
     variant: str | None = None
-    """ZERO_POINTS, or GIVEN_GLOBAL_SCALE in place of one that `quantize` chooses."""
+    """ZERO_POINTS, or GIVEN_GLOBAL_SCALE or a producer's STATIC scale in place of a chosen one."""
 
     @property
     def reads_twice(self) -> bool:
@@ -132,6 +138,14 @@ _MISALIGNED = (
     _standard("q8_0"),
 )
 """These are also quantized from each of VIEWS."""
+_PRODUCED: tuple[tuple[str, Block, str | None], ...] = (
+    *((producer, "row", None) for producer in (NORM, ADD_NORM, SILU)),
+    *((producer, (1, 128), None) for producer in (NORM, SILU)),
+    *((producer, "tensor", STATIC) for producer in (NORM, SILU)),
+)
+"""The fused producers that are timed, to each format that scales by row."""
+_COMPILED_BLOCKS: tuple[Block, ...] = ("row", (1, 128), "tensor")
+_SMALL_CONVERSIONS = [(16, 4096), (1024, 4096)]
 _TO_FLOAT16 = {"q4_k": (18432, 3072)}
 """These are also dequantized to float16, by default at this shape: a diffusion model's layer."""
 
@@ -169,6 +183,10 @@ class Case:
     """For `dequantize`, in place of bf16."""
     on_one_thread: bool = False
     """For `quantize` on a CPU, to be beside ggml's encoder."""
+    producer: str | None = None
+    """NORM, ADD_NORM or SILU, fused with `quantize`."""
+    beside_compiler: bool = False
+    """For `quantize` to FP8, to be beside `torch.compile`."""
 
     @property
     def activations(self) -> str | None:
@@ -178,6 +196,8 @@ class Case:
 
     @property
     def operands(self) -> str:
+        if self.producer is not None:
+            return f"{self.producer} to {self.pair.w}"
         if self.view is not None:
             return f"{self.pair.w} from {self.view}"
         if self.on_one_thread:
@@ -209,6 +229,24 @@ def all_cases(
                 yield from (Case(group_of(m), pair, shape, m) for m in tokens or sizes.tokens)
 
 
+def compiler_cases(device_type: str, formats: list[str], shapes: list[Shape] | None) -> list[Case]:
+    """Those that `torch.compile` can be beside. Each costs a compilation, so they are few."""
+    cases = []
+    for format in (format for format in formats if format.startswith("fp8")):
+        for shape in shapes or _SMALL_CONVERSIONS:
+            cases += [Case("quantize", Pair(Operand(format, b)), shape) for b in _COMPILED_BLOCKS]
+            cases += _producers(format, shape)
+        if not shapes:
+            whole = Pair(Operand(format, "tensor"))
+            cases.append(Case("quantize", whole, SIZES[device_type].conversion))
+    return [replace(case, beside_compiler=True) for case in cases]
+
+
+def _producers(format: str, shape: Shape) -> Iterator[Case]:
+    for producer, block, variant in _PRODUCED if BY_NAME[format].default_block == "row" else ():
+        yield Case("quantize", Pair(Operand(format, block, variant)), shape, producer=producer)
+
+
 def _on_one_thread(formats: list[str], shapes: list[Shape]) -> Iterator[Case]:
     for shape in shapes:
         for format in formats:
@@ -223,6 +261,7 @@ def _conversions(formats: list[str], shapes: list[Shape] | None, default: Shape)
                 yield Case("quantize", Pair(_standard(format, GIVEN_GLOBAL_SCALE)), shape)
             for operand in blocked(format):
                 yield from (Case(group, Pair(operand), shape) for group in CONVERSIONS)
+            yield from _producers(format, shape)
             for operand in (operand for operand in _MISALIGNED if operand.format == format):
                 yield from (Case("quantize", Pair(operand), shape, view=view) for view in VIEWS)
             if format in _TO_FLOAT16:

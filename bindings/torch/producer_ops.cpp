@@ -1,0 +1,94 @@
+// The fused producers. The schemas are in python/tightbit/_ops.py.
+//
+// With a weight, the producer is the norm of `x`, and `other` is any residual. Without one, `x` is
+// the gate and `other` is what it multiplies.
+#include <tuple>
+
+#include "call.h"
+#include "tightbit/detail/producers.h"
+
+namespace tightbit::binding {
+namespace {
+
+const char* op_name(const MaybeTensor& weight) {
+  return weight ? "rms_norm_quantize" : "silu_mul_quantize";
+}
+
+Producer producer_of(Call& call, const Tensor& x, const MaybeTensor& other,
+                     const MaybeTensor& weight, double epsilon, const MaybeTensor& new_residual) {
+  if (!weight) return SiluMul{call.view(x), call.view(other).value_or(MutableView{})};
+  RmsNorm norm{call.view(x), call.view(*weight), static_cast<float>(epsilon), call.view(other)};
+  if (new_residual) norm.new_residual = call.output(*new_residual);
+  return norm;
+}
+
+void run_dynamic(Call& call, const Producer& producer, const MutableQuantizedView& out,
+                 const QuantizeOptions& options, const detail::ProducerExtras& extras) {
+  const std::size_t bytes = fused_quantize_workspace_bytes(producer, out, options, call.context());
+  detail::fused_quantize(producer, out, options, extras, call.context(bytes));
+}
+
+void run_static(Call& call, const Producer& producer, const Format& format,
+                const StaticScales& scales, const MutableView& data,
+                const detail::ProducerExtras& extras) {
+  const std::size_t bytes =
+      fused_quantize_static_workspace_bytes(producer, format, scales, data, call.context());
+  detail::fused_quantize_static(producer, format, scales, data, extras, call.context(bytes));
+}
+
+/// Data, scale, zero point and new residual. Those that are not made here are empty.
+std::tuple<Tensor, Tensor, Tensor, Tensor> fused_quantize_op(
+    Tensor x, MaybeTensor other, MaybeTensor weight, double epsilon, Integers spec, bool symmetric,
+    std::int64_t rule, MaybeTensor given_scale, MaybeTensor given_zero_point) {
+  Call call(op_name(weight), x);
+  const Format& format = call.format(spec);
+  const View values = call.view(x);
+  const Integers none{0};
+  const Integers blocks =
+      given_scale ? none : sizes_for(x, scale_shape(call.block(spec), values.shape));
+  const bool adds = weight && other;
+  Tensor data = call.allocate(sizes_of(x), format.data_dtype);
+  Tensor scale = call.allocate(blocks, DType::float32);
+  Tensor zero_point = call.allocate(symmetric ? none : blocks, DType::int32);
+  Tensor new_residual = call.allocate(adds ? sizes_of(x) : none, values.dtype);
+  const Producer producer =
+      producer_of(call, x, other, weight, epsilon, adds ? new_residual : MaybeTensor{});
+  if (given_scale) {
+    run_static(call, producer, format,
+               {call.block(spec), call.view(*given_scale), call.view(given_zero_point)},
+               call.output(data), {});
+  } else {
+    const MaybeTensor used_zero_point = symmetric ? MaybeTensor{} : zero_point;
+    run_dynamic(call, producer, call.quantized({data, scale, used_zero_point, {}}, spec),
+                {static_cast<ScaleRule>(rule)}, {});
+  }
+  return {data, scale, zero_point, new_residual};
+}
+
+/// Chooses `new_scale`, unless there is a `given_scale`. Adds to `residual` in place.
+void fused_quantize_into_op(Tensor data, MaybeTensor new_scale, MaybeTensor residual, Tensor x,
+                            MaybeTensor up, MaybeTensor weight, double epsilon, Integers spec,
+                            MaybeTensor given_scale, MaybeTensor amax_ceiling, bool rounds_sum,
+                            bool rounds_product) {
+  Call call(op_name(weight), x);
+  const Format& format = call.format(spec);
+  const Producer producer = producer_of(call, x, weight ? residual : up, weight, epsilon, residual);
+  const MutableView codes = Call::as_codes(call.output(data), format);
+  const detail::ProducerExtras extras{rounds_sum, rounds_product, call.view(amax_ceiling)};
+  if (given_scale) {
+    run_static(call, producer, format, {call.block(spec), call.view(*given_scale)}, codes, extras);
+  } else {
+    const MutableView scale = new_scale ? call.output(*new_scale) : MutableView{};
+    run_dynamic(call, producer, {&format, call.block(spec), codes, scale}, {}, extras);
+  }
+  call.finish();
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
+  m.impl("fused_quantize", TORCH_BOX(&fused_quantize_op));
+  m.impl("fused_quantize_into", TORCH_BOX(&fused_quantize_into_op));
+}
+
+}  // namespace tightbit::binding

@@ -1,0 +1,138 @@
+"""What vLLM's fused ops share. They write to their arguments."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tightbit._checks import check_companion, check_rows
+from tightbit._formats import TENSOR, Extents
+from tightbit._ops import ops
+from tightbit._producers import check_norm
+from tightbit.compat import _common
+from tightbit.compat._common import ALL_CODES, FP8_CODES
+
+
+def norm_static(
+    op: str,
+    result: Tensor,
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    scale: Tensor,
+    epsilon: float,
+) -> None:
+    check_norm(op, "input", input, weight, "epsilon", epsilon, residual)
+    format = _common.output_format(op, "result", result, input, FP8_CODES)
+    _common.check_single(op, "scale", scale, input)
+    _run(
+        op,
+        (result, None, residual),
+        (input, None, weight, epsilon),
+        [format.id, *TENSOR],
+        given_scale=scale,
+        rounds_sum=True,
+    )
+
+
+def norm_dynamic(
+    op: str,
+    result: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    table: Tensor,
+    epsilon: float,
+    scale_ub: Tensor | None,
+    residual: Tensor | None,
+    extents: Extents,
+) -> None:
+    """The norm's own arguments have been checked, and `table` comes from `scale_table`."""
+    format = _common.output_format(op, "result", result, input, ALL_CODES)
+    if scale_ub is not None:
+        _common.check_single(op, "scale_ub", scale_ub, input)
+    inputs = (input, None, weight, epsilon)
+    _run(op, (result, table, residual), inputs, [format.id, *extents], amax_ceiling=scale_ub)
+
+
+def silu_static(op: str, result: Tensor, input: Tensor, scale: Tensor) -> None:
+    gate, up = halves(op, input)
+    format = _common.output_format(op, "result", result, gate, FP8_CODES)
+    _common.check_single(op, "scale", scale, input)
+    _run(op, (result, None, None), (gate, up, None, 0.0), [format.id, *TENSOR], given_scale=scale)
+
+
+def silu_dynamic(
+    op: str,
+    out: Tensor,
+    input: Tensor,
+    scales: Tensor,
+    group_size: int,
+    scale_ub: Tensor | None,
+    is_transposed: bool,
+) -> None:
+    gate, up = halves(op, input)
+    format = _common.output_format(op, "out", out, gate, ALL_CODES)
+    groups = _common.count_groups(op, gate, group_size)
+    table = scale_table(op, "scales", scales, gate, groups, is_transposed)
+    ceiling = None
+    if scale_ub is not None:
+        _common.check_single(op, "scale_ub", scale_ub, input)
+        limits = torch.finfo if format.data_dtype.is_floating_point else torch.iinfo
+        ceiling = scale_ub * limits(format.data_dtype).max
+    _run(
+        op,
+        (out, table, None),
+        (gate, up, None, 0.0),
+        [format.id, 1, group_size],
+        amax_ceiling=ceiling,
+        rounds_product=False,
+    )
+
+
+def halves(op: str, input: Tensor) -> tuple[Tensor, Tensor]:
+    """The gate, and what it multiplies."""
+    check_rows(op, "input", input)
+    if input.shape[-1] % 2 != 0:
+        raise ValueError(
+            f"tightbit.{op}: input must have an even number of columns, got shape "
+            f"{list(input.shape)}"
+        )
+    columns = input.shape[-1] // 2
+    return input[..., :columns], input[..., columns:]
+
+
+def scale_table(
+    op: str, name: str, scale: Tensor, x: Tensor, groups: int, is_transposed: bool = False
+) -> Tensor:
+    """A view of `scale` with the axes of `x`, and `groups` entries for each row.
+
+    vLLM looks at the memory alone, so a contiguous tensor may have any shape, and is filled column
+    by column if `is_transposed`. Any other is written through its strides.
+    """
+    check_companion(op, name, scale, torch.float32, x.device)
+    rows, shape = math.prod(x.shape[:-1]), [*x.shape[:-1], groups]
+    _common.check_count(op, name, scale, [rows * groups])
+    if scale.is_contiguous():
+        return (scale.view(groups, rows).T if is_transposed else scale).view(shape)
+    if list(scale.shape) not in (shape, [rows, groups]):
+        raise ValueError(
+            f"tightbit.{op}: {name} must be contiguous or have shape {[rows, groups]}, got shape "
+            f"{list(scale.shape)} with strides {list(scale.stride())}"
+        )
+    return scale.view(shape)
+
+
+def _run(
+    op: str,
+    outputs: tuple[Tensor, Tensor | None, Tensor | None],
+    inputs: tuple[Tensor, Tensor | None, Tensor | None, float],
+    spec: list[int],
+    *,
+    given_scale: Tensor | None = None,
+    amax_ceiling: Tensor | None = None,
+    rounds_sum: bool = False,
+    rounds_product: bool = True,
+) -> None:
+    """The outputs are codes, scales and residual, and the inputs x, up, weight and epsilon."""
+    options = (spec, given_scale, amax_ceiling, rounds_sum, rounds_product)
+    _common.call(op, ops.fused_quantize_into.default, *outputs, *inputs, *options)

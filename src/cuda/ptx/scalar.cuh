@@ -1,0 +1,29 @@
+// Operations on one float32, and a fence for the scheduler.
+#pragma once
+
+#include "cuda/ptx/control.cuh"
+
+namespace tightbit::cuda::ptx {
+
+/// The larger of `largest` and the magnitude of `value`. NaN wins, and is then positive.
+TB_DEVICE float max_magnitude(float largest, float value) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value)));
+  return largest;
+}
+
+/// Correctly rounded, where both the value and its reciprocal are normal numbers. These are the
+/// steps of `rcp.rn`, less its test for the other cases.
+TB_DEVICE float reciprocal_of_normal(float value) {
+  float estimate = 0.0F;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(value));
+  return fmaf(estimate, fmaf(-value, estimate, 1.0F), estimate);
+}
+
+/// Has all the loads before it issued before any arithmetic after it. Left alone, the assembler may
+/// wait for one load and work on it before it issues the next, but it starts no work before an
+/// exit. That is never taken: `positive` is, though the assembler must not be able to tell.
+TB_DEVICE void issue_loads(int positive) {
+  asm volatile("{\n.reg .pred p;\nsetp.le.s32 p, %0, 0;\n@p exit;\n}" ::"r"(positive) : "memory");
+}
+
+}  // namespace tightbit::cuda::ptx

@@ -1,0 +1,188 @@
+#include "tightbit/producers.h"
+
+#include "cpu/producers.h"
+#include "formats/registry.h"
+#include "ops/dispatch.h"
+#include "ops/quantize_checks.h"
+#include "ops/validate.h"
+#include "tightbit/detail/producers.h"
+
+#ifdef TIGHTBIT_WITH_CUDA
+#include "cuda/producers.h"
+#endif
+
+namespace tightbit {
+namespace {
+
+const char* name_of(Production::Kind kind) {
+  return kind == Production::Kind::rms_norm ? "rms_norm_quantize" : "silu_mul_quantize";
+}
+
+/// For a kind of device that has a queue.
+const Producers& producers_for([[maybe_unused]] Device::Kind kind) {
+#ifdef TIGHTBIT_WITH_CUDA
+  if (kind == Device::Kind::cuda) return cuda::producers();
+#endif
+  return cpu::producers();
+}
+
+Production checked(const RmsNorm& norm) {
+  const View& x = norm.x;
+  const ops::Validator check(name_of(Production::Kind::rms_norm), x.device);
+  check.floats("x", x);
+  check.view("", "weight", norm.weight, x.dtype, {1, 1, x.shape.columns});
+  check.require(norm.epsilon >= 0.0F && is_finite(norm.epsilon),
+                "epsilon must be finite and not negative, got ", norm.epsilon);
+  check.require(norm.residual.has_value() == norm.new_residual.has_value(),
+                "residual and new_residual go together, got only ",
+                norm.residual ? "residual" : "new_residual");
+  if (norm.residual && norm.new_residual) {
+    check.view("", "residual", *norm.residual, x.dtype, x.shape);
+    check.view("", "new_residual", *norm.new_residual, x.dtype, x.shape);
+    check.writable("new_residual", *norm.new_residual);
+  }
+  return {
+      .kind = Production::Kind::rms_norm,
+      .x = x,
+      .other = norm.residual.value_or(View{}),
+      .weight = norm.weight,
+      .new_residual = norm.new_residual.value_or(MutableView{}),
+      .normalizer = {1.0F / static_cast<float>(max_of<int64_t>(x.shape.columns, 1)), norm.epsilon},
+      .adds_residual = norm.residual.has_value()};
+}
+
+Production checked(const SiluMul& product) {
+  const View& gate = product.gate;
+  const ops::Validator check(name_of(Production::Kind::silu_mul), gate.device);
+  check.floats("gate", gate);
+  check.view("", "up", product.up, gate.dtype, gate.shape);
+  return {.kind = Production::Kind::silu_mul, .x = gate, .other = product.up};
+}
+
+Production checked(const Producer& producer, const Format* format,
+                   const detail::ProducerExtras& extras) {
+  Production job = std::visit([](const auto& one) { return checked(one); }, producer);
+  const ops::Validator check(name_of(job.kind), job.x.device);
+  check.format("", format);
+  check.require(is_among(format->id, ByteFormats{}), "the format must be FP8 or int8, got ",
+                format->name);
+  job.rounds_sum = extras.rounds_sum;
+  job.rounds_product = extras.rounds_product;
+  return job;
+}
+
+void set_values(Quantize& job, const View& like, const float* values) {
+  job.x = {values, DType::float32, like.shape, row_major(like.shape), like.device};
+  job.encode.x = job.x;
+}
+
+Produce dynamic_job(const Producer& producer, const MutableQuantizedView& out,
+                    const QuantizeOptions& options, const detail::ProducerExtras& extras) {
+  const Production values = checked(producer, out.format, extras);
+  Produce job{values, ops::checked_quantize(name_of(values.kind), values.x, out, options,
+                                            {.amax_ceiling = extras.amax_ceiling})};
+  set_values(job.quantize, values.x, nullptr);
+  return job;
+}
+
+Produce static_job(const Producer& producer, const Format& format, const StaticScales& scales,
+                   const MutableView& data, const detail::ProducerExtras& extras) {
+  Produce job{.values = checked(producer, &format, extras), .has_given_scales = true};
+  job.quantize.encode =
+      ops::checked_encode(name_of(job.values.kind), job.values.x, format, scales, data);
+  set_values(job.quantize, job.values.x, nullptr);
+  return job;
+}
+
+/// One call, and its share of a workspace.
+class Plan {
+ public:
+  Plan(const Produce& job, const Context& context, Arena arena)
+      : job_(job),
+        op_(name_of(job.values.kind)),
+        queue_(ops::queue_for(op_, job.values.x.device, context)),
+        backend_(ops::backend_for(op_, queue_.device.kind)),
+        producers_(producers_for(queue_.device.kind)) {
+    const int64_t count = job.values.x.shape.count();
+    const auto fused = count > 0 ? producers_.scratch_bytes(job, queue_.target) : std::nullopt;
+    is_fused_ = fused.has_value();
+    if (fused) {
+      scratch_ = arena.take(*fused);
+    } else {
+      values_ = arena.take<float>(count);
+      if (!job.has_given_scales)
+        scratch_ = arena.take(backend_.quantize_scratch_bytes(job.quantize));
+    }
+    workspace_bytes_ = arena.required_bytes();
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes() const { return workspace_bytes_; }
+
+  void run(const Context& context) const {
+    ops::Validator(op_, queue_.device).workspace(context, workspace_bytes_);
+    if (is_fused_) return producers_.write_codes(job_, scratch_, queue_);
+    Quantize rest = job_.quantize;
+    set_values(rest, job_.values.x, values_);
+    const bool is_empty = rest.x.shape.count() == 0;
+    if (!is_empty) producers_.write_values(job_.values, values_, queue_);
+    if (job_.has_given_scales) {
+      if (!is_empty) backend_.encode(rest.encode, queue_);
+    } else if (rest.blocks.count() > 0) {
+      backend_.quantize(rest, scratch_, queue_);
+    }
+  }
+
+ private:
+  const Produce& job_;
+  const char* op_;
+  Queue queue_;
+  const Backend& backend_;
+  const Producers& producers_;
+  bool is_fused_ = false;
+  float* values_ = nullptr;
+  std::byte* scratch_ = nullptr;
+  std::size_t workspace_bytes_ = 0;
+};
+
+void run(const Produce& job, const Context& context) {
+  Plan(job, context, Arena(context.workspace)).run(context);
+}
+
+}  // namespace
+
+std::size_t fused_quantize_workspace_bytes(const Producer& producer,
+                                           const MutableQuantizedView& out,
+                                           const QuantizeOptions& options, const Context& context) {
+  return Plan(dynamic_job(producer, out, options, {}), context, {}).workspace_bytes();
+}
+
+std::size_t fused_quantize_static_workspace_bytes(const Producer& producer, const Format& format,
+                                                  const StaticScales& scales,
+                                                  const MutableView& data, const Context& context) {
+  return Plan(static_job(producer, format, scales, data, {}), context, {}).workspace_bytes();
+}
+
+void detail::fused_quantize(const Producer& producer, const MutableQuantizedView& out,
+                            const QuantizeOptions& options, const ProducerExtras& extras,
+                            const Context& context) {
+  run(dynamic_job(producer, out, options, extras), context);
+}
+
+void detail::fused_quantize_static(const Producer& producer, const Format& format,
+                                   const StaticScales& scales, const MutableView& data,
+                                   const ProducerExtras& extras, const Context& context) {
+  run(static_job(producer, format, scales, data, extras), context);
+}
+
+void fused_quantize(const Producer& producer, const MutableQuantizedView& out,
+                    const QuantizeOptions& options, const Context& context) {
+  detail::fused_quantize(producer, out, options, {}, context);
+}
+
+void fused_quantize_static(const Producer& producer, const Format& format,
+                           const StaticScales& scales, const MutableView& data,
+                           const Context& context) {
+  detail::fused_quantize_static(producer, format, scales, data, {}, context);
+}
+
+}  // namespace tightbit

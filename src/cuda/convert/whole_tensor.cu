@@ -59,13 +59,18 @@ __global__ void __launch_bounds__(kFewestThreads) encode_tensor(const __grid_con
   ptx::follow_predecessor();
   FloatChunk<Float> chunks[kThreadChunks];
   load_tile<Float>(p, first, chunks);
+  uint32_t parts[kMaxParts / kWarpSize];
+  const int lane = static_cast<int>(threadIdx.x % kWarpSize);
+  const float* of_lane = p.of_part + lane;
+#pragma unroll
+  for (int i = 0; i < kMaxParts; i += kWarpSize) {
+    parts[i / kWarpSize] = i < p.parts - lane ? bits_of(of_lane[i]) : 0U;
+  }
+  ptx::issue_loads(p.parts);
 
   uint32_t bits = 0;
 #pragma unroll
-  for (int i = 0; i < kMaxParts; i += kWarpSize) {
-    const int part = i + static_cast<int>(threadIdx.x % kWarpSize);
-    bits = max(bits, part < p.parts ? bits_of(p.of_part[part]) : 0U);
-  }
+  for (const uint32_t part : parts) bits = max(bits, part);
   const float largest = float_of(__reduce_max_sync(kAllLanes, bits));
   const float scale = p.rule.scale_for(largest);
   if (first == 0) *p.scale = scale;

@@ -19,10 +19,11 @@ TB_DEVICE float reciprocal_of_normal(float value) {
   return fmaf(estimate, fmaf(-value, estimate, 1.0F), estimate);
 }
 
-/// Has all the loads before it issued before any arithmetic after it. Left alone, the assembler may
-/// wait for one load and work on it before it issues the next, but it starts no work before an
-/// exit. That is never taken: `positive` is, though the assembler must not be able to tell.
+/// Has the warp issue the loads before this ahead of any arithmetic after it. Left alone, the
+/// assembler may wait for one load and work on it before it issues the next. It moves no load past
+/// the barrier, and starts no work before the exit, which it cannot tell is never taken.
 TB_DEVICE void issue_loads(int positive) {
+  __syncwarp();
   asm volatile("{\n.reg .pred p;\nsetp.le.s32 p, %0, 0;\n@p exit;\n}" ::"r"(positive) : "memory");
 }
 

@@ -24,7 +24,7 @@ from tightbit.checkpoints._save import check_module
 from tightbit.checkpoints._skeleton import build_skeleton, find_places
 
 _INT4_GROUPS = (128, 64, 32)
-_VALUES_A_STEP = 2**17
+_VALUES_A_STEP = 2**19
 
 
 class Recipe(NamedTuple):
@@ -74,6 +74,7 @@ class Conversion:
         groups = fused_groups(layers) if recipe.format == "nvfp4" else []
         self._fused = {name: tuple(group) for group in groups for name in group}
         self._global_scales: dict[tuple[str, ...], float] = {}
+        self._read_ahead: dict[str, Tensor] = {}
         self.errors: dict[str, float] = {}
         """Each finished layer's relative RMS error."""
 
@@ -124,7 +125,8 @@ class Conversion:
         if part != "weight" or name not in self.shapes:
             return {key: _floats(self._places[key])}
         scale = self._global_scale(name)
-        values = _weight(self._places[key]).to(device)
+        values = self._read_ahead.pop(name) if name in self._read_ahead else self._weight(name)
+        values = values.to(device)
         w = quantize(
             values,
             self._recipe.format,
@@ -138,13 +140,22 @@ class Conversion:
         return tensors_of(name, w.to("cpu"), self._schemes[name])
 
     def _global_scale(self, name: str) -> float | None:
-        """The layers of a group may lie in different files, so they are read once more for it."""
         if (group := self._fused.get(name)) is None:
             return None
         if group not in self._global_scales:
-            weights = (_weight(self._places[f"{member}.weight"]) for member in group)
-            self._global_scales[group] = shared_global_scale(weights)
+            self._global_scales[group] = shared_global_scale(self._members(group, name))
         return self._global_scales[group]
+
+    def _members(self, group: tuple[str, ...], first: str) -> Iterator[Tensor]:
+        """Those in the file at hand are kept for their turn. Any others will be read again."""
+        for name in group:
+            values = self._weight(name)
+            if self._places[f"{name}.weight"].file == self._places[f"{first}.weight"].file:
+                self._read_ahead[name] = values
+            yield values
+
+    def _weight(self, name: str) -> Tensor:
+        return _checked_weight(self._places[f"{name}.weight"])
 
 
 def _floats(entry: Entry) -> Tensor:
@@ -153,7 +164,7 @@ def _floats(entry: Entry) -> Tensor:
     return values
 
 
-def _weight(entry: Entry) -> Tensor:
+def _checked_weight(entry: Entry) -> Tensor:
     values = _floats(entry)
     if values.dtype not in FLOAT_DTYPES:
         raise CheckpointError(
@@ -165,18 +176,19 @@ def _weight(entry: Entry) -> Tensor:
 
 
 def _relative_error(w: QuantizedTensor, values: Tensor) -> float:
-    sums = torch.zeros(2, dtype=torch.float64, device=values.device)
+    error = total = 0.0
     for rows, decoded in decoded_rows(w):
-        original = values[rows].float()
-        sums += torch.stack([decoded.sub_(original).norm(), original.norm()]).double().square()
-    error, total = sums.tolist()
+        original = values[rows].flatten().float()
+        difference = decoded.flatten().sub_(original)
+        error += float(difference @ difference)
+        total += float(original @ original)
     return math.sqrt(error / total) if total else 0.0
 
 
 def decoded_rows(w: QuantizedTensor) -> Iterator[tuple[slice, Tensor]]:
     """A matrix's values a few rows at a time, with its columns in their stored order."""
     height = extents_of(w.block)[0] or 1
-    budget = _VALUES_A_STEP if w.device.type == "cpu" else 128 * _VALUES_A_STEP
+    budget = _VALUES_A_STEP if w.device.type == "cpu" else 32 * _VALUES_A_STEP
     step = height * max(1, budget // (height * w.shape[1]))
     for start in range(0, w.shape[0], step):
         rows = slice(start, start + step)

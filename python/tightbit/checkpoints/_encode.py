@@ -99,10 +99,17 @@ def tensors_of(
         parts |= (
             {"input_global_scale": 1 / scale} if w.format == "nvfp4" else {"input_scale": scale}
         )
-    scales = parts["weight_scale"]
-    if not (scales != 0xFF if scales.dtype == torch.uint8 else scales.float().isfinite()).all():
+    if not _are_finite(parts["weight_scale"]):
         raise CheckpointError(f"{quote(name)} has scales that are not finite")
     return {f"{name}.{part}": tensor.contiguous() for part, tensor in parts.items()}
+
+
+def _are_finite(scales: Tensor) -> bool:
+    """In either type of byte, NaN has all the bits of its magnitude set."""
+    if scales.itemsize > 1:
+        return bool(scales.isfinite().all())
+    sign = 0x80 if scales.dtype == torch.float8_e4m3fn else 0
+    return scales.numel() == 0 or int((scales.view(torch.uint8) | sign).max()) != 0xFF
 
 
 def _float_parts(name: str, w: QuantizedTensor) -> dict[str, Tensor]:

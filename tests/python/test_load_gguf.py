@@ -170,6 +170,8 @@ def test_commands(path):
     assert {kind["format"] for kind in report["formats"]} == {*MIXED[:-1], "float32"}
     answer = run_json("generate", path, "abAB", "--tokens", 4, "--device", "cpu")
     assert answer["prompt_tokens"] == 3 and answer["text"]
+    assert "leave out --format" in refusal("tune", path, "--format", "q4_k")
+    assert "--checkpoint" in refusal("compare", path)
 
 
 @pytest.mark.parametrize(

@@ -23,14 +23,14 @@ _INDEX = "model.safetensors.index.json"
 
 def read_config(name: str) -> Any:
     """Refuses what can be refused without the weights."""
-    quantized = f"'{name}' is quantized already: give the original model, and this as --checkpoint"
+    advice = "give the original model, and this one as --checkpoint"
     if name.lower().endswith(GGUF):
-        raise CommandError(quantized)
+        raise CommandError(f"'{name}' is a GGUF file: {advice}")
     config = causal_config(name)
     with loading(name):
         files = _weight_files(name, config)
     if getattr(config, "quantization_config", None):
-        raise CommandError(quantized)
+        raise CommandError(f"'{name}' is quantized already: {advice}")
     for file in files:
         if not file.endswith(".safetensors"):
             raise CommandError(f"'{name}' keeps weights in '{file}': only safetensors are read")

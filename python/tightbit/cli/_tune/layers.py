@@ -12,7 +12,7 @@ from tightbit._float_layers import float_weight
 from tightbit._formats import Block
 from tightbit._model import replaceable_layers
 from tightbit.checkpoints._errors import require_extra
-from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._location import GGUF, Location
 from tightbit.checkpoints._open import is_quantized
 from tightbit.cli._models import (
     StoredModel,
@@ -62,6 +62,8 @@ def random_layers(
     name: str, recipe: Recipe, device: torch.device, dtype: str, activations: str | None
 ) -> Layers:
     """Only the configuration is read, and each layer is made when its turn comes."""
+    if name.lower().endswith(GGUF):
+        raise CommandError(f"'{name}' has formats of its own: leave out --format")
     config = causal_config(name)
     shapes = _layer_shapes(name, config, recipe.include_head)
     formats = {shape: used for shape in shapes if (used := format_for(recipe.format, shape[1]))}

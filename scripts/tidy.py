@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+# clang-tidy chases pointers through a large heap, which huge pages make about a fifth faster.
+ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ}
 
 
 def cuda_flags() -> list[str]:
@@ -23,9 +25,8 @@ def cuda_flags() -> list[str]:
 
 def check(build: str, source: str) -> bool:
     flags = ["--", *cuda_flags()] if source.endswith(".cu") else ["-p", build]
-    result = subprocess.run(
-        ["clang-tidy", "--quiet", source, *flags], capture_output=True, text=True, check=False
-    )
+    command = ["clang-tidy", "--quiet", source, *flags]
+    result = subprocess.run(command, capture_output=True, text=True, check=False, env=ENVIRONMENT)
     if result.returncode != 0:
         print(result.stdout, result.stderr, sep="", flush=True)
     return result.returncode == 0

@@ -6,6 +6,7 @@
 #include "cuda/convert/codec.cuh"
 #include "cuda/convert/producers.cuh"
 #include "cuda/producers.h"
+#include "cuda/ptx/schedule.cuh"
 
 namespace tightbit::cuda {
 namespace {
@@ -63,7 +64,9 @@ class Share {
       : row_(blockIdx.x / parts),
         column_(first_column((blockIdx.x - row_ * parts) * blockDim.x + threadIdx.x,
                              Strips * kStripColumns)),
-        remaining_(p.columns - column_) {}
+        remaining_(p.columns - column_) {
+    ptx::settle(first_in<typename FloatChunk<Float>::Element>(p.x));
+  }
 
   [[nodiscard]] TB_DEVICE int column(int i) const { return column_ + i * kChunkStep; }
   [[nodiscard]] TB_DEVICE bool has(int i) const { return i * kChunkStep < remaining_; }

@@ -5,6 +5,7 @@
 // then to encode it.
 #include "cuda/convert/codec.cuh"
 #include "cuda/convert/steps.h"
+#include "cuda/ptx/schedule.cuh"
 
 namespace tightbit::cuda {
 namespace {
@@ -102,6 +103,7 @@ class RowChunks {
     codes_ = element<uint8_t>(job.codes, {0, row_, 0}) + chunk * bits_;
     chunks_ =
         static_cast<int>(min_of(job.block.columns, job.x.shape.columns - first.column)) / kChunk;
+    ptx::settle(x_);
   }
 
   [[nodiscard]] TB_DEVICE Position block() const { return {0, row_, column_}; }

@@ -4,6 +4,7 @@
 #include "cuda/convert/codec.cuh"
 #include "cuda/convert/steps.h"
 #include "cuda/ptx/scalar.cuh"
+#include "cuda/ptx/schedule.cuh"
 
 namespace tightbit::cuda {
 namespace {

@@ -1,4 +1,4 @@
-// Operations on one float32, and a fence for the scheduler.
+// Operations on one float32.
 #pragma once
 
 #include "cuda/ptx/control.cuh"
@@ -17,14 +17,6 @@ TB_DEVICE float reciprocal_of_normal(float value) {
   float estimate = 0.0F;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(value));
   return fmaf(estimate, fmaf(-value, estimate, 1.0F), estimate);
-}
-
-/// Has the warp issue the loads before this ahead of any arithmetic after it. Left alone, the
-/// assembler may wait for one load and work on it before it issues the next. It moves no load past
-/// the barrier, and starts no work before the exit, which it cannot tell is never taken.
-TB_DEVICE void issue_loads(int positive) {
-  __syncwarp();
-  asm volatile("{\n.reg .pred p;\nsetp.le.s32 p, %0, 0;\n@p exit;\n}" ::"r"(positive) : "memory");
 }
 
 }  // namespace tightbit::cuda::ptx

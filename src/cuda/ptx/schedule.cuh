@@ -1,0 +1,21 @@
+// Fences for the assembler, which orders instructions to save registers and not time. It starts no
+// work early across an exit, and it cannot tell that the exits here are never taken.
+#pragma once
+
+#include "cuda/ptx/control.cuh"
+
+namespace tightbit::cuda::ptx {
+
+/// Has the warp issue all the loads before this, where it might otherwise wait for one and work on
+/// it first. The barrier keeps them from moving down.
+TB_DEVICE void issue_loads(int positive) {
+  __syncwarp();
+  asm volatile("{\n.reg .pred p;\nsetp.le.s32 p, %0, 0;\n@p exit;\n}" ::"r"(positive) : "memory");
+}
+
+/// Has an address worked out by now: before the wait for the predecessor, that takes no time.
+TB_DEVICE void settle(const void* not_null) {
+  asm volatile("{\n.reg .pred p;\nsetp.eq.u64 p, %0, 0;\n@p exit;\n}" ::"l"(not_null) : "memory");
+}
+
+}  // namespace tightbit::cuda::ptx

@@ -37,9 +37,9 @@ static_assert(static_cast<int>(DType::bfloat16) == kFloatTypes - 1);
 /// One chunk of a group's weights. It is cut into segments, within which no scale changes.
 struct WeightChunk {
   const uint8_t* panels[kGroupPanels] = {};
-  /// Cache lines in each panel, and in each full segment of it.
-  int lines = 0;
-  int segment_lines = 0;
+  /// The runs of each channel, and those in each full segment. A run of codes takes one line.
+  int runs = 0;
+  int segment_runs = 0;
   /// [segment][kGroupChannels]. Null if the sums are to be added up as they are.
   const float* scales = nullptr;
   /// [segment][kGroupChannels]. Null if the weight has none, or they are taken out afterwards.
@@ -64,7 +64,7 @@ struct Tile {
   int64_t segment_stride = 0;
   /// [token][kGroupChannels], added to: int32 for INT8 by INT8 without block scales, else fp32.
   void* sums = nullptr;
-  /// Weights to prefetch from each panel, moving on by `pace` bytes for each line multiplied.
+  /// Weights to prefetch from each panel, moving on by `pace` bytes for each run multiplied.
   const uint8_t* ahead[kGroupPanels] = {};
   int pace = 0;
 };

@@ -106,7 +106,7 @@ struct Avx2Base : Register<32> {
         _mm256_shuffle_epi8(raw(lanes), raw((firsts + 2 * word) * 0x01010101 + 0x01000100)));
   }
   /// Left alone, GCC makes all the products of an unrolled loop before it adds any, and spills
-  /// them.
+  /// them. It also reads an operand from memory again for each use.
   template <class V>
   TB_INLINE static V in_order(V sum) {
     asm("" : "+x"(sum));

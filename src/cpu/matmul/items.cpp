@@ -81,8 +81,8 @@ class Task {
   [[nodiscard]] WeightChunk chunk(const Group& group, const ChunkTables& tables, int64_t column,
                                   const Position& next) const {
     const int columns = static_cast<int>(min_of<int64_t>(plan_.chunk_columns, product_.k - column));
-    WeightChunk chunk{.lines = ceil_div(columns, loops_.run_values),
-                      .segment_lines = plan_.segment_columns / loops_.run_values,
+    WeightChunk chunk{.runs = ceil_div(columns, loops_.run_values),
+                      .segment_runs = plan_.segment_columns / loops_.run_values,
                       .scales = scratch_.scales,
                       .zero_points = scratch_.zero_points};
     locate(group, column, chunk.panels);
@@ -102,9 +102,7 @@ class Task {
     const float* scales = chunk.scales;
     if (!plan_.folds_scales) chunk.scales = nullptr;
     loops_.expand(chunk, scratch_.expanded);
-    const int steps_in_run = loops_.run_values / loops_.step_values;
-    chunk.lines *= steps_in_run;
-    chunk.segment_lines = plan_.folds_scales ? chunk.lines : chunk.segment_lines * steps_in_run;
+    if (plan_.folds_scales) chunk.segment_runs = chunk.runs;
     chunk.scales = plan_.folds_scales ? nullptr : scales;
     for (int p = 0; p < kGroupPanels; ++p) {
       chunk.panels[p] = scratch_.expanded + p * kExpandedPanelBytes;
@@ -117,8 +115,8 @@ class Task {
     const TileKernels& kernels = plan_.expands ? loops_.expanded : loops_.direct;
     const Tiling tiling(tokens, kernels.max_tokens);
     const int next_bytes = static_cast<int>(bytes_in(plan_.chunk_columns)) * kPanelChannels;
-    tile.pace = min_of(ceil_div(next_bytes, tiling.tiles * tile.w.lines), kLineBytes);
-    const int share = tile.pace * tile.w.lines;
+    tile.pace = min_of(ceil_div(next_bytes, tiling.tiles * tile.w.runs), kLineBytes);
+    const int share = tile.pace * tile.w.runs;
     tile.x = x_.steps + (column / plan_.chunk_columns * product_.m + first_token) * kChunkRowBytes;
     tile.segments = x_.segments + column / plan_.segment_columns * product_.m + first_token;
     tile.segment_stride = product_.m;

@@ -113,17 +113,6 @@ TB_INLINE Bytes signed_bytes(Bytes bits) {
   return bits + static_cast<uint8_t>(Number::kFlip + Number::kMin);
 }
 
-/// Each uneven level plus `Origin`, as a byte.
-template <class Code, int Origin>
-struct LevelTable {
-  uint8_t bytes[kNibbles] = {};
-
-  constexpr LevelTable() {
-    for (int code = 0; code < kNibbles; ++code)
-      bytes[code] = static_cast<uint8_t>(Code::value(code) + Origin);
-  }
-};
-
 template <class Isa>
 __attribute__((noinline)) typename Isa::Uchars look_up_each(const uint8_t (&table)[kNibbles],
                                                             typename Isa::Uchars indices) {
@@ -149,9 +138,8 @@ class DirectSlab {
   static constexpr bool kIsExpanded = false;
   /// If so, the chunk is one block.
   static constexpr bool kSlabsDiffer = kPlaces.slabs_shift;
-  /// The lines in a slab of one panel, on average.
-  static constexpr int kPrefetches =
-      ceil_div(F::kBytes * kPanelChannels * kSlabColumns / F::kValues, kLineBytes);
+  /// Of a slab of one panel, on average.
+  static constexpr int kPanelBytes = F::kBytes * kPanelChannels * kSlabColumns / F::kValues;
 
   TB_INLINE explicit DirectSlab(int64_t slab) : slab_(kPlaces.slabs[slab]) {}
 
@@ -166,7 +154,8 @@ class DirectSlab {
       if (__builtin_constant_p(slab_shift)) {
         shift += slab_shift;
       } else if (kPlaces.slabs_shift) {
-        bits >>= slab_shift;
+        // A count in every lane makes a faster instruction than one count for all.
+        bits >>= Isa::in_order(splat<Uints>(static_cast<uint32_t>(slab_shift)));
       }
       bits = shift >= to ? bits >> (shift - to) : bits << (to - shift);
       return (Rules::kNegates ? ~bits : bits) & (((1U << count) - 1) << to) * kEachByte;
@@ -227,7 +216,8 @@ class ExpandedSlab {
   using Sums = Summed;
   static constexpr bool kIsExpanded = true;
   static constexpr bool kSlabsDiffer = false;
-  static constexpr int kPrefetches = 3;
+  /// The most of a slab of one panel that a tile prefetches.
+  static constexpr int kPanelBytes = 4 * kLineBytes;
 
   TB_INLINE explicit ExpandedSlab(int64_t slab) : first_(slab * Sums::kSlabSteps * kLineBytes) {}
 

@@ -20,7 +20,7 @@ consteval BlockKernels block_kernels() {
   using Rules = BlockRules<Dot, F>;
   using Sums = typename Rules::Expanded;
   // A span's sums and a segment's each take a register, unless the weights are complete.
-  constexpr int kTokens = Rules::kIsFp32 || Isa::kRegisters >= 32 ? kMaxTileTokens : 3;
+  constexpr int kTokens = Rules::kIsFp32 || Isa::kRegisters >= 32 ? kMaxTileTokens : 4;
   constexpr int kDirectTokens = 2;
   return {.token_bytes = Sums::kTokenBytes,
           .expanded_panel_bytes = Sums::kExpandedPanelBytes,

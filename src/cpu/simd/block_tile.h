@@ -44,12 +44,16 @@ class BlockStrip {
         channel_(channel),
         slabs_(tile.w.slabs),
         segment_slabs_(tile.segment_slabs),
-        fetched_(channel / kPanelChannels * (kChunkSlabs / kGroupPanels) * tile.pace),
-        ahead_(tile.ahead) {
+        pace_(ceil_div(tile.pace * kChannels, kGroupChannels)) {
     TB_UNROLL
     for (int p = 0; p < kPanels; ++p) {
       panels_[p] = first_run(tile.w.panels, channel + p * kPanelChannels);
+      const int next = channel / kPanelChannels + kPanels + p;
+      next_[p] = next < kGroupPanels ? tile.w.panels[next] : tile.ahead[next - kGroupPanels];
     }
+    TB_UNROLL
+    for (int p = 0; p < kGroupPanels; ++p)
+      ahead_[p] = tile.ahead[p] + channel * kChunkSlabs / kGroupChannels * tile.pace;
   }
 
   TB_INLINE void multiply() const {
@@ -60,7 +64,7 @@ class BlockStrip {
       for (int slab = 0; slab < kChunkSlabs; ++slab) {
         add_slab(slab, kChunkSlabs, segments);
         // Slabs share bytes. Reading them again is cheaper than spilling them in between.
-        asm volatile("" ::: "memory");
+        forget_memory();
       }
     } else {
       TB_NO_UNROLL
@@ -73,21 +77,35 @@ class BlockStrip {
     return *reinterpret_cast<const TokenTerms*>(x_ + token * Sums::kTokenBytes);
   }
 
-  /// One of `parts` of a slab's lines. The panels take turns line by line, whichever is being
-  /// multiplied: four even streams read faster than one, and than bursts.
-  TB_INLINE void prefetch_share(uint64_t slab, int part, int parts) const {
-    constexpr int kLines = kPanels * Slab::kPrefetches;
+  /// One run's share of the next chunk. The panels take turns, whichever is being multiplied: four
+  /// even streams read faster than one, and than bursts.
+  TB_INLINE void prefetch_chunk(int64_t slab, int run) const {
+    constexpr int kPace = ceil_div(Slab::kPanelBytes * kChannels, kGroupChannels);
+    constexpr int kRounds = ceil_div(kPace, kLineBytes);
+    const int64_t first = slab * (Slab::kIsExpanded ? pace_ : kPace);
+    for_share<kRounds * kGroupPanels>(run, [&](int turn) TB_INLINE_LAMBDA {
+      prefetch_here(ahead_[turn % kGroupPanels], first + turn / kGroupPanels * kPace / kRounds);
+    });
+  }
+
+  /// Part of a chunk has left the first-level cache again by the time that it is read, and the
+  /// processor fetches it back early only if it is read in order.
+  TB_INLINE void prefetch_strip(int64_t slab, int run) const {
+    constexpr int kRounds = ceil_div(Slab::kPanelBytes, kLineBytes);
+    for_share<kRounds * kPanels>(run, [&](int turn) TB_INLINE_LAMBDA {
+      prefetch(next_[turn % kPanels], slab * Slab::kPanelBytes + turn / kPanels * kLineBytes);
+    });
+  }
+
+  template <int Turns, class Body>
+  TB_INLINE static void for_share(int run, const Body& body) {
     TB_UNROLL
-    for (int line = part * kLines / parts; line < (part + 1) * kLines / parts; ++line) {
-      const uint64_t turn = slab * kLines + line;
-      prefetch(ahead_[turn % kGroupPanels],
-               fetched_ + static_cast<int64_t>(turn / kGroupPanels) * kLineBytes);
-    }
+    for (int turn = run * Turns / kSlabRuns; turn < (run + 1) * Turns / kSlabRuns; ++turn)
+      body(turn);
   }
 
   TB_INLINE void add_slab(int64_t slab, int64_t slabs,
                           Segment (&segments)[Tokens][kVectors]) const {
-    if constexpr (Slab::kIsExpanded) prefetch_share(slab, 0, 1);
     TB_UNROLL
     for (int span = 0; span < Sums::kSlabSpans; ++span) add_span(slab, span, segments);
     if (((slab + 1) & (segment_slabs_ - 1)) == 0 || slab + 1 == slabs) end_segment(slab, segments);
@@ -123,44 +141,38 @@ class BlockStrip {
 
   /// Expanded floats have so many steps that unrolling them would gain nothing.
   TB_INLINE void add_runs(int64_t slab, int span, Sum (&sums)[Tokens][kVectors]) const {
+    const int first = span * kSpanRuns;
     if constexpr (Slab::kIsExpanded && Dot::kHasFloatWeights) {
+      TB_UNROLL
+      for (int run = 0; run < kSpanRuns; ++run) prefetch_chunk(slab, first + run);
       TB_NO_UNROLL
-      for (int run = 0; run < kSpanRuns; ++run) add_run(slab, span * kSpanRuns + run, sums);
+      for (int run = 0; run < kSpanRuns; ++run) add_run(slab, first + run, sums);
     } else {
       TB_UNROLL
-      for (int run = 0; run < kSpanRuns; ++run) add_run(slab, span * kSpanRuns + run, sums);
+      for (int run = 0; run < kSpanRuns; ++run) {
+        prefetch_chunk(slab, first + run);
+        if constexpr (!Slab::kIsExpanded && !Dot::kHasFloatWeights)
+          prefetch_strip(slab, first + run);
+        add_run(slab, first + run, sums);
+      }
     }
   }
 
   TB_INLINE void add_run(int64_t slab, int run, Sum (&sums)[Tokens][kVectors]) const {
-    if constexpr (!Slab::kIsExpanded) prefetch_share(slab, run, kSlabRuns);
     const Slab reader(slab);
-    decltype(reader.run(nullptr, 0)) runs[kVectors];
-    TB_UNROLL
-    for (int v = 0; v < kVectors; ++v)
-      runs[v] = reader.run(panels_[v / kPanelVectors] + v % kPanelVectors * Isa::kBytes, run);
-
-    const uint8_t* x = x_ + sizeof(TokenTerms) + slab * Sums::kSlabSteps * kStepBytes;
-    TB_UNROLL
-    for (int step = 0; step < Sums::kRunSteps; ++step) {
-      Ints weights[kVectors];
-      TB_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        weights[v] = Slab::step(runs[v], step);
-        if constexpr (Sums::kScaled == Scaled::in_weights && !Slab::kIsExpanded) {
-          const int64_t group = slab * Sums::kSlabSpans + run / kSpanRuns;
-          weights[v] = Slab::complete(weights[v], scales_, group, channel(v));
-        }
+    const auto weights = [&](int v, int step) TB_INLINE_LAMBDA {
+      const Ints levels = Slab::step(
+          reader.run(panels_[v / kPanelVectors] + v % kPanelVectors * Isa::kBytes, run), step);
+      if constexpr (Sums::kScaled == Scaled::in_weights && !Slab::kIsExpanded) {
+        return Slab::complete(levels, scales_, slab * Sums::kSlabSpans + run / kSpanRuns,
+                              channel(v));
+      } else {
+        return levels;
       }
-      TB_UNROLL
-      for (int t = 0; t < Tokens; ++t) {
-        const auto values = splat<Ints>(
-            load<int32_t>(x + t * Sums::kTokenBytes + (run * Sums::kRunSteps + step) * kStepBytes));
-        TB_UNROLL
-        for (int v = 0; v < kVectors; ++v)
-          sums[t][v] = Isa::in_order(Dot::add(sums[t][v], weights[v], values));
-      }
-    }
+    };
+    const int64_t first_step = slab * Sums::kSlabSteps + run * Sums::kRunSteps;
+    add_steps<Dot, Sums::kRunSteps, Sums::kTokenBytes>(
+        sums, weights, x_ + sizeof(TokenTerms) + first_step * kStepBytes);
   }
 
   TB_INLINE void end_segment(int64_t slab, Segment (&segments)[Tokens][kVectors]) const {
@@ -189,10 +201,12 @@ class BlockStrip {
   int64_t channel_;
   int slabs_;
   int segment_slabs_;
-  /// Of each panel, by the strips before this one.
-  int64_t fetched_;
-  const uint8_t* const* ahead_;
+  /// The bytes of each panel's next chunk that one slab prefetches.
+  int64_t pace_;
+  const uint8_t* ahead_[kGroupPanels];
   const uint8_t* panels_[kPanels];
+  /// Those of the next strip.
+  const uint8_t* next_[kPanels];
 };
 
 /// The offsets' share is a small product of its own, with one term for each group.

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "cpu/simd/nibble_tables.h"
 #include "cpu/simd/vector.h"
 #include "formats/registry.h"
 #include "numeric/floats.h"
@@ -33,24 +34,73 @@ TB_INLINE typename Isa::Floats load_floats(const typename T::Storage* from) {
   }
 }
 
-/// The vector of T's storage that holds these floats, rounded.
+/// The high half of each lane is the nearest bf16 value. A NaN must have no bits in the low half.
+template <class Isa>
+TB_INLINE typename Isa::Uints round_to_bf16(typename Isa::Floats values) {
+  const auto bits = as<typename Isa::Uints>(values);
+  return bits + 0x7FFFU + ((bits >> 16) & 1U);
+}
+
+/// The vector of T's storage that holds these floats, rounded, given that any NaN is a short one.
+template <class Isa, class T>
+TB_INLINE auto narrow_numbers(typename Isa::Floats values) {
+  if constexpr (T::kDType == DType::float32) {
+    return values;
+  } else if constexpr (T::kDType == DType::float16) {
+    return Isa::narrow_fp16(values);
+  } else {
+    return Isa::unzip(as<typename Isa::Ints>(round_to_bf16<Isa>(values))).high;
+  }
+}
+
+/// The same for any floats.
 template <class Isa, class T>
 TB_INLINE auto narrow(typename Isa::Floats values) {
   using Uints = typename Isa::Uints;
-  using Ints = typename Isa::Ints;
-  if constexpr (T::kDType == DType::float32) {
-    return values;
-  } else {
-    const Uints bits = as<Uints>(values);
+  if constexpr (T::kDType != DType::float32) {
+    constexpr uint32_t kNan = T::kDType == DType::float16 ? ~kFloatSignBit : kFloatNanBits;
     const auto nan = values != values;  // NOLINT(misc-redundant-expression)
-    if constexpr (T::kDType == DType::float16) {
-      return Isa::narrow_fp16(as<typename Isa::Floats>(nan ? splat<Uints>(~kFloatSignBit) : bits));
-    } else {
-      const Uints rounded = bits + 0x7FFFU + ((bits >> 16) & 1U);
-      return Isa::unzip(as<Ints>(nan ? splat<Uints>(kFloatNanBits) : rounded)).high;
-    }
+    values = as<typename Isa::Floats>(nan ? splat<Uints>(kNan) : as<Uints>(values));
+  }
+  return narrow_numbers<Isa, T>(values);
+}
+
+/// 2 * kLanes consecutive values. Each lane has two neighbours, as it does of 16-bit floats in
+/// memory, so little or nothing has to cross lanes.
+template <class V>
+struct Pairs {
+  V even;
+  V odd;
+};
+
+template <class Isa, class T>
+TB_INLINE Pairs<typename Isa::Floats> load_pairs(const uint16_t* from) {
+  using Floats = typename Isa::Floats;
+  if constexpr (T::kDType == DType::float16) {
+    const auto halves = Isa::unzip(load<typename Isa::Ints>(from));
+    return {Isa::widen_fp16(halves.low), Isa::widen_fp16(halves.high)};
+  } else {
+    const auto both = load<typename Isa::Uints>(from);
+    return {as<Floats>(both << 16), as<Floats>(both & 0xFFFF0000U)};
   }
 }
+
+/// Rounds as `narrow_numbers` does.
+template <class Isa, class T>
+TB_INLINE void store_pairs(uint16_t* to, typename Isa::Floats even, typename Isa::Floats odd) {
+  if constexpr (T::kDType == DType::float16) {
+    const auto words = [](auto values) TB_INLINE_LAMBDA {
+      const auto halves = Isa::narrow_fp16(values);
+      return as<typename Isa::Uints>(Isa::load_words(reinterpret_cast<const uint16_t*>(&halves)));
+    };
+    store(to, words(even) | words(odd) << 16);
+  } else {
+    store(to, round_to_bf16<Isa>(even) >> 16 | (round_to_bf16<Isa>(odd) & 0xFFFF0000U));
+  }
+}
+
+/// Adding this leaves the nearest integer in the low bits, for magnitudes below 2^22.
+inline constexpr float kRounder = 0x1.8p23F;
 
 /// Rounds magnitudes to a small float's precision, saturating. A NaN saturates too.
 template <class Isa, class Element>
@@ -96,6 +146,29 @@ TB_INLINE typename Isa::Ints encode_small_float(typename Isa::Floats values) {
   }
   return unsigned_bits > int32_t{kFloatInfinityBits} ? splat<Ints>(int32_t{Element::kNanCode})
                                                      : code;
+}
+
+/// Makes zero of a NaN.
+template <class Floats>
+TB_INLINE Floats numbers_of(Floats values) {
+  return values == values ? values : Floats{};  // NOLINT(misc-redundant-expression)
+}
+
+/// E2m1::encode, in fewer instructions. Before rounding, a magnitude's code is the least of three
+/// lines, one for each spacing of the values, and of the largest code.
+template <class Isa>
+TB_INLINE typename Isa::Ints encode_e2m1(typename Isa::Floats values) {
+  using Floats = typename Isa::Floats;
+  using Ints = typename Isa::Ints;
+  values = numbers_of(values);
+  const auto magnitudes = as<Floats>(magnitudes_of<Isa>(values));
+  const auto line = [&](float slope, float start) TB_INLINE_LAMBDA {
+    return as<Ints>(Isa::fma(magnitudes, splat<Floats>(slope), splat<Floats>(kRounder + start)));
+  };
+  const Ints largest = as<Ints>(splat<Floats>(kRounder + E2m1::kMaxCode));
+  const Ints codes = min_of(min_of(line(2.0F, 0.0F), as<Ints>(magnitudes + (kRounder + 2.0F))),
+                            min_of(line(0.5F, 4.0F), largest));
+  return codes | ((as<Ints>(values) >> 31) & int32_t{E2m1::kSignBit});
 }
 
 /// Every FP8 value is an fp16 value times kFactor, so the processor's fp16 conversion decodes it.
@@ -166,6 +239,18 @@ TB_INLINE void store_codes(uint8_t* to, typename Isa::Ints codes) {
   }
 }
 
+/// Stores 2 * kLanes codes. Each is the low byte of its lane.
+template <class Isa, class F>
+TB_INLINE void store_code_pairs(uint8_t* to, typename Isa::Ints even, typename Isa::Ints odd) {
+  using Uints = typename Isa::Uints;
+  if constexpr (F::kCodeBits == 4) {
+    Isa::store_bytes(to, as<typename Isa::Ints>(as<Uints>(even) | as<Uints>(odd) << 4));
+  } else {
+    store(to,
+          Isa::unzip(as<typename Isa::Ints>((as<Uints>(even) & 0xFF) | as<Uints>(odd) << 8)).low);
+  }
+}
+
 /// The values of kLanes consecutive codes.
 template <class Isa, class F>
 TB_INLINE typename Isa::Floats load_codes(const uint8_t* codes) {
@@ -177,6 +262,33 @@ TB_INLINE typename Isa::Floats load_codes(const uint8_t* codes) {
   } else {
     using Codec = Fp8AsFp16<typename F::Element>;
     return Codec::template widen<Isa>(Codec::bits(Isa::load_byte_words(codes) << 8));
+  }
+}
+
+/// The values of 2 * kLanes.
+template <class Isa, class F>
+TB_INLINE Pairs<typename Isa::Floats> load_code_pairs(const uint8_t* codes) {
+  using Ints = typename Isa::Ints;
+  using Uints = typename Isa::Uints;
+  if constexpr (F::kCodeBits == 4 && Isa::kHasByteLookup && !F::kIsInteger) {
+    // A nibble to each word. The high bytes are zero, and so is what they look up.
+    static constexpr NibbleTables<Isa, F> kTables{};
+    const auto bytes = as<Uints>(Isa::load_bytes(codes));
+    const auto nibbles = as<typename Isa::Uchars>((bytes & 0xF) | (bytes << 12 & 0xF0000));
+    const Uints both = as<Uints>(Isa::look_up(kTables.bf16_low, nibbles)) |
+                       as<Uints>(Isa::look_up(kTables.bf16_high, nibbles)) << 8;
+    return load_pairs<Isa, BFloat16>(reinterpret_cast<const uint16_t*>(&both));
+  } else if constexpr (F::kCodeBits == 4) {
+    const Ints bytes = Isa::load_bytes(codes);
+    return {decode_nibbles<Isa, F>(bytes), decode_nibbles<Isa, F>(bytes >> 4)};
+  } else if constexpr (F::kIsInteger) {
+    const Ints words = Isa::load_words(reinterpret_cast<const uint16_t*>(codes));
+    return {signed_byte<Isa>(words, 0), signed_byte<Isa>(words, 1)};
+  } else {
+    using Codec = Fp8AsFp16<typename F::Element>;
+    const auto halves = Isa::unzip(
+        as<Ints>(Codec::bits(as<typename Isa::Words>(Isa::load_signed_words(codes) << 8))));
+    return {Codec::template widen<Isa>(halves.low), Codec::template widen<Isa>(halves.high)};
   }
 }
 

@@ -9,6 +9,8 @@ namespace tightbit::cpu {
 /// How far ahead of its reads a conversion prefetches. It covers the next row of most matrices, so
 /// that memory is busy while a row that was just measured is being encoded.
 inline constexpr int kConversionLookahead = 8192;
+/// Dequantizing makes one pass, and needs less, of its codes and of its output.
+inline constexpr int kDequantizeLookahead = 2048;
 
 /// Calls `convert(from, to)` for each kLanes of `count` values. An element of `from` holds
 /// FromValues of them, and one of `to` ToValues. A partial vector at the end goes through buffers.
@@ -35,9 +37,6 @@ void widen(const void* x, int count, float* out) {
                    [](const Storage* from, float* to) { store(to, load_floats<Isa, T>(from)); });
 }
 
-/// Adding this leaves the nearest integer in the low bits, for magnitudes below 2^22.
-inline constexpr float kRounder = 0x1.8p23F;
-
 /// kRounder plus the integer code, less its zero point, that is nearest to each number.
 template <class Isa, class F>
 TB_INLINE typename Isa::Floats round_to_code(typename Isa::Floats numbers, int32_t zero_point) {
@@ -47,13 +46,56 @@ TB_INLINE typename Isa::Floats round_to_code(typename Isa::Floats numbers, int32
          kRounder;
 }
 
+/// Each code is the low byte of its lane.
+template <class Isa, class F>
+TB_INLINE typename Isa::Ints encode_vector(typename Isa::Floats values, Scaling scaling) {
+  const auto quotients = values / scaling.scale;
+  if constexpr (F::kIsInteger) {
+    constexpr int kOrigin = F::kCodeBits == 4 ? kNibbleOrigin : 0;
+    const auto rounded = round_to_code<Isa, F>(numbers_of(quotients), scaling.zero_point);
+    return as<typename Isa::Ints>(rounded) + (scaling.zero_point + kOrigin);
+  } else if constexpr (F::kCodeBits == 4) {
+    return encode_e2m1<Isa>(quotients);
+  } else {
+    return encode_small_float<Isa, typename F::Element>(quotients);
+  }
+}
+
+/// Calls `convert(first value, scaling)` for each 2 * kLanes values of a stretch's whole blocks, if
+/// those are a multiple of that many. Returns the number of blocks that it has converted.
+template <class Isa, class Convert>
+TB_INLINE int64_t convert_pairs(Stretch stretch, const Scalings& scalings, const Convert& convert) {
+  constexpr int kValues = 2 * Isa::kLanes;
+  const int64_t block = min_of(stretch.block, stretch.count);
+  if (block % kValues != 0) return 0;
+  const int64_t blocks = stretch.count / block;
+  for (int64_t i = 0, first = 0; i < blocks; ++i) {
+    const Scaling scaling{scalings.scales[i], scalings.zero_points[i]};
+    const int64_t end = first + block;
+    do {
+      convert(first, scaling);
+      first += kValues;
+    } while (first != end);
+  }
+  return blocks;
+}
+
+/// Whether INT8 has zero points that are too large for `round_to_code`.
+template <class F>
+TB_INLINE bool has_far_zero_points(const int32_t* zero_points, int64_t count) {
+  constexpr int32_t kFar = 1 << 21;
+  bool far = false;
+  if constexpr (std::is_same_v<F, Int8>) {
+    for (int64_t i = 0; i < count; ++i) far |= zero_points[i] < -kFar || zero_points[i] > kFar;
+  }
+  return far;
+}
+
 template <class Isa, class F, class T>
 TB_INLINE void encode_block(const typename T::Storage* x, int64_t count, Scaling scaling,
                             uint8_t* codes) {
-  using Floats = typename Isa::Floats;
   if constexpr (std::is_same_v<F, Int8>) {
-    constexpr int32_t kFarZeroPoint = 1 << 21;
-    if (scaling.zero_point < -kFarZeroPoint || scaling.zero_point > kFarZeroPoint) {
+    if (has_far_zero_points<F>(&scaling.zero_point, 1)) {
       for (int64_t i = 0; i < count; ++i) {
         codes[i] = F::encode(T::widen(x[i]) / scaling.scale, scaling.zero_point);
       }
@@ -62,56 +104,94 @@ TB_INLINE void encode_block(const typename T::Storage* x, int64_t count, Scaling
   }
   map_vectors<Isa, 1, kCodesInByte<F>>(
       x, count, codes, [scaling](const typename T::Storage* from, uint8_t* to) {
-        const Floats quotient = load_floats<Isa, T>(from) / scaling.scale;
-        if constexpr (F::kIsInteger) {
-          constexpr int kOrigin = F::kCodeBits == 4 ? kNibbleOrigin : 0;
-          // NOLINTNEXTLINE(misc-redundant-expression)
-          const Floats number = quotient == quotient ? quotient : Floats{};
-          const auto rounded =
-              as<typename Isa::Ints>(round_to_code<Isa, F>(number, scaling.zero_point));
-          store_codes<Isa, F>(to, rounded + (scaling.zero_point + kOrigin));
-        } else {
-          store_codes<Isa, F>(to, encode_small_float<Isa, typename F::Element>(quotient));
-        }
+        store_codes<Isa, F>(to, encode_vector<Isa, F>(load_floats<Isa, T>(from), scaling));
       });
 }
 
 template <class Isa, class F, class T>
-void encode(const void* x, Stretch stretch, const Scalings& scalings, uint8_t* codes) {
-  for (int64_t first = 0, i = 0; first < stretch.count; first += stretch.block, ++i) {
-    encode_block<Isa, F, T>(static_cast<const typename T::Storage*>(x) + first,
-                            min_of(stretch.block, stretch.count - first),
+void encode(const void* values, Stretch stretch, const Scalings& scalings, uint8_t* codes) {
+  const auto* x = static_cast<const typename T::Storage*>(values);
+  int64_t i = 0;
+  if constexpr (sizeof(*x) == 2) {
+    if (!has_far_zero_points<F>(scalings.zero_points, ceil_div(stretch.count, stretch.block))) {
+      i = convert_pairs<Isa>(stretch, scalings,
+                             [&](uint64_t first, Scaling scaling) TB_INLINE_LAMBDA {
+                               prefetch(x + first, kConversionLookahead);
+                               const auto [even, odd] = load_pairs<Isa, T>(x + first);
+                               store_code_pairs<Isa, F>(codes + first / kCodesInByte<F>,
+                                                        encode_vector<Isa, F>(even, scaling),
+                                                        encode_vector<Isa, F>(odd, scaling));
+                             });
+    }
+  }
+  for (int64_t first = i * stretch.block; first < stretch.count; first += stretch.block, ++i) {
+    encode_block<Isa, F, T>(x + first, min_of(stretch.block, stretch.count - first),
                             {scalings.scales[i], scalings.zero_points[i]},
                             codes + first / kCodesInByte<F>);
   }
 }
 
-/// Follows `scaled_value`.
+/// Whether the scales are finite, and no finite code's value is beyond T's largest.
+template <class F, class T>
+TB_INLINE bool cannot_overflow(Stretch stretch, const Scalings& scalings, float global_scale) {
+  const int64_t blocks = ceil_div(stretch.count, stretch.block);
+  uint32_t largest = 0;
+  for (int64_t i = 0; i < blocks; ++i) {
+    float farthest = F::kTop;
+    if constexpr (F::kIsInteger)
+      farthest = __builtin_fabsf(static_cast<float>(scalings.zero_points[i])) - F::kMinCode;
+    largest = max_of(largest, bits_of(farthest * scalings.scales[i]) & ~kFloatSignBit);
+  }
+  return __builtin_fabsf(float_of(largest) * global_scale) <= T::kMax;
+}
+
+/// Follows `scaled_value`, whose saturation mostly changes nothing.
 template <class Isa, class F, class T>
 void dequantize(const uint8_t* codes, Stretch stretch, const Scalings& scalings, float global_scale,
-                void* out) {
+                void* values) {
   using Floats = typename Isa::Floats;
   using Storage = typename T::Storage;
-  const float infinity = float_of(kFloatInfinityBits);
-  for (int64_t first = 0, i = 0; first < stretch.count; first += stretch.block, ++i) {
-    const float scale = scalings.scales[i];
-    const auto zero_point = static_cast<float>(scalings.zero_points[i]);
-    const auto block_limit =
-        splat<Floats>(is_finite(scale) && is_finite(global_scale) ? T::kMax : infinity);
-    const auto convert = [&](const uint8_t* from, Storage* to) {
-      Floats code = load_codes<Isa, F>(from);
-      Floats limit = block_limit;
-      if constexpr (F::kIsInteger) {
-        code -= zero_point;
-      } else if constexpr (F::Element::kSpecials == Specials::ieee) {
-        limit = code * code == infinity ? splat<Floats>(infinity) : limit;
+  auto* out = static_cast<Storage*>(values);
+  const auto value = [global_scale](Floats code, Scaling scaling) TB_INLINE_LAMBDA {
+    if constexpr (F::kIsInteger) code -= static_cast<float>(scaling.zero_point);
+    return code * scaling.scale * global_scale;
+  };
+  const auto write_blocks = [&](int64_t i, const auto& finish) TB_INLINE_LAMBDA {
+    for (int64_t first = i * stretch.block; first < stretch.count; first += stretch.block, ++i) {
+      const Scaling scaling{scalings.scales[i], scalings.zero_points[i]};
+      map_vectors<Isa, kCodesInByte<F>>(codes + first / kCodesInByte<F>,
+                                        min_of(stretch.block, stretch.count - first), out + first,
+                                        [&](const uint8_t* from, Storage* to) {
+                                          store(to, finish(load_codes<Isa, F>(from), scaling));
+                                        });
+    }
+  };
+  if (!cannot_overflow<F, T>(stretch, scalings, global_scale)) {
+    const auto infinity = splat<Floats>(float_of(kFloatInfinityBits));
+    return write_blocks(0, [&](Floats code, Scaling scaling) TB_INLINE_LAMBDA {
+      Floats limit =
+          is_finite(scaling.scale) && is_finite(global_scale) ? splat<Floats>(T::kMax) : infinity;
+      if constexpr (!F::kIsInteger) {
+        if constexpr (F::Element::kSpecials == Specials::ieee)
+          limit = code * code == infinity ? infinity : limit;
       }
-      store(to, narrow<Isa, T>(clamped(code * scale * global_scale, -limit, limit)));
-    };
-    map_vectors<Isa, kCodesInByte<F>>(codes + first / kCodesInByte<F>,
-                                      min_of(stretch.block, stretch.count - first),
-                                      static_cast<Storage*>(out) + first, convert);
+      return narrow<Isa, T>(clamped(value(code, scaling), -limit, limit));
+    });
   }
+  int64_t paired = 0;
+  if constexpr (sizeof(Storage) == 2) {
+    paired = convert_pairs<Isa>(
+        stretch, scalings, [&](uint64_t first, Scaling scaling) TB_INLINE_LAMBDA {
+          const uint8_t* from = codes + first / kCodesInByte<F>;
+          prefetch(from, kDequantizeLookahead);
+          prefetch(out + first, kDequantizeLookahead);
+          const auto [even, odd] = load_code_pairs<Isa, F>(from);
+          store_pairs<Isa, T>(out + first, value(even, scaling), value(odd, scaling));
+        });
+  }
+  write_blocks(paired, [&](Floats code, Scaling scaling) TB_INLINE_LAMBDA {
+    return narrow_numbers<Isa, T>(value(code, scaling));
+  });
 }
 
 /// Wraps as int32 does. The compiler vectorizes this loop.

@@ -23,9 +23,9 @@ struct DecoderBase {
   static constexpr bool kIsExpanded = false;
 };
 
-/// Weights that `expand` has decoded already.
-template <class Dot>
-struct Expanded : DecoderBase<Dot, Dot::kStepValues> {
+/// Weights that `expand` has decoded already, to a line for each step of a run.
+template <class Dot, int RunValues>
+struct Expanded : DecoderBase<Dot, RunValues> {
   using Ints = typename Dot::Ints;
   static constexpr bool kIsExpanded = true;
 
@@ -38,18 +38,13 @@ struct WithZeroPoints : Decode {
   static constexpr bool kHasZeroPoints = true;
 };
 
-template <class Isa>
-TB_INLINE typename Isa::Floats signed_byte(typename Isa::Ints lanes, int byte) {
-  return to_floats<Isa>(as<typename Isa::Ints>(as<typename Isa::Uints>(lanes) << (24 - 8 * byte)) >>
-                        24);
-}
-
-/// One fp32 from each lane, given the two bytes of its bf16 value after `order_for_zip`.
-template <class Isa>
+/// One fp32 from each lane, given the two bytes of its bf16 value after `order_for_zip`. Of the
+/// odd bytes' values, only the bits in `Kept` count.
+template <class Isa, uint32_t Kept = 0xFFFF0000U>
 TB_INLINE typename Isa::Ints join_bytes(typename Isa::Uchars low, typename Isa::Uchars high,
                                         int byte) {
   const auto pair = as<typename Isa::Uints>(Isa::zip_bytes(low, high, byte / 2));
-  return as<typename Isa::Ints>(byte % 2 == 0 ? pair << 16 : pair & 0xFFFF0000U);
+  return as<typename Isa::Ints>(byte % 2 == 0 ? pair << 16 : pair & Kept);
 }
 
 /// Left undefined for a pair that has no kernel.
@@ -134,10 +129,11 @@ struct Decoder<Fp32Dot<Isa>, Fp8E4m3> : DecoderBase<Fp32Dot<Isa>> {
     const auto codes = as<Bytes>(Isa::order_for_zip(runs));
     const auto words = as<typename Isa::Words>(codes);
     const Bytes mend = Isa::index_or_none((codes + 1) & uint8_t{E4m3::kMagnitudeMask});
-    const Bytes low = (as<Bytes>(words << 4) & 0xF0) ^ Isa::look_up(kTables.low_mends, mend);
+    // Each odd byte is left with a nibble of its neighbour, which joining drops.
+    const Bytes low = as<Bytes>(words << 4) ^ Isa::look_up(kTables.low_mends, mend);
     const Bytes high = Isa::look_up(kTables.high, as<Bytes>(words >> 4) & 0x0F) ^
                        Isa::look_up(kTables.high_mends, mend);
-    return join_bytes<Isa>(low, high, step);
+    return join_bytes<Isa, 0xFFF00000U>(low, high, step);
   }
 };
 

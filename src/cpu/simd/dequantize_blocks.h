@@ -78,27 +78,16 @@ struct Unpacked {
   float offsets[kMaxGroups];
 };
 
-template <class Code>
-struct LevelTable {
-  uint8_t levels[1 << Code::kBits] = {};
-
-  consteval LevelTable() {
-    for (uint32_t bits = 0; bits < sizeof(levels); ++bits) {
-      levels[bits] = static_cast<uint8_t>(Code::value(bits));
-    }
-  }
-};
-
 /// From the bits of uneven codes to their levels, in place, and on to the end of a vector.
 template <class Isa, class Code>
 void look_up_levels(uint8_t* codes, int count) {
   static constexpr LevelTable<Code> kTable;
   if constexpr (Isa::kHasByteLookup) {
     for (int i = 0; i < count; i += Isa::kBytes) {
-      store(codes + i, Isa::look_up(kTable.levels, load<typename Isa::Uchars>(codes + i)));
+      store(codes + i, Isa::look_up(kTable.bytes, load<typename Isa::Uchars>(codes + i)));
     }
   } else {
-    for (int i = 0; i < count; ++i) codes[i] = kTable.levels[codes[i]];
+    for (int i = 0; i < count; ++i) codes[i] = kTable.bytes[codes[i]];
   }
 }
 
@@ -160,19 +149,6 @@ float unpack_blocks(const uint8_t* bytes, int blocks, Unpacked& out) {
   int32_t bound = 0;
   for (int lane = 0; lane < Isa::kLanes; ++lane) bound = max_of(bound, bounds[lane]);
   return float_of(static_cast<uint32_t>(bound));
-}
-
-/// `narrow`, for values that are not NaN.
-template <class Isa, class T>
-TB_INLINE auto narrow_numbers(typename Isa::Floats values) {
-  if constexpr (T::kDType == DType::float32) {
-    return values;
-  } else if constexpr (T::kDType == DType::float16) {
-    return Isa::narrow_fp16(values);
-  } else {
-    const auto bits = as<typename Isa::Uints>(values);
-    return Isa::unzip(as<typename Isa::Ints>(bits + 0x7FFFU + ((bits >> 16) & 1U))).high;
-  }
 }
 
 /// The second pass. Follows reference::scaled_block_value, which mostly changes nothing.

@@ -30,14 +30,33 @@ TB_INLINE typename Isa::Floats largest(const void* x, Stretch stretch, int64_t f
   using Ints = typename Isa::Ints;
   using V = Vector<Int, Isa::kBytes>;
   const auto larger = [](Ints a, Ints b) { return as<Ints>(max_of(as<V>(a), as<V>(b))); };
-  Ints blocks[Isa::kLanes];
-  TB_NO_UNROLL
-  for (Ints& block : blocks) {
-    const int64_t count = min_of(stretch.block, stretch.count - first);
-    block = maxima<Isa>(static_cast<const Int*>(x) + first, count, mask);
-    first += count;
+  constexpr int kCount = Isa::kBytes / sizeof(Int);
+  const Int* from = static_cast<const Int*>(x) + first;
+  int64_t left = stretch.count - first;
+  Ints best;
+  if (stretch.block % kCount == 0 && left >= stretch.block * Isa::kLanes) {
+    // Side by side, short blocks share one loop.
+    Ints blocks[Isa::kLanes];
+    TB_UNROLL
+    for (Ints& block : blocks) block = Ints{};
+    const Int* const end = from + stretch.block;
+    do {
+      TB_UNROLL
+      for (int i = 0; i < Isa::kLanes; ++i)
+        blocks[i] = larger(blocks[i], as<Ints>(load<V>(from + i * stretch.block) & mask));
+    } while ((from += kCount) != end);
+    best = reduce_each<Isa>(blocks, larger);
+  } else {
+    Ints blocks[Isa::kLanes];
+    TB_NO_UNROLL
+    for (Ints& block : blocks) {
+      const int64_t count = min_of(stretch.block, left);
+      block = maxima<Isa>(from, count, mask);
+      from += count;
+      left -= count;
+    }
+    best = reduce_each<Isa>(blocks, larger);
   }
-  const Ints best = reduce_each<Isa>(blocks, larger);
   if constexpr (sizeof(Int) == 2) {
     const auto words = Isa::unzip(larger(best, best >> 16)).low;
     return load_floats<Isa, T>(reinterpret_cast<const uint16_t*>(&words));

@@ -22,8 +22,9 @@ consteval TileKernels tile_kernels() {
 template <class Decode>
 consteval ProductKernels product_kernels() {
   using Dot = typename Decode::Dot;
-  using Reread = std::conditional_t<Decode::kHasZeroPoints && Dot::kIsUnsigned,
-                                    WithZeroPoints<Expanded<Dot>>, Expanded<Dot>>;
+  using Plain = Expanded<Dot, Decode::kRunValues>;
+  using Reread =
+      std::conditional_t<Decode::kHasZeroPoints && Dot::kIsUnsigned, WithZeroPoints<Plain>, Plain>;
   // Decoding needs registers of its own, unless it is a single instruction.
   constexpr int kDirectTokens = Decode::kSteps == 1 ? kMaxTileTokens : 4;
   ProductKernels kernels{.step_values = Dot::kStepValues,

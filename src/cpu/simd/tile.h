@@ -11,6 +11,66 @@ namespace tightbit::cpu {
 template <class Isa, int Tokens>
 inline constexpr int kStripVectors = Isa::kRegisters >= 32 || Tokens <= 2 ? 4 : 2;
 
+/// One token reads fastest from all the panels at once, unless decoding takes longer than reading.
+template <class Decode, int Tokens>
+inline constexpr int kTileVectors =
+    Tokens == 1 && Decode::kSteps <= kRunBytes ? min_of(8, kGroupChannels / Decode::Isa::kLanes)
+                                               : kStripVectors<typename Decode::Isa, Tokens>;
+
+/// The step of a run that is added in each turn, in tiles of any size. Eight steps come from the
+/// low and the high nibbles by turns, and are taken a half at a time to save registers.
+template <int Steps>
+TB_INLINE constexpr int step_in(int turn) {
+  return Steps == kRunNibbles ? turn % kRunBytes * 2 + turn / kRunBytes : turn;
+}
+
+/// Adds the products of `Steps` steps to a strip's sums. `weights(v, step)` gives those of one
+/// vector of channels, and the tokens' steps lie `TokenBytes` apart.
+template <class Dot, int Steps, int TokenBytes, int Tokens, int Vectors, class Weights>
+TB_INLINE void add_steps(typename Dot::Sum (&sums)[Tokens][Vectors], const Weights& weights,
+                         const uint8_t* x) {
+  using Isa = typename Dot::Isa;
+  using Ints = typename Isa::Ints;
+  TB_UNROLL
+  for (int turn = 0; turn < Steps; ++turn) {
+    const int step = step_in<Steps>(turn);
+    Ints decoded[Vectors];
+    TB_UNROLL
+    for (int v = 0; v < Vectors; ++v) decoded[v] = Isa::in_order(weights(v, step));
+    TB_UNROLL
+    for (int t = 0; t < Tokens; ++t) {
+      const auto values = splat<Ints>(load<int32_t>(x + t * TokenBytes + step * kStepBytes));
+      TB_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        sums[t][v] = Dot::add(sums[t][v], decoded[v], values);
+        // Many float sums stay in order by themselves, and GCC copies marked ones needlessly.
+        if constexpr (!Dot::kHasFloatWeights || Tokens <= 2) sums[t][v] = Isa::in_order(sums[t][v]);
+      }
+    }
+  }
+}
+
+/// The same for one token, a vector at a time, where the registers cannot hold all the vectors half
+/// decoded.
+template <class Dot, int Steps, int Vectors, class Weights>
+TB_INLINE void add_steps_by_vector(typename Dot::Sum (&sums)[Vectors], const Weights& weights,
+                                   const uint8_t* x) {
+  using Isa = typename Dot::Isa;
+  constexpr int kTurns = min_of(Steps, kRunBytes);
+  TB_UNROLL
+  for (int first = 0; first < Steps; first += kTurns) {
+    TB_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      TB_UNROLL
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const int step = step_in<Steps>(first + turn);
+        const auto values = splat<typename Isa::Ints>(load<int32_t>(x + step * kStepBytes));
+        sums[v] = Isa::in_order(Dot::add(sums[v], weights(v, step), values));
+      }
+    }
+  }
+}
+
 /// The first run of `channel` in a group's panels.
 TB_INLINE const uint8_t* first_run(const uint8_t* const (&panels)[kGroupPanels], int channel) {
   return panels[channel / kPanelChannels] + channel % kPanelChannels * kRunBytes;
@@ -74,22 +134,27 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
   using Isa = typename Dot::Isa;
   using Ints = typename Isa::Ints;
   using Sum = typename Dot::Sum;
-  constexpr int kVectors = kStripVectors<Isa, Tokens>;
+  constexpr int kVectors = kTileVectors<Decode, Tokens>;
   constexpr int kPanelVectors = kPanelChannels / Isa::kLanes;
   constexpr int kPanels = ceil_div(kVectors, kPanelVectors);
-  constexpr int kLineSteps = Decode::kSteps * kStepBytes;
+  constexpr int kRunStepBytes = Decode::kSteps * kStepBytes;
+  // All the steps of a run of codes come from one line.
+  constexpr int kStepStride = Decode::kIsExpanded ? kLineBytes : 0;
+  constexpr int kStrips = kGroupChannels / (kVectors * Isa::kLanes);
   const Decode decode;
 
   // The stores below could alias the tile, so all of it is read first.
   const WeightChunk w = tile.w;
   const int64_t pace = tile.pace;
   const int64_t segment_stride = tile.segment_stride;
-  const int64_t segment_bytes = w.segment_lines * kLineSteps;
+  const int64_t segment_bytes = w.segment_runs * kRunStepBytes;
   float* const totals = static_cast<float*>(tile.sums) + channel;
   const TokenSegment* tokens = tile.segments;
   const uint8_t* x = tile.x;
-  const uint8_t* const x_end = x + w.lines * kLineSteps;
-  const uint8_t* next_x = x + Tokens * kChunkRowBytes;
+  const uint8_t* const x_end = x + w.runs * kRunStepBytes;
+  // Each strip prefetches its share of the next tile's activations.
+  const uint8_t* next_x =
+      x + Tokens * kChunkRowBytes + Tokens * kChunkRowBytes / kGroupChannels * channel;
   const uint8_t* lines[kPanels];
   const uint8_t* ahead[kPanels];
   TB_UNROLL
@@ -114,38 +179,31 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
       for (int p = 0; p < kPanels; ++p) prefetch(ahead[p], fetched);
       fetched += pace;
       if constexpr (Decode::kIsExpanded) {
-        prefetch(next_x, 0);
-        next_x += Tokens * kStepBytes;
+        for (int i = 0; i < Tokens * kRunStepBytes / kStrips; i += kLineBytes) prefetch(next_x, i);
+        next_x += ceil_div(Tokens * kRunStepBytes, kStrips);
+      }
+      const auto weights = [&](int v, int step) TB_INLINE_LAMBDA {
+        const uint8_t* runs = lines[v / kPanelVectors] + v % kPanelVectors * Isa::kBytes;
+        return weights_of(decode, runs + step * kStepStride, step, w, entry + v * Isa::kLanes);
+      };
+      if constexpr (Tokens == 1 && Isa::kRegisters < 32) {
+        add_steps_by_vector<Dot, Decode::kSteps>(sums[0], weights, x);
+      } else {
+        add_steps<Dot, Decode::kSteps, kChunkRowBytes>(sums, weights, x);
       }
       TB_UNROLL
-      for (int step = 0; step < Decode::kSteps; ++step) {
-        Ints weights[kVectors];
-        TB_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const uint8_t* runs = lines[v / kPanelVectors] + v % kPanelVectors * Isa::kBytes;
-          weights[v] = weights_of(decode, runs, step, w, entry + v * Isa::kLanes);
-        }
-        TB_UNROLL
-        for (int t = 0; t < Tokens; ++t) {
-          const auto values =
-              splat<Ints>(load<int32_t>(x + step * kStepBytes + t * kChunkRowBytes));
-          TB_UNROLL
-          for (int v = 0; v < kVectors; ++v) sums[t][v] = Dot::add(sums[t][v], weights[v], values);
-        }
-      }
-      TB_UNROLL
-      for (const uint8_t*& line : lines) line += kLineBytes;
-      x += kLineSteps;
+      for (const uint8_t*& line : lines) line += max_of(Decode::kSteps * kStepStride, kLineBytes);
+      x += kRunStepBytes;
     } while (x != end);
 
     add_segment<Decode>(sums, w, entry, tokens, totals);
+    forget_memory();
   }
 }
 
 template <class Decode, int Tokens>
 void multiply_tile(const Tile& tile) {
-  using Isa = typename Decode::Isa;
-  constexpr int kStripChannels = kStripVectors<Isa, Tokens> * Isa::kLanes;
+  constexpr int kStripChannels = kTileVectors<Decode, Tokens> * Decode::Isa::kLanes;
   TB_NO_UNROLL
   for (int channel = 0; channel < kGroupChannels; channel += kStripChannels) {
     multiply_strip<Decode, Tokens>(tile, channel);
@@ -162,8 +220,8 @@ void expand(const WeightChunk& chunk, uint8_t* out) {
     const uint8_t* from = first_run(w.panels, channel);
     uint8_t* to = out + channel / kPanelChannels * kExpandedPanelBytes +
                   channel % kPanelChannels * kStepBytes;
-    for (int entry = channel, line = 0; line < w.lines; entry += kGroupChannels) {
-      for (const int end = min_of(line + w.segment_lines, w.lines); line < end; ++line) {
+    for (int entry = channel, line = 0; line < w.runs; entry += kGroupChannels) {
+      for (const int end = min_of(line + w.segment_runs, w.runs); line < end; ++line) {
         typename Isa::Ints steps[Decode::kSteps];
         TB_UNROLL
         for (int step = 0; step < Decode::kSteps; ++step) {

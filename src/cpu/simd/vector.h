@@ -71,7 +71,7 @@ struct Register {
     HalfWords high;
   };
 
-  /// Marks a running sum that the compiler should add up as it is written.
+  /// Marks a value, such as a running sum, that the compiler should make where it is written.
   template <class V>
   TB_INLINE static V in_order(V sum) {
     return sum;
@@ -123,6 +123,12 @@ TB_INLINE typename Isa::Floats to_floats(typename Isa::Ints ints) {
   return __builtin_convertvector(ints, typename Isa::Floats);
 }
 
+template <class Isa>
+TB_INLINE typename Isa::Floats signed_byte(typename Isa::Ints lanes, int byte) {
+  return to_floats<Isa>(as<typename Isa::Ints>(as<typename Isa::Uints>(lanes) << (24 - 8 * byte)) >>
+                        24);
+}
+
 /// The result's lane i is all the lanes of `vectors[i]`, combined. `vectors` is spent.
 template <class Isa, class Combine>
 TB_INLINE typename Isa::Ints reduce_each(typename Isa::Ints (&vectors)[Isa::kLanes],
@@ -143,5 +149,15 @@ TB_INLINE void prefetch(const void* base, int64_t bytes) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes));
 }
+
+/// The same, kept in its place among unrolled code. Left alone, GCC gathers prefetches into
+/// bursts, between which memory idles.
+TB_INLINE void prefetch_here(const void* base, int64_t bytes) {
+  prefetch(base, bytes);
+  asm volatile("");
+}
+
+/// Makes the compiler read memory again, where it would keep values by spilling them.
+TB_INLINE void forget_memory() { asm volatile("" ::: "memory"); }
 
 }  // namespace tightbit::cpu

@@ -24,7 +24,8 @@ from tightbit.checkpoints._save import check_module
 from tightbit.checkpoints._skeleton import build_skeleton, find_places
 
 _INT4_GROUPS = (128, 64, 32)
-_VALUES_A_STEP = 2**19
+_VALUES_A_STEP = 2**17
+"""Larger steps leave holes in the heap, which raise the peak of memory by a third."""
 
 
 class Recipe(NamedTuple):
@@ -188,7 +189,7 @@ def _relative_error(w: QuantizedTensor, values: Tensor) -> float:
 def decoded_rows(w: QuantizedTensor) -> Iterator[tuple[slice, Tensor]]:
     """A matrix's values a few rows at a time, with its columns in their stored order."""
     height = extents_of(w.block)[0] or 1
-    budget = _VALUES_A_STEP if w.device.type == "cpu" else 32 * _VALUES_A_STEP
+    budget = _VALUES_A_STEP if w.device.type == "cpu" else 128 * _VALUES_A_STEP
     step = height * max(1, budget // (height * w.shape[1]))
     for start in range(0, w.shape[0], step):
         rows = slice(start, start + step)

@@ -208,6 +208,23 @@ TEST_P(Linear, EveryWeightCodeAndScaleHasItsValue) {
   }
 }
 
+// One token decodes a run of 64 channels in a shorter way if all its codes are normal numbers. So
+// each 64 rows hold one code among ones.
+TEST_P(Linear, EveryFp8CodeAmongNormalOnesHasItsValue) {
+  constexpr int64_t kCodes = 256;
+  constexpr int64_t kColumns = 4;
+  constexpr int64_t kPlaces = 64 * kColumns;
+  const Format& format = format_named("fp8_e4m3");
+  const Quantized w(format, {1, kCodes * 64, kColumns}, Block::tensor(), false);
+  const uint32_t one = nearest(format, 1);
+  for (int64_t i = 0; i < w.shape.count(); ++i) w.set_code(i, one);
+  for (int code = 0; code < kCodes; ++code) w.set_code(code * kPlaces + code * 37 % kPlaces, code);
+  w.set_scale(0, 1);
+  const Matrix x(DType::float32, {1, 1, kColumns});
+  x.fill([] { return 1; });
+  check_every_kernel({x, w});
+}
+
 TEST_P(Linear, NanReachesOnlyItsOwnRowOrColumn) {
   Random random(6);
   for (const Format& format : element_formats()) {

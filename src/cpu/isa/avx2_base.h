@@ -50,6 +50,13 @@ struct Avx2Base : Register<32> {
     return as<Uchars>(_mm256_adds_epu8(raw(bytes), _mm256_set1_epi8(0x70)));
   }
 
+  TB_INLINE static bool any_top_bit(Uchars bytes) { return _mm256_movemask_epi8(raw(bytes)) != 0; }
+  TB_INLINE static Ints unsigned_byte(Ints lanes, int byte) {
+    if (byte == 0) return lanes & 0xFF;
+    const Ints firsts{0, 4, 8, 12, 0, 4, 8, 12};
+    return as<Ints>(_mm256_shuffle_epi8(raw(lanes), raw((firsts + byte) | ~0xFF)));
+  }
+
   /// After `order_for_zip`, `zip_bytes` makes words of each lane's first or second pair of bytes.
   TB_INLINE static Uchars order_for_zip(Ints runs) {
     const __m256i order = _mm256_broadcastsi128_si256(

@@ -173,6 +173,8 @@ class DirectSlab {
   [[nodiscard]] TB_INLINE static Ints step(Ints run, int index) {
     if constexpr (Dot::kIsUnsigned) {
       return run;
+    } else if constexpr (Rules::kIsFp32 && Code::kMin == 0) {
+      return as<Ints>(to_floats<Isa>(Isa::unsigned_byte(run, index)));
     } else {
       return Decoder<Dot, Int8>{}(run, index);
     }

@@ -147,6 +147,17 @@ class BlockStrip {
       for (int run = 0; run < kSpanRuns; ++run) prefetch_chunk(slab, first + run);
       TB_NO_UNROLL
       for (int run = 0; run < kSpanRuns; ++run) add_run(slab, first + run, sums);
+    } else if constexpr (Dot::kHasFloatWeights && Tokens * kVectors < 4) {
+      // Alternate runs have sums of their own, to hide the latency of additions.
+      static_assert(Tokens == 1);
+      Sum others[Tokens][kVectors] = {};
+      TB_UNROLL
+      for (int run = 0; run < kSpanRuns; ++run) {
+        prefetch_chunk(slab, first + run);
+        add_run(slab, first + run, run % 2 == 0 ? others : sums);
+      }
+      TB_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[0][v] += others[0][v];
     } else {
       TB_UNROLL
       for (int run = 0; run < kSpanRuns; ++run) {

@@ -21,6 +21,8 @@ struct DecoderBase {
   static constexpr float kUnit = 1.0F;
   static constexpr bool kHasZeroPoints = false;
   static constexpr bool kIsExpanded = false;
+  /// Whether there is a faster decoder, `Usual`, that takes only some codes.
+  static constexpr bool kHasUsual = false;
 };
 
 /// Weights that `expand` has decoded already, to a line for each step of a run.
@@ -101,6 +103,7 @@ struct Decoder<Fp32Dot<Isa>, Fp8E4m3> : DecoderBase<Fp32Dot<Isa>> {
   using Ints = typename Isa::Ints;
   using Bytes = typename Isa::Uchars;
   static constexpr int kEntries = 16;
+  static constexpr bool kHasUsual = true;
 
   struct Tables {
     uint8_t high[kEntries] = {};
@@ -125,14 +128,40 @@ struct Decoder<Fp32Dot<Isa>, Fp8E4m3> : DecoderBase<Fp32Dot<Isa>> {
     return tables;
   }();
 
-  TB_INLINE Ints operator()(Ints runs, int step) const {
+  TB_INLINE Ints operator()(Ints runs, int step) const { return decode<true>(runs, step); }
+
+  /// The decoder of normal codes. Among trained weights few others occur, so one token checks each
+  /// run of a strip first, which costs less than mending does.
+  struct Usual : DecoderBase<Fp32Dot<Isa>> {
+    TB_INLINE Ints operator()(Ints runs, int step) const { return decode<false>(runs, step); }
+
+    /// Whether it decodes every code of the vectors at `runs_of(v)`.
+    template <int Vectors, class RunsOf>
+    TB_INLINE static bool takes(const RunsOf& runs_of) {
+      Bytes least = mend_of(load<Bytes>(runs_of(0)));
+      TB_UNROLL
+      for (int v = 1; v < Vectors; ++v) least = min_of(least, mend_of(load<Bytes>(runs_of(v))));
+      return !Isa::any_top_bit(least - uint8_t{E4m3::kMinNormalCode + 1});
+    }
+  };
+
+ private:
+  TB_INLINE static Bytes mend_of(Bytes codes) {
+    return (codes + 1) & uint8_t{E4m3::kMagnitudeMask};
+  }
+
+  template <bool Mends>
+  TB_INLINE static Ints decode(Ints runs, int step) {
     const auto codes = as<Bytes>(Isa::order_for_zip(runs));
     const auto words = as<typename Isa::Words>(codes);
-    const Bytes mend = Isa::index_or_none((codes + 1) & uint8_t{E4m3::kMagnitudeMask});
     // Each odd byte is left with a nibble of its neighbour, which joining drops.
-    const Bytes low = as<Bytes>(words << 4) ^ Isa::look_up(kTables.low_mends, mend);
-    const Bytes high = Isa::look_up(kTables.high, as<Bytes>(words >> 4) & 0x0F) ^
-                       Isa::look_up(kTables.high_mends, mend);
+    Bytes low = as<Bytes>(words << 4);
+    Bytes high = Isa::look_up(kTables.high, as<Bytes>(words >> 4) & 0x0F);
+    if constexpr (Mends) {
+      const Bytes mend = Isa::index_or_none(mend_of(codes));
+      low ^= Isa::look_up(kTables.low_mends, mend);
+      high ^= Isa::look_up(kTables.high_mends, mend);
+    }
     return join_bytes<Isa, 0xFFF00000U>(low, high, step);
   }
 };

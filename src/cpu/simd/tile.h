@@ -90,6 +90,34 @@ TB_INLINE auto weights_of(const Decode& decode, const uint8_t* runs, int step, c
   }
 }
 
+/// Adds the products of one run of each channel of a strip, whose panels are at `lines`.
+template <class Decode, class Sum, int Tokens, int Vectors>
+TB_INLINE void add_run(const Decode& decode, Sum (&sums)[Tokens][Vectors],
+                       const uint8_t* const* lines, const WeightChunk& w, int64_t entry,
+                       const uint8_t* x) {
+  using Dot = typename Decode::Dot;
+  using Isa = typename Dot::Isa;
+  constexpr int kPanelVectors = kPanelChannels / Isa::kLanes;
+  const auto runs = [&](int v) TB_INLINE_LAMBDA {
+    return lines[v / kPanelVectors] + v % kPanelVectors * Isa::kBytes;
+  };
+  if constexpr (Tokens == 1 && Decode::kHasUsual) {
+    const bool is_usual = Decode::Usual::template takes<Vectors>(runs);
+    forget_memory();
+    if (__builtin_expect(is_usual, 1))
+      return add_run(typename Decode::Usual{}, sums, lines, w, entry, x);
+  }
+  const auto weights = [&](int v, int step) TB_INLINE_LAMBDA {
+    const int line = Decode::kIsExpanded ? step : 0;
+    return weights_of(decode, runs(v) + line * kLineBytes, step, w, entry + v * Isa::kLanes);
+  };
+  if constexpr (Tokens == 1 && Isa::kRegisters < 32) {
+    add_steps_by_vector<Dot, Decode::kSteps>(sums[0], weights, x);
+  } else {
+    add_steps<Dot, Decode::kSteps, kChunkRowBytes>(sums, weights, x);
+  }
+}
+
 /// Adds one segment's sums to the totals in memory, under its block scales if there are any.
 template <class Decode, class Sum, int Tokens, int Vectors>
 TB_INLINE void add_segment(const Sum (&sums)[Tokens][Vectors], const WeightChunk& w, int64_t entry,
@@ -138,8 +166,6 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
   constexpr int kPanelVectors = kPanelChannels / Isa::kLanes;
   constexpr int kPanels = ceil_div(kVectors, kPanelVectors);
   constexpr int kRunStepBytes = Decode::kSteps * kStepBytes;
-  // All the steps of a run of codes come from one line.
-  constexpr int kStepStride = Decode::kIsExpanded ? kLineBytes : 0;
   constexpr int kStrips = kGroupChannels / (kVectors * Isa::kLanes);
   const Decode decode;
 
@@ -182,17 +208,10 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
         for (int i = 0; i < Tokens * kRunStepBytes / kStrips; i += kLineBytes) prefetch(next_x, i);
         next_x += ceil_div(Tokens * kRunStepBytes, kStrips);
       }
-      const auto weights = [&](int v, int step) TB_INLINE_LAMBDA {
-        const uint8_t* runs = lines[v / kPanelVectors] + v % kPanelVectors * Isa::kBytes;
-        return weights_of(decode, runs + step * kStepStride, step, w, entry + v * Isa::kLanes);
-      };
-      if constexpr (Tokens == 1 && Isa::kRegisters < 32) {
-        add_steps_by_vector<Dot, Decode::kSteps>(sums[0], weights, x);
-      } else {
-        add_steps<Dot, Decode::kSteps, kChunkRowBytes>(sums, weights, x);
-      }
+      add_run(decode, sums, lines, w, entry, x);
       TB_UNROLL
-      for (const uint8_t*& line : lines) line += max_of(Decode::kSteps * kStepStride, kLineBytes);
+      for (const uint8_t*& line : lines)
+        line += (Decode::kIsExpanded ? Decode::kSteps : 1) * kLineBytes;
       x += kRunStepBytes;
     } while (x != end);
 

@@ -42,7 +42,7 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   add_word_products(sum, words, b) if not: adds that sum times b, which has one number twice
 ///   repeat_word(ints, word)          if not: each lane's low or high word, twice
 ///   dot_bf16, ByteTable              if kHasBf16Dot
-///   index_or_none                    if kDecodesByBytes
+///   index_or_none, any_top_bit       if kDecodesByBytes
 ///   order_for_zip, zip_bytes         if either
 ///   look_up(table, nibbles)          if kHasByteLookup
 ///   look_up_lanes, look_up_words     if kHasWideLookup: by the low nibble of each lane or word
@@ -70,6 +70,9 @@ struct Register {
     HalfWords low;
     HalfWords high;
   };
+
+  /// One byte of each lane.
+  TB_INLINE static Ints unsigned_byte(Ints lanes, int byte) { return lanes >> (8 * byte) & 0xFF; }
 
   /// Marks a value, such as a running sum, that the compiler should make where it is written.
   template <class V>

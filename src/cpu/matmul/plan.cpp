@@ -3,6 +3,17 @@
 #include <numeric>
 
 namespace tightbit::cpu {
+namespace {
+
+/// Nibbles that are decoded in registers take shorter chunks: the first-level cache must hold one,
+/// its scales as floats, and the next one.
+int choose_chunk_columns(bool expands, const ProductKernels& loops) {
+  constexpr int kNibbleColumns = 256;
+  const int columns = kChunkSteps * loops.step_values;
+  return !expands && loops.run_values > kRunBytes ? min_of(columns, kNibbleColumns) : columns;
+}
+
+}  // namespace
 
 int segment_columns(const Matmul& product, int columns) {
   for (const Operand* operand : {&product.x, &product.w}) {
@@ -17,8 +28,9 @@ Plan::Plan(const Division& division, const ProductKernels& loops)
       loops(loops),
       folds_scales(expands && !product.x.is_quantized() && !product.x.block_scale.present() &&
                    formats()[product.w.format].has_fixed_block),
-      chunk_columns(kChunkSteps * loops.step_values),
-      segment_columns(cpu::segment_columns(product, loops.max_segment_columns)) {}
+      chunk_columns(choose_chunk_columns(expands, loops)),
+      segment_columns(
+          cpu::segment_columns(product, min_of(chunk_columns, loops.max_segment_columns))) {}
 
 Activations::Activations(const Plan& plan, Arena& arena)
     : steps(arena.take<uint8_t>(ceil_div(plan.product.k, plan.chunk_columns) * plan.product.m *

@@ -3,6 +3,8 @@
 // A thread block takes one row, or a part of one where neither the values nor their scales depend
 // on the rest. A quad's span is two strips of 64 columns, the narrowest group that has a scale of
 // its own. A small SiLU product gives each quad one strip, to spread over more of the GPU.
+#include <stdexcept>
+
 #include "cuda/convert/codec.cuh"
 #include "cuda/convert/producers.cuh"
 #include "cuda/producers.h"
@@ -21,7 +23,7 @@ constexpr int kWholeRow = 30;
 /// Those of a block that takes part of a row.
 constexpr int kPartThreads = 128;
 /// Up to this many on each multiprocessor, more threads finish sooner.
-constexpr int64_t kSpreadThreads = 512;
+constexpr int64_t kSpreadThreads = 2048;
 
 /// Contiguous rows, one stride apart through all of a batch.
 struct Rows {
@@ -325,9 +327,10 @@ class CudaProducers final : public Producers {
   }
 
   void write_codes(const Produce& job, std::byte* /*scratch*/, const Queue& queue) const override {
-    const Plan plan = plan_for(job, queue.target).value();
+    const std::optional<Plan> plan = plan_for(job, queue.target);
+    if (!plan) throw std::logic_error("tightbit: a fused producer was given a job that it refused");
     visit_float(job.values.x.dtype, [&]<class Float>(Float) {
-      const auto& [params, grid, strips] = plan;
+      const auto& [params, grid, strips] = *plan;
       if (job.values.kind == Production::Kind::silu_mul) {
         if (strips == 1) return launch<silu_to_codes<Float, 1>>(grid, params, queue);
         return launch<silu_to_codes<Float, kStrips>>(grid, params, queue);

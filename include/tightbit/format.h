@@ -35,7 +35,7 @@ struct Format {
   int unit_bytes = 1;
   /// uint8 stands for the bytes of E4M3 scales in NVFP4, and of E8M0 scales in the MX formats.
   DType scale_dtype = DType::float32;
-  /// A second type that the scales may have.
+  /// A second type that the scales may have. Such a format takes given float32 scales too.
   std::optional<DType> other_scale_dtype;
   /// Empty if the format has no zero points.
   std::optional<DType> zero_point_dtype;

@@ -1,5 +1,5 @@
-// INT4: two unsigned nibbles to a byte, the even element low, under float16 or bfloat16 scales and
-// optional uint8 zero points. Without a zero point, a nibble of 8 is zero.
+// INT4: two unsigned nibbles to a byte, the even element low, under 16-bit scales (or given float32
+// ones) and optional uint8 zero points. Without a zero point, a nibble of 8 is zero.
 //
 // Inside the library both codes and zero points count from that 8, as INT8's count from 0.
 #pragma once

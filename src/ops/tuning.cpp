@@ -37,6 +37,7 @@ struct Key {
   /// The packed order, or zeros for the standard layout.
   int panel_rows = 0;
   int run_bytes = 0;
+  bool rounds_weight = false;
   DType out = DType::float32;
   Device::Kind kind = Device::Kind::cpu;
   int index = 0;
@@ -62,6 +63,8 @@ Key key_of(const Matmul& product, const MatmulKernel& untuned, const Queue& queu
           .block_rows = divided(product.w.block_scale.block_rows),
           .panel_rows = packed ? product.w.order.panel_rows : 0,
           .run_bytes = packed ? product.w.order.run_bytes : 0,
+          .rounds_weight = product.may_round_weight && product.w.is<Nvfp4>() &&
+                           product.w.order.fragments == Fragments::e2m1_quads,
           .out = product.out.dtype,
           .kind = queue.device.kind,
           .index = queue.device.index,
@@ -80,8 +83,9 @@ std::string describe(const OperandKey& operand, int64_t block_rows) {
 std::string describe_product(const Key& key) {
   const std::string layout =
       key.panel_rows == 0 ? "unpacked" : join("packed ", key.panel_rows, 'x', key.run_bytes);
-  return join(describe(key.x, 1), " by ", describe(key.w, key.block_rows), " to ", key.out, ", ",
-              layout, ", N=", key.n, " K=", key.k, ", in place of ", key.untuned->name);
+  return join(describe(key.x, 1), " by ", describe(key.w, key.block_rows),
+              key.rounds_weight ? " rounded" : "", " to ", key.out, ", ", layout, ", N=", key.n,
+              " K=", key.k, ", in place of ", key.untuned->name);
 }
 
 class Table {

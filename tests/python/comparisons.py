@@ -90,7 +90,7 @@ def relative_bound(x, w, target):
     bound += _weight_rounding(x, w) * (GGUF_ROUNDINGS if w.format in oracle.GGUF else _may_round(w))
     x_format = getattr(x, "format", None)
     both_fp8 = x_format in oracle.FP8 and w.format in oracle.FP8
-    both_fp8 |= (x_format, w.format) == ("fp8_e4m3", "mxfp4")
+    both_fp8 |= x_format == "fp8_e4m3" and w.format in ("mxfp4", "nvfp4")
     return max(bound, HOPPER_FP8_ERROR) if both_fp8 and target == "sm_90a" else bound
 
 

@@ -169,3 +169,23 @@ def test_work_runs_on_the_tensors_device():
         results.append(every_op(device)(x.to(device)))
         assert torch.cuda.current_device() == 0
     assert_same_outputs(*results)
+
+
+@pytest.mark.parametrize(
+    ("format", "activations"),
+    [("int4", None), ("q4_k", None), ("int8", None), ("mxfp4", "fp8_e4m3"), ("int8", "int8")],
+)
+def test_large_products_overlap_in_a_graph(gpu_backend, format, activations):
+    """Each starts while the last one runs, on a weight that no cache holds."""
+    w = tb.quantize(torch.randn(4096, 4096, device="cuda"), format)
+    weights = [tb.pack(w, activations=activations) for _ in range(12)]
+    for m in (16, 1024):
+        x = torch.randn(m, 4096, device="cuda").bfloat16()
+        x = x if activations is None else tb.quantize(x, activations)
+        expected = tb.linear(x, weights[0])
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            outputs = [tb.linear(x, weight) for weight in weights]
+        for _ in range(20):
+            graph.replay()
+        assert all(torch.equal(out, expected) for out in outputs)

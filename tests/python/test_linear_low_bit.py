@@ -19,6 +19,7 @@ X_KINDS = (*oracle.FLOATS, *oracle.EIGHT_BIT, "int8+zp", *KINDS)
 MAIN_PAIRS = [
     *itertools.product([torch.bfloat16, torch.float16, "int8"], KINDS),
     ("fp8_e4m3", "mxfp4"),
+    ("fp8_e4m3", "nvfp4"),
     ("nvfp4", "nvfp4"),
     ("mxfp4", "mxfp4"),
 ]
@@ -99,7 +100,11 @@ def test_rows_that_end_inside_a_word(backend, w_kind):
 
 @pytest.mark.parametrize(
     "pair",
-    [*itertools.product([torch.bfloat16], KINDS[1:]), ("fp8_e4m3", "mxfp4"), ("nvfp4", "nvfp4")],
+    [
+        *itertools.product([torch.bfloat16], KINDS[1:]),
+        *itertools.product(["fp8_e4m3"], ["mxfp4", "nvfp4"]),
+        ("nvfp4", "nvfp4"),
+    ],
     ids=pair_name,
 )
 def test_several_waves_and_long_sums(gpu_backend, pair):

@@ -8,13 +8,15 @@
 //   takes so long that one warp could not keep up with both operands.
 // - Each 64 channels have one warpgroup, or several that take the stages in turn.
 // - K is split over a cluster, whose blocks add their sums in a fixed order through shared memory.
+// - A kernel that `Rounds` gets x as floats. Its warpgroups quantize them first, and its stages
+//   have only the weight.
 // - A block fills its ring with a packed weight while the kernel before it finishes.
 #pragma once
 
 #include "cuda/hopper/decode_config.h"
 #include "cuda/hopper/operand_feed.cuh"
 #include "cuda/hopper/pipeline.cuh"
-#include "cuda/kernels.h"
+#include "cuda/hopper/rounded_activations.cuh"
 #include "cuda/matmul/block_scales.cuh"
 #include "cuda/matmul/epilogue.cuh"
 #include "cuda/weights/decoders.cuh"
@@ -24,6 +26,11 @@ namespace tightbit::cuda::decode {
 
 inline constexpr int kFetchingThreads = kFetchingWarps * kWarpSize;
 
+/// The next kernel may start when this many depth blocks are left to ask for. Its first loads then
+/// queue behind our last, and keep the memory busy while we finish. Any sooner, and its ring would
+/// be full by then.
+inline constexpr int kSuccessorLead = 6;
+
 inline constexpr int kInverseBits = 8;
 
 struct Params {
@@ -31,6 +38,8 @@ struct Params {
   CUtensorMap x;
   MatmulConfig config;
   int token_tiles;
+  /// The warps that cover the channels once are two to this power.
+  int row_warp_bits;
   /// The warpgroups that share the same channels.
   int turns;
   /// 1 / turns, rounded up, with kInverseBits after the point.
@@ -40,18 +49,23 @@ struct Params {
   int ring_bytes;
   /// Whether partial sums have scales.
   bool scaled;
+  /// For a kernel that rounds x: how, and where in shared memory it goes.
+  Encoder encoder;
+  int rounded_offset;
+  RoundedLayout rounded;
   Matmul product;
 };
 
 /// Follows the ring in shared memory, and is followed by each stage's block scales.
-template <int Tokens>
+template <Source From, int Tokens>
 struct Control {
   ptx::Barrier full[kMaxStages];
   ptx::Barrier empty[kMaxStages];
   EpilogueTerms<Tokens, kMaxChannels> terms;
+  TablesOf<From> tables;
 };
 
-template <class Math, int Tokens>
+template <class Math, int Tokens, bool Rounds>
 class DecodeBlock {
  public:
   using Element = typename Math::Element;
@@ -62,7 +76,7 @@ class DecodeBlock {
       : p_(params),
         product_(params.product),
         memory_(memory),
-        control_(*reinterpret_cast<Control<Tokens>*>(memory + params.ring_bytes)),
+        control_(*reinterpret_cast<Control<Math::kSource, Tokens>*>(memory + params.ring_bytes)),
         split_(ptx::cluster_rank()),
         depth_(product_.k, split_, p_.config.splits),
         scaled_(Math::kInBlocks && p_.scaled) {
@@ -74,12 +88,16 @@ class DecodeBlock {
 
   TB_DEVICE void run() {
     const int warp = warp_index();
-    const int row_warps = tile_.channels / kWarpRows;
+    const int row_warps = 1 << p_.row_warp_bits;
     const int summing_warps = p_.config.groups * kGroupWarps;
 
     const int row = (warp & (row_warps - 1)) * kWarpRows;
-    const int turn = warp >> (__ffs(row_warps) - 1);
+    const int turn = warp >> p_.row_warp_bits;
     if (warp == summing_warps) prepare_ring(row_warps);
+    if constexpr (Rounds) rounded().prepare();
+    if constexpr (Math::kSource == Source::quads) {
+      if (product_.w.is<Nvfp4>()) control_.tables.fill(threadIdx.x, blockDim.x);
+    }
     __syncthreads();
 
     Total totals[kSums] = {};
@@ -101,15 +119,38 @@ class DecodeBlock {
 
  private:
   static constexpr int kTokenTileBytes = Tokens * kRowBytes;
+  static constexpr int kWeightOffset = Rounds ? 0 : Math::kActivationBytes * kTokenTileBytes;
   static constexpr int kSlices = kDepthBlock / kSliceColumns;
-  static constexpr int kPartsInFlight = 3;
   static constexpr bool kAccumulates = !Math::kInBlocks;
 
-  [[nodiscard]] TB_DEVICE SharedAddress x_tile(int stage, int part) const {
-    return ptx::shared_address(memory_) + stage * p_.stage_bytes + part * kTokenTileBytes;
+  [[nodiscard]] TB_DEVICE SharedAddress address(int stage, int offset) const {
+    return ptx::shared_address(memory_) + stage * p_.stage_bytes + offset;
+  }
+  [[nodiscard]] TB_DEVICE StageTile tile_at(uint32_t stage, uint32_t offset) const {
+    return {address(0, 0), stage, static_cast<uint32_t>(p_.stage_bytes), offset};
+  }
+  [[nodiscard]] TB_DEVICE StageTile x_tile(int stage, int part) const {
+    return tile_at(stage, part * kTokenTileBytes);
   }
   [[nodiscard]] TB_DEVICE SharedAddress w_tile(int stage) const {
-    return x_tile(stage, Math::kActivationBytes);
+    return address(stage, kWeightOffset);
+  }
+  [[nodiscard]] TB_DEVICE RoundedActivations<Element, Tokens> rounded() const {
+    return {product_, p_.rounded, memory_ + p_.rounded_offset, depth_};
+  }
+  /// The 8-bit codes of x in one depth block.
+  [[nodiscard]] TB_DEVICE auto x_codes(int block, int stage) const {
+    if constexpr (Rounds) {
+      return rounded().codes(block);
+    } else {
+      return x_tile(stage, 0);
+    }
+  }
+  [[nodiscard]] TB_DEVICE const float* x_scales(int block, int stage) const {
+    if constexpr (Rounds) {
+      if (product_.x.block_scale.present()) return rounded().scales(block);
+    }
+    return scales(stage) + tile_.channels;
   }
   [[nodiscard]] TB_DEVICE float* scales(int stage) const {
     return reinterpret_cast<float*>(&control_ + 1) + stage * (tile_.channels + Tokens);
@@ -122,11 +163,11 @@ class DecodeBlock {
     const int lane = lane_index();
     if (ptx::elect_one()) {
       p_.w.prefetch_maps();
-      ptx::prefetch_map(p_.x);
+      if constexpr (!Rounds) ptx::prefetch_map(p_.x);
     }
     if (lane < p_.config.stages) {
       control_.full[lane].init(scaled_ ? 2 + kWarpSize : 2);
-      control_.empty[lane].init(readers);
+      control_.empty[lane].init(scaled_ ? readers * kWarpSize : readers);
     }
     ptx::publish_barriers();
   }
@@ -144,11 +185,11 @@ class DecodeBlock {
   }
 
   TB_DEVICE void load_weight() const {
-    if (!ptx::elect_one()) return;
     const uint64_t policy = p_.token_tiles == 1 ? ptx::evict_first() : ptx::evict_normally();
     if (!product_.weight_is_packed) ptx::wait_for_predecessor();
     for_each_free_stage([&](int block, int stage) {
       ptx::Barrier& full = control_.full[stage];
+      if (!ptx::elect_one()) return;
       full.arrive_expecting(p_.w.bytes());
       p_.w.load<Math::kSource, kDepthBlock>(w_tile(stage), block, tile_.first_channel, full,
                                             policy);
@@ -158,20 +199,23 @@ class DecodeBlock {
   TB_DEVICE void load_activations() const {
     BlockScaleLoader<kWarpSize, kMaxScaledChannels + Tokens> scale_loader;
     if (scaled_) {
-      scale_loader = {product_, tile_};
+      scale_loader = {product_, tile_, /*with_tokens=*/!Rounds};
       for (int stage = 0; stage < p_.config.stages; ++stage)
         scale_loader.fill_absent(scales(stage));
       __threadfence_block();
     }
     ptx::wait_for_predecessor();
     for_each_free_stage([&](int block, int stage) {
+      constexpr int kParts = Rounds ? 0 : Math::kActivationBytes;
       ptx::Barrier& full = control_.full[stage];
+      if (block + kSuccessorLead >= depth_.first + depth_.count) ptx::release_successor();
       if (ptx::elect_one()) {
-        full.arrive_expecting(Math::kActivationBytes * kTokenTileBytes);
+        full.arrive_expecting(kParts * kTokenTileBytes);
 #pragma unroll
-        for (int part = 0; part < Math::kActivationBytes; ++part) {
+        for (int part = 0; part < kParts; ++part) {
           const int byte = (block * Math::kActivationBytes + part) * kRowBytes;
-          ptx::load_box(x_tile(stage, part), p_.x, {byte, tile_.first_token}, full);
+          ptx::load_box(address(stage, part * kTokenTileBytes), p_.x, {byte, tile_.first_token},
+                        full);
         }
       }
       if (scaled_) {
@@ -179,16 +223,15 @@ class DecodeBlock {
         full.arrive_after_copies();
       }
     });
-    // The successor's first loads now queue behind our last, and keep the memory busy while we
-    // finish. Any sooner, and its ring would be full by then.
-    ptx::release_successor();
   }
 
   TB_DEVICE void fetch_terms() const {
     if (!product_.weight_is_packed) ptx::wait_for_predecessor();
     control_.terms.fetch_of_weight(product_, tile_, lane_index(), kWarpSize);
     ptx::wait_for_predecessor();
-    control_.terms.fetch_rest(product_, tile_, lane_index(), kWarpSize);
+    Tile tile = tile_;
+    if constexpr (Rounds) tile.tokens = 0;
+    control_.terms.fetch_rest(product_, tile, lane_index(), kWarpSize);
   }
 
   /// Calls `body(block, stage)` for each of this warpgroup's depth blocks, once it has landed.
@@ -203,9 +246,10 @@ class DecodeBlock {
     }
   }
 
+  /// Each lane speaks for its own reads of scales: `compute-sanitizer` follows nothing less direct.
   TB_DEVICE void release(int stage) const {
     __syncwarp();
-    if (lane_index() == 0) control_.empty[stage].arrive();
+    if (scaled_ || lane_index() == 0) control_.empty[stage].arrive();
   }
 
   TB_DEVICE void sum(int row, int turn, Total (&totals)[kSums]) const {
@@ -214,63 +258,77 @@ class DecodeBlock {
     // All else that these warps read comes through the ring, and they write after a barrier.
     if (!product_.weight_is_packed) ptx::wait_for_predecessor();
 
+    const auto round_activations = [&] {
+      if constexpr (Rounds) {
+        ptx::wait_for_predecessor();
+        rounded().round(p_.encoder, p_.config.groups * kGroupWarps, control_.terms.token_factor);
+      }
+    };
+
     if constexpr (Math::kSource == Source::direct) {
-      sum_blocks(row, turn, totals, [&](int, int stage, auto& sums, const auto& started) {
-        start_product<Element>(sums, w_tile(stage) + row / kGroupRows * kGroupRows * kRowBytes,
-                               x_tile(stage, 0), kAccumulates);
-        started();
+      round_activations();
+      sum_blocks(row, turn, totals, [&](int block, int stage, auto& sums) {
+        start_product<Element>(
+            sums, tile_at(stage, kWeightOffset + row / kGroupRows * kGroupRows * kRowBytes),
+            x_codes(block, stage), kAccumulates);
       });
     } else if constexpr (Math::kSource == Source::quads) {
-      const QuadDecoder<kDepthBlock> decoder(product_, place);
-
-      sum_blocks(row, turn, totals, [&](int, int stage, auto& sums, const auto& started) {
-        uint32_t weights[kSteps][4];
-        decoder.decode(w_tile(stage), weights);
-        start_product<Element>(sums, weights, x_tile(stage, 0), kAccumulates);
-        started();
+      const QuadDecoder decoder(product_, place, control_.tables);
+      round_activations();
+      decoder.visit<2>([&](auto variant) {
+        sum_blocks(row, turn, totals, [&](int block, int stage, auto& sums) {
+          QuadDecoder::Slice weights[kSlices];
+#pragma unroll
+          for (int batch = 0; batch < kSlices * variant.kTerms; ++batch) {
+            const int slice = batch % kSlices;
+            QuadDecoder::Raw raw;
+            decoder.load(variant, w_tile(stage), slice, raw);
+            if (batch >= kSlices) ptx::wait_for_batches<1>();
+            decoder.decode(variant, raw, batch / kSlices, weights[slice]);
+            start_product<Element>(sums, weights[slice], x_codes(block, stage), batch > 0,
+                                   slice * QuadDecoder::kSliceSteps);
+          }
+        });
       });
-      decoder.restore(totals);
+      decoder.restore(totals, place);
     } else {
       DecoderOf<Math, kDepthBlock> decoder(product_, place);
 
       decoder.visit([&](auto variant) {
-        sum_blocks(row, turn, totals, [&](int block, int stage, auto& sums, const auto& started) {
+        sum_blocks(row, turn, totals, [&](int block, int stage, auto& sums) {
           // One slice is decoded while the tensor cores have the other.
           uint32_t weights[kSlices][kSteps][4];
           decoder.decode(variant, w_tile(stage), 0, block * kSlices + 1, weights[0]);
           start_product<Element>(sums, weights[0], x_tile(stage, 0), kAccumulates);
-          started();
+          if constexpr (kAccumulates) ptx::wait_for_batches<1>();
           decoder.decode(variant, w_tile(stage), 1, (block + p_.turns) * kSlices, weights[1]);
           start_product<Element>(sums, weights[1], x_tile(stage, 1), /*accumulate=*/true);
-          if constexpr (kAccumulates) ptx::wait_for_batches<1>();
         });
       });
       decoder.restore(totals);
     }
   }
 
-  /// `start(block, stage, sums, started)` starts the matrix instructions of one depth block, and
-  /// calls `started` after their first batch. Sums that run the whole length of K are not waited
-  /// for until then, when the stage before is released.
+  /// `start(block, stage, sums)` starts the matrix instructions of one depth block. If the sums run
+  /// the whole length of K, its last batch stays in flight, and the stage before is released.
   template <class Start>
   TB_DEVICE void sum_blocks(int row, int turn, Total (&totals)[kSums], const Start& start) const {
     if constexpr (kAccumulates) {
       int previous = -1;
       for_each_block(turn, [&](int block, int stage) {
-        start(block, stage, totals, [&] {
-          ptx::wait_for_batches<1>();
-          if (previous >= 0) release(previous);
-          previous = stage;
-        });
+        start(block, stage, totals);
+        ptx::wait_for_batches<1>();
+        if (previous >= 0) release(previous);
+        previous = stage;
       });
       await_products(totals);
     } else {
       for_each_block(turn, [&](int block, int stage) {
         typename Math::Partial partials[kSums];
-        start(block, stage, partials, [] {});
+        start(block, stage, partials);
         await_products(partials);
         if (scaled_) {
-          add_scaled(totals, partials, scales(stage) + row, scales(stage) + tile_.channels);
+          add_scaled(totals, partials, scales(stage) + row, x_scales(block, stage));
         } else {
 #pragma unroll
           for (int i = 0; i < kSums; ++i) totals[i] += static_cast<float>(partials[i]);
@@ -283,115 +341,50 @@ class DecodeBlock {
   /// Each block of the cluster finishes its share of the tile.
   TB_DEVICE void finish() const {
     const int splits = p_.config.splits;
+    if (splits > 1) ptx::arrive_in_cluster();
+    const int thread = split_ * blockDim.x + threadIdx.x;
+    const TileWriter writer(product_, tile_, control_.terms,
+                            {thread, splits * static_cast<int>(blockDim.x)});
+    const int parts = splits * p_.turns;
+    // Few tokens leave a thread one at most, and many leave few parts.
+    constexpr int kTokensAtOnce = Tokens >= 64 ? 4 : 1;
+    constexpr int kPartsAtOnce = Tokens >= 64 ? 2 : 4;
     if (splits == 1) {
       __syncthreads();
-    } else {
-      ptx::sync_cluster();
+      writer.template write<Total, kTokensAtOnce, kPartsAtOnce>(parts, [&](int turn) {
+        return
+            [sums = sum_tile(turn)](int token, int channel) { return sums.quad(token, channel); };
+      });
+      return;
     }
-    const int parts = splits * p_.turns;
-    const int thread = (threadIdx.x / kWarpSize * splits + split_) * kWarpSize + lane_index();
-    for_each_quad(product_, tile_, thread, splits * blockDim.x, [&](int token, int channel) {
-      const auto part = [&](int index) {
-        const int rank = index * p_.inverse_turns >> kInverseBits;
-        const SharedAddress address =
-            ptx::shared_address(&sum_tile(index - rank * p_.turns).quad(token, channel));
-        return __builtin_bit_cast(Quad<Total>,
-                                  ptx::load_from_cluster(ptx::in_block(address, rank)));
+    ptx::wait_for_cluster();
+    writer.template write<Total, kTokensAtOnce, kPartsAtOnce>(parts, [&](int index) {
+      const int rank = index * p_.inverse_turns >> kInverseBits;
+      const SharedAddress first =
+          ptx::in_block(ptx::shared_address(&sum_tile(index - rank * p_.turns).quad(0, 0)), rank);
+      return [&, first](int token, int channel) {
+        const int offset = SumTile<Total>::bytes(token, tile_.channels) + channel * sizeof(Total);
+        return __builtin_bit_cast(Quad<Total>, ptx::load_from_cluster(first + offset));
       };
-      Quad<Total> total = part(0);
-#pragma unroll 1
-      for (int first = 1; first < parts; first += kPartsInFlight) {
-        Quad<Total> loaded[kPartsInFlight] = {};
-#pragma unroll
-        for (int i = 0; i < kPartsInFlight; ++i) {
-          if (first + i < parts) loaded[i] = part(first + i);
-        }
-#pragma unroll
-        for (const Quad<Total>& next : loaded) total.add(next);
-      }
-      total.finish(product_, tile_, control_.terms, token, channel);
     });
-    if (splits > 1) ptx::meet_cluster();
+    ptx::meet_cluster();
   }
 
   const Params& p_;
   const Matmul& product_;
   uint8_t* memory_;
-  Control<Tokens>& control_;
+  Control<Math::kSource, Tokens>& control_;
   int split_;
   DepthRange depth_;
   bool scaled_;
   Tile tile_;
 };
 
-template <class Math, int Tokens>
+template <class Math, int Tokens, bool Rounds>
 __global__ void __maxnreg__(registers(Math::kSource, Tokens))
     hopper_decode(const __grid_constant__ Params params) {
   extern __shared__ __align__(kTileAlignment) uint8_t memory[];
-  DecodeBlock<Math, Tokens>(params, memory).run();
-}
-
-template <class Math, int Tokens>
-void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
-  const int channels = config.channels;
-  const int stage = stage_bytes(config, Math::kSource, product);
-  const int turns = turns_of(config);
-  const Params params{
-      .w = {product.w, product.n, product.k, channels, kDepthBlock},
-      .x = tensor_map(product.x, product.m, product.k, {Tokens, kRowBytes}),
-      .config = config,
-      .token_tiles = static_cast<int>(ceil_div(product.m, Tokens)),
-      .turns = turns,
-      .inverse_turns = ceil_div(1 << kInverseBits, turns),
-      .stage_bytes = stage,
-      .ring_bytes = max_of(config.stages * stage, turns * SumTile<float>::bytes(Tokens, channels)),
-      .scaled = scales_partial_sums(product),
-      .product = product,
-  };
-  const int scales = params.scaled ? config.stages * (channels + Tokens) : 0;
-  const Grid grid{
-      .blocks = thread_blocks(product, config),
-      .threads = config.groups * kGroupThreads + kFetchingThreads,
-      .shared_bytes =
-          static_cast<int>(params.ring_bytes + sizeof(Control<Tokens>) + scales * sizeof(float)),
-      .cluster = config.splits,
-  };
-  launch<hopper_decode<Math, Tokens>>(grid, params, queue);
-}
-
-template <class Math>
-void launch_decode(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
-  visit_size<8, 16, 32, 64, 128>(config.tokens, [&](auto tokens) {
-    if constexpr (tokens.value <= max_tokens(Math::kSource))
-      launch_tiles<Math, tokens.value>(product, config, queue);
-  });
-}
-
-/// The table's row for one source.
-template <Source From>
-constexpr MatmulKernel describe(const char* name, const char* purpose) {
-  MatmulKernel kernel = describe_source<From>(name, purpose);
-  kernel.accepts = [](const Matmul& product, const Target& target) {
-    return target.level == kHopper && is_served_by(From, product);
-  };
-  kernel.choose = [](const Matmul& product, const Target& target) {
-    return choose(From, product, target);
-  };
-  kernel.candidates = [](const Matmul& product, const Target& target) {
-    return candidates(From, product, target);
-  };
-  kernel.launch = [](const Matmul& product, const MatmulConfig& config, std::byte*,
-                     const Queue& queue) {
-    visit_element<From>(product, [&]<class Element>(Element) {
-      // Promotion costs little at these sizes, so unscaled 8-bit codes go without it only if exact.
-      if constexpr (std::is_same_v<Element, Int8>) {
-        if (product.has_integer_sums())
-          return launch_decode<Arithmetic<From, Int8, false>>(product, config, queue);
-      }
-      launch_decode<Arithmetic<From, Element, !folds_scales(From)>>(product, config, queue);
-    });
-  };
-  return kernel;
+  DecodeBlock<Math, Tokens, Rounds>(params, memory).run();
 }
 
 }  // namespace tightbit::cuda::decode

@@ -1,4 +1,4 @@
-#include "cuda/hopper/decode.cuh"
+#include "cuda/hopper/decode_launch.cuh"
 
 namespace tightbit::cuda {
 
@@ -6,9 +6,8 @@ constinit const MatmulKernel kHopperDecodeDirect = decode::describe<Source::dire
     "hopper_decode_8bit",
     "streams the weight through the 8-bit tensor cores, splitting K within a cluster");
 
-constinit const MatmulKernel kHopperDecodeQuads =
-    decode::describe<Source::quads>("hopper_decode_mxfp4_fp8",
-                                    "streams the weight and widens it exactly for the FP8 tensor "
-                                    "cores, splitting K within a cluster");
+constinit const MatmulKernel kHopperDecodeQuads = decode::describe<Source::quads>(
+    "hopper_decode_fp4_fp8",
+    "streams the weight and widens it for the FP8 tensor cores, splitting K within a cluster");
 
 }  // namespace tightbit::cuda

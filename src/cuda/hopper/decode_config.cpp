@@ -11,8 +11,6 @@ namespace {
 constexpr int kGroupChannels = 64;
 constexpr int kMaxGroups = 4;
 constexpr int kStageAlignment = 1024;
-/// A warpgroup holds on to one stage until it has started on its next.
-constexpr int kMinStagesPerTurn = 2;
 constexpr std::array kSplits{1, 2, 3, 4, 6, 8};
 
 /// What the rings on one multiprocessor may take if the next kernel's are to fit too, and if not.
@@ -20,8 +18,10 @@ constexpr int kHalfOfSharedMemory = 104 * 1024;
 constexpr int kAllOfSharedMemory = 204 * 1024;
 
 int token_tile(Source source, const Matmul& product) {
+  // Decoded bytes leave no registers for a second set of that many sums.
+  const bool is_crowded = source == Source::bytes && scales_partial_sums(product);
   int tokens = 8;
-  while (tokens < product.m && tokens < max_tokens(source)) tokens *= 2;
+  while (tokens < product.m && tokens < (is_crowded ? kMaxTokens / 2 : kMaxTokens)) tokens *= 2;
   return tokens;
 }
 
@@ -46,9 +46,8 @@ MatmulConfig with_stages(MatmulConfig config, Source source, const Matmul& produ
 /// Calls `body` with each configuration worth a thought. Only the tuner thinks about `crowded`
 /// ones, which have more than two warpgroups and yet share their channels.
 template <class Body>
-void for_each_config(Source source, const Matmul& product, const Target& target, bool crowded,
-                     const Body& body) {
-  const int tokens = token_tile(source, product);
+void for_each_config_of(int tokens, Source source, const Matmul& product, const Target& target,
+                        bool crowded, const Body& body) {
   const int64_t depth = ceil_div(product.k, kDepthBlock);
   for (int channels = kGroupChannels; channels <= max_channels(source, product, tokens);
        channels *= 2) {
@@ -71,31 +70,44 @@ void for_each_config(Source source, const Matmul& product, const Target& target,
   }
 }
 
+/// The largest tiles of tokens may be too few to fill the GPU, so half their size has a turn too.
+template <class Body>
+void for_each_config(Source source, const Matmul& product, const Target& target, bool crowded,
+                     const Body& body) {
+  const int tokens = token_tile(source, product);
+  for_each_config_of(tokens, source, product, target, crowded, body);
+  if (tokens == kMaxTokens) for_each_config_of(tokens / 2, source, product, target, crowded, body);
+}
+
 /// The warps for which a multiprocessor has registers. Each quarter of it has its own.
 int resident_warps(Source source, int tokens) {
   constexpr int kRegistersPerLane = 512;
   return 4 * (kRegistersPerLane / registers(source, tokens));
 }
 
-/// A guess at the time, in microseconds. Its constants are fitted to an H100, on eight shapes and
-/// up to 128 tokens, where its choice is within 3% of the best on average.
+/// A guess at the time, in microseconds. Its constants are fitted to an H100, on seven shapes and
+/// up to 256 tokens, where its choice is within 4% of the best on average.
 float predict(const MatmulConfig& config, Source source, const Matmul& product,
               const Target& target) {
   constexpr float kBytesPerMicrosecond = 3e6F;
-  constexpr float kFeedPerByte = 1.2e-5F;
-  constexpr float kTensorPerToken = 0.0081F;
-  constexpr float kLatencyPerSlice = 0.1F;
-  constexpr float kPerSplit = 0.15F;
+  constexpr float kFeedPerByte = 1.3e-5F;
+  /// By the bytes of an activation.
+  constexpr std::array kTensorPerToken{0.0F, 0.0037F, 0.027F};
+  constexpr float kLatencyPerBlock = 0.18F;
+  constexpr float kPerSplit = 0.14F;
   constexpr float kLargeCluster = 0.68F;
-  constexpr float kPerSum = 0.13F / 1024;
-  constexpr float kShortRing = 0.27F;
-  constexpr float kNoRoomForSuccessor = 0.28F;
+  constexpr float kPerSum = 2e-4F;
+  constexpr float kPerSharedSum = 1.3e-4F;
+  constexpr float kShortRing = 0.3F;
+  constexpr float kPerGroupOfChannels = 0.01F;
+  constexpr float kNoRoomForSuccessor = 0.18F;
   /// Decoding barely outruns the memory, so it never makes up for a start with an empty ring.
-  constexpr float kColdStart = 0.12F;
+  constexpr float kColdStart = 0.083F;
+  const int64_t blocks = thread_blocks(product, config);
   // Clusters of more than two cannot use every multiprocessor.
   const int usable =
       config.splits <= 2 ? target.processors : max_of(target.processors * 17 / 20, 1);
-  const auto neighbours = static_cast<float>(ceil_div(thread_blocks(product, config), usable));
+  const auto neighbours = static_cast<float>(ceil_div(blocks, usable));
   const auto turns = static_cast<float>(turns_of(config));
   const auto depth = static_cast<float>(ceil_div(ceil_div(product.k, kDepthBlock), config.splits));
   const auto stage = static_cast<float>(stage_bytes(config, source, product));
@@ -103,9 +115,9 @@ float predict(const MatmulConfig& config, Source source, const Matmul& product,
   const float memory = static_cast<float>(product.n) * static_cast<float>(product.k) *
                        weight_stage_bytes(source, product.w, kGroupChannels, kDepthBlock) /
                        (kGroupChannels * kDepthBlock) / kBytesPerMicrosecond;
-  const float math =
-      depth * (neighbours * config.channels / kGroupChannels * config.tokens * kTensorPerToken +
-               activation_bytes(source) * kLatencyPerSlice / turns);
+  const float math = depth * (neighbours * config.channels / kGroupChannels * config.tokens *
+                                  kTensorPerToken[activation_bytes(source)] +
+                              (source == Source::direct ? 1 : 2) * kLatencyPerBlock / turns);
   const float feed = depth * neighbours * stage * kFeedPerByte;
   const float busy = std::sqrt(memory * memory + math * math + feed * feed);
 
@@ -115,12 +127,16 @@ float predict(const MatmulConfig& config, Source source, const Matmul& product,
       max_of(config.stages * stage / (2 * kHalfOfSharedMemory + kStageAlignment * 2),
              (4.0F * config.groups + kFetchingWarps) / resident_warps(source, config.tokens));
   constexpr float kSecondWave = 10.0F;
-  const bool leaves_no_room = fullness > 0.5F;
+  const bool leaves_no_room = fullness > 0.5F && 2 * blocks > target.processors;
   const bool starts_cold = leaves_no_room && activation_bytes(source) == 2 && config.tokens <= 32;
-  return busy * (1.0F + kShortRing * turns / config.stages +
-                 (fullness > 1.0F ? kSecondWave : 0.0F) + (starts_cold ? kColdStart : 0.0F)) +
-         kPerSplit * config.splits + (config.splits > 2 ? kLargeCluster : 0.0F) +
-         kPerSum * neighbours * turns * config.tokens * config.channels +
+  const float ring_share = turns / config.stages;
+  const float slowdown = kShortRing * ring_share * ring_share +
+                         kPerGroupOfChannels * config.channels / kGroupChannels +
+                         (fullness > 1.0F ? kSecondWave : 0.0F) + (starts_cold ? kColdStart : 0.0F);
+  const float per_sum = kPerSum * turns + (config.splits > 1 ? kPerSharedSum : 0.0F);
+  return busy * (1.0F + slowdown) + kPerSplit * config.splits +
+         (config.splits > 2 ? kLargeCluster : 0.0F) +
+         per_sum * neighbours * config.tokens * config.channels +
          (leaves_no_room ? kNoRoomForSuccessor : 0.0F);
 }
 
@@ -130,6 +146,38 @@ int stage_bytes(const MatmulConfig& config, Source source, const Matmul& product
   return round_up(config.tokens * kDepthBlock * activation_bytes(source) +
                       weight_stage_bytes(source, product.w, config.channels, kDepthBlock),
                   kStageAlignment);
+}
+
+RoundedLayout rounded_layout(const Matmul& product, const MatmulConfig& config) {
+  const auto blocks = static_cast<int>(ceil_div(ceil_div(product.k, kDepthBlock), config.splits));
+  const int per_token = config.tokens * static_cast<int>(sizeof(float));
+  RoundedLayout layout{.piece_bytes = static_cast<int>(product.m | 1) * kPieceBytes};
+  layout.scales =
+      blocks * (kDepthBlock / kPieceBytes) * layout.piece_bytes + config.tokens * kPieceBytes;
+  layout.largest = layout.scales + (product.x.block_scale.present() ? blocks * per_token : 0);
+  layout.bytes = layout.largest + per_token;
+  return layout;
+}
+
+bool rounds_activations(const Matmul& product, const MatmulConfig& config, const Target& target) {
+  const Operand& x = product.x;
+  const ScaleTable& scale = x.block_scale.present() ? x.block_scale : x.row_scale;
+  const bool is_by_token = scale.block_rows == 1 || product.m == 1;
+  const bool has_plain_blocks =
+      x.block_scale.present()
+          ? product.rounding.is_dynamic && is_by_token && scale.block_columns == kDepthBlock
+          : is_by_token || scale.block_rows == ScaleTable::kUndivided;
+  if (!has_plain_blocks || product.m > kMaxRoundedTokens || product.k % kPieceBytes != 0 ||
+      product.rounding.dtype == DType::float32 || product.has_zero_points()) {
+    return false;
+  }
+  // Each thread block encodes its own share, and a dynamic row's scale costs a look at all of it.
+  // Beyond this many values on a multiprocessor, that takes longer than the launch that it saves.
+  constexpr int64_t kMostValues = 20'000;
+  const bool measures_rows = product.rounding.is_dynamic && !x.block_scale.present();
+  const int64_t values = product.k / config.splits + (measures_rows ? product.k / 3 : 0);
+  const int64_t neighbours = ceil_div(thread_blocks(product, config), target.processors);
+  return neighbours * product.m * values <= kMostValues;
 }
 
 int turns_of(const MatmulConfig& config) {

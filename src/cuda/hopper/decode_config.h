@@ -11,11 +11,14 @@ inline constexpr int kMaxChannels = 256;
 /// The most where partial sums have scales, which the loader warp must fetch.
 inline constexpr int kMaxScaledChannels = 128;
 inline constexpr int kMaxStages = 24;
+/// A warpgroup holds on to one stage until it has started on its next.
+inline constexpr int kMinStagesPerTurn = 2;
 inline constexpr int kFetchingWarps = 2;
 
-/// Sums that go in blocks need a second set of registers.
-constexpr int max_tokens(Source source) { return folds_scales(source) ? 128 : 64; }
-
+/// The most tokens that the kernel may quantize for itself.
+inline constexpr int kMaxRoundedTokens = 16;
+inline constexpr int kPieceBytes = 16;
+inline constexpr int kMaxTokens = 128;
 /// The warpgroups for which a multiprocessor has registers.
 constexpr int max_groups(Source source, int tokens) {
   const bool is_lean = source == Source::direct || source == Source::pairs;
@@ -28,6 +31,20 @@ constexpr int registers(Source source, int tokens) {
   if (source == Source::bytes || source == Source::scaled_rows || tokens > 32) return 96;
   return tokens <= 16 ? 72 : 80;
 }
+
+/// Activations that the kernel has quantized for itself, as RoundedActivations describes them.
+struct RoundedLayout {
+  /// Of all tokens, padded so that neighbouring pieces fall in different banks.
+  int piece_bytes = 0;
+  // Offsets from the codes.
+  int scales = 0;
+  int largest = 0;
+  int bytes = 0;
+};
+
+RoundedLayout rounded_layout(const Matmul& product, const MatmulConfig& config);
+/// Whether the kernel can do the product's pending rounding, and sooner than a launch of its own.
+bool rounds_activations(const Matmul& product, const MatmulConfig& config, const Target& target);
 
 int stage_bytes(const MatmulConfig& config, Source source, const Matmul& product);
 /// The warpgroups that take turns on the same channels.

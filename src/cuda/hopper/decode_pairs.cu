@@ -1,4 +1,4 @@
-#include "cuda/hopper/decode.cuh"
+#include "cuda/hopper/decode_launch.cuh"
 
 namespace tightbit::cuda {
 

@@ -1,5 +1,8 @@
 // The copies that fill a stage with the operand that gives `wgmma` its rows. That is nearly always
 // the weight, as weights/stage.h lays it out.
+//
+// One thread starts them all, and its instructions do not overlap. With small stages it is the
+// limit, so the host works out all that it can.
 #pragma once
 
 #include "cuda/ptx/tma.cuh"
@@ -7,6 +10,21 @@
 #include "cuda/weights/stage.h"
 
 namespace tightbit::cuda {
+
+/// Division by one product, for a dividend and a divisor whose product is under 2^31.
+class SmallDivisor {
+ public:
+  explicit SmallDivisor(int64_t divisor = 1)
+      : inverse_(
+            static_cast<uint32_t>(((int64_t{1} << 31) - 1) / max_of<int64_t>(divisor, 1) + 1)) {}
+
+  [[nodiscard]] TB_DEVICE uint32_t divide(uint32_t dividend) const {
+    return __umulhi(2 * dividend, inverse_);
+  }
+
+ private:
+  uint32_t inverse_;
+};
 
 class OperandFeed {
  public:
@@ -30,14 +48,17 @@ class OperandFeed {
     };
     const int entries = stage_.panel_entries(w);
     const int scale_size = w.block_scale.entries.bytes();
-    scale_bytes_ = entries * scale_size;
-    zero_point_bytes_ = w.zero_point.present() ? entries : 0;
-    stages_to_a_scale_ =
-        static_cast<uint32_t>(max_of<int64_t>(w.block_scale.block_columns / depth, 1));
-    bytes_ = stage_.scales() + stage_.panels * (scale_bytes_ + zero_point_bytes_);
+    const int scale_bytes = entries * scale_size;
+    const int zero_point_bytes = w.zero_point.present() ? entries : 0;
+    scale_width_ = scale_bytes / kPlainBoxElement;
+    zero_point_width_ = zero_point_bytes / kPlainBoxElement;
+    stages_to_a_scale_ = SmallDivisor(w.block_scale.block_columns / depth);
+    scales_start_ = stage_.scales();
+    zero_points_start_ = stage_.zero_points();
+    bytes_ = stage_.scales() + stage_.panels * (scale_bytes + zero_point_bytes);
     codes_ = line_map({w.data, ceil_div(rows, fragments::kUnitRows), w.stride, w.stride},
                       fragments::kUnitBytes, {stage_.panels, stage_.codes(1)});
-    scales_ = map_panels(w.block_scale.data, w.block_scale.strides.row * scale_size, scale_bytes_);
+    scales_ = map_panels(w.block_scale.data, w.block_scale.strides.row * scale_size, scale_bytes);
     if (w.zero_point.present())
       zero_points_ = map_panels(w.zero_point.data, w.zero_point.strides.row, entries);
   }
@@ -47,39 +68,32 @@ class OperandFeed {
 
   TB_DEVICE void prefetch_maps() const {
     ptx::prefetch_map(codes_);
-    if (scale_bytes_ > 0) ptx::prefetch_map(scales_);
-    if (zero_point_bytes_ > 0) ptx::prefetch_map(zero_points_);
+    if (scale_width_ > 0) ptx::prefetch_map(scales_);
+    if (zero_point_width_ > 0) ptx::prefetch_map(zero_points_);
   }
 
   /// Starts the copies of the `step`th stage along K.
   template <Source From, int Depth>
-  TB_DEVICE void load(ptx::SharedAddress to, int step, int channel, ptx::Barrier& landed,
+  TB_DEVICE void load(ptx::SharedAddress to, uint32_t step, uint32_t channel, ptx::Barrier& landed,
                       uint64_t policy) const {
+    constexpr int kSlices = Depth / kSliceColumns;
+    const int panel = channel / fragments::kUnitRows;
     if constexpr (From == Source::planes) {
-      const int panel = channel / gguf::kUnitRows;
-      ptx::load_lines(to, codes_, step * (Depth / kSliceColumns) * kUnitLines, panel, landed,
-                      policy);
-      if (scale_bytes_ == 0) return;
+      ptx::load_lines(to, codes_, step * kSlices * kUnitLines, panel, landed, policy);
+      if (scale_width_ == 0) return;
       // The next stages want the same header, so it should stay in the cache.
-      const int block = static_cast<uint32_t>(step) / (gguf::kHeaderColumns / Depth);
-      ptx::load_box(to + row_bytes_ * stage_.panels, scales_,
-                    {block * (scale_bytes_ / kPlainBoxElement), panel}, landed);
+      const int block = step / (gguf::kHeaderColumns / Depth);
+      ptx::load_box(to + scales_start_, scales_, {block * scale_width_, panel}, landed);
     } else if constexpr (is_in_fragments(From)) {
-      constexpr int kSlices = Depth / kSliceColumns;
-      const int panel = channel / fragments::kUnitRows;
-      const auto copy = [&](int offset, const CUtensorMap& map, int index, int bytes) {
-        ptx::load_box(to + offset, map, {index * (bytes / kPlainBoxElement), panel}, landed,
-                      policy);
-      };
+      const int column = stages_to_a_scale_.divide(step);
       ptx::load_lines(to, codes_, step * kSlices, panel, landed, policy);
-      const uint32_t index = step;
-      const int column =
-          stages_to_a_scale_ <= 2 ? index >> (stages_to_a_scale_ - 1) : index / stages_to_a_scale_;
-      copy(stage_.scales(), scales_, column, scale_bytes_);
-      if (zero_point_bytes_ > 0)
-        copy(stage_.zero_points(), zero_points_, column, zero_point_bytes_);
+      ptx::load_box(to + scales_start_, scales_, {column * scale_width_, panel}, landed, policy);
+      if (zero_point_width_ == 0) return;
+      ptx::load_box(to + zero_points_start_, zero_points_, {column * zero_point_width_, panel},
+                    landed, policy);
     } else {
-      ptx::load_box(to, codes_, {step * row_bytes_, channel}, landed, policy);
+      ptx::load_box(to, codes_, {static_cast<int>(step * row_bytes_), static_cast<int>(channel)},
+                    landed, policy);
     }
   }
 
@@ -92,13 +106,13 @@ class OperandFeed {
     const int64_t panels = ceil_div(rows, gguf::kUnitRows);
     const int64_t headers = stage.sizes.headers_start(k);
     bytes_ = stage.bytes();
-    row_bytes_ = stage.units(1);
-    scale_bytes_ = stage.sizes.header_bytes;
+    scales_start_ = stage.header(0);
+    scale_width_ = stage.sizes.header_bytes / kPlainBoxElement;
     codes_ = line_map({w.data, panels, headers, w.stride}, stage.sizes.unit_bytes / kUnitLines,
-                      {stage.panels, row_bytes_});
-    if (scale_bytes_ == 0) return;
+                      {stage.panels, stage.units(1)});
+    if (scale_width_ == 0) return;
     scales_ = tensor_map({w.data + headers, panels, w.stride - headers, w.stride},
-                         {stage.panels, scale_bytes_, /*swizzled=*/false});
+                         {stage.panels, stage.sizes.header_bytes, /*swizzled=*/false});
   }
 
   CUtensorMap codes_{};
@@ -107,10 +121,13 @@ class OperandFeed {
   FragmentStage stage_;
   int bytes_ = 0;
   int row_bytes_ = 0;
-  // Of one panel.
-  int scale_bytes_ = 0;
-  int zero_point_bytes_ = 0;
-  uint32_t stages_to_a_scale_ = 1;
+  // Within a stage.
+  int scales_start_ = 0;
+  int zero_points_start_ = 0;
+  // Of one panel, in the elements of their maps.
+  int scale_width_ = 0;
+  int zero_point_width_ = 0;
+  SmallDivisor stages_to_a_scale_;
 };
 
 }  // namespace tightbit::cuda

@@ -13,203 +13,73 @@
 //   run(summer, tile)   sums a warp's share of one tile, and writes it
 #pragma once
 
-#include "cuda/hopper/operand_feed.cuh"
-#include "cuda/hopper/pipeline.cuh"
-#include "cuda/hopper/prefill_config.h"
-#include "cuda/matmul/epilogue.cuh"
-#include "cuda/tensor_map.h"
+#include "cuda/hopper/prefill_summer.cuh"
 
 namespace tightbit::cuda::prefill {
 
-inline constexpr int kSummingWarps = kRows / kWarpRows;
-inline constexpr int kThreads = kGroupThreads + kSummingWarps * kWarpSize;
-inline constexpr int kTermThreads = kGroupThreads - kWarpSize;
-inline constexpr int kFetchingRegisters = 40;
-inline constexpr int kSummingRegisters = 232;
-
-/// Outputs leave through slabs of 128-byte rows, which the copy engine drains in the background.
-inline constexpr int kSlabColumns = kRowBytes / 2;
-inline constexpr int kSlabMemory = 32 * 1024;
-
-template <Source From, int Columns>
-struct TileShape {
-  static constexpr Source kSource = From;
-  static constexpr bool kTokensAreRows = From == Source::direct;
-  static constexpr int kColumns = Columns;
-  /// A stage's share of K.
-  static constexpr int kDepth = kRowBytes / activation_bytes(From);
-};
-
-struct Params {
-  OperandFeed rows;
-  CUtensorMap columns;
-  CUtensorMap out;
-  Matmul product;
-  TileOrder order;
-  int cluster;
-  /// The stages that one tile takes, in whole depth blocks.
-  int depth;
-  /// Whether `out` is set. It is for 16-bit outputs with aligned rows.
-  bool has_out_map;
-};
-
 template <class Shape>
-struct Memory {
-  static constexpr int kTokens = Shape::kTokensAreRows ? kRows : Shape::kColumns;
-  static constexpr int kChannels = Shape::kTokensAreRows ? Shape::kColumns : kRows;
-  static constexpr int kRowsBytes =
-      round_up(weight_stage_bytes(Shape::kSource, kRows, Shape::kDepth), kTileAlignment);
-  static constexpr int kStageBytes = kRowsBytes + Shape::kColumns * kRowBytes;
-  static constexpr int kStages = 192 * 1024 / kStageBytes;
-
-  uint8_t ring[kStages][kStageBytes];
-  uint8_t slabs[kSlabMemory];
-  EpilogueTerms<kTokens, kChannels> terms;
-  ptx::Barrier full[kStages];
-  ptx::Barrier empty[kStages];
-  ptx::Barrier terms_full;
-  ptx::Barrier terms_empty;
-};
-
-/// What a summing warp sees of its thread block, from tile to tile.
-template <class Shape>
-struct Summer {
-  const Params& params;
-  Memory<Shape>& memory;
-  /// Among the summing warps.
-  int warp;
-  RingCursor ring;
-  RingCursor terms;
-  /// Counts this warp's slabs, which take turns in two buffers.
-  int slabs_written = 0;
-
-  /// Waits for the next stage, and returns its index.
-  TB_DEVICE int acquire() {
-    const int stage = ring.stage;
-    memory.full[stage].wait(ring.full_parity());
-    ring.advance(Memory<Shape>::kStages);
-    return stage;
-  }
-
-  /// Tells the loader of each block in the cluster, as both write to this stage.
-  TB_DEVICE void release(int stage) const {
-    if constexpr (Shape::kSource == Source::direct) {
-      // The way below branches, which slows the promotion of FP8 sums.
-      if (lane_index() < params.cluster) memory.empty[stage].arrive_in_block(lane_index());
-    } else {
-      // A decoding kernel has no register for the lane's index.
-      if (!ptx::elect_one()) return;
-#pragma unroll
-      for (int rank = 0; rank < kMaxCluster; ++rank) {
-        if (rank == 0 || params.cluster > rank) memory.empty[stage].arrive_in_block(rank);
-      }
-    }
-  }
-
-  [[nodiscard]] TB_DEVICE SharedAddress rows(int stage) const {
-    return ptx::shared_address(memory.ring[stage]);
-  }
-  [[nodiscard]] TB_DEVICE SharedAddress columns(int stage, int first_column) const {
-    return rows(stage) + Memory<Shape>::kRowsBytes + first_column * kRowBytes;
-  }
-
-  /// Turns sums into output values, in place.
-  template <int Count>
-  TB_DEVICE void finish(float (&sums)[Count]) {
-    memory.terms_full.wait(terms.full_parity());
-    terms.advance(1);
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      const auto [token, channel] = place(i);
-      sums[i] = memory.terms.finish(sums[i], token, channel);
-    }
-    __syncwarp();
-    if (lane_index() == 0) memory.terms_empty.arrive();
-  }
-
-  /// For outputs that the copy engine cannot write. The warp's part of the slab memory turns them
-  /// into [token][channel], 64 columns at a time, so that its stores are contiguous.
-  template <int Count>
-  TB_DEVICE void store_directly(const float (&values)[Count], const Tile& tile) const {
-    constexpr int kPiece = kWarpRows * kSlabColumns;
-    constexpr int kPitch = Shape::kTokensAreRows ? kSlabColumns : kWarpRows;
-    static_assert(kSummingWarps * kPiece * sizeof(float) == kSlabMemory);
-    float* piece = reinterpret_cast<float*>(memory.slabs) + warp * kPiece;
-    const auto spread = [](uint32_t index) { return index ^ (index / max_of(kPitch, 32) % 4 * 8); };
-#pragma unroll
-    for (int first = 0; first < Count; first += kSlabColumns / 2) {
-#pragma unroll
-      for (int i = 0; i < kSlabColumns / 2; ++i) {
-        const int2 at = oriented(sum_row(i), sum_column(i));
-        piece[spread(at.x * kPitch + at.y)] = values[first + i];
-      }
-      __syncwarp();
-      const int2 corner = oriented(warp * kWarpRows, 2 * first);
-#pragma unroll 2
-      for (uint32_t index = lane_index(); index < kPiece; index += kWarpSize) {
-        store_output(params.product, tile.first_token + corner.x + index / kPitch,
-                     tile.first_channel + corner.y + index % kPitch, piece[spread(index)]);
-      }
-      __syncwarp();
-    }
-  }
-
-  /// A row and a column as a token and a channel.
-  TB_DEVICE static int2 oriented(int row, int column) {
-    return Shape::kTokensAreRows ? int2{row, column} : int2{column, row};
-  }
-
-  /// The token and the channel of sums[i], within the tile.
-  [[nodiscard]] TB_DEVICE int2 place(int i) const {
-    return oriented(warp * kWarpRows + sum_row(i), sum_column(i));
-  }
-};
-
-/// The four 8 x 8 matrices of 16-bit outputs in the 16 columns that start at values[first].
-template <int Count>
-TB_DEVICE void narrow_matrices(const float (&values)[Count], int first, DType dtype,
-                               uint32_t (&words)[4]) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    words[i] = narrow_pair(dtype, values[first + 2 * i], values[first + 2 * i + 1]);
-  }
+TB_DEVICE Tile tile_at(const Params& p, uint32_t index) {
+  const TileIndex at = p.order.at(index, ptx::cluster_rank());
+  const int row = at.row * kRows;
+  const int column = at.column * Shape::kColumns;
+  return Shape::kTokensAreRows ? Tile{row, column, kRows, Shape::kColumns}
+                               : Tile{column, row, Shape::kColumns, kRows};
 }
 
 template <class Shape, class Body>
 TB_DEVICE void for_each_tile(const Params& p, const Body& body) {
-  const int rank = ptx::cluster_rank();
   const uint32_t clusters = gridDim.x / p.cluster;
-  for (uint32_t index = blockIdx.x / p.cluster; index < p.order.count(); index += clusters) {
-    const TileIndex at = p.order.at(index, rank);
-    const int row = at.row * kRows;
-    const int column = at.column * Shape::kColumns;
-    body(Shape::kTokensAreRows ? Tile{row, column, kRows, Shape::kColumns}
-                               : Tile{column, row, Shape::kColumns, kRows});
+  for (uint32_t index = blockIdx.x / p.cluster; index < p.order.count(); index += clusters)
+    body(tile_at<Shape>(p, index));
+}
+
+/// Starts the copies of one operand's part of a stage. The weight's go first.
+template <bool IsWeight, class Shape>
+TB_DEVICE void load(const Params& p, Memory<Shape>& memory, const Tile& tile, int step, int stage) {
+  ptx::Barrier& full = memory.full[stage];
+  const SharedAddress rows = ptx::shared_address(memory.ring[stage]);
+  const int first = IsWeight ? tile.first_channel : tile.first_token;
+  if constexpr (IsWeight) full.arrive_expecting(p.rows.bytes() + Shape::kColumns * kRowBytes);
+  if constexpr (IsWeight != Shape::kTokensAreRows) {
+    p.rows.load<Shape::kSource, Shape::kDepth>(rows, step, first, full, ptx::evict_normally());
+  } else {
+    const int own_columns = ptx::cluster_rank() * (Shape::kColumns / kMaxCluster);
+    const SharedAddress columns = rows + Memory<Shape>::kRowsBytes + own_columns * kRowBytes;
+    const ptx::BoxOrigin at{step * kRowBytes, first + own_columns};
+    if (p.cluster == 1) return ptx::load_box(columns, p.columns, at, full);
+    const bool is_read_once = IsWeight && p.order.has_one_band();
+    ptx::broadcast_box(columns, p.columns, at, full, kMaxCluster,
+                       is_read_once ? ptx::evict_first() : ptx::evict_normally());
+  }
+}
+
+/// The stages that a packed weight fills while the kernel before this one finishes.
+template <class Shape>
+TB_DEVICE int early_steps(const Params& p) {
+  return p.product.weight_is_packed ? min(Memory<Shape>::kStages, p.depth) : 0;
+}
+
+template <class Shape>
+TB_DEVICE void load_early(const Params& p, Memory<Shape>& memory) {
+  const Tile tile = tile_at<Shape>(p, blockIdx.x / p.cluster);
+#pragma unroll 1
+  for (int step = 0; step < early_steps<Shape>(p); ++step) {
+    if (ptx::elect_one()) load</*IsWeight=*/true>(p, memory, tile, step, step);
   }
 }
 
 template <class Shape>
 TB_DEVICE void load_tiles(const Params& p, Memory<Shape>& memory) {
-  using Layout = Memory<Shape>;
-  const int own_columns = ptx::cluster_rank() * (Shape::kColumns / kMaxCluster);
+  int loaded = early_steps<Shape>(p);
   RingCursor ring;
   for_each_tile<Shape>(p, [&](const Tile& tile) {
-    const int row = Shape::kTokensAreRows ? tile.first_token : tile.first_channel;
-    const int column = Shape::kTokensAreRows ? tile.first_channel : tile.first_token;
-    for (int step = 0; step < p.depth; ++step, ring.advance(Layout::kStages)) {
-      ptx::Barrier& full = memory.full[ring.stage];
-      const SharedAddress rows = ptx::shared_address(memory.ring[ring.stage]);
-      const SharedAddress columns = rows + Layout::kRowsBytes + own_columns * kRowBytes;
-      const ptx::BoxOrigin columns_at{step * kRowBytes, column + own_columns};
+    for (int step = 0; step < p.depth; ++step, ring.advance(Memory<Shape>::kStages)) {
       memory.empty[ring.stage].wait(ring.empty_parity());
-      full.arrive_expecting(p.rows.bytes() + Shape::kColumns * kRowBytes);
-      p.rows.load<Shape::kSource, Shape::kDepth>(rows, step, row, full, ptx::evict_normally());
-      if (p.cluster == 1) {
-        ptx::load_box(columns, p.columns, columns_at, full);
-      } else {
-        ptx::broadcast_box(columns, p.columns, columns_at, full, kMaxCluster);
-      }
+      if (!ptx::elect_one()) continue;
+      if (step >= loaded) load</*IsWeight=*/true>(p, memory, tile, step, ring.stage);
+      load</*IsWeight=*/false>(p, memory, tile, step, ring.stage);
     }
+    loaded = 0;
   });
 }
 
@@ -227,8 +97,7 @@ TB_DEVICE void fetch_terms(const Params& p, Memory<Shape>& memory) {
 template <class Main>
 __global__ void __launch_bounds__(kThreads, 1) hopper_prefill(const __grid_constant__ Params p) {
   using Shape = typename Main::Shape;
-  extern __shared__ __align__(kTileAlignment) uint8_t bytes[];
-  auto& memory = *reinterpret_cast<Memory<Shape>*>(bytes);
+  auto& memory = *reinterpret_cast<Memory<Shape>*>(shared_memory());
   const int warp = warp_index();
 
   if (warp == 0 && ptx::elect_one()) {
@@ -239,22 +108,28 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill(const __grid_const
       memory.empty[stage].init(kSummingWarps * p.cluster);
     }
     memory.terms_full.init(kTermThreads);
-    memory.terms_empty.init(kSummingWarps);
+    memory.terms_empty.init(kSummingWarps * kWarpSize);
     ptx::publish_barriers();
   }
+  if constexpr (Shape::kSource == Source::quads) memory.tables.fill(threadIdx.x, kThreads);
   ptx::sync_cluster();
+  if (warp == 0) load_early(p, memory);
   ptx::follow_predecessor();
 
   if (warp < kGroupWarps) {
-    ptx::shrink_registers<kFetchingRegisters>();
+    ptx::shrink_registers<fetching_registers(Shape::kSource)>();
     if (warp > 0) {
       fetch_terms(p, memory);
-    } else if (ptx::elect_one()) {
+    } else {
       load_tiles(p, memory);
     }
   } else {
-    ptx::grow_registers<kSummingRegisters>();
-    Summer<Shape> summer{p, memory, warp - kGroupWarps};
+    ptx::grow_registers<summing_registers(Shape::kSource)>();
+    const int lane = lane_index();
+    const SharedAddress released =
+        lane < p.cluster ? ptx::in_block(memory.empty[0].address(), lane) : 0;
+    // The shuffle keeps that in a register: it is needed where there is no time to work it out.
+    Summer<Shape> summer{p, memory, warp - kGroupWarps, __shfl_sync(kAllLanes, released, lane)};
     for_each_tile<Shape>(p, [&](const Tile& tile) { Main::run(summer, tile); });
     ptx::wait_for_store_sources<0>();
   }
@@ -291,6 +166,10 @@ void launch_prefill(const Matmul& product, const MatmulConfig& config, const Que
       .cluster = config.cluster,
       .depth = static_cast<int>(round_up(product.k, kDepthBlock) / Shape::kDepth),
       .has_out_map = has_out_map,
+      .has_token_factors = product.x.row_scale.present() || product.x.global_scale.present(),
+      .has_channel_factors = product.w.row_scale.present() || product.w.global_scale.present(),
+      .x_scale_blocks = SmallDivisor(product.x.block_scale.block_columns / kDepthBlock),
+      .w_scale_blocks = SmallDivisor(product.w.block_scale.block_columns / kDepthBlock),
   };
   const int64_t clusters =
       clamped<int64_t>(queue.target.processors / config.cluster, 1, params.order.count());

@@ -2,9 +2,9 @@
 // that a lane needs only two activation scales, and one weight scale for each 128 channels.
 #include <array>
 
+#include "cuda/hopper/block_scale_stream.cuh"
 #include "cuda/hopper/prefill.cuh"
 #include "cuda/kernels.h"
-#include "cuda/matmul/block_scales.cuh"
 
 namespace tightbit::cuda {
 namespace {
@@ -23,25 +23,30 @@ struct Main8Bit {
   static constexpr int kSums = Channels / 2;
 
   TB_DEVICE static void run(Summer<Shape>& summer, const Tile& tile) {
-    float values[kSums];
-    if constexpr (Math::kInBlocks) {
-      sum_in_blocks(summer, tile, values);
-    } else {
-      int32_t sums[kSums] = {};
+    const auto store = [&](const SlabWords& words, int first) {
+      store_slab(summer, words, tile.first_token, tile.first_channel + first);
+    };
+    typename Math::Total sums[kSums] = {};
+    if constexpr (!Math::kInBlocks) {
       sum_exactly(summer, sums);
-      remove_zero_points(summer, tile, sums, values);
-    }
-    summer.finish(values);
-    if (summer.params.has_out_map) {
-      store_slabs(summer, tile, values);
+    } else if (std::is_same_v<Element, Int8> || summer.params.product.has_block_scales()) {
+      sum_in_blocks<true>(summer, tile, sums);
     } else {
-      summer.store_directly(values, tile);
+      sum_in_blocks<false>(summer, tile, sums);
     }
+    const auto sums_of = [&](int first, float (&values)[kSlabSums]) {
+      if constexpr (Math::kInBlocks) {
+        copy_slab(sums, first, values);
+      } else {
+        remove_zero_points(summer, tile, sums, first, values);
+      }
+    };
+    summer.write(tile, sums_of, store);
   }
 
  private:
-  TB_DEVICE static SharedAddress x_tile(const Summer<Shape>& summer, int stage) {
-    return summer.rows(stage) + summer.warp / kGroupWarps * kGroupRows * kRowBytes;
+  TB_DEVICE static StageTile x_tile(const Summer<Shape>& summer, int stage) {
+    return summer.tile_at(stage, summer.warp / kGroupWarps * kGroupRows * kRowBytes);
   }
 
   /// One stage's instructions are always queued behind the last's.
@@ -59,114 +64,120 @@ struct Main8Bit {
     summer.release(previous);
   }
 
-  /// While one warpgroup adds its partial sums to its totals, the other has the tensor cores.
+  /// While one warpgroup adds its partial sums to its totals, the other has the tensor cores. That
+  /// leaves no time to spare, so all else is done while its own instructions run.
+  template <bool Scaled>
   TB_DEVICE static void sum_in_blocks(Summer<Shape>& summer, const Tile& tile,
                                       float (&totals)[kSums]) {
     constexpr int kPartChannels = min_of(Channels, kMaxPartChannels);
     constexpr int kParts = Channels / kPartChannels;
     constexpr int kPartSums = kPartChannels / 2;
-    const Matmul& product = summer.params.product;
-    const ScaleTable& x_table = product.x.block_scale;
-    const ScaleTable& w_table = product.w.block_scale;
+    const int depth = summer.params.depth;
+    BlockScaleStream<kParts> stream(summer.params, tile.first_token + summer.place(0).x,
+                                    tile.first_channel, kPartChannels);
+    constexpr int kRoundBlocks = Scaled ? BlockScaleStream<kParts>::kRoundBlocks : 1;
+    float next_scales[2 * kParts] = {};
+    if constexpr (Scaled) {
+      stream.read_x(0);
+      stream.read_w(0);
+    }
+    int next = summer.acquire();
+    if constexpr (Scaled) stream.get(0, next_scales);
 
-    // The scales come straight from global memory, a block ahead: the ring leaves them no room.
-    BlockScaleStream<2> x(x_table, tile.first_token + summer.place(0).x, kWarpRows / 2, product.m);
-    BlockScaleStream<kParts> w(w_table, tile.first_channel, kPartChannels, product.n);
-    x.read_next(x_table, true);
-    w.read_next(w_table, true);
-
+#pragma unroll 1
+    for (int first = 0; first < depth; first += kRoundBlocks) {
 #pragma unroll
-    for (float& total : totals) total = 0.0F;
-    for (int block = 0; block < summer.params.depth; ++block) {
-      const int stage = summer.acquire();
-      float scales[2 * kParts];
+      for (int index = 0; index < kRoundBlocks; ++index) {
+        const int stage = next;
+        const bool is_last = first + index + 1 == depth;
+        float scales[2 * kParts];
+        memcpy(scales, next_scales, sizeof(scales));
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        typename Math::Partial partials[kPartSums];
-        start_product<Element>(partials, x_tile(summer, stage),
-                               summer.columns(stage, part * kPartChannels), /*accumulate=*/false);
-        if (part == 0) {
+        for (int part = 0; part < kParts; ++part) {
+          typename Math::Partial partials[kPartSums];
+          start_product<Element>(partials, x_tile(summer, stage),
+                                 summer.columns(stage, part * kPartChannels), /*accumulate=*/false);
+          if (Scaled && part == 0 && index == 0) stream.read_x(first + kRoundBlocks);
+          if (Scaled && part == 0 && index == 1) stream.read_w(first + kRoundBlocks);
+          if (part == kParts - 1) {
+            if (Scaled) stream.get((index + 1) % kRoundBlocks, next_scales);
+            if (!is_last) next = summer.acquire();
+          }
+          await_products(partials);
+          if (part == kParts - 1) summer.release(stage);
 #pragma unroll
-          for (int i = 0; i < 2 * kParts; ++i) scales[i] = w.scales[i / 2] * x.scales[i % 2];
-          ptx::pin(scales);
-          x.read_next(x_table, block + 1 < summer.params.depth);
-          w.read_next(w_table, block + 1 < summer.params.depth);
+          for (int i = 0; i < kPartSums; ++i) {
+            float& total = totals[part * kPartSums + i];
+            const auto partial = static_cast<float>(partials[i]);
+            total = Scaled ? fmaf(partial, scales[2 * part + i / 2 % 2], total) : total + partial;
+          }
         }
-        await_products(partials);
-        if (part == kParts - 1) summer.release(stage);
-#pragma unroll
-        for (int i = 0; i < kPartSums; ++i) {
-          float& total = totals[part * kPartSums + i];
-          total = fmaf(static_cast<float>(partials[i]), scales[2 * part + i / 2 % 2], total);
-        }
+        if (is_last) break;
       }
     }
   }
 
+  /// For the slab that starts at sums[first].
   TB_DEVICE static void remove_zero_points(const Summer<Shape>& summer, const Tile& tile,
-                                           const int32_t (&sums)[kSums], float (&values)[kSums]) {
+                                           const int32_t (&sums)[kSums], int first,
+                                           float (&values)[kSlabSums]) {
     const Matmul& product = summer.params.product;
-    if (!product.has_zero_points()) {
+    if (__builtin_expect(!product.has_zero_points(), 1)) {
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) values[i] = static_cast<float>(sums[i]);
+      for (int i = 0; i < kSlabSums; ++i) values[i] = static_cast<float>(sums[first + i]);
       return;
     }
+    const int lane = ptx::fresh_lane_index();
     IntegerOffset tokens[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int64_t token = tile.first_token + summer.place(2 * half).x;
+      const int64_t token = tile.first_token + summer.warp * kWarpRows + sum_row(2 * half, lane);
       tokens[half] = product.token_offset(min_of(token, product.m - 1));
     }
     // Each lane looks up one channel in 32, and lends it to those that need it.
-    IntegerOffset own[Channels / kWarpSize];
+    IntegerOffset own[kSlabColumns / kWarpSize];
 #pragma unroll
-    for (int i = 0; i < Channels / kWarpSize; ++i) {
-      const int64_t channel = tile.first_channel + i * kWarpSize + lane_index();
+    for (int i = 0; i < kSlabColumns / kWarpSize; ++i) {
+      const int64_t channel = tile.first_channel + 2 * first + i * kWarpSize + lane;
       own[i] = product.channel_offset(min_of(channel, product.n - 1));
     }
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
+    for (int i = 0; i < kSlabSums; ++i) {
       const IntegerOffset& lent = own[2 * i / kWarpSize];
-      const IntegerOffset channel{__shfl_sync(kAllLanes, lent.zero_point, sum_column(i)),
-                                  __shfl_sync(kAllLanes, lent.sum, sum_column(i))};
-      values[i] = product.corrected(sums[i], tokens[i / 2 % 2], channel);
+      const IntegerOffset channel{__shfl_sync(kAllLanes, lent.zero_point, sum_column(i, lane)),
+                                  __shfl_sync(kAllLanes, lent.sum, sum_column(i, lane))};
+      values[i] = product.corrected(sums[first + i], tokens[i / 2 % 2], channel);
     }
   }
 
   /// Each warp has slabs of its own: 16 tokens by 64 channels.
-  TB_DEVICE static void store_slabs(Summer<Shape>& summer, const Tile& tile,
-                                    const float (&values)[kSums]) {
+  TB_DEVICE static void store_slab(Summer<Shape>& summer, const SlabWords& words, int first_token,
+                                   int first_channel) {
     constexpr int kSlabBytes = kSlabTokens * kRowBytes;
     static_assert(2 * kSummingWarps * kSlabBytes == kSlabMemory);
-    const int lane = lane_index();
+    const int lane = ptx::fresh_lane_index();
+    const SharedAddress slab = ptx::shared_address(summer.memory.slabs) +
+                               (2 * summer.warp + summer.slabs_written++ % 2) * kSlabBytes;
+    if (lane == 0) ptx::wait_for_store_sources<1>();
+    __syncwarp();
 #pragma unroll
-    for (int first = 0; first < Channels; first += kSlabColumns) {
-      const SharedAddress slab = ptx::shared_address(summer.memory.slabs) +
-                                 (2 * summer.warp + summer.slabs_written++ % 2) * kSlabBytes;
-      if (lane == 0) ptx::wait_for_store_sources<1>();
-      __syncwarp();
-#pragma unroll
-      for (int column = 0; column < kSlabColumns; column += 16) {
-        uint32_t words[4];
-        narrow_matrices(values, (first + column) / 2, summer.params.product.out.dtype, words);
-        ptx::store_matrices<false>(slab + swizzled(lane % 16, column / 8 + lane / 16), words);
-      }
-      ptx::publish_to_copy_engine();
-      __syncwarp();
-      if (lane == 0) {
-        ptx::store_box(
-            summer.params.out,
-            {2 * (tile.first_channel + first), tile.first_token + summer.warp * kWarpRows}, slab);
-      }
-    }
+    for (int i = 0; i < kSlabColumns / 16; ++i)
+      ptx::store_matrices<false>(slab + swizzled(lane % 16, 2 * i + lane / 16), words[i]);
+    ptx::publish_to_copy_engine();
+    __syncwarp();
+    if (lane == 0)
+      ptx::store_box(summer.params.out, {2 * first_channel, first_token + summer.warp * kWarpRows},
+                     slab);
   }
 };
 
-constexpr std::array kChannels{256, 128, 64};
+constexpr std::array kChannels{256, 128};
 constexpr Tiling kTiling{.tokens_are_rows = true, .columns = kChannels};
 
 bool accepts(const Matmul& product, const Target& target) {
+  constexpr int64_t kLongestScaledSum = 1 << 22;  // For SmallDivisor.
   const int64_t scale_rows = product.w.block_scale.block_rows;
+  if (product.has_block_scales() && product.k > kLongestScaledSum) return false;
   return target.level == kHopper && product.m > kMaxDecodeTokens &&
          is_served_by(Source::direct, product) &&
          (scale_rows == ScaleTable::kUndivided || scale_rows % kMaxPartChannels == 0);
@@ -176,7 +187,7 @@ void launch_8bit(const Matmul& product, const MatmulConfig& config, std::byte* /
                  const Queue& queue) {
   visit_element<Source::direct>(product, [&]<class Element>(Element) {
     visit_arithmetic<Source::direct, Element>(product, [&]<class Math>(Math) {
-      visit_size<256, 128, 64>(config.channels, [&](auto channels) {
+      visit_size<256, 128>(config.channels, [&](auto channels) {
         launch_prefill<Main8Bit<Math, channels.value>>(product, config, queue);
       });
     });
@@ -190,11 +201,13 @@ constinit const MatmulKernel kHopperPrefillDirect{
     .purpose = "keeps the 8-bit tensor cores busy with large tiles, on a persistent grid",
     .row_alignment = kTensorMapAlignment,
     .accepts = accepts,
-    // With tiles for only some of the multiprocessors, the decode kernel does better.
+    // The decode kernel does better with tiles for only half of the multiprocessors, or within one
+    // wave where no two tiles share a weight. But it pays more for the scales of many tokens.
     .suits =
         [](const Matmul& product, const Target& target) {
-          return 8 * ceil_div(product.m, kRows) * ceil_div(product.n, kChannels.back()) >
-                 7 * target.processors;
+          const int64_t tiles = ceil_div(product.m, kRows) * ceil_div(product.n, kChannels.back());
+          const int share = product.m <= kRows ? 1 : 2;
+          return (share + product.has_block_scales()) * tiles > target.processors;
         },
     .choose = [](const Matmul& product,
                  const Target& target) { return kTiling.choose(product, target); },

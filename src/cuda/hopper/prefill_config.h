@@ -34,6 +34,9 @@ class TileOrder {
 
   [[nodiscard]] TB_HD uint32_t count() const { return cluster_rows_ * columns_; }
 
+  /// Whether each tile of columns is needed only once, by clusters that run at the same time.
+  [[nodiscard]] TB_HD bool has_one_band() const { return cluster_rows_ <= band_; }
+
   /// The tile of one block of a cluster. The last cluster's may lie wholly below the product.
   [[nodiscard]] TB_HD TileIndex at(uint32_t index, int rank) const {
     const uint32_t first_row = index / (band_ * columns_) * band_;

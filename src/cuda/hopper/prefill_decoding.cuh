@@ -27,7 +27,10 @@ struct MainDecoding {
     const WarpPlace place{tile.first_channel, kRows, summer.warp * kWarpRows, 0};
     float values[kSums] = {};
     if constexpr (Math::kSource == Source::quads) {
-      sum_quads(summer, {summer.params.product, place}, values);
+      const QuadDecoder decoder(summer.params.product, place, summer.memory.tables);
+      decoder.visit<(Tokens > kMaxTokensInBlocks ? 1 : 2)>(
+          [&](auto variant) { sum_quads(summer, decoder, variant, values); });
+      decoder.restore(values, place);
     } else {
       Decoder decoder(summer.params.product, place);
       if constexpr (Math::kInBlocks) {
@@ -37,12 +40,11 @@ struct MainDecoding {
       }
       decoder.restore(values);
     }
-    summer.finish(values);
-    if (summer.params.has_out_map) {
-      store_slabs(summer, tile, values);
-    } else {
-      summer.store_directly(values, tile);
-    }
+    summer.write(
+        tile, [&](int first, auto& slab) { copy_slab(values, first, slab); },
+        [&](const SlabWords& words, int first) {
+          store_slab(summer, words, tile.first_token + first, tile.first_channel);
+        });
   }
 
  private:
@@ -93,68 +95,90 @@ struct MainDecoding {
     }
   }
 
-  /// A stage is one depth block here, after which the short FP8 sums are promoted.
-  TB_DEVICE static void sum_quads(Summer<Shape>& summer, const QuadDecoder<kDepthBlock>& decoder,
-                                  float (&totals)[kSums]) {
-    constexpr int kPartSums = kMaxTokensInBlocks / 2;
-    constexpr int kParts = Tokens / kMaxTokensInBlocks;
+  /// A stage is one depth block here, after which the short FP8 sums are promoted. They go by parts
+  /// of 64 tokens, in two sets of registers, so that one is added up while the tensor cores have
+  /// the next. Shared memory is slow to answer meanwhile, so a stage's codes are loaded early.
+  template <class Variant>
+  TB_DEVICE static void sum_quads(Summer<Shape>& summer, const QuadDecoder& decoder,
+                                  Variant variant, float (&totals)[kSums]) {
+    constexpr int kPartTokens = 64;
+    constexpr int kPartSums = kPartTokens / 2;
+    constexpr int kParts = Tokens / kPartTokens;
+    constexpr int kSlices = QuadDecoder::kSlices;
+    constexpr int kOperands = kSlices * Variant::kTerms;
+    QuadDecoder::Raw raw[kSlices];
+    int next = summer.acquire();
+    decoder.load(variant, summer.rows(next), 0, raw[0]);
+    decoder.load(variant, summer.rows(next), 1, raw[1]);
 #pragma unroll 1
-    for (int block = 0; block < summer.params.depth; ++block) {
-      const int stage = summer.acquire();
-      uint32_t weights[kSteps][4];
-      decoder.decode(summer.rows(stage), weights);
+    for (int left = summer.params.depth; left > 0; --left) {
+      const int stage = next;
+      QuadDecoder::Slice weights[kOperands];
+      float partials[2][kPartSums];
+      const auto add = [&](int part) {
+        ptx::pin(partials[part % 2]);
+#pragma unroll
+        for (int i = 0; i < kPartSums; ++i) totals[part * kPartSums + i] += partials[part % 2][i];
+      };
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        float partials[kPartSums];
-        start_product<Element>(partials, weights, summer.columns(stage, part * kMaxTokensInBlocks),
-                               /*accumulate=*/false);
-        await_products(partials);
-        if (part == kParts - 1) summer.release(stage);
+        ptx::pin(partials[part % 2]);
 #pragma unroll
-        for (int i = 0; i < kPartSums; ++i) totals[part * kPartSums + i] += partials[i];
+        for (int i = 0; i < kOperands; ++i) {
+          if (part == 0) decoder.decode(variant, raw[i % kSlices], i / kSlices, weights[i]);
+          if (part == 0 || i == 0) ptx::open_batch();
+          add_to_batch<Element>(partials[part % 2], weights[i],
+                                summer.columns(stage, part * kPartTokens), i > 0,
+                                i % kSlices * QuadDecoder::kSliceSteps);
+        }
+        ptx::close_batch();
+        if (part == 1 && left > 1) {
+          next = summer.acquire();
+          decoder.load(variant, summer.rows(next), 0, raw[0]);
+          decoder.load(variant, summer.rows(next), 1, raw[1]);
+        }
+        if (part == 0) continue;
+        ptx::wait_for_batches<1>();
+        add(part - 1);
       }
+      ptx::wait_for_batches<0>();
+      summer.release(stage);
+      add(kParts - 1);
     }
-    decoder.restore(totals);
   }
 
   /// A warpgroup shares its slabs: 64 tokens by its 64 channels, transposed on the way in.
-  TB_DEVICE static void store_slabs(Summer<Shape>& summer, const Tile& tile,
-                                    const float (&values)[kSums]) {
+  TB_DEVICE static void store_slab(Summer<Shape>& summer, const SlabWords& words, int first_token,
+                                   int first_channel) {
     constexpr int kSlabBytes = kSlabTokens * kRowBytes;
     static_assert(2 * (kRows / kGroupRows) * kSlabBytes == kSlabMemory &&
                   kGroupRows == kSlabColumns);
     const int group = summer.warp / kGroupWarps;
     const bool is_leader = threadIdx.x % kGroupThreads == 0;
-    const int lane = lane_index();
+    const int lane = ptx::fresh_lane_index();
     const int lane_token = lane / 16 * 8 + lane % 8;
     const int lane_piece = summer.warp % kGroupWarps * 2 + lane / 8 % 2;
+    const SharedAddress slab = ptx::shared_address(summer.memory.slabs) +
+                               (2 * group + summer.slabs_written++ % 2) * kSlabBytes;
+    if (is_leader) ptx::wait_for_store_sources<1>();
+    ptx::sync_group(1 + group, kGroupThreads);
 #pragma unroll
-    for (int first = 0; first < Tokens; first += kSlabTokens) {
-      const SharedAddress slab = ptx::shared_address(summer.memory.slabs) +
-                                 (2 * group + summer.slabs_written++ % 2) * kSlabBytes;
-      if (is_leader) ptx::wait_for_store_sources<1>();
-      ptx::sync_group(1 + group, kGroupThreads);
-#pragma unroll
-      for (int token = 0; token < kSlabTokens; token += 16) {
-        uint32_t words[4];
-        narrow_matrices(values, (first + token) / 2, summer.params.product.out.dtype, words);
-        ptx::store_matrices<true>(slab + swizzled(token + lane_token, lane_piece), words);
-      }
-      ptx::publish_to_copy_engine();
-      ptx::sync_group(1 + group, kGroupThreads);
-      if (is_leader) {
-        ptx::store_box(summer.params.out,
-                       {2 * (tile.first_channel + group * kGroupRows), tile.first_token + first},
-                       slab);
-      }
-    }
+    for (int i = 0; i < kSlabTokens / 16; ++i)
+      ptx::store_matrices<true>(slab + swizzled(16 * i + lane_token, lane_piece), words[i]);
+    ptx::publish_to_copy_engine();
+    ptx::sync_group(1 + group, kGroupThreads);
+    if (is_leader)
+      ptx::store_box(summer.params.out, {2 * (first_channel + group * kGroupRows), first_token},
+                     slab);
   }
 };
 
 inline Tiling tiling_for(const Matmul& product) {
   static constexpr std::array kTokens{256, kMaxTokensInBlocks};
-  return {.tokens_are_rows = false,
-          .columns = std::span(kTokens).subspan(applies_to_sums(product.w.block_scale) ? 1 : 0)};
+  const bool has_two_terms = product.w.order.fragments == Fragments::e2m1_quads &&
+                             product.w.is<Nvfp4>() && !product.may_round_weight;
+  const bool is_narrow = has_two_terms || applies_to_sums(product.w.block_scale);
+  return {.tokens_are_rows = false, .columns = std::span(kTokens).subspan(is_narrow ? 1 : 0)};
 }
 
 template <Source From>

@@ -21,46 +21,14 @@ TB_DEVICE int64_t block_scale_offset(const ScaleTable& table, uint32_t depth_blo
   return depth_block * table.strides.column;
 }
 
-/// The block scales of a few rows, read from global memory one depth block after another. It has no
-/// branch and no division, so that it hides behind a matrix instruction.
-template <int Rows>
-class BlockScaleStream {
- public:
-  /// The latest ones read, or ones if the table is absent.
-  float scales[Rows];
-
-  /// The rows are `row_step` apart, out of `rows`.
-  TB_DEVICE BlockScaleStream(const ScaleTable& table, int first_row, int row_step, int64_t rows) {
-#pragma unroll
-    for (int i = 0; i < Rows; ++i) {
-      next_[i] = first_block_scale(table, first_row + i * row_step, rows);
-      scales[i] = 1.0F;
-    }
-  }
-
-  TB_DEVICE void read_next(const ScaleTable& table, bool exists) {
-    columns_read_ += kDepthBlock;
-    const bool ends_block = columns_read_ == static_cast<int>(table.block_columns);
-    if (ends_block) columns_read_ = 0;
-#pragma unroll
-    for (int i = 0; i < Rows; ++i) {
-      if (exists && table.present()) scales[i] = *next_[i];
-      next_[i] += ends_block ? table.strides.column : 0;
-    }
-  }
-
- private:
-  const float* next_[Rows];
-  int columns_read_ = 0;
-};
-
 /// One thread's share in copying a tile's block scales to shared memory, a depth block at a time.
 /// They lie there as one float for each channel, then one for each token.
 template <int Threads, int MaxRows>
 class BlockScaleLoader {
  public:
   BlockScaleLoader() = default;
-  TB_DEVICE BlockScaleLoader(const Matmul& product, const Tile& tile)
+  /// Without `with_tokens`, x counts as having no block scales.
+  TB_DEVICE BlockScaleLoader(const Matmul& product, const Tile& tile, bool with_tokens = true)
       : channels_(tile.channels), rows_(tile.channels + tile.tokens) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -70,6 +38,7 @@ class BlockScaleLoader {
               ? first_block_scale(product.w.block_scale, tile.first_channel + row, product.n)
               : first_block_scale(product.x.block_scale, tile.first_token + row - channels_,
                                   product.m);
+      if (row >= channels_ && !with_tokens) first_[i] = nullptr;
     }
   }
 

@@ -41,10 +41,6 @@ struct alignas(16) EpilogueTerms {
       }
     }
   }
-
-  [[nodiscard]] TB_DEVICE float finish(float sum, int token, int channel) const {
-    return finish_sum(sum, token_factor[token], channel_factor[channel], bias[channel]);
-  }
 };
 
 TB_DEVICE uint32_t narrow_pair(DType dtype, float first, float second) {
@@ -65,61 +61,34 @@ TB_DEVICE void store_output(const Matmul& product, int token, int channel, float
   }
 }
 
-/// Out of line, as few products have zero points.
-__device__ __noinline__ inline float without_zero_points(const Matmul& product, int32_t sum,
-                                                         int token, int channel) {
-  return product.corrected(sum, product.token_offset(token), product.channel_offset(channel));
-}
+inline constexpr int kQuadChannels = 4;
 
 /// The sums of one token for four neighbouring channels.
 template <class Sum>
 struct alignas(16) Quad {
-  static constexpr int kChannels = 4;
-
-  Sum sums[kChannels];
+  Sum sums[kQuadChannels];
 
   TB_DEVICE void add(const Quad& other) {
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) sums[i] += other.sums[i];
-  }
-
-  /// `token` and `channel` count from the tile's corner, and lie within the product.
-  template <class Terms>
-  TB_DEVICE void finish(const Matmul& product, const Tile& tile, const Terms& terms, int token,
-                        int channel) const {
-    const int row = tile.first_token + token;
-    const int column = tile.first_channel + channel;
-    float values[kChannels];
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
-      values[i] = terms.finish(exact(product, sums[i], row, column + i), token, channel + i);
-    }
-
-    const Output& out = product.out;
-    const int size = size_of(out.dtype);
-    void* first = static_cast<uint8_t*>(out.data) + (row * out.stride + column) * size;
-    const bool misaligned = (reinterpret_cast<uintptr_t>(first) & (kChannels * size - 1)) != 0;
-    if (misaligned || column + kChannels > product.n) {
-#pragma unroll
-      for (int i = 0; i < kChannels; ++i) store_output(product, row, column + i, values[i]);
-    } else if (out.dtype == DType::float32) {
-      *static_cast<float4*>(first) = {values[0], values[1], values[2], values[3]};
-    } else {
-      *static_cast<uint2*>(first) = {narrow_pair(out.dtype, values[0], values[1]),
-                                     narrow_pair(out.dtype, values[2], values[3])};
-    }
-  }
-
- private:
-  TB_DEVICE static float exact(const Matmul& product, Sum sum, int token, int channel) {
-    if constexpr (std::is_integral_v<Sum>) {
-      if (product.has_zero_points() && channel < product.n) {
-        return without_zero_points(product, sum, token, channel);
-      }
-    }
-    return static_cast<float>(sum);
+    for (int i = 0; i < kQuadChannels; ++i) sums[i] += other.sums[i];
   }
 };
+
+/// Out of line, as few products have zero points.
+__device__ __noinline__ inline float4 without_zero_points(const Matmul& product, Quad<int32_t> quad,
+                                                          int token, int channel) {
+  const IntegerOffset offset = product.token_offset(token);
+  const auto corrected = [&](int i) {
+    return product.corrected(quad.sums[i], offset,
+                             product.channel_offset(min_of<int64_t>(channel + i, product.n - 1)));
+  };
+  return {corrected(0), corrected(1), corrected(2), corrected(3)};
+}
+
+template <class Half>
+TB_DEVICE uint2 narrow_quad(float4 values) {
+  return {ptx::narrow_pair<Half>(values.x, values.y), ptx::narrow_pair<Half>(values.z, values.w)};
+}
 
 /// A tile's sums in shared memory as [token][channel], for kernels whose warps hold channels as
 /// rows. Turning them this way round makes the stores to global memory contiguous.
@@ -155,19 +124,171 @@ class SumTile {
   Tile tile_;
 };
 
-/// Calls `body(token, channel)` for this thread's share of the tile's quads within the product.
-template <class Body>
-TB_DEVICE void for_each_quad(const Matmul& product, const Tile& tile, int thread, int threads,
-                             const Body& body) {
-  constexpr int kChannels = Quad<float>::kChannels;
-  const uint32_t row_quads = tile.channels / kChannels;  // A power of two.
-  const int row_bits = __ffs(row_quads) - 1;
-  const uint32_t quads = min_of<int64_t>(tile.tokens, product.m - tile.first_token) * row_quads;
-#pragma unroll 1
-  for (uint32_t quad = thread; quad < quads; quad += threads) {
-    const int channel = (quad & (row_quads - 1)) * kChannels;
-    if (tile.first_channel + channel < product.n) body(quad >> row_bits, channel);
+/// A thread's share of a tile's quads: one place among the channels, in every so many tokens.
+class QuadShare {
+ public:
+  struct Team {
+    int thread;
+    /// A multiple of the quads in a row of the tile, which are a power of two.
+    int threads;
+  };
+
+  int channel;
+  int first_token;
+  int token_step;
+  /// Zero if its channels lie outside the product.
+  int tokens;
+
+  TB_DEVICE QuadShare(const Matmul& product, const Tile& tile, const Team& team) {
+    const int row_quads = tile.channels / kQuadChannels;
+    const int row_bits = __ffs(row_quads) - 1;
+    channel = (team.thread & (row_quads - 1)) * kQuadChannels;
+    first_token = team.thread >> row_bits;
+    token_step = team.threads >> row_bits;
+    tokens = tile.first_channel + channel < product.n
+                 ? min(tile.tokens, static_cast<int>(product.m) - tile.first_token)
+                 : 0;
   }
+};
+
+/// Writes the outputs of one token for four neighbouring channels, at any alignment or edge.
+__device__ __noinline__ inline void store_each(const Matmul& product, int token, int channel,
+                                               float4 values) {
+  store_output(product, token, channel, values.x);
+  store_output(product, token, channel + 1, values.y);
+  store_output(product, token, channel + 2, values.z);
+  store_output(product, token, channel + 3, values.w);
 }
+
+/// Adds up a tile's parts in their order, and writes a thread's share of its outputs.
+template <class Terms>
+class TileWriter {
+ public:
+  /// Needs the terms, but not yet the sums.
+  TB_DEVICE TileWriter(const Matmul& product, const Tile& tile, const Terms& terms,
+                       const QuadShare::Team& team)
+      : product_(product),
+        terms_(terms),
+        share_(product, tile, team),
+        first_row_(tile.first_token),
+        column_(tile.first_channel + share_.channel),
+        factors_(*reinterpret_cast<const float4*>(terms.channel_factor + share_.channel)),
+        bias_(*reinterpret_cast<const float4*>(terms.bias + share_.channel)) {
+    const Output& out = product.out;
+    const int size = out.dtype == DType::float32 ? sizeof(float) : sizeof(uint16_t);
+    has_zero_points_ = product.has_zero_points();
+    row_bytes_ = out.stride * size;
+    corner_ = static_cast<uint8_t*>(out.data) + first_row_ * row_bytes_ + column_ * size;
+    const bool is_whole =
+        column_ + kQuadChannels <= product.n &&
+        ((reinterpret_cast<uintptr_t>(corner_) | row_bytes_) & (kQuadChannels * size - 1)) == 0;
+    whole_as_ = is_whole ? out.dtype : DType::uint8;
+  }
+
+  /// `part_of(index)(token, channel)` loads a quad. There are few threads, so each has several
+  /// tokens and parts in flight.
+  template <class Sum, int TokensAtOnce, int PartsAtOnce, class PartOf>
+  TB_DEVICE void write(int parts, const PartOf& part_of) const {
+#pragma unroll 1
+    for (int first = share_.first_token; first < share_.tokens;
+         first += TokensAtOnce * share_.token_step) {
+      const auto token_of = [&](int i) {
+        return i == 0 ? first : min(first + i * share_.token_step, share_.tokens - 1);
+      };
+      Quad<Sum> totals[TokensAtOnce] = {};
+#pragma unroll 1
+      for (int index = 0; index < parts; index += PartsAtOnce) {
+        Quad<Sum> loaded[PartsAtOnce][TokensAtOnce] = {};
+#pragma unroll
+        for (int part = 0; part < PartsAtOnce; ++part) {
+          if (part > 0 && index + part >= parts) continue;
+          const auto load = part_of(index + part);
+#pragma unroll
+          for (int i = 0; i < TokensAtOnce; ++i)
+            loaded[part][i] = load(token_of(i), share_.channel);
+        }
+#pragma unroll
+        for (int i = 0; i < PartsAtOnce * TokensAtOnce; ++i)
+          totals[i % TokensAtOnce].add(loaded[i / TokensAtOnce][i % TokensAtOnce]);
+      }
+      float4 values[TokensAtOnce];
+      widen(totals, token_of, values);
+#pragma unroll
+      for (int i = 0; i < TokensAtOnce; ++i) {
+        const float factor = terms_.token_factor[token_of(i)];
+        values[i] = {finish_sum(values[i].x, factor, factors_.x, bias_.x),
+                     finish_sum(values[i].y, factor, factors_.y, bias_.y),
+                     finish_sum(values[i].z, factor, factors_.z, bias_.z),
+                     finish_sum(values[i].w, factor, factors_.w, bias_.w)};
+      }
+      store(values, first);
+    }
+  }
+
+ private:
+  /// Takes out any zero points too.
+  template <class Sum, int Count, class TokenOf>
+  TB_DEVICE void widen(const Quad<Sum> (&quads)[Count], const TokenOf& token_of,
+                       float4 (&values)[Count]) const {
+    if constexpr (std::is_integral_v<Sum>) {
+      if (__builtin_expect(has_zero_points_, 0)) {
+#pragma unroll
+        for (int i = 0; i < Count; ++i)
+          values[i] = without_zero_points(product_, quads[i], first_row_ + token_of(i), column_);
+        return;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const Sum(&sums)[kQuadChannels] = quads[i].sums;
+      values[i] = {static_cast<float>(sums[0]), static_cast<float>(sums[1]),
+                   static_cast<float>(sums[2]), static_cast<float>(sums[3])};
+    }
+  }
+
+  /// It branches once for all the tokens, so that their instructions overlap.
+  template <int Count>
+  TB_DEVICE void store(const float4 (&values)[Count], int first) const {
+    const auto for_each = [&](const auto& body) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        const int token = first + i * share_.token_step;
+        body(values[i], token, i == 0 || token < share_.tokens);
+      }
+    };
+    const auto store_as = [&](const auto& convert) {
+      for_each([&](float4 quad, int token, bool exists) {
+        const auto stored = convert(quad);
+        auto* to =
+            reinterpret_cast<std::remove_const_t<decltype(stored)>*>(corner_ + token * row_bytes_);
+        if (exists) *to = stored;
+      });
+    };
+    if (whole_as_ == DType::bfloat16) {
+      store_as(narrow_quad<BFloat16>);
+    } else if (whole_as_ == DType::float16) {
+      store_as(narrow_quad<Float16>);
+    } else if (whole_as_ == DType::float32) {
+      store_as([](float4 quad) { return quad; });
+    } else {
+      for_each([&](float4 quad, int token, bool exists) {
+        if (exists) store_each(product_, first_row_ + token, column_, quad);
+      });
+    }
+  }
+
+  const Matmul& product_;
+  const Terms& terms_;
+  QuadShare share_;
+  int first_row_;
+  int column_;
+  float4 factors_;
+  float4 bias_;
+  int64_t row_bytes_;
+  uint8_t* corner_;
+  bool has_zero_points_;
+  /// The outputs' type if one store takes four of them, and otherwise uint8.
+  DType whole_as_;
+};
 
 }  // namespace tightbit::cuda

@@ -29,7 +29,9 @@ TB_HD constexpr uint32_t swizzled(uint32_t row, uint32_t piece) {
 TB_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 
 /// Where sums[i] lies, within a warp's rows, for both `mma` and `wgmma`.
-TB_DEVICE int sum_row(int i) { return lane_index() / 4 + i / 2 % 2 * 8; }
-TB_DEVICE int sum_column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+TB_DEVICE int sum_row(int i, int lane = lane_index()) { return lane / 4 + i / 2 % 2 * 8; }
+TB_DEVICE int sum_column(int i, int lane = lane_index()) {
+  return i / 4 * 8 + lane % 4 * 2 + i % 2;
+}
 
 }  // namespace tightbit::cuda

@@ -18,9 +18,12 @@ constexpr int activation_bytes(Source source) {
 
 inline constexpr CodeOrder kUnitOrder{.panel_rows = gguf::kUnitRows, .planes = Planes::units};
 
+/// Up to here, a SmallDivisor finds the group of any stage.
+inline constexpr int kLongestGroup = 1 << 14;
+
 /// The INT4 blocks, in columns, that Source::pairs takes.
 inline bool is_tuned_group(int64_t columns) {
-  return columns == 32 || columns == 64 || columns % kDepthBlock == 0;
+  return columns == 32 || columns == 64 || (columns % kDepthBlock == 0 && columns <= kLongestGroup);
 }
 
 /// Narrower scales, and all of INT4's, are folded into one operand or the other before the tensor

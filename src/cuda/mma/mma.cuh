@@ -194,14 +194,14 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) mma_tiles(const __grid_con
     sums.put(totals[group], warp_token, warp_channel + group * kWarpRows);
   }
   __syncthreads();
-  for_each_quad(product, tile, threadIdx.x, Shape::kThreads, [&](int token, int channel) {
-    const Quad<Total> quad = sums.quad(token, channel);
-    if (p.splits == 1) {
-      quad.finish(product, tile, memory.end.terms, token, channel);
-    } else {
-      Shape::template part<Total>(p, blockIdx.x, token, channel) = quad;
-    }
-  });
+  const QuadShare::Team team{static_cast<int>(threadIdx.x), Shape::kThreads};
+  const auto load = [&](int token, int channel) { return sums.quad(token, channel); };
+  if (p.splits == 1)
+    return TileWriter(product, tile, memory.end.terms, team)
+        .template write<Total, 1, 1>(1, [&](int) { return load; });
+  const QuadShare share(product, tile, team);
+  for (int token = share.first_token; token < share.tokens; token += share.token_step)
+    Shape::template part<Total>(p, blockIdx.x, token, share.channel) = load(token, share.channel);
 }
 
 inline constexpr int kAddingThreads = 256;
@@ -213,15 +213,13 @@ __global__ void __launch_bounds__(kAddingThreads) add_parts(const __grid_constan
   const Tile tile = Shape::at(p.product, blockIdx.x);
   terms.fetch(p.product, tile, threadIdx.x, kAddingThreads);
   __syncthreads();
-  for_each_quad(p.product, tile, threadIdx.x, kAddingThreads, [&](int token, int channel) {
-    const int64_t first = int64_t{blockIdx.x} * p.splits;
-    Quad<Total> quad = Shape::template part<Total>(p, first, token, channel);
-#pragma unroll 4
-    for (int split = 1; split < p.splits; ++split) {
-      quad.add(Shape::template part<Total>(p, first + split, token, channel));
-    }
-    quad.finish(p.product, tile, terms, token, channel);
-  });
+  const auto part_of = [&](int split) {
+    return [&, split](int token, int channel) {
+      return Shape::template part<Total>(p, int64_t{blockIdx.x} * p.splits + split, token, channel);
+    };
+  };
+  const TileWriter writer(p.product, tile, terms, {static_cast<int>(threadIdx.x), kAddingThreads});
+  writer.template write<Total, 1, 4>(p.splits, part_of);
 }
 
 template <Source From, class Element>

@@ -11,6 +11,7 @@ namespace {
 constexpr int kRowsPerBlock = 4;
 
 // The most binades below the unit at which each type is still exact, as the decoders place them.
+constexpr int kNvfp4Fp8Reach = 10;
 constexpr int kFp8Reach = 11;
 constexpr int kFloat16Reach = 21;
 constexpr int kBFloat16Reach = 100;
@@ -18,7 +19,7 @@ constexpr int kOutOfReach = 1000;
 
 /// A decoder divides a power of two as large as 2^14 by the unit.
 constexpr int kLeastUnitExponent = kFloatBias - 100;
-/// An INT4 zero point is subtracted from a nibble that counts from 128, in bfloat16.
+/// The decoders keep a code less its zero point in range up to this one. A byte can hold larger.
 constexpr int kLargestZeroPoint = 128 - kNibbleOrigin;
 
 TB_DEVICE int exponent_of(float scale) { return static_cast<int>(E8m0::encode(scale)); }
@@ -60,11 +61,17 @@ TB_DEVICE void survey_tables(const Dequantize& weight, int64_t row, Exponents& s
        at.column += kWarpSize * block) {
     const Scaling scaling = weight.scaling(at);
     if (scaling.zero_point > kLargestZeroPoint) seen.reach = kOutOfReach;
-    seen.include(scaling.scale, [&] {
+    const auto is_zero = [&] {
       return visit_format(weight.format, [&]<class F>(F) {
         return is_zero_block<F>(weight, at, scaling.zero_point);
       });
-    });
+    };
+    seen.include(scaling.scale, is_zero);
+    // The way to E4M3 takes an NVFP4 scale's byte for that of a positive, normal number.
+    if (weight.format == kFormatId<Nvfp4> &&
+        (signbit(scaling.scale) || (bits_of(scaling.scale) < E4m3::kMinNormalBits && !is_zero()))) {
+      seen.reach = max(seen.reach, kFloat16Reach);
+    }
   }
 }
 
@@ -115,6 +122,7 @@ Span survey(const Survey& job, const Queue& queue) {
         "read a weight's span");
   check(cudaStreamSynchronize(stream), "wait for the stream");
   if (reach <= kFp8Reach && job.weight.format == kFormatId<Mxfp4>) return Span::fp8;
+  if (reach <= kNvfp4Fp8Reach && job.weight.format == kFormatId<Nvfp4>) return Span::fp8;
   if (reach <= kFloat16Reach) return Span::float16;
   return reach <= kBFloat16Reach ? Span::bfloat16 : Span::float32;
 }

@@ -69,15 +69,23 @@ TB_DEVICE uint4 load_from_cluster(SharedAddress address) {
   return words;
 }
 
-/// A barrier for the whole cluster, after which each block sees the others' shared memory. The
-/// barrier's own fences would also wait for global memory, which takes most of a microsecond.
-TB_DEVICE void sync_cluster() {
+/// A barrier for the whole cluster, in two halves, after which each block sees the others' shared
+/// memory. The barrier's own fences would also wait for global memory, which takes most of a
+/// microsecond.
+TB_DEVICE void arrive_in_cluster() {
   asm volatile(
-      "fence.release.sync_restrict::shared::cta.cluster;\n"
-      "barrier.cluster.arrive.relaxed;\n"
-      "barrier.cluster.wait;\n"
-      "fence.acquire.sync_restrict::shared::cluster.cluster;" ::
+      "fence.release.sync_restrict::shared::cta.cluster;\nbarrier.cluster.arrive.relaxed;" ::
           : "memory");
+}
+
+TB_DEVICE void wait_for_cluster() {
+  asm volatile("barrier.cluster.wait;\nfence.acquire.sync_restrict::shared::cluster.cluster;" ::
+                   : "memory");
+}
+
+TB_DEVICE void sync_cluster() {
+  arrive_in_cluster();
+  wait_for_cluster();
 }
 
 /// The same barrier, publishing nothing. It keeps a block alive while others still use its memory.
@@ -85,7 +93,9 @@ TB_DEVICE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-/// True in one lane of a converged warp, the same one every time.
+/// True in one lane of a converged warp, the same one every time. Let the whole warp run a loop
+/// that waits, and elect inside it: lanes left outside run on, and spoil the uniform registers they
+/// share.
 TB_DEVICE bool elect_one() {
   uint32_t elected = 0;
   asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}"

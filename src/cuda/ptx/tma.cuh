@@ -18,9 +18,9 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  TB_DEVICE void arrive_in_block(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank))
-                 : "memory");
+  /// On the barrier at an address from `in_block`.
+  TB_DEVICE static void arrive_at(SharedAddress barrier) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
   }
 
   TB_DEVICE void arrive_expecting(int bytes) {
@@ -113,12 +113,12 @@ TB_DEVICE void load_lines(SharedAddress to, const CUtensorMap& map, int line, in
 
 /// Lands at the same address, and on the same barrier, in the first `blocks` blocks of the cluster.
 TB_DEVICE void broadcast_box(SharedAddress to, const CUtensorMap& map, BoxOrigin at,
-                             Barrier& landed, int blocks) {
+                             Barrier& landed, int blocks, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
       "l"(&map), "r"(at.byte), "r"(at.row), "r"(landed.address()),
-      "h"(static_cast<uint16_t>((1U << blocks) - 1))
+      "h"(static_cast<uint16_t>((1U << blocks) - 1)), "l"(policy)
       : "memory");
 }
 

@@ -12,14 +12,24 @@
 
 namespace tightbit::cuda::ptx {
 
+inline constexpr uint32_t kDescriptorUnit = 16;
+inline constexpr uint32_t kDescriptorAddress = 0x3FFFF;
+
 /// Names a tile in shared memory with rows of 128 bytes, swizzled, that starts at a multiple of
-/// 1024 bytes. `byte` is the place along the rows, a multiple of 32.
-TB_DEVICE uint64_t describe_tile(SharedAddress tile, int byte) {
-  constexpr uint32_t kUnit = 16;
-  constexpr uint32_t kAddressMask = 0x3FFFF;
-  constexpr uint64_t kEightRowStride = uint64_t{1024 / kUnit} << 32;
+/// 1024 bytes. Adding `units` of 16 bytes moves to another such tile, or by 32 bytes along the
+/// rows.
+TB_DEVICE uint64_t describe_tile(SharedAddress tile, uint32_t units) {
+  constexpr uint64_t kEightRowStride = uint64_t{1024 / kDescriptorUnit} << 32;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return kSwizzle128 | kEightRowStride | ((tile & kAddressMask) / kUnit + byte / kUnit);
+  return kSwizzle128 | kEightRowStride | ((tile & kDescriptorAddress) / kDescriptorUnit + units);
+}
+
+/// Names a tile that is not swizzled. Its rows are 16 bytes long and follow one another, and the
+/// next 16 bytes of each lie `piece_stride` further on.
+TB_DEVICE uint64_t describe_pieces(SharedAddress first, int piece_stride) {
+  constexpr uint64_t kEightRowStride = uint64_t{8} << 32;
+  return kEightRowStride | (piece_stride / kDescriptorUnit << 16) |
+         (first & kDescriptorAddress) / kDescriptorUnit;
 }
 
 /// Stops the compiler from moving reads or writes of the sums across this point.
@@ -33,6 +43,14 @@ template <int Count>
 TB_DEVICE void pin(int32_t (&sums)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+}
+
+/// The lane's index, read anew. What is worked out from it then stays where it is written, and
+/// holds no register through a main loop.
+TB_DEVICE int fresh_lane_index() {
+  uint32_t lane = 0;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return static_cast<int>(lane % 32);
 }
 
 /// Goes before a batch of instructions whose registers other code has touched.

@@ -1,23 +1,28 @@
 // The decoder of each source that gives 16-bit operands.
 #pragma once
 
-#include <tuple>
-
 #include "cuda/weights/pairs.cuh"
 #include "cuda/weights/planes.cuh"
 #include "cuda/weights/scaled_rows.cuh"
 
 namespace tightbit::cuda {
 
-/// In the order of Source. The two that have no such decoder get one that they do not use.
-template <class Half, int Depth>
-using Decoders =
-    std::tuple<ByteDecoder<Half, Depth>, ByteDecoder<Half, Depth>, ScaledRowDecoder<Half, Depth>,
-               PlaneDecoder<Half, Depth>, PairDecoder<Half, Depth>, ByteDecoder<Half, Depth>>;
+template <Source From, class Half, int Depth>
+constexpr auto choose_decoder() {
+  if constexpr (From == Source::scaled_rows) {
+    return std::type_identity<ScaledRowDecoder<Half, Depth>>{};
+  } else if constexpr (From == Source::planes) {
+    return std::type_identity<PlaneDecoder<Half, Depth>>{};
+  } else if constexpr (From == Source::pairs) {
+    return std::type_identity<PairDecoder<Half, Depth>>{};
+  } else {
+    return std::type_identity<ByteDecoder<Half, Depth>>{};
+  }
+}
 
-/// For stages of `Depth` columns.
+/// For stages of `Depth` columns. The two sources of 8-bit operands get one that they do not use.
 template <class Math, int Depth>
 using DecoderOf =
-    std::tuple_element_t<static_cast<int>(Math::kSource), Decoders<typename Math::Element, Depth>>;
+    typename decltype(choose_decoder<Math::kSource, typename Math::Element, Depth>())::type;
 
 }  // namespace tightbit::cuda

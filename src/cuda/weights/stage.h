@@ -25,7 +25,7 @@ enum class Source : uint8_t {
   planes,
   /// Packed 4-bit codes, decoded to 16 bits and scaled there.
   pairs,
-  /// Packed MXFP4, decoded to E4M3 with its scales.
+  /// Packed MXFP4 or NVFP4, decoded to E4M3 with its scales.
   quads,
 };
 

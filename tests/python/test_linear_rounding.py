@@ -1,0 +1,114 @@
+"""What a GPU's kernels round for themselves: a few activations, and NVFP4 weights on request."""
+
+import itertools
+
+import pytest
+import torch
+
+import oracle
+import samples
+import tightbit as tb
+from comparisons import assert_everywhere, assert_same_bits
+from tightbit import _linear, _targets
+
+FP8 = "fp8_e4m3"
+
+
+@pytest.fixture
+def hopper():
+    if "sm_90a" not in _targets.usable_targets("cuda"):
+        pytest.skip("needs a Hopper GPU")
+    return "cuda"
+
+
+def every_tuned_output(x, w, **options):
+    arguments = _linear.product_arguments(x, w, out_dtype=torch.float32, **options)
+    for index, choice in enumerate(_linear.choices(arguments)):
+        if choice.tuned:
+            yield choice, torch.ops.tightbit.linear(*arguments, None, index)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("format", "w_kind"),
+    [("int8", "int8"), (FP8, FP8), ("fp8_e5m2", "fp8_e5m2"), (FP8, "mxfp4"), (FP8, "nvfp4")],
+)
+def test_few_activations_get_the_codes_of_quantize(hopper, format, w_kind):
+    static = torch.tensor(0.05, device=hopper)
+    rules = [("row", None), ("tensor", None), ((1, 128), None), ("tensor", static)]
+    dtypes = itertools.cycle([torch.bfloat16, torch.float16, torch.bfloat16])
+    sizes = [(1, 4128), (2, 96), (3, 1312), (8, 576), (13, 608), (16, 256)]
+    for (block, scale), (m, k) in itertools.product(rules, sizes):
+        w_block = (128, 128) if block == (1, 128) and m % 2 else "row"
+        w = tb.pack(samples.operand(w_kind, (136, k), w_block, device=hopper), activations=format)
+        x = samples.varied((m, k), next(dtypes)).to(hopper)
+        x[m // 2, : k // 2] = 0
+        if m == 13:
+            x[3, 5], x[7, -1], x[9] = torch.nan, torch.inf, 0
+        options = {"activations": format, "activation_block": block, "activation_scale": scale}
+        assert tb.explain(x, w, **options).workspace_bytes == 0, (block, m, k)
+        apart = every_tuned_output(tb.quantize(x, format, block=block, scale=scale), w)
+        for (choice, fused), (_, expected) in zip(
+            every_tuned_output(x, w, **options), apart, strict=True
+        ):
+            assert_same_bits(fused, expected, f"{block} {scale} {m} {k} {choice}")
+
+
+def nvfp4_under(scale_bytes, device):
+    """Each block has all sixteen codes."""
+    rows, blocks = scale_bytes.shape
+    codes = (torch.arange(blocks * 16) + torch.arange(rows)[:, None]) % 16
+    data = oracle.to_data(codes.to(torch.uint8), "nvfp4")
+    scale = scale_bytes.to(torch.uint8)
+    return tb.QuantizedTensor("nvfp4", codes.shape, data, scale).to(device)
+
+
+def to_four_bits(values):
+    """Rounded as E4M3 would be, with each row's largest scale from 32 to 60."""
+    unit = torch.exp2((values.abs().amax(1, keepdim=True) / 6).log2().floor()) / 32
+    return (values / unit).float().to(torch.float8_e4m3fn).double() * unit
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("round_weights", [False, True])
+def test_every_nvfp4_value_on_the_fp8_units(hopper, round_weights):
+    """Each output is one weight. Each row has every scale within reach of its largest."""
+    largest = torch.arange(8, 127)[:, None]
+    least = (largest // 8 * 8 - 80).clamp(min=8)
+    w = nvfp4_under(torch.maximum(largest - torch.arange(88), least), hopper)
+    values = oracle.exact_values(w)
+    expected = (to_four_bits(values) if round_weights else values).T
+    assert not torch.equal(to_four_bits(values), values)
+    packed = tb.pack(w, activations=FP8)
+    ones = torch.eye(w.shape[1], device=hopper)
+    for tokens in (slice(None), slice(3, 10), slice(-40, None)):
+        x = tb.quantize(ones[tokens], FP8, scale=1.0)
+        for choice, out in every_tuned_output(x, packed, round_weights=round_weights):
+            assert "fp4_fp8" in choice.kernel
+            assert_everywhere(out == expected[tokens], out, expected[tokens], choice)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("odd_scale", [0x20, 0x03, 0x00, 0xF8], ids=hex)
+def test_nvfp4_that_fp8_cannot_hold_is_never_rounded(hopper, odd_scale):
+    """A scale that is too far down, subnormal, zero or negative keeps it on the 16-bit units."""
+    scale_bytes = torch.full((70, 8), 0x79 if odd_scale >= 0x20 else 0x11)
+    scale_bytes[69, 5] = odd_scale
+    w = nvfp4_under(scale_bytes, hopper)
+    x = tb.quantize(torch.eye(128, device=hopper), FP8, scale=1.0)
+    packed = tb.pack(w, activations=FP8)
+    out = tb.linear(x, packed, round_weights=True, out_dtype=torch.float32)
+    assert tb.explain(x, packed, round_weights=True).tuned
+    assert torch.equal(out.double(), oracle.exact_values(w).T)
+
+
+@pytest.mark.gpu
+def test_blocks_of_zeros_may_have_any_nvfp4_scale(hopper):
+    values = torch.randn(64, 256, device=hopper)
+    values[:, 32:64] = values[9] = 0
+    q = tb.quantize(values, "nvfp4")
+    q.scale[9], q.scale[:, 2] = 0, 0
+    x = tb.quantize(torch.eye(256, device=hopper), FP8, scale=1.0)
+    for choice, out in every_tuned_output(x, tb.pack(q, activations=FP8)):
+        assert "fp4_fp8" in choice.kernel
+        assert_same_bits(out + 0, q.dequantize().T + 0, choice)

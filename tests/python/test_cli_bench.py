@@ -113,8 +113,8 @@ def test_table_and_plot(tmp_path):
 
 
 def test_a_wrong_product_fails_the_run(monkeypatch):
-    def wrong(x, w):
-        out = tb.linear(x, w)
+    def wrong(x, w, **options):
+        out = tb.linear(x, w, **options)
         out[-1, -1] += 2
         return out
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tightbit import Explanation
-from tightbit._timing import Contender, prepare, race
+from tightbit._timing import Contender, prepare, race, wall_seconds
 from tightbit.cli._bench.plan import Case
 from tightbit.cli._terminal import first_line
 
@@ -58,12 +58,21 @@ def measure(
             samplers[name] = prepare(entry.contender, device)
         except (RuntimeError, ValueError) as error:
             absent[name] = first_line(error)
+            _check_device(device, name)
     seconds = race(samplers)
     for name, entry in entries.items():
         if name in seconds and not entry.passed():
             del seconds[name]
             absent[name] = "its result was wrong"
     return Measurement(case, kernel, seconds.pop(_OURS), ours.passed(), seconds, absent)
+
+
+def _check_device(device: torch.device, baseline: str) -> None:
+    """After a fault in a kernel, nothing more can run on that GPU in this process."""
+    try:
+        wall_seconds(lambda: None, device)
+    except RuntimeError as error:
+        raise RuntimeError(f"{baseline} left the GPU unusable: {first_line(error)}") from error
 
 
 def random_floats(rows: int, columns: int, device: torch.device) -> torch.Tensor:

@@ -89,6 +89,7 @@ class Pair(NamedTuple):
     """Ours is the drop-in function, on operands that are not packed."""
     device_type: str | None = None
     """The one kind of device that has a reason to run it."""
+    round_weights: bool = False
 
     def __str__(self) -> str:
         """Activations by weight. The activations' block is named where it is not the weight's."""
@@ -97,7 +98,8 @@ class Pair(NamedTuple):
         if self.x is None:
             return f"{FLOATS} x {self.w}"
         block = "" if self.x.block == self.w.block else f" {self.x.block_name}"
-        return f"{self.x.format.partition('_')[0]}{block} x {self.w}"
+        rounded = " rounded" if self.round_weights else ""
+        return f"{self.x.format.partition('_')[0]}{block} x {self.w}{rounded}"
 
 
 def _both(format: str, w_block: Block, x_block: Block, peer: str | None = None) -> Pair:
@@ -123,6 +125,8 @@ _MORE_PAIRS = (
         if rounds_on_cpu_only(format)
     ),
     Pair(_standard("mxfp4"), Operand("fp8_e4m3", "row"), device_type="cuda"),
+    Pair(_standard("nvfp4"), Operand("fp8_e4m3", "row"), device_type="cuda"),
+    Pair(_standard("nvfp4"), Operand("fp8_e4m3", "row"), device_type="cuda", round_weights=True),
     Pair(_standard("nvfp4"), _standard("nvfp4"), is_fp4_gemm=True),
 )
 _MORE_BLOCKS: dict[Block, tuple[Block, ...]] = {"row": ((1, 128), (128, 128), "tensor")}

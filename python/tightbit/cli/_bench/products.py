@@ -26,6 +26,9 @@ _SAMPLED_TOKENS = 64
 _SAMPLED_CHANNELS = 256
 _GGUF_GROUP = 32
 """So many weights may share an offset, whose rounding is an error in each of them."""
+_PER_TENSOR = "per-tensor _scaled_mm"
+"""torch's fastest 8-bit matmul."""
+_TOO_SLOW = "it is too slow to time on a CPU"
 _RIVALS_SLACK = 8
 """Some rivals add their partial sums in bf16. A misread weight is still far beyond this."""
 
@@ -53,6 +56,10 @@ class Weights:
     @cached_property
     def standard(self) -> list[QuantizedTensor]:
         return rotation(self.quantized, self.device)
+
+    @cached_property
+    def per_tensor(self) -> list[QuantizedTensor]:
+        return rotation(quantize(self.dense[0], "fp8_e4m3", block="tensor"), self.device)
 
     @cached_property
     def plain_bytes(self) -> list[torch.Tensor]:
@@ -105,6 +112,8 @@ def time_product(case: Case, weights: Weights) -> Measurement:
     )
     if case.pair.peer is not None and isinstance(x, QuantizedTensor):
         baselines[case.pair.peer] = PEERS[case.pair.peer](x, weights, reference)
+    if case.group == "mid" and case.pair.peer and case.pair.w.block == "row":
+        baselines[_PER_TENSOR] = _per_tensor(floats, weights)
     for rival in weights.rivals:
         theirs, is_right = rival.contender(x), partial(reference, slack=_RIVALS_SLACK)
         baselines[rival.name] = theirs if isinstance(theirs, str) else Entry(theirs, is_right)
@@ -119,8 +128,11 @@ def time_product(case: Case, weights: Weights) -> Measurement:
         )
         kernel = explain(floats, weights.packed[0], activations=name, activation_block=block)
     else:
-        ours = Contender(lambda w: linear(x, w), weights.packed)
-        kernel = explain(x, weights.packed[0])
+        rounds = case.pair.round_weights
+        ours = Contender(lambda w: linear(x, w, round_weights=rounds), weights.packed)
+        kernel = explain(x, weights.packed[0], round_weights=rounds)
+        if rounds and "fp4_fp8" in kernel.kernel:
+            reference = _Reference(values, _rounded(weights), weights.channels)
     return measure(case, weights.device, Entry(ours, reference), baselines, kernel)
 
 
@@ -163,19 +175,35 @@ def _int_mm(x: QuantizedTensor, weights: Weights, reference: _Reference) -> Entr
 def _scaled_mm(x: QuantizedTensor, weights: Weights, reference: _Reference) -> Entry | str:
     """It takes the weight and its scales transposed, and blockwise scales of x column-major."""
     if x.device.type == "cpu":
-        return "it is too slow to time on a CPU"
+        return _TOO_SLOW
     x_scale = _scale(x)
     if not isinstance(x.block, str):
         if x.shape[0] % 4 != 0:
             return "with blockwise scales it needs M to be a multiple of 4"
         x_scale = x_scale.t().contiguous().t()
 
-    def call(w: QuantizedTensor) -> torch.Tensor:
-        return torch._scaled_mm(
-            x.data, w.data.t(), x_scale, _scale(w).t(), out_dtype=torch.bfloat16
-        )
+    return Entry(Contender(partial(_scaled_product, x.data, x_scale), weights.standard), reference)
 
-    return Entry(Contender(call, weights.standard), reference)
+
+def _per_tensor(floats: torch.Tensor, weights: Weights) -> Entry | str:
+    if floats.device.type == "cpu":
+        return _TOO_SLOW
+    x, w = quantize(floats, "fp8_e4m3", block="tensor"), weights.per_tensor
+    reference = _Reference(x.dequantize(), w[0].dequantize()[weights.channels], weights.channels)
+    return Entry(Contender(partial(_scaled_product, x.data, _scale(x)), w), reference)
+
+
+def _scaled_product(x: torch.Tensor, x_scale: torch.Tensor, w: QuantizedTensor) -> torch.Tensor:
+    return torch._scaled_mm(x, w.data.t(), x_scale, _scale(w).t(), out_dtype=torch.bfloat16)
+
+
+def _rounded(weights: Weights) -> torch.Tensor:
+    """The sampled values of an NVFP4 weight, each code times its scale cut to four bits."""
+    q = weights.quantized
+    assert q.global_scale is not None
+    products = QuantizedTensor(q.format, q.shape, q.data, q.scale).dequantize()
+    fraction, exponent = products[weights.channels].frexp()
+    return torch.ldexp((fraction * 16).round() / 16, exponent) * q.global_scale
 
 
 def _scale(q: QuantizedTensor) -> torch.Tensor:

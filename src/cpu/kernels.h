@@ -126,6 +126,12 @@ struct Stretch {
   int64_t block = 0;
 };
 
+/// How far ahead of its reads a conversion prefetches. It covers the next row of most matrices, so
+/// that memory is busy while a row that was just measured is being encoded.
+inline constexpr int kConversionLookahead = 8192;
+/// Dequantizing makes one pass, and needs less, of its codes and of its output.
+inline constexpr int kDequantizeLookahead = 2048;
+
 /// The most blocks in a stretch: a multiple of any vector's lanes.
 inline constexpr int kMaxBlocks = 256;
 

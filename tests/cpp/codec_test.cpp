@@ -10,8 +10,9 @@ namespace {
 
 TB_TEST_ON_EACH_TARGET(Codec);
 
-Matrix every_pattern(DType dtype) {
-  const Matrix all(dtype, {1, 1, int64_t{1} << (8 * size_of(dtype))});
+Matrix every_pattern(DType dtype, int64_t columns = 0) {
+  const int64_t count = int64_t{1} << (8 * size_of(dtype));
+  const Matrix all(dtype, columns == 0 ? Shape{1, 1, count} : Shape{1, count / columns, columns});
   for (int64_t i = 0; i < all.size(); ++i) all.set_bits(i, i);
   return all;
 }
@@ -83,29 +84,54 @@ TEST_P(Codec, StaticScalesRoundTheFp32Quotient) {
   }
 }
 
+// A row with a NaN or a huge value may leave the fast encoders, so these rows are short.
+TEST_P(Codec, ShortRowsOfEvery16BitFloatRoundTheFp32Quotient) {
+  for (const DType dtype : {DType::float16, DType::bfloat16}) {
+    const Matrix x = every_pattern(dtype, 64);
+    for (const Format& format : element_formats()) {
+      for (const double scale : {0x1p-127, 0x1p-120, 0x1p-9, 0.3, 1.0, 3.0, 0x1p127}) {
+        const Quantized q(format, x.view().shape, Block::row(), false);
+        for (int64_t i = 0; i < q.scale.size(); ++i) q.set_scale(i, scale);
+        const auto stored = static_cast<float>(q.scale_of(0));
+        if (stored == 0) continue;  // The format's scales do not reach this far down.
+        quantize_static(x.view(), format, {q.block, q.scale.view()}, q.data.view(), context_);
+        for (int64_t i = 0; i < x.size(); ++i) {
+          ASSERT_EQ(q.code(i), nearest(format, static_cast<float>(x.value(i)) / stored))
+              << x.value(i) << " / " << stored << ' ' << format.name;
+        }
+      }
+    }
+  }
+}
+
 TEST_P(Codec, Int8AddsAnyZeroPointAfterRounding) {
-  const Matrix x = fp32_boundaries();
   const Matrix scale = scalar(DType::float32, 1);
-  for (const double zero : {0.0, -128.0, 77.0, 0x1p21, 0x1p21 + 1, -0x1p31}) {
-    const Matrix zero_point = scalar(DType::int32, zero);
-    const Matrix out(DType::int8, x.view().shape);
-    quantize_static(x.view(), format_named("int8"),
-                    {Block::tensor(), scale.view(), zero_point.view()}, out.view(), context_);
-    for (int64_t i = 0; i < x.size(); ++i) {
-      const double rounded = std::isnan(x.value(i)) ? 0 : std::nearbyint(x.value(i));
-      ASSERT_EQ(out.bits(i), nearest(DType::int8, rounded + zero)) << x.value(i) << " + " << zero;
+  for (const Matrix& x : {fp32_boundaries(), every_pattern(DType::bfloat16, 64)}) {
+    for (const double zero : {0.0, -128.0, 77.0, 16382.0, -32767.0, 0x1p21, 0x1p21 + 1, -0x1p31}) {
+      const Matrix zero_point = scalar(DType::int32, zero);
+      const Matrix out(DType::int8, x.view().shape);
+      quantize_static(x.view(), format_named("int8"),
+                      {Block::tensor(), scale.view(), zero_point.view()}, out.view(), context_);
+      for (int64_t i = 0; i < x.size(); ++i) {
+        const double rounded = std::isnan(x.value(i)) ? 0 : std::nearbyint(x.value(i));
+        ASSERT_EQ(out.bits(i), nearest(DType::int8, rounded + zero)) << x.value(i) << " + " << zero;
+      }
     }
   }
 }
 
 /// A row with every byte of codes under each of these scales, or under every scale that is a byte.
-Quantized every_code_under_many_scales(const Format& format, bool has_other_scale_dtype) {
-  constexpr std::array kScales{1.0, -0.37, 1.00390625, 0x1p-20,  0x1p-130,
-                               0.0, 700.0, 3e38,       HUGE_VAL, double{NAN}};
+Quantized every_code_under_many_scales(const Format& format, bool has_other_scale_dtype,
+                                       bool only_finite) {
+  constexpr std::array kScales{1.0,  -0.37, 1.00390625, 0x1p-20, 0x1.3p-100, 0x1p-130,
+                               1e33, 0.0,   700.0,      3e38,    HUGE_VAL,   double{NAN}};
   const bool in_bytes = format.scale_dtype == DType::uint8;
   const Shape shape{1, in_bytes ? 256 : std::ssize(kScales), has_nibbles(format) ? 512 : 256};
   const Quantized q(format, shape, Block::row(), false, Spacing::dense, has_other_scale_dtype);
   for (int64_t i = 0; i < q.data.size(); ++i) q.data.set_bits(i, i % 256);
+  for (int64_t i = 0; only_finite && i < q.data.size(); ++i) {
+    if (!std::isfinite(q.code_value(i))) q.data.set_bits(i, 0);
+  }
   for (int64_t i = 0; i < q.scale.size(); ++i) {
     const int64_t row = i / q.scale.view().shape.columns;
     q.scale.set(i, in_bytes ? static_cast<double>(row) : kScales.at(row));
@@ -117,19 +143,24 @@ Quantized every_code_under_many_scales(const Format& format, bool has_other_scal
 TEST_P(Codec, DequantizeRoundsOnceAndSaturatesFiniteValues) {
   for (const Format& format : element_formats()) {
     for (const DType dtype : kFloatTypes) {
-      const Quantized q = every_code_under_many_scales(format, dtype == DType::float16);
-      const float global = q.global_scale ? static_cast<float>(q.global_scale->value(0)) : 1.0F;
-      const Matrix out(dtype, q.shape);
-      const Matrix expected(dtype, q.shape);
-      dequantize(q.view(), out.view(), context_);
-      for (int64_t i = 0; i < out.size(); ++i) {
-        const auto scale = static_cast<float>(q.scale_of(q.block_of(i)));
-        const double value = static_cast<float>(q.code_value(i)) * scale * global;
-        const bool is_finite = std::isfinite(q.code_value(i)) && std::isfinite(scale);
-        expected.set(i,
-                     is_finite ? std::clamp(value, -largest_of(dtype), largest_of(dtype)) : value);
+      // One code that is not finite takes its row off the fastest path.
+      for (const bool only_finite : {false, true}) {
+        if (only_finite && (dtype != DType::bfloat16 || has_nibbles(format))) continue;
+        const Quantized q =
+            every_code_under_many_scales(format, dtype == DType::float16, only_finite);
+        const float global = q.global_scale ? static_cast<float>(q.global_scale->value(0)) : 1.0F;
+        const Matrix out(dtype, q.shape);
+        const Matrix expected(dtype, q.shape);
+        dequantize(q.view(), out.view(), context_);
+        for (int64_t i = 0; i < out.size(); ++i) {
+          const auto scale = static_cast<float>(q.scale_of(q.block_of(i)));
+          const double value = static_cast<float>(q.code_value(i)) * scale * global;
+          const bool is_finite = std::isfinite(q.code_value(i)) && std::isfinite(scale);
+          expected.set(
+              i, is_finite ? std::clamp(value, -largest_of(dtype), largest_of(dtype)) : value);
+        }
+        ASSERT_TRUE(same(out, expected)) << format.name;
       }
-      ASSERT_TRUE(same(out, expected)) << format.name;
     }
   }
 }

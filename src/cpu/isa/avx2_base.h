@@ -13,6 +13,7 @@ struct Avx2Base : Register<32> {
   static constexpr bool kHasBf16Dot = false;
   static constexpr bool kHasByteLookup = true;
   static constexpr bool kDecodesByBytes = true;
+  static constexpr bool kPacksHalves = true;
 
   template <class V>
   TB_INLINE static __m256i raw(V vector) {
@@ -71,6 +72,9 @@ struct Avx2Base : Register<32> {
   TB_INLINE static Ints load_bytes(const uint8_t* from) {
     return as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
   }
+  TB_INLINE static Uints load_unsigned_bytes(const uint8_t* from) {
+    return as<Uints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+  }
   TB_INLINE static Ints load_words(const uint16_t* from) {
     return as<Ints>(_mm256_cvtepu16_epi32(load<__m128i>(from)));
   }
@@ -92,6 +96,89 @@ struct Avx2Base : Register<32> {
     const __m256i bytes = _mm256_shuffle_epi8(raw(longs), _mm256_set1_epi16(0x0800));
     store(to, _mm_cvtsi128_si32(_mm_unpacklo_epi16(_mm256_castsi256_si128(bytes),
                                                    _mm256_extracti128_si256(bytes, 1))));
+  }
+
+  /// Two vectors that between them hold all the lanes of a and b: first a's in their low halves
+  /// and b's in their high ones, and in later rounds by turns within each half.
+  TB_INLINE static Ints fold(Ints a, Ints b, bool is_first, int part) {
+    if (is_first) {
+      return as<Ints>(part == 0 ? _mm256_blend_epi32(raw(a), raw(b), 0xF0)
+                                : _mm256_permute2x128_si256(raw(a), raw(b), 0x21));
+    }
+    return as<Ints>(part == 0 ? _mm256_unpacklo_epi32(raw(a), raw(b))
+                              : _mm256_unpackhi_epi32(raw(a), raw(b)));
+  }
+
+  // Packing saturates, and fills each half of its result from the same half of both operands.
+  TB_INLINE static Shorts pack_words(Ints a, Ints b) {
+    return as<Shorts>(_mm256_packs_epi32(raw(a), raw(b)));
+  }
+  TB_INLINE static Chars pack_bytes(Shorts a, Shorts b) {
+    return as<Chars>(_mm256_packs_epi16(raw(a), raw(b)));
+  }
+  /// The words that come from one operand of `pack_words`.
+  TB_INLINE static HalfWords words_for_packing(Shorts words, int operand) {
+    const __m256i sorted = _mm256_permute4x64_epi64(raw(words), _MM_SHUFFLE(3, 1, 2, 0));
+    return as<HalfWords>(operand == 0 ? _mm256_castsi256_si128(sorted)
+                                      : _mm256_extracti128_si256(sorted, 1));
+  }
+  /// The same, each as the high word of a lane.
+  TB_INLINE static Ints raise_for_packing(Shorts words, int operand) {
+    return as<Ints>(operand == 0 ? _mm256_unpacklo_epi16(__m256i{}, raw(words))
+                                 : _mm256_unpackhi_epi16(__m256i{}, raw(words)));
+  }
+  /// Stores codes from `pack_bytes`: those of its first operand, and then those of its second.
+  template <int CodeBits>
+  TB_INLINE static void store_packed(uint8_t* to, Chars codes) {
+    if constexpr (CodeBits == 4) {
+      const __m256i pairs = _mm256_maddubs_epi16(raw(codes), _mm256_set1_epi16(0x1001));
+      store(to, _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(
+                    _mm256_packus_epi16(pairs, pairs), raw(Ints{0, 4, 1, 5}))));
+    } else {
+      store(to, _mm256_permute4x64_epi64(raw(codes), _MM_SHUFFLE(3, 1, 2, 0)));
+    }
+  }
+  /// Ties go to even. What is no int32 gives the least one.
+  TB_INLINE static Ints round_to_ints(Floats values) {
+    return as<Ints>(_mm256_cvtps_epi32(values));
+  }
+  TB_INLINE static Shorts add_saturating(Shorts a, Shorts b) {
+    return as<Shorts>(_mm256_adds_epi16(raw(a), raw(b)));
+  }
+
+  /// Each half of `tables` serves the same half of the indices, as in `look_up`.
+  TB_INLINE static Uchars shuffle_bytes(Uchars tables, Uchars indices) {
+    return as<Uchars>(_mm256_shuffle_epi8(raw(tables), raw(indices)));
+  }
+  /// Each word of the indices names the two bytes of a word.
+  TB_INLINE static Words shuffle_words(Words tables, Words indices) {
+    return as<Words>(_mm256_shuffle_epi8(raw(tables), raw(indices)));
+  }
+  TB_INLINE static Words in_each_half(const uint16_t (&words)[8]) {
+    return as<Words>(_mm256_broadcastsi128_si256(load<__m128i>(words)));
+  }
+  struct ByteTables {
+    Uchars low;
+    Uchars high;
+  };
+  /// For `shuffle_bytes`: the two bytes of the high word of each lane of a, and then of b.
+  TB_INLINE static ByteTables tables_of_high_words(Uints a, Uints b) {
+    const Words order = in_each_half({0x0602, 0x0E0A, 0x0703, 0x0F0B});
+    const __m256i both = _mm256_unpacklo_epi64(raw(shuffle_words(as<Words>(a), order)),
+                                               raw(shuffle_words(as<Words>(b), order)));
+    const Ints lows{0, 4, 2, 6, 0, 4, 2, 6};
+    return {as<Uchars>(_mm256_permutevar8x32_epi32(both, raw(lows))),
+            as<Uchars>(_mm256_permutevar8x32_epi32(both, raw(lows + 1)))};
+  }
+  /// Bytes of which `zip_bytes` makes words in the order of memory.
+  TB_INLINE static Uchars load_for_zip(const uint8_t* from) {
+    return as<Uchars>(_mm256_permute4x64_epi64(load<__m256i>(from), _MM_SHUFFLE(3, 1, 2, 0)));
+  }
+  /// Each of 16 nibbles, as the top of a word.
+  TB_INLINE static Words load_top_nibbles(const uint8_t* from) {
+    const Ints order = Ints{0, 1, 2, 3, 4, 5, 6, 7} * 0x01010101;
+    return shuffle_words(as<Words>(splat<Longs>(load<uint64_t>(from))), as<Words>(order)) *
+           as<Words>(splat<Ints>(0x00010010));
   }
 
   TB_INLINE static Floats widen_fp16(HalfWords halves) {

@@ -32,6 +32,8 @@ class Task {
     int64_t next_item = product_.k == 0 ? untaken.take() : index;
     const ChunkTables tables{{product_.w.block_scale, group, plan_.kernels},
                              {product_.w.zero_point, group, plan_.kernels}};
+    const TileKernels& kernels = plan_.expands ? loops_.expanded : loops_.direct;
+    const Tiling tiling(item.tokens, kernels.max_tokens);
     Tile tile;
     for (int64_t column = 0; column < product_.k; column += plan_.chunk_columns) {
       if (scratch_.staged != nullptr && column % Plan::kStagedColumns == 0) stage(group, column);
@@ -41,7 +43,7 @@ class Task {
       const Position next{0, next_group.first, is_last ? 0 : column + plan_.chunk_columns};
       locate(next_group, next.column, tile.ahead);
       tile.w = chunk(group, tables, column, next);
-      multiply(tile, column, item.first_token, item.tokens);
+      multiply(tile, column, item.first_token, kernels, tiling);
     }
     plan_.finish(item, scratch_.sums);
     return next_item;
@@ -111,9 +113,8 @@ class Task {
   }
 
   /// Each tile prefetches its share of the next chunk.
-  void multiply(Tile& tile, int64_t column, int64_t first_token, int tokens) const {
-    const TileKernels& kernels = plan_.expands ? loops_.expanded : loops_.direct;
-    const Tiling tiling(tokens, kernels.max_tokens);
+  void multiply(Tile& tile, int64_t column, int64_t first_token, const TileKernels& kernels,
+                const Tiling& tiling) const {
     const int next_bytes = static_cast<int>(bytes_in(plan_.chunk_columns)) * kPanelChannels;
     tile.pace = min_of(ceil_div(next_bytes, tiling.tiles * tile.w.runs), kLineBytes);
     const int share = tile.pace * tile.w.runs;

@@ -19,6 +19,8 @@ template <class F>
 using CodesOf = std::conditional_t<std::is_same_v<F, Mxfp4>, Nvfp4,
                                    std::conditional_t<std::is_same_v<F, Mxfp8>, Fp8E4m3, F>>;
 
+inline constexpr int kBf16MantissaBits = kFloatMantissaBits - 16;
+
 template <class F>
 inline constexpr int kCodesInByte = 8 / F::kCodeBits;
 

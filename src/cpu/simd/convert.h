@@ -3,14 +3,10 @@
 
 #include "cpu/kernels.h"
 #include "cpu/simd/codecs.h"
+#include "cpu/simd/dequantize_words.h"
+#include "cpu/simd/encode_words.h"
 
 namespace tightbit::cpu {
-
-/// How far ahead of its reads a conversion prefetches. It covers the next row of most matrices, so
-/// that memory is busy while a row that was just measured is being encoded.
-inline constexpr int kConversionLookahead = 8192;
-/// Dequantizing makes one pass, and needs less, of its codes and of its output.
-inline constexpr int kDequantizeLookahead = 2048;
 
 /// Calls `convert(from, to)` for each kLanes of `count` values. An element of `from` holds
 /// FromValues of them, and one of `to` ToValues. A partial vector at the end goes through buffers.
@@ -113,7 +109,9 @@ void encode(const void* values, Stretch stretch, const Scalings& scalings, uint8
   const auto* x = static_cast<const typename T::Storage*>(values);
   int64_t i = 0;
   if constexpr (sizeof(*x) == 2) {
-    if (!has_far_zero_points<F>(scalings.zero_points, ceil_div(stretch.count, stretch.block))) {
+    if constexpr (Isa::kPacksHalves) i = encode_words<Isa, F, T>(x, stretch, scalings, codes);
+    if (i == 0 &&
+        !has_far_zero_points<F>(scalings.zero_points, ceil_div(stretch.count, stretch.block))) {
       i = convert_pairs<Isa>(stretch, scalings,
                              [&](uint64_t first, Scaling scaling) TB_INLINE_LAMBDA {
                                prefetch(x + first, kConversionLookahead);
@@ -179,15 +177,19 @@ void dequantize(const uint8_t* codes, Stretch stretch, const Scalings& scalings,
     });
   }
   int64_t paired = 0;
+  if constexpr (Isa::kPacksHalves && T::kDType == DType::bfloat16 && !F::kIsInteger) {
+    paired = dequantize_words<Isa, F>(codes, stretch, scalings, global_scale, out);
+  }
   if constexpr (sizeof(Storage) == 2) {
-    paired = convert_pairs<Isa>(
-        stretch, scalings, [&](uint64_t first, Scaling scaling) TB_INLINE_LAMBDA {
-          const uint8_t* from = codes + first / kCodesInByte<F>;
-          prefetch(from, kDequantizeLookahead);
-          prefetch(out + first, kDequantizeLookahead);
-          const auto [even, odd] = load_code_pairs<Isa, F>(from);
-          store_pairs<Isa, T>(out + first, value(even, scaling), value(odd, scaling));
-        });
+    if (paired == 0)
+      paired = convert_pairs<Isa>(
+          stretch, scalings, [&](uint64_t first, Scaling scaling) TB_INLINE_LAMBDA {
+            const uint8_t* from = codes + first / kCodesInByte<F>;
+            prefetch(from, kDequantizeLookahead);
+            prefetch(out + first, kDequantizeLookahead);
+            const auto [even, odd] = load_code_pairs<Isa, F>(from);
+            store_pairs<Isa, T>(out + first, value(even, scaling), value(odd, scaling));
+          });
   }
   write_blocks(paired, [&](Floats code, Scaling scaling) TB_INLINE_LAMBDA {
     return narrow_numbers<Isa, T>(value(code, scaling));

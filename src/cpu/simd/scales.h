@@ -8,6 +8,13 @@
 
 namespace tightbit::cpu {
 
+/// Compares the two as vectors of Int.
+template <class Int, class Ints>
+TB_INLINE Ints larger(Ints a, Ints b) {
+  using V = Vector<Int, sizeof(Ints)>;
+  return as<Ints>(max_of(as<V>(a), as<V>(b)));
+}
+
 /// The largest of `count` elements, masked, is in some element of the result; or that is zero.
 template <class Isa, class Int>
 TB_INLINE typename Isa::Ints maxima(const Int* x, int64_t count, Int mask) {
@@ -23,17 +30,31 @@ TB_INLINE typename Isa::Ints maxima(const Int* x, int64_t count, Int mask) {
   return as<typename Isa::Ints>(best);
 }
 
+/// Lane i is the float whose bits, read as an Int, are the largest in `blocks[i]`, which is spent.
+template <class Isa, class T, class Int>
+TB_INLINE typename Isa::Floats largest_in_each(typename Isa::Ints (&blocks)[Isa::kLanes]) {
+  using Ints = typename Isa::Ints;
+  const Ints best =
+      reduce_each<Isa>(blocks, [](Ints a, Ints b) TB_INLINE_LAMBDA { return larger<Int>(a, b); });
+  if constexpr (T::kDType == DType::bfloat16) {
+    const auto raised = as<Ints>(as<typename Isa::Uints>(best) << 16);
+    return as<typename Isa::Floats>(larger<Int>(best, raised) & ~0xFFFF);
+  } else if constexpr (T::kDType == DType::float16) {
+    return Isa::widen_fp16(Isa::unzip(larger<Int>(best, best >> 16)).low);
+  } else {
+    return as<typename Isa::Floats>(best);
+  }
+}
+
 /// For each of the kLanes blocks from element `first` on: the float whose bits, read as an Int and
 /// masked, are the largest; or zero.
 template <class Isa, class T, class Int>
 TB_INLINE typename Isa::Floats largest(const void* x, Stretch stretch, int64_t first, Int mask) {
   using Ints = typename Isa::Ints;
   using V = Vector<Int, Isa::kBytes>;
-  const auto larger = [](Ints a, Ints b) { return as<Ints>(max_of(as<V>(a), as<V>(b))); };
   constexpr int kCount = Isa::kBytes / sizeof(Int);
   const Int* from = static_cast<const Int*>(x) + first;
   int64_t left = stretch.count - first;
-  Ints best;
   if (stretch.block % kCount == 0 && left >= stretch.block * Isa::kLanes) {
     // Side by side, short blocks share one loop.
     Ints blocks[Isa::kLanes];
@@ -43,26 +64,43 @@ TB_INLINE typename Isa::Floats largest(const void* x, Stretch stretch, int64_t f
     do {
       TB_UNROLL
       for (int i = 0; i < Isa::kLanes; ++i)
-        blocks[i] = larger(blocks[i], as<Ints>(load<V>(from + i * stretch.block) & mask));
+        blocks[i] = larger<Int>(blocks[i], as<Ints>(load<V>(from + i * stretch.block) & mask));
     } while ((from += kCount) != end);
-    best = reduce_each<Isa>(blocks, larger);
-  } else {
+    return largest_in_each<Isa, T, Int>(blocks);
+  }
+  Ints blocks[Isa::kLanes];
+  TB_NO_UNROLL
+  for (Ints& block : blocks) {
+    const int64_t count = min_of(stretch.block, left);
+    block = maxima<Isa>(from, count, mask);
+    from += count;
+    left -= count;
+  }
+  return largest_in_each<Isa, T, Int>(blocks);
+}
+
+/// Measures the magnitudes of blocks that are `Vectors` wide, kLanes blocks at a time. Returns the
+/// number of blocks that it has measured.
+template <class Isa, class T, int Vectors, class Int>
+TB_INLINE int64_t measure_short(const void* values, int64_t count, Int mask, Ranges& ranges) {
+  using Ints = typename Isa::Ints;
+  using V = Vector<Int, Isa::kBytes>;
+  constexpr int kCount = Isa::kBytes / sizeof(Int);
+  constexpr int kBlock = Vectors * kCount;
+  const auto* x = static_cast<const Int*>(values);
+  int64_t first = 0;
+  for (; (first + Isa::kLanes) * kBlock <= count; first += Isa::kLanes) {
     Ints blocks[Isa::kLanes];
-    TB_NO_UNROLL
+    TB_UNROLL
     for (Ints& block : blocks) {
-      const int64_t count = min_of(stretch.block, left);
-      block = maxima<Isa>(from, count, mask);
-      from += count;
-      left -= count;
+      block = as<Ints>(load<V>(x) & mask);
+      if constexpr (Vectors == 2) block = larger<Int>(block, as<Ints>(load<V>(x + kCount) & mask));
+      x += kBlock;
     }
-    best = reduce_each<Isa>(blocks, larger);
+    store(ranges.highest + first, max_of(load<Ints>(ranges.highest + first),
+                                         as<Ints>(largest_in_each<Isa, T, Int>(blocks))));
   }
-  if constexpr (sizeof(Int) == 2) {
-    const auto words = Isa::unzip(larger(best, best >> 16)).low;
-    return load_floats<Isa, T>(reinterpret_cast<const uint16_t*>(&words));
-  } else {
-    return as<typename Isa::Floats>(best);
-  }
+  return first;
 }
 
 /// Floats of one sign are ordered like their bits, with infinity and then NaN on top. So the signed
@@ -74,7 +112,13 @@ void measure(const void* x, Stretch stretch, bool symmetric, Ranges& ranges) {
   using Unsigned = std::make_unsigned_t<Signed>;
   constexpr auto kAll = static_cast<Unsigned>(-1);
   const auto mask = static_cast<Signed>(symmetric ? kAll >> 1 : kAll);
-  for (int64_t i = 0; i * stretch.block < stretch.count; i += Isa::kLanes) {
+  int64_t i = 0;
+  if (symmetric) {
+    constexpr int kCount = Isa::kBytes / sizeof(Signed);
+    if (stretch.block == kCount) i = measure_short<Isa, T, 1>(x, stretch.count, mask, ranges);
+    if (stretch.block == 2 * kCount) i = measure_short<Isa, T, 2>(x, stretch.count, mask, ranges);
+  }
+  for (; i * stretch.block < stretch.count; i += Isa::kLanes) {
     // Follows Range::include.
     const auto include = [&](Floats values) {
       const auto nan = values != values;  // NOLINT(misc-redundant-expression)
@@ -86,11 +130,29 @@ void measure(const void* x, Stretch stretch, bool symmetric, Ranges& ranges) {
   }
 }
 
+/// Follows `choose_scaling` for E4M3 scales and the usual policy, which the compiler would
+/// vectorize with every special case of the codec.
+template <class Isa, class F>
+TB_INLINE typename Isa::Floats choose_e4m3_scales(typename Isa::Floats lowest,
+                                                  typename Isa::Floats highest, float amax_floor,
+                                                  float global_scale) {
+  using Floats = typename Isa::Floats;
+  const auto largest = max_of(magnitudes_of<Isa>(lowest), magnitudes_of<Isa>(highest));
+  const Floats amax = max_of(as<Floats>(largest), splat<Floats>(amax_floor));
+  const Floats step = Isa::bounded(amax / F::kTop / global_scale,
+                                   splat<Floats>(E4m3::kMinSubnormal), splat<Floats>(E4m3::kMax));
+  return largest < int32_t{kFloatInfinityBits}
+             ? Rounding<Isa, E4m3>(as<typename Isa::Ints>(step)).value()
+             : splat<Floats>(float_of(kFloatNanBits));
+}
+
 template <class Isa, class F>
 void choose_scalings(const Ranges& __restrict ranges, int count, const ScalePolicy& policy,
                      float global_scale, Scalings& __restrict out) {
-  const auto choose_all = [&](const ScalePolicy rules) TB_INLINE_LAMBDA {
-    for (int i = 0; i < count; ++i) {
+  using Floats = typename Isa::Floats;
+  int i = 0;
+  const auto choose_rest = [&](const ScalePolicy rules) TB_INLINE_LAMBDA {
+    for (; i < count; ++i) {
       const Scaling scaling =
           choose_scaling<F>({ranges.lowest[i], ranges.highest[i]}, rules, global_scale);
       out.scales[i] = scaling.scale;
@@ -100,9 +162,15 @@ void choose_scalings(const Ranges& __restrict ranges, int count, const ScalePoli
   // The compiler vectorizes the loop once it knows that the policy is the usual one.
   if (policy.rule != ScaleRule::ceil && policy.symmetric && policy.amax_ceiling == nullptr &&
       !policy.float16_scales) {
-    choose_all({.amax_floor = policy.amax_floor});
+    for (; F::kScaleCoding == ScaleCoding::e4m3 && i + Isa::kLanes <= count; i += Isa::kLanes) {
+      store(out.scales + i, choose_e4m3_scales<Isa, F>(load<Floats>(ranges.lowest + i),
+                                                       load<Floats>(ranges.highest + i),
+                                                       policy.amax_floor, global_scale));
+      store(out.zero_points + i, typename Isa::Ints{});
+    }
+    choose_rest({.amax_floor = policy.amax_floor});
   } else {
-    choose_all(policy);
+    choose_rest(policy);
   }
 }
 
@@ -188,11 +256,36 @@ TB_INLINE void widen_scale_vectors(const uint8_t* entries, float* out) {
   }
 }
 
+/// Reads a group's entries of one byte if they are all positive and normal, as nearly all are.
+/// Their bits then only have to move. Returns whether they are.
+template <class Isa, ScaleCoding Coding>
+TB_INLINE bool widen_normal_scales(const uint8_t* entries, float* out) {
+  using Bytes = typename Isa::Uchars;
+  constexpr bool kIsE4m3 = Coding == ScaleCoding::e4m3;
+  constexpr uint8_t kLeast = kIsE4m3 ? E4m3::kMinNormalCode : 1;
+  constexpr uint8_t kLargest = kIsE4m3 ? E4m3::kMaxCode : E8m0::kNanCode - 1;
+  Bytes farthest{};
+  TB_UNROLL
+  for (int i = 0; i < kGroupChannels; i += Isa::kBytes)
+    farthest = max_of(farthest, load<Bytes>(entries + i) - kLeast);
+  if (Isa::any_top_bit(as<Bytes>(farthest > uint8_t{kLargest - kLeast}))) return false;
+  TB_UNROLL
+  for (int i = 0; i < kGroupChannels; i += Isa::kLanes) {
+    const auto codes = Isa::load_unsigned_bytes(entries + i);
+    store(out + i,
+          kIsE4m3 ? (codes << E4m3::kDroppedBits) + E4m3::kRebias : codes << kFloatMantissaBits);
+  }
+  return true;
+}
+
 /// Takes a group's worth at a time. What is left goes through buffers.
 template <class Isa, ScaleCoding Coding>
 void widen_scales(const void* entries, int count, float* out, const void* ahead) {
   const int size = ScaleEntries{Coding}.bytes();
   const auto widen_group = [size](const uint8_t* from, float* to) TB_INLINE_LAMBDA {
+    if constexpr (Isa::kDecodesByBytes && Coding >= ScaleCoding::e4m3) {
+      if (__builtin_expect(widen_normal_scales<Isa, Coding>(from, to), 1)) return;
+    }
     TB_UNROLL
     for (int i = 0; i < kGroupChannels; i += 2 * Isa::kLanes)
       widen_scale_vectors<Isa, Coding>(from + i * size, to + i);

@@ -42,8 +42,9 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   add_word_products(sum, words, b) if not: adds that sum times b, which has one number twice
 ///   repeat_word(ints, word)          if not: each lane's low or high word, twice
 ///   dot_bf16, ByteTable              if kHasBf16Dot
-///   index_or_none, any_top_bit       if kDecodesByBytes
+///   index_or_none, any_top_bit       if kDecodesByBytes, and load_unsigned_bytes
 ///   order_for_zip, zip_bytes         if either
+///   fold, pack_words, pack_bytes     if kPacksHalves, with the rest that *_words.h call
 ///   look_up(table, nibbles)          if kHasByteLookup
 ///   look_up_lanes, look_up_words     if kHasWideLookup: by the low nibble of each lane or word
 template <int Bytes>
@@ -54,6 +55,8 @@ struct Register {
   static constexpr bool kHasWideLookup = false;
   /// Whether floats are best built from bytes that are looked up.
   static constexpr bool kDecodesByBytes = false;
+  /// Whether lanes narrow with saturation, and move fastest, within each half of a vector.
+  static constexpr bool kPacksHalves = false;
 
   using Floats = Vector<float, Bytes>;
   using Ints = Vector<int32_t, Bytes>;
@@ -133,17 +136,21 @@ TB_INLINE typename Isa::Floats signed_byte(typename Isa::Ints lanes, int byte) {
 }
 
 /// The result's lane i is all the lanes of `vectors[i]`, combined. `vectors` is spent.
-template <class Isa, class Combine>
+template <class Isa, int Half = Isa::kLanes / 2, class Combine>
 TB_INLINE typename Isa::Ints reduce_each(typename Isa::Ints (&vectors)[Isa::kLanes],
                                          const Combine& combine) {
   TB_UNROLL
-  for (int round = 2; round <= Isa::kLanes; round *= 2) {
-    TB_UNROLL
-    for (int i = 0; i < Isa::kLanes / round; ++i) {
-      const auto other = vectors[i + Isa::kLanes / round];
-      vectors[i] = combine(Isa::zip_low(vectors[i], other), Isa::zip_high(vectors[i], other));
+  for (int i = 0; i < Half; ++i) {
+    const auto a = vectors[i];
+    const auto b = vectors[i + Half];
+    if constexpr (Isa::kPacksHalves) {
+      constexpr bool kIsFirst = 2 * Half == Isa::kLanes;
+      vectors[i] = combine(Isa::fold(a, b, kIsFirst, 0), Isa::fold(a, b, kIsFirst, 1));
+    } else {
+      vectors[i] = combine(Isa::zip_low(a, b), Isa::zip_high(a, b));
     }
   }
+  if constexpr (Half > 1) return reduce_each<Isa, Half / 2>(vectors, combine);
   return vectors[0];
 }
 

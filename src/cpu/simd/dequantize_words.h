@@ -1,0 +1,124 @@
+// Dequantizing small floats to bf16 by lookup. Within fp32's normal range, doubling a code's value
+// doubles each product and its rounding. So only a block's few mantissas are multiplied by its
+// scale, and a code's exponent is added to its mantissa's product as an integer.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/codecs.h"
+
+namespace tightbit::cpu {
+
+/// Whether the scales are positive, and keep the products of every code but zero normal.
+TB_INLINE bool cannot_underflow(const Scalings& scalings, int64_t blocks, float global_scale) {
+  constexpr float kLeast = 0x1p-100F;
+  int too_small = 0;
+  for (int64_t i = 0; i < blocks; ++i)
+    too_small |= (scalings.scales[i] < kLeast) | (scalings.scales[i] * global_scale < kLeast);
+  return too_small == 0;
+}
+
+/// E2M1 has two mantissas, whose products are made for many blocks at once. A vector of words takes
+/// eight bytes of codes.
+template <class Isa>
+TB_INLINE void look_up_nibbles(const uint8_t* codes, int64_t block, int64_t blocks,
+                               const Scalings& scalings, float global_scale, uint16_t* out) {
+  using Words = typename Isa::Words;
+  constexpr int kWords = 2 * Isa::kLanes;
+  uint16_t products[2 * kMaxBlocks];
+  for (int64_t i = 0; i < blocks; i += Isa::kLanes) {
+    const auto scales =
+        load_up_to<typename Isa::Floats>(scalings.scales + i, (blocks - i) * sizeof(float));
+    store_pairs<Isa, BFloat16>(products + 2 * i, scales * global_scale,
+                               1.5F * scales * global_scale);
+  }
+
+  // These give `shuffle_words` the product for each magnitude, and then its exponent.
+  constexpr uint16_t kNone = 0x8080;
+  constexpr uint16_t kOne = 0x0100;
+  constexpr uint16_t kNext = 0x0202;
+  constexpr uint16_t kMore = kOne + kNext;
+  constexpr uint16_t kTwice = 1 << kBf16MantissaBits;
+  constexpr auto kHalf = static_cast<uint16_t>(-kTwice);
+  const Words mantissas = Isa::in_each_half({kNone, kOne, kOne, kMore, kOne, kMore, kOne, kMore});
+  const Words exponents =
+      Isa::in_each_half({0, kHalf, 0, 0, kTwice, kTwice, 2 * kTwice, 2 * kTwice});
+  for (int64_t i = 0; i < blocks; ++i) {
+    const auto both = as<Words>(splat<typename Isa::Uints>(load<uint32_t>(products + 2 * i)));
+    const Words magnitudes = Isa::shuffle_words(both, mantissas) + exponents;
+    const uint16_t* const end = out + block;
+    do {
+      prefetch(codes, kDequantizeLookahead);
+      prefetch(out, kDequantizeLookahead);
+      const Words nibbles = Isa::load_top_nibbles(codes);
+      store(out,
+            Isa::shuffle_words(magnitudes, (nibbles >> 12) * kNext + kOne) | (nibbles & 0x8000));
+      codes += kWords / 2;
+    } while ((out += kWords) != end);
+  }
+}
+
+/// A block of FP8 has a table of the first 16 codes, which hold the subnormals and the least
+/// binade. Returns whether all the codes were finite, which the result needs.
+template <class Isa, class Element>
+TB_INLINE bool look_up_bytes(const uint8_t* codes, int64_t block, int64_t blocks,
+                             const Scalings& scalings, float global_scale, uint16_t* out) {
+  using Bytes = typename Isa::Uchars;
+  using Words = typename Isa::Words;
+  constexpr uint8_t kLeastNormal = Element::kMinNormalCode;
+  typename Isa::Floats values[2];
+  TB_UNROLL
+  for (int i = 0; i < 2 * Isa::kLanes; ++i)
+    values[i / Isa::kLanes][i % Isa::kLanes] = Element::decode(i);
+
+  Bytes largest{};
+  for (int64_t i = 0; i < blocks; ++i) {
+    const auto products = [&](int half) TB_INLINE_LAMBDA {
+      return round_to_bf16<Isa>(values[half] * scalings.scales[i] * global_scale);
+    };
+    const auto [low_bytes, high_bytes] = Isa::tables_of_high_words(products(0), products(1));
+    const uint16_t* const end = out + block;
+    do {
+      prefetch(codes, kDequantizeLookahead);
+      prefetch(out, kDequantizeLookahead);
+      const Bytes bytes = Isa::load_for_zip(codes);
+      const Bytes magnitudes = bytes & uint8_t{Element::kMagnitudeMask};
+      largest = max_of(largest, magnitudes);
+      const Bytes entries = min_of(magnitudes, (bytes & (kLeastNormal - 1)) | kLeastNormal);
+      const Bytes low = Isa::shuffle_bytes(low_bytes, entries);
+      const Bytes high = Isa::shuffle_bytes(high_bytes, entries) | (bytes ^ magnitudes);
+      TB_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const auto binades = as<Words>(Isa::zip_bytes(magnitudes - entries, Bytes{}, half));
+        store(out + half * Isa::kBytes / 2,
+              as<Words>(Isa::zip_bytes(low, high, half)) +
+                  (binades << (kBf16MantissaBits - Element::kMantissaBits)));
+      }
+      codes += Isa::kBytes;
+    } while ((out += Isa::kBytes) != end);
+  }
+  return !Isa::any_top_bit(as<Bytes>(largest > uint8_t{Element::kMaxCode}));
+}
+
+/// Dequantizes a stretch's whole blocks, of which none may overflow, and returns their number. That
+/// is zero if the blocks do not suit, or if a scale or a code needs more care than this takes.
+template <class Isa, class F>
+TB_INLINE int64_t dequantize_words(const uint8_t* codes, Stretch stretch, const Scalings& scalings,
+                                   float global_scale, uint16_t* out) {
+  using Element = typename F::Element;
+  const int64_t block = min_of(stretch.block, stretch.count);
+  const int64_t blocks = stretch.count / block;
+  if (Element::kSpecials == Specials::nan_negative_zero ||
+      block % (Isa::kBytes / kCodesInByte<F>) != 0 ||
+      !cannot_underflow(scalings, blocks, global_scale)) {
+    return 0;
+  }
+  if constexpr (F::kCodeBits == 4) {
+    look_up_nibbles<Isa>(codes, block, blocks, scalings, global_scale, out);
+    return blocks;
+  } else {
+    return look_up_bytes<Isa, Element>(codes, block, blocks, scalings, global_scale, out) ? blocks
+                                                                                          : 0;
+  }
+}
+
+}  // namespace tightbit::cpu

@@ -1,0 +1,214 @@
+// Encoding 16-bit floats, where the processor narrows lanes with saturation. Only the division and
+// the rounding take a lane for each value: the rest is done on words, and then on bytes.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/codecs.h"
+
+namespace tightbit::cpu {
+
+/// The floats that `pack_words` takes as its first or second operand, to keep these words' order.
+template <class Isa, class T>
+TB_INLINE typename Isa::Floats widen_for_packing(typename Isa::Shorts values, int operand) {
+  if constexpr (T::kDType == DType::float16) {
+    return Isa::widen_fp16(Isa::words_for_packing(values, operand));
+  } else {
+    return as<typename Isa::Floats>(Isa::raise_for_packing(values, operand));
+  }
+}
+
+/// Each encoder makes a word of each value, and then a code of each word. That is right for the
+/// scalings that it `takes`, and if in the end it has not `failed`.
+template <class Isa, class F, class T>
+class IntegerEncoder {
+ public:
+  using Shorts = typename Isa::Shorts;
+  using Chars = typename Isa::Chars;
+
+  /// No such zero point brings a saturated word back among the codes.
+  TB_INLINE static bool takes(Scaling scaling) {
+    return (scaling.zero_point > INT16_MIN / 2) & (scaling.zero_point < INT16_MAX / 2);
+  }
+
+  TB_INLINE Shorts words(Shorts values, Scaling scaling) {
+    const Shorts rounded =
+        Isa::pack_words(Isa::round_to_ints(widen_for_packing<Isa, T>(values, 0) / scaling.scale),
+                        Isa::round_to_ints(widen_for_packing<Isa, T>(values, 1) / scaling.scale));
+    least_ = min_of(least_, rounded);
+    return Isa::add_saturating(rounded, splat<Shorts>(static_cast<int16_t>(scaling.zero_point)));
+  }
+
+  TB_INLINE static Chars codes(Chars bytes, Chars /*signs*/) {
+    if constexpr (F::kCodeBits == 8) return bytes;
+    return clamped(bytes, splat<Chars>(int8_t{F::kMinCode}), splat<Chars>(int8_t{F::kMaxCode})) +
+           int8_t{kNibbleOrigin};
+  }
+
+  /// A NaN, or a quotient of either sign that is beyond int32, has become the least word.
+  [[nodiscard]] TB_INLINE bool failed() const {
+    return Isa::any_top_bit(as<typename Isa::Uchars>(least_ == INT16_MIN));
+  }
+
+ private:
+  Shorts least_{};
+};
+
+template <class Isa, class F, class T>
+class FloatEncoder {
+ public:
+  using Element = typename F::Element;
+  using Floats = typename Isa::Floats;
+  using Ints = typename Isa::Ints;
+  using Shorts = typename Isa::Shorts;
+  using Chars = typename Isa::Chars;
+
+  /// Under a positive, finite scale, a quotient has its value's sign, and is NaN only if that is.
+  TB_INLINE static bool takes(Scaling scaling) {
+    return bits_of(scaling.scale) - 1 < kFloatInfinityBits - 1;
+  }
+
+  TB_INLINE Shorts words(Shorts values, Scaling scaling) {
+    const Shorts magnitudes = values & INT16_MAX;
+    largest_ = max_of(largest_, magnitudes);
+    return Isa::pack_words(
+               shifted_codes(widen_for_packing<Isa, T>(magnitudes, 0) / scaling.scale),
+               shifted_codes(widen_for_packing<Isa, T>(magnitudes, 1) / scaling.scale)) >>
+           kShift;
+  }
+
+  TB_INLINE static Chars codes(Chars bytes, Chars signs) {
+    constexpr auto kSign = static_cast<int8_t>(Element::kSignBit);
+    if constexpr (F::kCodeBits == 4) signs = signs < 0;
+    if constexpr (Element::kSpecials == Specials::nan_negative_zero) signs &= bytes > 0;
+    return min_of(bytes, splat<Chars>(int8_t{Element::kMaxCode})) | (signs & kSign);
+  }
+
+  [[nodiscard]] TB_INLINE bool failed() const {
+    const auto infinity = static_cast<int16_t>(T::narrow(float_of(kFloatInfinityBits)));
+    return Isa::any_top_bit(as<typename Isa::Uchars>(largest_ > infinity));
+  }
+
+ private:
+  /// How far a float's exponent, in its high word, is above a code's.
+  static constexpr int kShift = Element::kDroppedBits - 16;
+
+  /// Rounds as `Rounding` does, but does not saturate. The sum has the code's exponent in its high
+  /// word and the significand in its low one, so one dot product joins them. The rounder's own low
+  /// word takes out the exponent's bias, which is even, and so changes no tie.
+  TB_INLINE static Ints shifted_codes(Floats quotients) {
+    constexpr uint32_t kRaise = Element::kDroppedBits << kFloatMantissaBits;
+    constexpr uint32_t kBias = (Element::kMinNormalBits + kRaise) >> Element::kDroppedBits;
+    const float factor = float_of(bits_of(1.0F) + kRaise + (0x10000 - kBias));
+    const Ints binade = max_of(as<Ints>(quotients) & int32_t{kFloatInfinityBits},
+                               splat<Ints>(int32_t{Element::kMinNormalBits}));
+    const Floats sum = Isa::fma(as<Floats>(binade), splat<Floats>(factor), quotients);
+    return Isa::dot_words(Ints{}, as<Ints>(sum), splat<Ints>(1 << 16 | 1 << kShift));
+  }
+
+  Shorts largest_{};
+};
+
+/// bf16 to E2M1 under a power of two, where dividing is subtracting bits. The boundaries between
+/// codes are multiples of a quarter of a binade, so a word is the number of quarters from 0.25 up.
+template <class Isa>
+class QuarterEncoder {
+ public:
+  using Shorts = typename Isa::Shorts;
+  using Chars = typename Isa::Chars;
+  using Bytes = typename Isa::Uchars;
+
+  /// The scale must make zero of every subnormal.
+  TB_INLINE static bool takes(Scaling scaling) {
+    return (bits_of(scaling.scale) << (32 - kFloatMantissaBits) == 0) &
+           (scaling.scale >= 0x1p-120F) & is_finite(scaling.scale);
+  }
+
+  TB_INLINE Shorts words(Shorts values, Scaling scaling) {
+    const Shorts magnitudes = values & INT16_MAX;
+    largest_ = max_of(largest_, magnitudes);
+    const auto scale = as<typename Isa::Ints>(splat<typename Isa::Floats>(scaling.scale));
+    // A tie goes to the code below, unless that is odd. The top mantissa bit is set only then.
+    const Shorts origin = as<Shorts>(Isa::repeat_word(scale, 1)) - ((2 << kBf16MantissaBits) - 1);
+    const Shorts odd = values >> (kBf16MantissaBits - 1) & 1;
+    return (magnitudes - origin + odd) >> (kBf16MantissaBits - 2);
+  }
+
+  TB_INLINE static Chars codes(Chars quarters, Chars signs) {
+    static constexpr uint8_t kCodes[kNibbles] = {1, 1, 1, 1, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5, 5, 6};
+    constexpr int8_t kQuartersToFive = 17;
+    const auto below_five =
+        Isa::look_up(kCodes, as<Bytes>(min_of(quarters, splat<Chars>(int8_t{kNibbles - 1}))));
+    return (as<Chars>(below_five) - (quarters >= kQuartersToFive)) |
+           ((signs < 0) & int8_t{E2m1::kSignBit});
+  }
+
+  [[nodiscard]] TB_INLINE bool failed() const {
+    return Isa::any_top_bit(as<Bytes>(largest_ >= int16_t{kFloatInfinityBits >> 16}));
+  }
+
+ private:
+  Shorts largest_{};
+};
+
+/// Encodes a stretch's first blocks, two vectors of words at a time, and returns their number. That
+/// is zero if the blocks do not suit, or if a scale or a value needs more care than this takes.
+template <class Isa, class F, class Encoder>
+TB_INLINE int64_t encode_with(Encoder encoder, const uint16_t* x, Stretch stretch,
+                              const Scalings& scalings, uint8_t* codes) {
+  using Shorts = typename Isa::Shorts;
+  constexpr int kWords = 2 * Isa::kLanes;
+  const auto scaling = [&](int64_t i) TB_INLINE_LAMBDA {
+    return Scaling{scalings.scales[i], scalings.zero_points[i]};
+  };
+  const auto step = [&](Scaling first, Scaling second) TB_INLINE_LAMBDA {
+    prefetch(x, kConversionLookahead);
+    const auto a = load<Shorts>(x);
+    const auto b = load<Shorts>(x + kWords);
+    const auto bytes = Isa::pack_bytes(encoder.words(a, first), encoder.words(b, second));
+    Isa::template store_packed<F::kCodeBits>(codes, encoder.codes(bytes, Isa::pack_bytes(a, b)));
+    x += 2 * kWords;
+    codes += 2 * kWords / kCodesInByte<F>;
+  };
+
+  const int64_t block = min_of(stretch.block, stretch.count);
+  if (block != kWords && block % (2 * kWords) != 0) return 0;
+  const int64_t blocks = block == kWords ? stretch.count / (2 * kWords) * 2 : stretch.count / block;
+  int refused = 0;
+  for (int64_t i = 0; i < blocks; ++i) refused |= !encoder.takes(scaling(i));
+  if (refused != 0) return 0;
+
+  if (block == kWords) {
+    for (int64_t i = 0; i < blocks; i += 2) step(scaling(i), scaling(i + 1));
+  } else if (block == 2 * kWords) {
+    for (int64_t i = 0; i < blocks; ++i) step(scaling(i), scaling(i));
+  } else {
+    for (int64_t i = 0; i < blocks; ++i) {
+      const Scaling both = scaling(i);
+      const uint16_t* const end = x + block;
+      do {
+        step(both, both);
+      } while (x != end);
+    }
+  }
+  return encoder.failed() ? 0 : blocks;
+}
+
+/// The same, with the fastest encoder that succeeds.
+template <class Isa, class F, class T>
+TB_INLINE int64_t encode_words(const uint16_t* x, Stretch stretch, const Scalings& scalings,
+                               uint8_t* codes) {
+  if constexpr (F::kIsInteger) {
+    return encode_with<Isa, F>(IntegerEncoder<Isa, F, T>{}, x, stretch, scalings, codes);
+  } else {
+    if constexpr (F::kCodeBits == 4 && T::kDType == DType::bfloat16) {
+      if (stretch.block == Mxfp4::kBlock) {
+        const int64_t done =
+            encode_with<Isa, F>(QuarterEncoder<Isa>{}, x, stretch, scalings, codes);
+        if (done > 0) return done;
+      }
+    }
+    return encode_with<Isa, F>(FloatEncoder<Isa, F, T>{}, x, stretch, scalings, codes);
+  }
+}
+
+}  // namespace tightbit::cpu

@@ -7,6 +7,7 @@
 
 namespace tightbit::cuda::decode {
 
+inline constexpr int kMaxTokens = 128;
 inline constexpr int kMaxChannels = 256;
 /// The most where partial sums have scales, which the loader warp must fetch.
 inline constexpr int kMaxScaledChannels = 128;
@@ -18,7 +19,7 @@ inline constexpr int kFetchingWarps = 2;
 /// The most tokens that the kernel may quantize for itself.
 inline constexpr int kMaxRoundedTokens = 16;
 inline constexpr int kPieceBytes = 16;
-inline constexpr int kMaxTokens = 128;
+
 /// The warpgroups for which a multiprocessor has registers.
 constexpr int max_groups(Source source, int tokens) {
   const bool is_lean = source == Source::direct || source == Source::pairs;

@@ -18,7 +18,8 @@ inline constexpr int kTermThreads = kGroupThreads - kWarpSize;
 /// For each thread. Two sets of partial sums beside decoded weights need all that can be had.
 TB_HD constexpr int summing_registers(Source source) { return source == Source::quads ? 240 : 232; }
 TB_HD constexpr int fetching_registers(Source source) {
-  return 504 - 2 * summing_registers(source);
+  constexpr int kAtLaunch = 168;
+  return kAtLaunch - 2 * (summing_registers(source) - kAtLaunch);
 }
 
 /// Outputs leave through slabs of 128-byte rows, which the copy engine drains in the background.

@@ -140,7 +140,7 @@ def test_a_wrong_conversion_fails_the_run(monkeypatch):
     assert status == 1 and all(case["correct"] == (" to " in case["operands"]) for case in cases)
 
 
-def broken(*arguments):
+def broken(*arguments, **options):
     raise RuntimeError("not on this device\nand more")
 
 
@@ -209,7 +209,7 @@ def test_ggml_agrees_on_every_format():
 def test_a_failure_of_ours_keeps_the_earlier_results(monkeypatch):
     monkeypatch.setattr(products, "linear", broken)
     status, out, err = run(*TINY, "--formats", "int8", "--blocks", "row", "--json")
-    assert [case["group"] for case in json.loads(out)["cases"]] == ["quantize", "dequantize"]
+    assert {case["group"] for case in json.loads(out)["cases"]} == {"quantize", "dequantize"}
     assert status == 1
     assert err == "tightbit: decode bf16 x int8 row 128x256 M=1 failed: not on this device\n"
 

@@ -75,6 +75,8 @@ def tensors(m, device):
         "x3": samples.varied((2, m, K)),
         "vector": samples.varied((2 * m,), torch.float16),
         "bias": torch.randn(N),
+        "gains": torch.randn(K).to(HALF),
+        "other": samples.varied((m, K), HALF),
         "one": torch.tensor([0.5]),
         "factors": torch.rand(N, 1) + 0.5,
         "order": torch.randperm(K).int(),
@@ -135,6 +137,15 @@ def conversions(t, packed):
         _gguf(t, "q5_0").shard(1, 1, 2).dequantize(),
         tb.QuantizedTensor.from_gguf(t("gguf_mxfp4"), "MXFP4"),
         tb.QuantizedTensor.from_gguf(t("gguf_nvfp4"), "NVFP4"),
+    ]
+
+
+def producers(t, packed):
+    return [
+        tb.rms_norm_quantize(t("x"), t("gains"), "fp8_e4m3"),
+        tb.rms_norm_quantize(t("x"), t("gains"), "int8", residual=t("other"), block=(1, 128)),
+        tb.silu_mul_quantize(t("x"), t("other"), "int8", symmetric=False),
+        tb.silu_mul_quantize(t("x"), t("other"), "fp8_e4m3", scale=t("a8.scale")).data,
     ]
 
 
@@ -217,7 +228,7 @@ def drop_in_products(t, packed):
     ]
 
 
-CALLS = (conversions, products, outputs_fed_on, drop_in_conversions, drop_in_products)
+CALLS = (conversions, producers, products, outputs_fed_on, drop_in_conversions, drop_in_products)
 
 
 def weights(device):
@@ -238,11 +249,16 @@ def write_into(view):
     aiter.rocm_aiter_per_tensor_quant(view("int8"), view("x"), view("scale"), True)
     aiter.rocm_aiter_per_tensor_quant(view("int83"), view("x3"), view("given"), False)
     aiter.rocm_aiter_per_token_quant(view("x3"), E4M3, view("scales"))
+    vllm.rms_norm_dynamic_per_token_quant(
+        view("normed"), view("x"), view("gains"), view("row_scales"), 1e-6, None, view("residual")
+    )
 
 
 def targets(m, device):
     shapes = {"": (m, K), "3": (2, m, K)}
     found = {"scale": torch.zeros(1), "given": torch.tensor([0.5]), "scales": torch.zeros(2, m, 1)}
+    found["gains"], found["residual"] = torch.randn(K).to(HALF), samples.varied((m, K), HALF)
+    found["normed"], found["row_scales"] = torch.zeros(m, K, dtype=E4M3), torch.zeros(m, 1)
     for suffix, shape in shapes.items():
         found[f"x{suffix}"] = samples.varied(shape, HALF)
         found[f"codes{suffix}"] = torch.zeros(shape, dtype=E4M3)

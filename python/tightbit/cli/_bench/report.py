@@ -100,9 +100,11 @@ def plot(machine: Machine, summaries: Sequence[Summary], path: Path) -> None:
     for axes, (group, rows) in zip(grid[:, 0], panels.items(), strict=True):
         places = range(len(rows))
         colors = [f"C{baselines.index(row.baseline)}" for row in rows]
-        bars = axes.barh(places, [row.mean - 1 for row in rows], left=1, color=colors, alpha=0.75)
-        labels = [f"{row.mean:.2f}x" if row.correct else _WRONG for row in rows]
-        axes.bar_label(bars, labels, padding=3, fontsize=8)
+        axes.barh(places, [row.mean - 1 for row in rows], left=1, color=colors, alpha=0.75)
+        for place, row in enumerate(rows):
+            # To the right of the bar and of 1x, where no tick is.
+            label = f" {row.mean:.2f}x" if row.correct else f" {_WRONG}"
+            axes.text(max(row.mean, 1), place, label, va="center", fontsize=8)
         axes.plot([row.worst for row in rows], places, "k|")
         axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
         names = [

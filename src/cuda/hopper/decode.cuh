@@ -185,14 +185,13 @@ class DecodeBlock {
   }
 
   TB_DEVICE void load_weight() const {
-    const uint64_t policy = p_.token_tiles == 1 ? ptx::evict_first() : ptx::evict_normally();
     if (!product_.weight_is_packed) ptx::wait_for_predecessor();
     for_each_free_stage([&](int block, int stage) {
       ptx::Barrier& full = control_.full[stage];
       if (!ptx::elect_one()) return;
       full.arrive_expecting(p_.w.bytes());
       p_.w.load<Math::kSource, kDepthBlock>(w_tile(stage), block, tile_.first_channel, full,
-                                            policy);
+                                            ptx::Reuse::none);
     });
   }
 

@@ -75,25 +75,25 @@ class OperandFeed {
   /// Starts the copies of the `step`th stage along K.
   template <Source From, int Depth>
   TB_DEVICE void load(ptx::SharedAddress to, uint32_t step, uint32_t channel, ptx::Barrier& landed,
-                      uint64_t policy) const {
+                      ptx::Reuse reuse) const {
     constexpr int kSlices = Depth / kSliceColumns;
     const int panel = channel / fragments::kUnitRows;
     if constexpr (From == Source::planes) {
-      ptx::load_lines(to, codes_, step * kSlices * kUnitLines, panel, landed, policy);
+      ptx::load_lines(to, codes_, step * kSlices * kUnitLines, panel, landed, reuse);
       if (scale_width_ == 0) return;
       // The next stages want the same header, so it should stay in the cache.
       const int block = step / (gguf::kHeaderColumns / Depth);
       ptx::load_box(to + scales_start_, scales_, {block * scale_width_, panel}, landed);
     } else if constexpr (is_in_fragments(From)) {
       const int column = stages_to_a_scale_.divide(step);
-      ptx::load_lines(to, codes_, step * kSlices, panel, landed, policy);
-      ptx::load_box(to + scales_start_, scales_, {column * scale_width_, panel}, landed, policy);
+      ptx::load_lines(to, codes_, step * kSlices, panel, landed, reuse);
+      ptx::load_box(to + scales_start_, scales_, {column * scale_width_, panel}, landed, reuse);
       if (zero_point_width_ == 0) return;
       ptx::load_box(to + zero_points_start_, zero_points_, {column * zero_point_width_, panel},
-                    landed, policy);
+                    landed, reuse);
     } else {
       ptx::load_box(to, codes_, {static_cast<int>(step * row_bytes_), static_cast<int>(channel)},
-                    landed, policy);
+                    landed, reuse);
     }
   }
 

@@ -1,29 +1,42 @@
 // Hopper, many tokens: the frame that both prefill kernels fill in.
 //
-// One thread block stays on each multiprocessor and works through tiles. Its first warpgroup only
-// fetches: warp 0 drives the copy engine, running ahead into the next tile, and the others get each
-// tile's epilogue terms. The other two warpgroups take 64 of the tile's rows each.
+// One thread block stays on each multiprocessor and works through tiles. Two warpgroups sum 64 of
+// the tile's rows each, and the four warps before them serve those two. They load the weight, load
+// x, drain the slabs, and fetch the epilogue's terms or the block scales. The loaders run ahead
+// into the next tile.
 //
 // A stage of the ring is the rows' part, as their Source has it, then [kColumns x 128 bytes]. The
 // two blocks of a cluster each load half of the columns' part, for both.
 //
 // A `Main` type supplies the rest:
 //   Shape               a TileShape
-//   kSlabTokens         the rows of a slab
 //   run(summer, tile)   sums a warp's share of one tile, and writes it
+//   Feed                if the shape is scaled, its ScaleFeed
 #pragma once
 
 #include "cuda/hopper/prefill_summer.cuh"
 
 namespace tightbit::cuda::prefill {
 
+inline constexpr int kThreads = kGroupThreads + kSummingWarps * kWarpSize;
+
+enum ServingWarp : int { kWeightWarp, kActivationWarp, kOutputWarp, kScaleWarp };
+
+/// For each thread. Two sets of partial sums beside decoded weights need all that can be had.
+template <class Shape>
+inline constexpr int kSummingRegisters = Shape::kSource == Source::quads        ? 240
+                                         : Shape::kScaled && Shape::kParts == 1 ? 208
+                                                                                : 232;
+inline constexpr int kRegistersAtLaunch = 168;
+template <class Shape>
+inline constexpr int kServingRegisters =
+    kRegistersAtLaunch - kSummingGroups * (kSummingRegisters<Shape> - kRegistersAtLaunch);
+
 template <class Shape>
 TB_DEVICE Tile tile_at(const Params& p, uint32_t index) {
   const TileIndex at = p.order.at(index, ptx::cluster_rank());
-  const int row = at.row * kRows;
-  const int column = at.column * Shape::kColumns;
-  return Shape::kTokensAreRows ? Tile{row, column, kRows, Shape::kColumns}
-                               : Tile{column, row, Shape::kColumns, kRows};
+  const int2 corner = oriented<Shape>(at.row * kRows, at.column * Shape::kColumns);
+  return {corner.x, corner.y, Memory<Shape>::kTokens, Memory<Shape>::kChannels};
 }
 
 template <class Shape, class Body>
@@ -33,65 +46,111 @@ TB_DEVICE void for_each_tile(const Params& p, const Body& body) {
     body(tile_at<Shape>(p, index));
 }
 
-/// Starts the copies of one operand's part of a stage. The weight's go first.
+/// Starts the copies of one operand's part of a stage.
 template <bool IsWeight, class Shape>
 TB_DEVICE void load(const Params& p, Memory<Shape>& memory, const Tile& tile, int step, int stage) {
   ptx::Barrier& full = memory.full[stage];
   const SharedAddress rows = ptx::shared_address(memory.ring[stage]);
   const int first = IsWeight ? tile.first_channel : tile.first_token;
-  if constexpr (IsWeight) full.arrive_expecting(p.rows.bytes() + Shape::kColumns * kRowBytes);
   if constexpr (IsWeight != Shape::kTokensAreRows) {
-    p.rows.load<Shape::kSource, Shape::kDepth>(rows, step, first, full, ptx::evict_normally());
+    full.arrive_expecting(p.rows.bytes());
+    p.rows.load<Shape::kSource, Shape::kDepth>(rows, step, first, full, ptx::Reuse::likely);
   } else {
+    full.arrive_expecting(Shape::kColumns * kRowBytes);
     const int own_columns = ptx::cluster_rank() * (Shape::kColumns / kMaxCluster);
     const SharedAddress columns = rows + Memory<Shape>::kRowsBytes + own_columns * kRowBytes;
     const ptx::BoxOrigin at{step * kRowBytes, first + own_columns};
-    if (p.cluster == 1) return ptx::load_box(columns, p.columns, at, full);
-    const bool is_read_once = IsWeight && p.order.has_one_band();
-    ptx::broadcast_box(columns, p.columns, at, full, kMaxCluster,
-                       is_read_once ? ptx::evict_first() : ptx::evict_normally());
+    const auto reuse = IsWeight && p.order.has_one_band() ? ptx::Reuse::none : ptx::Reuse::likely;
+    if (p.cluster == 1) return ptx::load_box(columns, p.columns, at, full, reuse);
+    ptx::broadcast_box(columns, p.columns, at, full, kMaxCluster, reuse);
   }
 }
 
-/// The stages that a packed weight fills while the kernel before this one finishes.
-template <class Shape>
-TB_DEVICE int early_steps(const Params& p) {
-  return p.product.weight_is_packed ? min(Memory<Shape>::kStages, p.depth) : 0;
-}
-
-template <class Shape>
-TB_DEVICE void load_early(const Params& p, Memory<Shape>& memory) {
-  const Tile tile = tile_at<Shape>(p, blockIdx.x / p.cluster);
-#pragma unroll 1
-  for (int step = 0; step < early_steps<Shape>(p); ++step) {
-    if (ptx::elect_one()) load</*IsWeight=*/true>(p, memory, tile, step, step);
-  }
-}
-
-template <class Shape>
+template <bool IsWeight, class Shape>
 TB_DEVICE void load_tiles(const Params& p, Memory<Shape>& memory) {
-  int loaded = early_steps<Shape>(p);
   RingCursor ring;
   for_each_tile<Shape>(p, [&](const Tile& tile) {
+#pragma unroll 1
     for (int step = 0; step < p.depth; ++step, ring.advance(Memory<Shape>::kStages)) {
       memory.empty[ring.stage].wait(ring.empty_parity());
-      if (!ptx::elect_one()) continue;
-      if (step >= loaded) load</*IsWeight=*/true>(p, memory, tile, step, ring.stage);
-      load</*IsWeight=*/false>(p, memory, tile, step, ring.stage);
+      if (ptx::elect_one()) load<IsWeight>(p, memory, tile, step, ring.stage);
     }
-    loaded = 0;
   });
 }
 
 template <class Shape>
-TB_DEVICE void fetch_terms(const Params& p, Memory<Shape>& memory) {
+TB_DEVICE void fetch_terms(const Params& p, Memory<Shape>& memory, const Tile& tile,
+                           RingCursor& terms) {
+  memory.terms_empty.wait(terms.empty_parity());
+  terms.advance(1);
+  memory.terms.fetch(p.product, tile, lane_index(), kWarpSize);
+  memory.terms_full.arrive();
+}
+
+/// Hands a tile's slabs to the copy engine. Each is free again once the next is on its way.
+template <class Shape>
+TB_DEVICE void drain_slabs(const Params& p, Memory<Shape>& memory, const Tile& tile,
+                           RingCursor& slab, int& previous) {
+#pragma unroll 1
+  for (int index = 0; index < Shape::kColumns / kSlabColumns * kSummingGroups; ++index) {
+    const int2 corner =
+        oriented<Shape>(index % kSummingGroups * kGroupRows, index / kSummingGroups * kSlabColumns);
+    memory.slab_full[slab.stage].wait(slab.full_parity());
+    if (ptx::elect_one()) {
+      ptx::publish_to_copy_engine();
+      ptx::store_box(p.out, {2 * (tile.first_channel + corner.y), tile.first_token + corner.x},
+                     ptx::shared_address(memory.slabs[slab.stage]));
+      ptx::wait_for_store_sources<1>();
+      if (previous >= 0) memory.slab_empty[previous].arrive();
+    }
+    previous = slab.stage;
+    slab.advance(Memory<Shape>::kSlabs);
+  }
+}
+
+/// Block scales take a warp's whole time, and the terms then fall to the one that drains the slabs.
+template <class Main, class Shape>
+TB_DEVICE void serve(const Params& p, Memory<Shape>& memory, int warp) {
+  // A packed weight fills the ring while the kernel before this one finishes.
+  if (warp != kWeightWarp || !p.product.weight_is_packed) ptx::follow_predecessor();
+  if (warp == kWeightWarp) return load_tiles</*IsWeight=*/true>(p, memory);
+  if (warp == kActivationWarp) return load_tiles</*IsWeight=*/false>(p, memory);
   RingCursor terms;
+  if (warp == kScaleWarp) {
+    RingCursor ring;
+    return for_each_tile<Shape>(p, [&](const Tile& tile) {
+      if constexpr (Shape::kScaled) {
+        typename Main::Feed(p, tile).run(memory, ring);
+      } else {
+        fetch_terms(p, memory, tile, terms);
+      }
+    });
+  }
+  RingCursor slab;
+  int previous = -1;
   for_each_tile<Shape>(p, [&](const Tile& tile) {
-    memory.terms_empty.wait(terms.empty_parity());
-    terms.advance(1);
-    memory.terms.fetch(p.product, tile, threadIdx.x - kWarpSize, kTermThreads);
-    memory.terms_full.arrive();
+    if constexpr (Shape::kScaled) fetch_terms(p, memory, tile, terms);
+    if (p.has_out_map) drain_slabs(p, memory, tile, slab, previous);
   });
+  ptx::wait_for_store_sources<0>();
+}
+
+template <class Shape>
+TB_DEVICE void prepare_barriers(const Params& p, Memory<Shape>& memory) {
+  const int lane = lane_index();
+  if (lane < Memory<Shape>::kStages) {
+    memory.full[lane].init(2 + (Shape::kScaled ? kWarpTokenPairs : 0));
+    memory.empty[lane].init(kSummingWarps * p.cluster);
+  }
+  if (lane < Memory<Shape>::kSlabs) {
+    memory.slab_full[lane].init(kGroupWarps);
+    memory.slab_empty[lane].init(1);
+  }
+  if (lane == 0) {
+    memory.terms_full.init(kWarpSize);
+    memory.terms_empty.init(kSummingWarps * kWarpSize);
+  }
+  ptx::publish_barriers();
 }
 
 template <class Main>
@@ -100,38 +159,27 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill(const __grid_const
   auto& memory = *reinterpret_cast<Memory<Shape>*>(shared_memory());
   const int warp = warp_index();
 
-  if (warp == 0 && ptx::elect_one()) {
+  if (warp == kWeightWarp) prepare_barriers(p, memory);
+  if (warp == kActivationWarp && ptx::elect_one()) {
     p.rows.prefetch_maps();
     ptx::prefetch_map(p.columns);
-    for (int stage = 0; stage < Memory<Shape>::kStages; ++stage) {
-      memory.full[stage].init(1);
-      memory.empty[stage].init(kSummingWarps * p.cluster);
-    }
-    memory.terms_full.init(kTermThreads);
-    memory.terms_empty.init(kSummingWarps * kWarpSize);
-    ptx::publish_barriers();
+    if (p.has_out_map) ptx::prefetch_map(p.out);
   }
   if constexpr (Shape::kSource == Source::quads) memory.tables.fill(threadIdx.x, kThreads);
   ptx::sync_cluster();
-  if (warp == 0) load_early(p, memory);
-  ptx::follow_predecessor();
 
   if (warp < kGroupWarps) {
-    ptx::shrink_registers<fetching_registers(Shape::kSource)>();
-    if (warp > 0) {
-      fetch_terms(p, memory);
-    } else {
-      load_tiles(p, memory);
-    }
+    ptx::shrink_registers<kServingRegisters<Shape>>();
+    serve<Main>(p, memory, warp);
   } else {
-    ptx::grow_registers<summing_registers(Shape::kSource)>();
+    ptx::grow_registers<kSummingRegisters<Shape>>();
+    ptx::follow_predecessor();
     const int lane = lane_index();
     const SharedAddress released =
         lane < p.cluster ? ptx::in_block(memory.empty[0].address(), lane) : 0;
     // The shuffle keeps that in a register: it is needed where there is no time to work it out.
     Summer<Shape> summer{p, memory, warp - kGroupWarps, __shfl_sync(kAllLanes, released, lane)};
     for_each_tile<Shape>(p, [&](const Tile& tile) { Main::run(summer, tile); });
-    ptx::wait_for_store_sources<0>();
   }
   // No block may leave while the other can still arrive on its barriers.
   __syncwarp();
@@ -159,7 +207,7 @@ void launch_prefill(const Matmul& product, const MatmulConfig& config, const Que
       .columns = tensor_map(column_operand, columns, product.k,
                             {Shape::kColumns / config.cluster, kRowBytes}),
       .out = has_out_map ? tensor_map({out.data, product.m, out_row_bytes, out_stride},
-                                      {Main::kSlabTokens, kRowBytes})
+                                      {kSlabColumns, kRowBytes})
                          : CUtensorMap{},
       .product = product,
       .order = {rows, columns, Shape::kColumns, config.cluster},

@@ -77,6 +77,8 @@ struct Tiling {
   /// The fewest waves, weighed by a tile's time: its columns, plus a part that is the same for any.
   [[nodiscard]] MatmulConfig choose(const Matmul& product, const Target& target) const {
     constexpr int kFixedColumns = 48;
+    /// Below this, a tile waits for shared memory, and not for the tensor cores.
+    constexpr int kFewestColumns = 104;
     const int64_t rows = tokens_are_rows ? product.m : product.n;
     const int64_t all_columns = tokens_are_rows ? product.n : product.m;
     MatmulConfig best;
@@ -86,7 +88,7 @@ struct Tiling {
         if (cluster > 1 && rows <= kRows) continue;
         const int64_t waves = ceil_div(TileOrder(rows, all_columns, tile_columns, cluster).count(),
                                        max_of(target.processors / cluster, 1));
-        const int64_t cost = waves * (tile_columns + kFixedColumns);
+        const int64_t cost = waves * (max_of(tile_columns, kFewestColumns) + kFixedColumns);
         if (least != 0 && cost >= least) continue;
         least = cost;
         best = config(tile_columns, cluster);

@@ -20,7 +20,6 @@ struct MainDecoding {
   using Shape = TileShape<Math::kSource, Tokens>;
   using Element = typename Math::Element;
   using Decoder = DecoderOf<Math, Shape::kDepth>;
-  static constexpr int kSlabTokens = 64;
   static constexpr int kSums = Tokens / 2;
 
   TB_DEVICE static void run(Summer<Shape>& summer, const Tile& tile) {
@@ -40,11 +39,7 @@ struct MainDecoding {
       }
       decoder.restore(values);
     }
-    summer.write(
-        tile, [&](int first, auto& slab) { copy_slab(values, first, slab); },
-        [&](const SlabWords& words, int first) {
-          store_slab(summer, words, tile.first_token + first, tile.first_channel);
-        });
+    summer.write(tile, values);
   }
 
  private:
@@ -145,31 +140,6 @@ struct MainDecoding {
       summer.release(stage);
       add(kParts - 1);
     }
-  }
-
-  /// A warpgroup shares its slabs: 64 tokens by its 64 channels, transposed on the way in.
-  TB_DEVICE static void store_slab(Summer<Shape>& summer, const SlabWords& words, int first_token,
-                                   int first_channel) {
-    constexpr int kSlabBytes = kSlabTokens * kRowBytes;
-    static_assert(2 * (kRows / kGroupRows) * kSlabBytes == kSlabMemory &&
-                  kGroupRows == kSlabColumns);
-    const int group = summer.warp / kGroupWarps;
-    const bool is_leader = threadIdx.x % kGroupThreads == 0;
-    const int lane = ptx::fresh_lane_index();
-    const int lane_token = lane / 16 * 8 + lane % 8;
-    const int lane_piece = summer.warp % kGroupWarps * 2 + lane / 8 % 2;
-    const SharedAddress slab = ptx::shared_address(summer.memory.slabs) +
-                               (2 * group + summer.slabs_written++ % 2) * kSlabBytes;
-    if (is_leader) ptx::wait_for_store_sources<1>();
-    ptx::sync_group(1 + group, kGroupThreads);
-#pragma unroll
-    for (int i = 0; i < kSlabTokens / 16; ++i)
-      ptx::store_matrices<true>(slab + swizzled(16 * i + lane_token, lane_piece), words[i]);
-    ptx::publish_to_copy_engine();
-    ptx::sync_group(1 + group, kGroupThreads);
-    if (is_leader)
-      ptx::store_box(summer.params.out, {2 * (first_channel + group * kGroupRows), first_token},
-                     slab);
   }
 };
 

@@ -21,24 +21,38 @@ struct alignas(16) EpilogueTerms {
     fetch_rest(product, tile, thread, threads);
   }
 
-  /// The part that a packed weight has ready early.
+  /// Starts on the part that a packed weight has ready early.
   TB_DEVICE void fetch_of_weight(const Matmul& product, const Tile& tile, int thread, int threads) {
 #pragma unroll 1
-    for (int i = thread; i < tile.channels; i += threads) {
-      channel_factor[i] = product.w.factor(min_of<int64_t>(tile.first_channel + i, product.n - 1));
-    }
+    for (int i = thread; i < tile.channels; i += threads)
+      start_factor(product.w, min_of<int64_t>(tile.first_channel + i, product.n - 1), channel_factor[i]);
   }
 
   TB_DEVICE void fetch_rest(const Matmul& product, const Tile& tile, int thread, int threads) {
 #pragma unroll 1
-    for (int i = thread; i < tile.channels + tile.tokens; i += threads) {
-      if (i < tile.channels) {
-        bias[i] = product.bias.at(min_of<int64_t>(tile.first_channel + i, product.n - 1));
-      } else {
-        const int token = i - tile.channels;
-        token_factor[token] =
-            product.x.factor(min_of<int64_t>(tile.first_token + token, product.m - 1));
-      }
+    for (int i = thread; i < tile.tokens; i += threads)
+      start_factor(product.x, min_of<int64_t>(tile.first_token + i, product.m - 1), token_factor[i]);
+    const auto bias_at = [&](int i) {
+      return product.bias.at(min_of<int64_t>(tile.first_channel + i, product.n - 1));
+    };
+#pragma unroll 1
+    for (int i = 2 * thread; i < tile.channels; i += 2 * threads)
+      *reinterpret_cast<float2*>(bias + i) = {bias_at(i), bias_at(i + 1)};
+    ptx::close_copy_group();
+    ptx::wait_for_copy_groups<0>();
+  }
+
+ private:
+  /// There may be only one warp for all the terms, so the usual kind, a single float32, is copied
+  /// without a wait.
+  TB_DEVICE static void start_factor(const Operand& operand, int64_t row, float& to) {
+    const ScaleTable& table = operand.row_scale.present() ? operand.row_scale : operand.global_scale;
+    if (operand.row_scale.present() != operand.global_scale.present() &&
+        table.entries.coding == ScaleCoding::float32) {
+      ptx::copy_async(&to, static_cast<const float*>(table.data) +
+                               table.row_offset(table.block_row(row)));
+    } else {
+      to = operand.factor(row);
     }
   }
 };

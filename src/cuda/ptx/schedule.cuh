@@ -18,4 +18,12 @@ TB_DEVICE void settle(const void* not_null) {
   asm volatile("{\n.reg .pred p;\nsetp.eq.u64 p, %0, 0;\n@p exit;\n}" ::"l"(not_null) : "memory");
 }
 
+/// The lane's index, read anew. What is worked out from it then stays where it is written, and
+/// holds no register through a main loop.
+TB_DEVICE int fresh_lane_index() {
+  uint32_t lane = 0;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return static_cast<int>(lane % 32);
+}
+
 }  // namespace tightbit::cuda::ptx

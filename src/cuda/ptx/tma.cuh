@@ -56,7 +56,8 @@ TB_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-/// Makes this thread's writes to shared memory visible to the copy engine.
+/// Makes the writes to shared memory that this thread has made or waited for visible to the copy
+/// engine.
 TB_DEVICE void publish_to_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -65,16 +66,14 @@ TB_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-/// The L2 policy for data that is read once.
+/// Whether what a copy reads will be wanted again. If not, it leaves L2 first. Other copies name no
+/// policy at all: with one, even the normal one, many multiprocessors that read the same lines at
+/// the same time get them a third more slowly.
+enum class Reuse : bool { none, likely };
+
 TB_DEVICE uint64_t evict_first() {
   uint64_t policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-TB_DEVICE uint64_t evict_normally() {
-  uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
@@ -84,43 +83,40 @@ struct BoxOrigin {
   int row;
 };
 
-TB_DEVICE void load_box(SharedAddress to, const CUtensorMap& map, BoxOrigin at, Barrier& landed) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
-      "l"(&map), "r"(at.byte), "r"(at.row), "r"(landed.address())
-      : "memory");
-}
+// Operands 0 to 3 are the policy, the destination, the map and the barrier.
+#define TB_LOAD(dimensions, options, operands, ...)                                        \
+  if (reuse == Reuse::none) {                                                              \
+    TB_LOAD_AS(dimensions, options ".L2::cache_hint " operands ", %0", evict_first(),      \
+               __VA_ARGS__);                                                               \
+  } else {                                                                                 \
+    TB_LOAD_AS(dimensions, options " " operands, uint64_t{0}, __VA_ARGS__);                \
+  }
+#define TB_LOAD_AS(dimensions, rest, policy, ...)                                          \
+  asm volatile("cp.async.bulk.tensor." dimensions                                          \
+               ".shared::cluster.global.mbarrier::complete_tx::bytes" rest ";" ::"l"(policy), \
+               "r"(to), "l"(&map), "r"(landed.address()), __VA_ARGS__                      \
+               : "memory")
 
 TB_DEVICE void load_box(SharedAddress to, const CUtensorMap& map, BoxOrigin at, Barrier& landed,
-                        uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(at.byte), "r"(at.row), "r"(landed.address()), "l"(policy)
-      : "memory");
+                        Reuse reuse = Reuse::likely) {
+  TB_LOAD("2d", "", "[%1], [%2, {%4, %5}], [%3]", "r"(at.byte), "r"(at.row))
 }
 
 /// From a map made by `line_map`.
 TB_DEVICE void load_lines(SharedAddress to, const CUtensorMap& map, int line, int row,
-                          Barrier& landed, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(line), "r"(row), "r"(landed.address()), "l"(policy)
-      : "memory");
+                          Barrier& landed, Reuse reuse) {
+  TB_LOAD("3d", "", "[%1], [%2, {0, %4, %5}], [%3]", "r"(line), "r"(row))
 }
 
 /// Lands at the same address, and on the same barrier, in the first `blocks` blocks of the cluster.
 TB_DEVICE void broadcast_box(SharedAddress to, const CUtensorMap& map, BoxOrigin at,
-                             Barrier& landed, int blocks, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
-      "l"(&map), "r"(at.byte), "r"(at.row), "r"(landed.address()),
-      "h"(static_cast<uint16_t>((1U << blocks) - 1)), "l"(policy)
-      : "memory");
+                             Barrier& landed, int blocks, Reuse reuse) {
+  TB_LOAD("2d", ".multicast::cluster", "[%1], [%2, {%4, %5}], [%3], %6", "r"(at.byte), "r"(at.row),
+          "h"(static_cast<uint16_t>((1U << blocks) - 1)))
 }
+
+#undef TB_LOAD
+#undef TB_LOAD_AS
 
 /// Whatever lies outside the matrix is not written.
 TB_DEVICE void store_box(const CUtensorMap& map, BoxOrigin at, SharedAddress from) {

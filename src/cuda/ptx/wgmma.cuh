@@ -45,14 +45,6 @@ TB_DEVICE void pin(int32_t (&sums)[Count]) {
   for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
 }
 
-/// The lane's index, read anew. What is worked out from it then stays where it is written, and
-/// holds no register through a main loop.
-TB_DEVICE int fresh_lane_index() {
-  uint32_t lane = 0;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return static_cast<int>(lane % 32);
-}
-
 /// Goes before a batch of instructions whose registers other code has touched.
 TB_DEVICE void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TB_DEVICE void close_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -72,24 +64,18 @@ TB_DEVICE void wait_for_batches() {
   TB_NAMES_16                                                              \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29" \
   ", %30, %31"
-#define TB_NAMES_64                                                        \
-  TB_NAMES_32                                                              \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45" \
-  ", %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59" \
-  ", %60, %61, %62, %63"
-#define TB_NAMES_128                                                                     \
-  TB_NAMES_64                                                                            \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77"               \
-  ", %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91"               \
-  ", %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105"         \
-  ", %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119" \
-  ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define TB_NAMES_48 TB_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define TB_NAMES_64 TB_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TB_NAMES_96 TB_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define TB_NAMES_128 TB_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109" ", %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123" ", %124, %125, %126, %127"
 
 #define TB_SUMS_4(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
 #define TB_SUMS_8(c, i) TB_SUMS_4(c, i), TB_SUMS_4(c, i + 4)
 #define TB_SUMS_16(c, i) TB_SUMS_8(c, i), TB_SUMS_8(c, i + 8)
 #define TB_SUMS_32(c, i) TB_SUMS_16(c, i), TB_SUMS_16(c, i + 16)
+#define TB_SUMS_48(c, i) TB_SUMS_32(c, i), TB_SUMS_16(c, i + 32)
 #define TB_SUMS_64(c, i) TB_SUMS_32(c, i), TB_SUMS_32(c, i + 32)
+#define TB_SUMS_96(c, i) TB_SUMS_64(c, i), TB_SUMS_32(c, i + 64)
 #define TB_SUMS_128(c, i) TB_SUMS_64(c, i), TB_SUMS_64(c, i + 64)
 
 // `r` is the number of sums, so the other operands are numbered r, r1, r2 and so on.
@@ -127,7 +113,9 @@ TB_WGMMA(8, 4, 5, 6, 7, 8, 9)
 TB_WGMMA(16, 8, 9, 10, 11, 12, 13)
 TB_WGMMA(32, 16, 17, 18, 19, 20, 21)
 TB_WGMMA(64, 32, 33, 34, 35, 36, 37)
+TB_WGMMA(96, 48, 49, 50, 51, 52, 53)
 TB_WGMMA(128, 64, 65, 66, 67, 68, 69)
+TB_WGMMA(192, 96, 97, 98, 99, 100, 101)
 TB_WGMMA(256, 128, 129, 130, 131, 132, 133)
 
 }  // namespace tightbit::cuda::ptx

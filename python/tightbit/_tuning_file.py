@@ -6,7 +6,8 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,8 +94,7 @@ def save(winners: Mapping[Slot, Winner]) -> None:
     _read(path)  # Nothing is made beside a file that is not ours.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(f"{path}.lock", "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with _locked(path):
             entries = [
                 entry
                 for entry in _read(path)
@@ -108,6 +108,17 @@ def save(winners: Mapping[Slot, Winner]) -> None:
             _replace(path, {"kind": _KIND, "version": _VERSION, "entries": entries})
     except OSError as error:
         raise UnusableFileError(f"cannot write the tuning file '{path}': {error}") from None
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with open(f"{path}.lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            # Closing would not release it, if a child forked meanwhile shares the open file.
+            fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 def _replace(path: Path, document: object) -> None:

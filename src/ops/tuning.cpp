@@ -2,6 +2,8 @@
 // text is too slow for every call: see choice_memory.h.
 #include "ops/tuning.h"
 
+#include <pthread.h>
+
 #include <atomic>
 #include <bit>
 #include <map>
@@ -129,6 +131,9 @@ class Table {
     return name;
   }
 
+  void lock() { mutex_.lock(); }
+  void unlock() { mutex_.unlock(); }
+
  private:
   using Name = std::tuple<std::string, std::string, int64_t>;
 
@@ -144,7 +149,12 @@ class Table {
 
 /// Never destroyed, since other threads may still multiply while the process exits.
 Table& table() {
-  static auto* const instance = new Table;
+  static auto* const instance = [] {
+    // A child has none of the other threads, so none of them may hold the lock at a fork.
+    const auto unlock = [] { table().unlock(); };
+    pthread_atfork([] { table().lock(); }, unlock, unlock);
+    return new Table;
+  }();
   return *instance;
 }
 

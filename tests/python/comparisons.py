@@ -1,6 +1,7 @@
 """Comparisons that bound every element, and say where the first wrong one is."""
 
 import torch
+from torch.utils import _pytree as pytree
 
 import gguf_oracle
 import oracle
@@ -54,6 +55,15 @@ def assert_same_quantized(actual, expected, context=""):
         assert (ours is None) == (theirs is None), f"{context} {name}"
         if ours is not None:
             assert_same_bits(ours, theirs, f"{context} {name}")
+
+
+def assert_same_leaves(actual, expected, context=""):
+    """`assert_same_bits`, for each tensor in two pytrees."""
+    leaves = zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True)
+    for index, (ours, theirs) in enumerate(leaves):
+        assert (ours is None) == (theirs is None), f"{context}, tensor {index}"
+        if theirs is not None:
+            assert_same_bits(ours, theirs, f"{context}, tensor {index}")
 
 
 def has_block_scales(operand):

@@ -1,5 +1,6 @@
 """The tuning file: where it is, who shares it, and what happens when it is bad."""
 
+import fcntl
 import json
 import os
 import warnings
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import tightbit as tb
-from test_process import run_python
+from child_process import run_python
 from tightbit import _tuning_file
 from tightbit._tuning_file import Slot, Winner
 from tuning_support import force, slot
@@ -181,3 +182,20 @@ def test_writers_at_once_lose_nothing_and_readers_see_whole_files(tuning_file):
 
     with ThreadPoolExecutor(8) as pool:
         assert max(pool.map(save, range(40))) == 40
+
+
+def test_a_child_forked_during_a_write_does_not_keep_the_lock(tuning_file, monkeypatch):
+    """A fork copies the lock's descriptor, as `dup` does."""
+    inherited, flock = [], fcntl.flock
+
+    def lock_then_fork(file, operation):
+        flock(file, operation)
+        inherited.append(os.dup(file.fileno()))
+
+    monkeypatch.setattr(fcntl, "flock", lock_then_fork)
+    force(X, W)
+    with open(f"{tuning_file}.lock") as lock:
+        flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    assert inherited and len(entries(tuning_file)) == 1
+    for descriptor in inherited:
+        os.close(descriptor)

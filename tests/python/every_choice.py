@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import oracle
+import poison
 import samples
 import tightbit as tb
 from comparisons import assert_everywhere, bits, has_block_scales, product_limits
@@ -35,15 +36,10 @@ def run_choices(x, w, bias, dtype):
         if index == 0 or choice.tuned or small
     }
     outputs = samples.poisoned((2, len(choices), x.shape[0], w.shape[0]), dtype, x.device)
-    for slot, (index, choice) in enumerate(choices.items()):
-        for repeat in range(2):
-            # The allocator hands these bytes back as the output and the workspace.
-            sizes = (outputs[0, 0].nbytes, choice.workspace_bytes)
-            dirt = [
-                torch.full((n,), 255 - repeat, dtype=torch.uint8, device=x.device) for n in sizes
-            ]
-            del dirt
-            outputs[repeat, slot] = torch.ops.tightbit.linear(*arguments, None, index)
+    for slot, index in enumerate(choices):
+        with poison.new_memory(x.device.type):
+            first = _linear.run_choice(arguments, index)
+        outputs[0, slot], outputs[1, slot] = first, _linear.run_choice(arguments, index)
     return list(choices.values()), outputs
 
 

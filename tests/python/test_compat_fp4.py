@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import oracle
+import poison
 import samples
 import tightbit as tb
 from comparisons import assert_everywhere, assert_product, assert_same_bits
@@ -28,12 +29,8 @@ def inverse(scale):
 
 
 def quantized_with_dirty_memory(function, x, *arguments):
-    """The allocator hands these bytes back as the outputs."""
-    rows, columns = x.shape[:-1].numel(), x.shape[-1]
-    sizes = [x.numel() // 2, *(-(-rows // 128) * 512 * -(-columns // (4 * v)) for v in (16, 32))]
-    dirt = [samples.poisoned((size,), torch.uint8, x.device) for size in sizes]
-    del dirt
-    return function(x, *arguments)
+    with poison.new_memory(x.device.type):
+        return function(x, *arguments)
 
 
 def test_the_oracles_swizzle_is_the_published_one():

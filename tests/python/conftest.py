@@ -31,6 +31,13 @@ def pytest_addoption(parser):
         help="also sweep every float32 value, and run tensors of several GB",
     )
     parser.addoption(
+        "--examples",
+        type=int,
+        default=20,
+        metavar="N",
+        help="how many examples each property test draws for each format",
+    )
+    parser.addoption(
         "--real-layers",
         metavar="FILE",
         default=os.environ.get("TIGHTBIT_REAL_LAYERS"),

@@ -68,3 +68,16 @@ def test_any_shape_and_view(backend):
     for shape in [(), (0,), (3, 0), (0, 2, 5)]:
         codes = cast(torch.ones(shape), "fp8_e5m2", backend.device)
         assert_same_bits(codes, torch.ones(shape).to(torch.float8_e5m2))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.gpu
+@pytest.mark.parametrize("quarter", range(4))
+def test_cpu_and_gpu_cast_every_float32_alike(quarter):
+    chunk = 2**26
+    steps = torch.arange(chunk, dtype=torch.int32)
+    for start in range((quarter - 2) * 2**30, (quarter - 1) * 2**30, chunk):
+        x = (steps + start).view(torch.float32)
+        on_gpu = x.cuda()
+        for dtype in map(oracle.code_dtype, oracle.FP8):
+            assert_same_bits(tb.cast(on_gpu, dtype), tb.cast(x, dtype), f"{dtype} {start:#x}")

@@ -6,7 +6,7 @@ from torch.utils import _pytree as pytree
 
 import samples
 import tightbit as tb
-from comparisons import assert_same_bits, bits
+from comparisons import assert_same_leaves, bits
 from tightbit import _linear
 from tightbit.compat import aiter, sglang, trtllm, vllm
 
@@ -93,10 +93,9 @@ def compiler():
 
 def assert_like_eager(compiled, function, *arguments):
     actual, expected = (pytree.tree_leaves(each(*arguments)) for each in (compiled, function))
+    assert_same_leaves(actual, expected)
     for index, (ours, eager) in enumerate(zip(actual, expected, strict=True)):
-        if eager is not None:
-            assert_same_bits(ours, eager, f"output {index}")
-            assert ours.stride() == eager.stride(), f"output {index}"
+        assert eager is None or ours.stride() == eager.stride(), f"output {index}"
 
 
 def public_api(x, w, packed, scale):
@@ -204,6 +203,28 @@ def test_compiled_equals_eager(device, compiler, function, dynamic):
         x = torch.randn(m, 256).to(device, torch.float16)
         assert_like_eager(compiled, function, x, w, packed, scale)
     assert scale.item() == 0.5
+
+
+@pytest.mark.parametrize("shape", [(128, 4096), (1, 16)], ids=str)
+def test_a_static_scale_is_handed_back_without_an_undeclared_alias(device, compiler, shape):
+    def quantizers(x, scale):
+        return [
+            tb.quantize(x, "fp8_e4m3", scale=scale),
+            vllm.scaled_fp8_quant(x, scale),
+            aiter.per_tensor_quant(x, E4M3, scale),
+        ]
+
+    x, scale = torch.randn(shape).to(device, torch.float16), torch.tensor([0.5], device=device)
+    assert_like_eager(compiler(quantizers), quantizers, x, scale)
+
+
+def test_codes_of_a_transposed_input_are_row_major_in_both_modes(device, compiler):
+    def codes(x, scale):
+        return tb.quantize(x, "fp8_e4m3", scale=scale).data, vllm.scaled_fp8_quant(x, scale)[0]
+
+    x, scale = torch.arange(16.0, device=device).view(4, 4).T, torch.ones(1, device=device)
+    for out in (*codes(x, scale), *compiler(codes)(x, scale)):
+        assert out.stride() == (4, 1) and torch.equal(out.float(), x)
 
 
 def test_a_compiled_model_equals_eager(device, compiler):

@@ -7,7 +7,7 @@ import torch
 
 import samples
 import tightbit as tb
-from comparisons import assert_product, assert_same_bits, assert_same_quantized
+from comparisons import assert_product, assert_same_bits, assert_same_leaves, assert_same_quantized
 
 DELAY_CYCLES = 20_000_000
 
@@ -25,6 +25,8 @@ def every_op(device):
     )
     four_bit = [tb.pack(nvfp4), tb.pack(mxfp4), tb.pack(samples.with_column_order(int4))]
     packed_mxfp4 = tb.pack(mxfp4, activations="fp8_e4m3")
+    q5_0 = samples.operand("q5_0", (136, 384), device=device)
+    layer, table = tb.nn.Linear(q5_0, bias), tb.nn.Embedding(q5_0)
 
     def run(x):
         quantized = [
@@ -39,6 +41,7 @@ def every_op(device):
             tb.rms_norm_quantize(x, x[0], "fp8_e4m3", block="tensor"),
             tb.silu_mul_quantize(x, x, "fp8_e4m3", block=(1, 128)),
         ]
+        quantized[:0] = [tb.quantize(x, "q8_0"), tb.quantize(x[:, :256], "q4_k")]
         chained = x
         for weight in four_bit:
             chained = tb.linear(chained, weight) / 16
@@ -55,6 +58,10 @@ def every_op(device):
             tb.linear(x.float(), packed_int8),
             tb.linear(x, packed_mxfp4, activations="fp8_e4m3"),
             tb.linear(x, nvfp4, activations="nvfp4"),
+            tb.linear(x, q5_0),
+            layer(x),
+            table((x[:, 0] > 0).long()),
+            layer.weight.unpack().data,
             packed_int8.unpack().data,
             four_bit[0].unpack().scale,
             chained,
@@ -67,11 +74,6 @@ def fresh_input(m):
     return torch.randn(m, 384, dtype=torch.bfloat16, device="cuda")
 
 
-def assert_same_outputs(actual, expected):
-    for index, pair in enumerate(zip(actual, expected, strict=True)):
-        assert_same_bits(*pair, f"output {index}")
-
-
 @pytest.mark.parametrize("m", [2, 200])
 def test_graphs_replay_with_fresh_input(gpu_backend, m):
     run, x = every_op("cuda"), fresh_input(m)
@@ -82,7 +84,7 @@ def test_graphs_replay_with_fresh_input(gpu_backend, m):
     for _ in range(3):
         x.copy_(fresh_input(m))
         graph.replay()
-        assert_same_outputs(outputs, run(x))
+        assert_same_leaves(outputs, run(x))
 
 
 @pytest.mark.parametrize("m", [2, 200])
@@ -99,7 +101,7 @@ def test_work_runs_on_the_callers_stream(gpu_backend, m):
         x.copy_(values)
         outputs = run(x)
     side.synchronize()
-    assert_same_outputs(outputs, expected)
+    assert_same_leaves(outputs, expected)
 
 
 def test_streams_share_no_state(gpu_backend):
@@ -114,7 +116,7 @@ def test_streams_share_no_state(gpu_backend):
             outputs.append(run(x))
     torch.cuda.synchronize()
     for pair in zip(outputs, expected, strict=True):
-        assert_same_outputs(*pair)
+        assert_same_leaves(*pair)
 
 
 @pytest.mark.gpu
@@ -168,7 +170,7 @@ def test_work_runs_on_the_tensors_device():
         torch.manual_seed(0)
         results.append(every_op(device)(x.to(device)))
         assert torch.cuda.current_device() == 0
-    assert_same_outputs(*results)
+    assert_same_leaves(*results)
 
 
 @pytest.mark.parametrize(

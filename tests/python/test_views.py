@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import samples
 import tightbit as tb
 import views
-from comparisons import assert_same_bits, assert_same_quantized
+from comparisons import assert_same_bits, assert_same_leaves, assert_same_quantized
 from views import KINDS, dense_copy, parent_of, view_of
 
 WRITABLE = [name for name, kind in KINDS.items() if not kind.repeats]
@@ -44,11 +44,9 @@ def layouts(outputs):
 
 
 def assert_same_outputs(actual, expected, context):
-    for index, pair in enumerate(zip(actual, expected, strict=True)):
-        for ours, theirs in zip(*map(pytree.tree_leaves, pair), strict=True):
-            if theirs is not None:
-                assert_same_bits(ours, theirs, f"{context}, call {index}")
-                assert layouts(ours) == layouts(theirs), f"{context}, call {index}"
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert_same_leaves(ours, theirs, f"{context}, call {index}")
+        assert layouts(ours) == layouts(theirs), f"{context}, call {index}"
 
 
 def as_views(tensors, kind):

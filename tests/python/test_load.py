@@ -233,3 +233,25 @@ def test_files_that_compressed_tensors_packs(tmp_path, preset):
     compressor.update_config(tmp_path)
     compressor.decompress_model(model)
     assert_same_weights(tb.load(tmp_path), model, step=2**-7)
+
+
+def test_gate_and_up_keep_their_own_divisors(tmp_path, device):
+    """An engine that fused them under one global scale would give 8 for both."""
+    model = samples.tiny_model(hidden_size=16, intermediate_size=16, num_hidden_layers=1)
+    write(tmp_path, "nvfp4a16", model)
+    expected = {
+        "model.layers.0.mlp.gate_proj": (1.0, 16.0),
+        "model.layers.0.mlp.up_proj": (2.0, 8.0),
+    }
+    for name, (divisor, _) in expected.items():
+        ones = {
+            "weight_packed": torch.full((16, 8), 0x22, dtype=torch.uint8),
+            "weight_scale": torch.ones(16, 1).to(torch.float8_e4m3fn),
+            "weight_global_scale": torch.tensor([divisor]),
+        }
+        samples.edit_tensors(tmp_path, {f"{name}.{part}": t for part, t in ones.items()})
+    loaded = tb.load(tmp_path, device=device, activations=None)
+    for name, (_, total) in expected.items():
+        assert loaded.get_submodule(name)(torch.ones(1, 16, device=device)).tolist() == [
+            [total] * 16
+        ]

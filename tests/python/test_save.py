@@ -11,6 +11,7 @@ import checkpoint_samples as samples
 import tightbit as tb
 from checkpoint_samples import FIRST, assert_same_logits, assert_same_weights, stored_tensors
 from comparisons import assert_same_bits
+from samples import with_fields
 from tightbit.checkpoints import _output, _save
 
 RECIPES = {
@@ -195,3 +196,39 @@ def test_what_the_container_cannot_hold(tmp_path):
     refuses(model, "differs from the one that its configuration describes")
     with pytest.raises(TypeError, match="must be one of transformers"):
         tb.save(torch.nn.Linear(2, 2), tmp_path / "out")
+
+
+def with_first_layer(format, block=None, global_scale=None, **options):
+    model = samples.tiny_model()
+    w = tb.quantize(model.get_submodule(FIRST).weight, format, block=block)
+    w = w if global_scale is None else with_fields(w, global_scale=global_scale)
+    model.set_submodule(FIRST, tb.nn.Linear(w, **options))
+    return model, w
+
+
+@pytest.mark.parametrize("block", ["tensor", "row", (1, 64), (64, 64), (128, 64)], ids=str)
+def test_a_global_scale_is_folded_into_the_scales_or_refused_by_name(tmp_path, block):
+    for index, factors in enumerate([torch.full((128, 1), 0.5), torch.exp2(torch.arange(128) % 3)]):
+        model, w = with_first_layer("fp8_e4m3", block, factors.view(128, 1))
+        if index == 0 or block in ("row", (1, 64)):
+            tb.save(model, tmp_path / str(index))
+            loaded = tb.load(tmp_path / str(index)).get_submodule(FIRST).weight.unpack()
+            assert_same_bits(loaded.dequantize(), w.dequantize())
+        else:
+            with pytest.raises(ValueError, match=f"'{FIRST}' has a global scale for each row"):
+                tb.save(model, tmp_path / str(index))
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "part"),
+    [
+        ("nvfp4", {"global_scale": torch.tensor(0.0)}, "weight_global_scale"),
+        ("nvfp4", {"global_scale": torch.tensor(torch.nan)}, "weight_global_scale"),
+        ("nvfp4", {"activations": "nvfp4", "activation_scale": 0.0}, "input_global_scale"),
+        ("int8", {"activations": "int8", "activation_scale": -1.0}, "input_scale"),
+    ],
+)
+def test_no_scale_is_written_that_load_would_refuse(tmp_path, format, options, part):
+    with pytest.raises(ValueError, match=f"'{FIRST}.{part}' must be finite and positive"):
+        tb.save(with_first_layer(format, **options)[0], tmp_path)
+    assert os.listdir(tmp_path) == []

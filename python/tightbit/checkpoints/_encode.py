@@ -33,6 +33,7 @@ _FIXED_LAYOUTS = {
     "mxfp8": "mxfp8-quantized",
 }
 _SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8", "mxfp8": "torch.uint8"}
+_LONE_SCALES = ("weight_global_scale", "input_global_scale", "input_scale")
 
 
 class Scheme(NamedTuple):
@@ -93,7 +94,7 @@ def tensors_of(
     name: str, w: QuantizedTensor, scheme: Scheme, input_scale: float | None = None
 ) -> dict[str, Tensor]:
     """The tensors of the layer of this name, but for its bias."""
-    parts = _float_parts(name, w) if w.format in _SCALE_DTYPES else _scaled_parts(w, scheme)
+    parts = _float_parts(name, w) if w.format in _SCALE_DTYPES else _scaled_parts(name, w, scheme)
     if scheme.has_input_scale:
         scale = torch.tensor([input_scale], dtype=torch.float32)
         parts |= (
@@ -101,6 +102,11 @@ def tensors_of(
         )
     if not _are_finite(parts["weight_scale"]):
         raise CheckpointError(f"{quote(name)} has scales that are not finite")
+    for part in _LONE_SCALES:
+        if part in parts and not 0 < parts[part].item() < math.inf:
+            raise CheckpointError(
+                f"{quote(f'{name}.{part}')} must be finite and positive, got {parts[part].item()}"
+            )
     return {f"{name}.{part}": tensor.contiguous() for part, tensor in parts.items()}
 
 
@@ -131,12 +137,20 @@ def _float_parts(name: str, w: QuantizedTensor) -> dict[str, Tensor]:
     }
 
 
-def _scaled_parts(w: QuantizedTensor, scheme: Scheme) -> dict[str, Tensor]:
+def _scaled_parts(name: str, w: QuantizedTensor, scheme: Scheme) -> dict[str, Tensor]:
     """FP8 and integers."""
     assert w.scale is not None
     scale = _regrouped(w.scale, w, scheme.block)
     if w.global_scale is not None:
-        scale = scale.float() * w.global_scale.reshape(-1, 1)
+        factors = w.global_scale.reshape(-1, 1)
+        if extents_of(scheme.block)[0] != 1:
+            if len(factors.unique()) > 1:
+                raise CheckpointError(
+                    f"{quote(name)} has a global scale for each row, which compressed-tensors "
+                    f"cannot hold with the block {scheme.block!r}"
+                )
+            factors = factors[:1]
+        scale = scale.float() * factors
     parts = {"weight_scale": scale.reshape(1) if scheme.block == "tensor" else scale}
     is_packed, bits = scheme.layout == "pack-quantized", _ELEMENTS[w.format][1]
     if is_packed:
@@ -148,7 +162,9 @@ def _scaled_parts(w: QuantizedTensor, scheme: Scheme) -> dict[str, Tensor]:
         half = 2 ** (bits - 1)
         signed = _regrouped(w.zero_point, w, scheme.block).int() - (half if bits == 4 else 0)
         if ((signed < -half) | (signed >= half)).any():
-            raise CheckpointError(f"zero points must fit in {bits} bits in compressed-tensors")
+            raise CheckpointError(
+                f"the zero points of {quote(name)} must fit in {bits} bits in compressed-tensors"
+            )
         parts["weight_zero_point"] = signed.to(torch.int8).view_as(parts["weight_scale"])
         if is_packed and extents_of(scheme.block)[0] == 1:
             fields = pad((signed + half).to(torch.uint8).T, (0, -len(signed) % (32 // bits)))

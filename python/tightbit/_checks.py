@@ -32,6 +32,13 @@ def check_integers(op: str, name: str, values: Sequence[object]) -> None:
         raise TypeError(f"tightbit.{op}: {name} must be integers, got {values!r}")
 
 
+def check_flags(op: str, **flags: object) -> None:
+    """By truth alone, None would mean False and "no" would mean True."""
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"tightbit.{op}: {name} must be True or False, got {value!r}")
+
+
 def check_float_dtype(op: str, name: str, dtype: object) -> None:
     if dtype not in FLOAT_DTYPES:
         raise ValueError(f"tightbit.{op}: {name} must be float32, float16 or bfloat16, got {dtype}")
@@ -184,9 +191,15 @@ def as_tensor(
         value = int(value) if isinstance(value, Integral) else float(value)
     if dtype is None or not isinstance(value, (int, float)) or isinstance(value, bool):
         return value
-    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-    if not limits.min <= value <= limits.max or (
-        isinstance(value, float) and not dtype.is_floating_point
-    ):
+    if not _fits(value, dtype):
         raise ValueError(f"tightbit.{op}: {name} must be a number that fits {dtype}, got {value}")
-    return torch.full((), value, dtype=dtype, device=device)
+    number = float(value) if dtype.is_floating_point else value
+    return torch.full((), number, dtype=dtype, device=device)
+
+
+def _fits(value: float, dtype: torch.dtype) -> bool:
+    """A number that would round to zero does not."""
+    if not dtype.is_floating_point:
+        return isinstance(value, int) and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+    limits = torch.finfo(dtype)
+    return value == 0 or limits.smallest_normal * limits.eps / 2 < abs(value) <= limits.max

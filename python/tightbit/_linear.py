@@ -10,6 +10,7 @@ import torch
 from tightbit._checks import (
     as_static_scale,
     check_companion,
+    check_flags,
     check_float_dtype,
     check_floats,
     check_scale_table,
@@ -68,6 +69,7 @@ def linear(
         and (activations is None or isinstance(activations, str))
         and activation_block is None
         and activation_scale is None
+        and isinstance(round_weights, bool)
         and (out_dtype is None or out_dtype is x.dtype)
     ):
         specs = direct_specs(w._layout, activations, None)
@@ -180,6 +182,7 @@ def product_arguments(
     round_weights: bool = False,
 ) -> tuple[Any, ...]:
     """The positional arguments of the native op, which checks shapes, dtypes and devices."""
+    check_flags(_OP, round_weights=round_weights)
     x_spec: list[int] = []
     x_scale: Any = None
     x_zero_point = x_global_scale = None

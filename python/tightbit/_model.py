@@ -11,6 +11,7 @@ import torch
 from torch.nn import Module
 
 from tightbit._auto import choose_scale_rule
+from tightbit._checks import check_flags
 from tightbit._fallback import FallbackWarning, describe, format_for
 from tightbit._float_layers import columns_of, float_weight, is_plain_embedding, is_plain_layer
 from tightbit._formats import FLOAT_DTYPES, Block, check_format_block, find_format
@@ -62,6 +63,8 @@ def quantize_model(
     if not isinstance(model, Module):
         raise TypeError(f"tightbit.{_OP}: model must be a Module, got {type(model).__name__}")
     info = find_format(_OP, format)
+    check_flags(_OP, symmetric=symmetric, round_weights=round_weights)
+    check_flags(_OP, include_head=include_head, include_embeddings=include_embeddings)
     if is_plain_layer(model) or is_plain_embedding(model):
         raise ValueError(
             f"tightbit.{_OP}: a lone layer cannot be replaced in place, got "

@@ -5,6 +5,7 @@ import torch
 from tightbit._checks import (
     as_static_scale,
     as_tensor,
+    check_flags,
     check_floats,
     check_global_scale,
     check_no_tables,
@@ -94,6 +95,7 @@ def quantize(
 
 
 def check_options(op: str, format: Format, symmetric: bool, scale_rule: str) -> None:
+    check_flags(op, symmetric=symmetric)
     if scale_rule not in SCALE_RULES:
         raise ValueError(
             f"tightbit.{op}: scale_rule must be one of {', '.join(SCALE_RULES)}, got {scale_rule!r}"

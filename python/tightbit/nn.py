@@ -13,6 +13,7 @@ from tightbit import _auto, _state
 from tightbit._checks import (
     as_tensor,
     check_companion,
+    check_flags,
     check_floats,
     check_whole_units,
     find_activations,
@@ -83,6 +84,7 @@ class Linear(QuantizedModule):
             )
         if len(weight.shape) != 2:
             raise ValueError(f"tightbit.{_OP}: weight must be 2-D, got shape {list(weight.shape)}")
+        check_flags(_OP, round_weights=round_weights)
         self.out_features, self.in_features = weight.shape
         self.round_weights = round_weights
         block, scale = _checked_rounding(activations, activation_block, activation_scale, weight)

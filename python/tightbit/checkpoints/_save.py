@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tightbit._checks import check_flags
 from tightbit._fusion import fused_groups, shared_global_scale
 from tightbit._quantize import quantize
 from tightbit._state import keys_of
@@ -48,6 +49,13 @@ def save(
         tokenizer: To save with the model. By default, that of its source is copied.
         force: Replace the checkpoint in `folder`. Other files there stay.
     """
+    check_flags(_OP, force=force)
+    if not isinstance(folder, (str, os.PathLike)):
+        raise TypeError(f"tightbit.{_OP}: folder must be a path, got {folder!r}")
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(
+            f"tightbit.{_OP}: tokenizer must be one of transformers, got {type(tokenizer).__name__}"
+        )
     with public(_OP):
         require_extra()
         import transformers

@@ -33,7 +33,7 @@ def call(op: str, native: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def format_of(op: str, name: str, dtype: torch.dtype, codes: Codes) -> Format:
-    if dtype not in codes:
+    if not isinstance(dtype, torch.dtype) or dtype not in codes:
         known = " or ".join(str(each) for each in codes)
         raise ValueError(f"tightbit.{op}: {name} must be {known}, got {dtype}")
     return codes[dtype]
@@ -68,7 +68,7 @@ def check_single(
 
 def count_groups(op: str, x: Tensor, group_size: int) -> int:
     """The groups in each row. The last may be partial."""
-    if not isinstance(group_size, (int, torch.SymInt)) or group_size < 1:
+    if not isinstance(group_size, (int, torch.SymInt)) or not 0 < group_size < 2**62:
         raise ValueError(
             f"tightbit.{op}: group_size must be a positive integer, got {group_size!r}"
         )

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tightbit._checks import check_companion, check_rows, check_tensor
+from tightbit._checks import check_companion, check_flags, check_rows, check_tensor
 from tightbit._formats import ROW, TENSOR, WHOLE, Extents, scale_shape
 from tightbit._ops import ops
 from tightbit._producers import check_norm
@@ -145,6 +145,7 @@ def scaled_int8_quant(
     """
     op = "compat.vllm.scaled_int8_quant"
     check_rows(op, "input", input)
+    check_flags(op, symmetric=symmetric)
     if (azp is not None) != (scale is not None and not symmetric):
         raise ValueError(
             f"tightbit.{op}: azp must be given exactly when there is a scale and symmetric=False, "

@@ -1,8 +1,9 @@
 """Quantize, dequantize and multiply low-precision tensors on NVIDIA GPUs and CPUs."""
 
 from tightbit import _fakes, _tuning_file, compat, nn  # noqa: F401
+from tightbit._choices import Explanation, explain
 from tightbit._formats import formats
-from tightbit._linear import Explanation, explain, linear
+from tightbit._linear import linear
 from tightbit._model import quantize_model
 from tightbit._packed import PackedWeight, pack
 from tightbit._producers import rms_norm_quantize, silu_mul_quantize

@@ -3,7 +3,7 @@
 import torch
 
 from tightbit._formats import BY_NAME, WHOLE, Block, Format, extents_of
-from tightbit._linear import Weight
+from tightbit._packed import Weight
 from tightbit._targets import devices
 
 _FP8_TARGETS = ("sm_90a",)
@@ -39,8 +39,10 @@ def choose_activation_block(w: Weight) -> Block | None:
     return None
 
 
-def choose_scale_rule(format: Format) -> str:
+def choose_scale_rule(format: Format, given: str | None) -> str:
     """A weight is quantized once, so a search is worth its time where the codes are few."""
+    if given is not None:
+        return given
     return "mse" if format.code_bits < 8 else "absmax"
 
 

@@ -54,6 +54,11 @@ def check_rows(op: str, name: str, x: torch.Tensor) -> None:
         raise ValueError(f"tightbit.{op}: {name} must have at least one axis, got shape []")
 
 
+def check_matrix(op: str, name: str, shape: Sequence[int]) -> None:
+    if len(shape) != 2:
+        raise ValueError(f"tightbit.{op}: {name} must be 2-D, got shape {list(shape)}")
+
+
 def check_companion(
     op: str, name: str, value: object, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
@@ -101,6 +106,14 @@ def find_activations(op: str, name: object, argument: str = "activations") -> Fo
             "weights: use int8"
         )
     return BY_NAME[name]
+
+
+def check_rounding_options(op: str, activations: object, block: object, scale: object) -> None:
+    if activations is None and (block is not None or scale is not None):
+        raise ValueError(
+            f"tightbit.{op}: activation_block and activation_scale need an activation format, "
+            "got activations=None"
+        )
 
 
 def check_scale_table(

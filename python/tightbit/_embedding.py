@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import embedding
 
 from tightbit import _auto, _state
-from tightbit._checks import check_float_dtype, check_tensor
+from tightbit._checks import check_float_dtype, check_matrix, check_tensor
 from tightbit._formats import BY_NAME, Block, block_of, extents_of, find_format
 from tightbit._module import QuantizedModule, check_device
 from tightbit._quantize import quantize
@@ -37,8 +37,7 @@ class Embedding(QuantizedModule):
                 f"tightbit.{_OP}: weight must be a QuantizedTensor, got {type(weight).__name__}. "
                 "For a float layer use from_float(), and for a PackedWeight unpack()"
             )
-        if len(weight.shape) != 2:
-            raise ValueError(f"tightbit.{_OP}: weight must be 2-D, got shape {list(weight.shape)}")
+        check_matrix(_OP, "weight", weight.shape)
         check_float_dtype(_OP, "out_dtype", out_dtype)
         self.num_embeddings, self.embedding_dim = weight.shape
         self.out_dtype = out_dtype
@@ -69,8 +68,7 @@ class Embedding(QuantizedModule):
             )
         values = module.weight.detach()
         check_device(_OP, values.device)
-        default_rule = _auto.choose_scale_rule(find_format(op, format))
-        rule = default_rule if scale_rule is None else scale_rule
+        rule = _auto.choose_scale_rule(find_format(op, format), scale_rule)
         weight = quantize(values, format, block=block, symmetric=symmetric, scale_rule=rule)
         return cls(weight, out_dtype=values.dtype).train(module.training)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from tightbit._checks import find_activations
+from tightbit._checks import check_matrix, find_activations
 from tightbit._formats import REGISTRY, Block, block_of, data_shape, scale_dtypes
 from tightbit._ops import ops, public_error
 from tightbit._tensor import QuantizedTensor, assemble, load_context
@@ -109,6 +109,19 @@ class PackedWeight:
         )
 
 
+Weight = QuantizedTensor | PackedWeight
+
+
+def check_weight(op: str, name: str, w: object, advice: str = "") -> None:
+    if isinstance(w, QuantizedTensor):
+        check_matrix(op, name, w.shape)
+    elif not isinstance(w, PackedWeight):
+        raise TypeError(
+            f"tightbit.{op}: {name} must be a QuantizedTensor or a PackedWeight, got "
+            f"{type(w).__name__}{advice}"
+        )
+
+
 def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:
     """Reorder a 2-D weight for its device, losslessly. Waits until the bytes are complete.
 
@@ -119,8 +132,7 @@ def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:
     """
     if not isinstance(w, QuantizedTensor):
         raise TypeError(f"tightbit.pack: w must be a QuantizedTensor, got {type(w).__name__}")
-    if len(w.shape) != 2:
-        raise ValueError(f"tightbit.pack: w must be 2-D, got shape {list(w.shape)}")
+    check_matrix("pack", "w", w.shape)
     if torch.compiler.is_compiling():
         raise RuntimeError("tightbit.pack: cannot run in a compiled graph. Pack the weight first")
     wanted = None if activations is None else find_activations("pack", activations).id

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tightbit._packed import PackedWeight
+from tightbit._packed import Weight
 from tightbit._tensor import QuantizedTensor
 
 DESCRIPTOR = "weight_descriptor"
@@ -23,7 +23,7 @@ def entries_of(w: QuantizedTensor) -> dict[str, torch.Tensor]:
     }
 
 
-def keys_of(w: QuantizedTensor | PackedWeight) -> list[str]:
+def keys_of(w: Weight) -> list[str]:
     """The keys of `entries_of`. A packed weight is not unpacked for them."""
     if isinstance(w, QuantizedTensor):
         return [*map(_key, w._tensors()), DESCRIPTOR]
@@ -37,9 +37,7 @@ def keys_of(w: QuantizedTensor | PackedWeight) -> list[str]:
     return [*map(_key, fields), DESCRIPTOR]
 
 
-def weight_from(
-    entries: Mapping[str, torch.Tensor], like: QuantizedTensor | PackedWeight
-) -> QuantizedTensor:
+def weight_from(entries: Mapping[str, torch.Tensor], like: Weight) -> QuantizedTensor:
     """The stored weight, which must have the format, shape and block of `like`."""
     stored = _read(entries[DESCRIPTOR])
     if stored != _describe(like):
@@ -60,7 +58,7 @@ def _key(field: str) -> str:
     return "weight" if field == "data" else f"weight_{field}"
 
 
-def _describe(w: QuantizedTensor | PackedWeight) -> dict[str, Any]:
+def _describe(w: Weight) -> dict[str, Any]:
     block = w.block if isinstance(w.block, str) else list(w.block)
     return {"version": _VERSION, "format": w.format, "shape": list(w.shape), "block": block}
 

@@ -11,17 +11,10 @@ import torch
 
 from tightbit import _timing, _tuning_file
 from tightbit._checks import check_float_dtype
+from tightbit._choices import Explanation, plan, run_choice
 from tightbit._formats import Block
-from tightbit._linear import (
-    Activations,
-    Explanation,
-    Weight,
-    plan,
-    product_arguments,
-    run_choice,
-)
-from tightbit._packed import PackedWeight
-from tightbit._tensor import QuantizedTensor
+from tightbit._operands import Activations, product_arguments
+from tightbit._packed import PackedWeight, Weight, check_weight
 from tightbit._tuning_file import UNTUNED, Slot, Winner
 
 _OP = "tune"
@@ -79,7 +72,7 @@ def tune(
     Returns:
         A result for each batch size that was timed, smallest first. An empty weight has none.
     """
-    _check_weight(w)
+    check_weight(_OP, "w", w)
     sizes = largest_of_each_bucket(batch_sizes)
     check_float_dtype(_OP, "dtype", dtype)
     check_can_wait(w.device)
@@ -250,15 +243,6 @@ def _row_norms(values: Activations) -> torch.Tensor:
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-
-
-def _check_weight(w: object) -> None:
-    if not isinstance(w, (QuantizedTensor, PackedWeight)):
-        raise TypeError(
-            f"tightbit.{_OP}: w must be a QuantizedTensor or a PackedWeight, got {type(w).__name__}"
-        )
-    if len(w.shape) != 2:
-        raise ValueError(f"tightbit.{_OP}: w must be 2-D, got shape {list(w.shape)}")
 
 
 def largest_of_each_bucket(batch_sizes: object) -> list[int]:

@@ -15,6 +15,7 @@ from tightbit._checks import (
     check_companion,
     check_flags,
     check_floats,
+    check_rounding_options,
     check_whole_units,
     find_activations,
 )
@@ -30,7 +31,7 @@ from tightbit._formats import (
 )
 from tightbit._linear import linear
 from tightbit._module import QuantizedModule, check_device
-from tightbit._packed import PackedWeight, pack
+from tightbit._packed import PackedWeight, Weight, check_weight, pack
 from tightbit._quantize import quantize
 from tightbit._tensor import QuantizedTensor
 
@@ -68,7 +69,7 @@ class Linear(QuantizedModule):
 
     def __init__(
         self,
-        weight: QuantizedTensor | PackedWeight,
+        weight: Weight,
         bias: torch.Tensor | None = None,
         *,
         activations: str | None = _AUTO,
@@ -77,13 +78,7 @@ class Linear(QuantizedModule):
         round_weights: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(weight, (QuantizedTensor, PackedWeight)):
-            raise TypeError(
-                f"tightbit.{_OP}: weight must be a QuantizedTensor or a PackedWeight, got "
-                f"{type(weight).__name__}. For a float layer, use from_float()"
-            )
-        if len(weight.shape) != 2:
-            raise ValueError(f"tightbit.{_OP}: weight must be 2-D, got shape {list(weight.shape)}")
+        check_weight(_OP, "weight", weight, ". For a float layer, use from_float()")
         check_flags(_OP, round_weights=round_weights)
         self.out_features, self.in_features = weight.shape
         self.round_weights = round_weights
@@ -122,8 +117,7 @@ class Linear(QuantizedModule):
                 f"{type(module).__name__}"
             )
         check_device(_OP, values.device)
-        default_rule = _auto.choose_scale_rule(find_format(f"{_OP}.from_float", format))
-        rule = default_rule if scale_rule is None else scale_rule
+        rule = _auto.choose_scale_rule(find_format(f"{_OP}.from_float", format), scale_rule)
         layer = cls(
             quantize(values, format, block=block, symmetric=symmetric, scale_rule=rule),
             getattr(module, "bias", None),
@@ -186,7 +180,7 @@ class Linear(QuantizedModule):
             round_weights=self.round_weights,
         )
 
-    def _hold(self, weight: QuantizedTensor | PackedWeight) -> None:
+    def _hold(self, weight: Weight) -> None:
         """Take this weight, and settle all that depends on its device."""
         check_device(_OP, weight.device)
         activations, block = self._wanted_activations, self._wanted_block
@@ -249,9 +243,7 @@ def _autocast(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def _checked_bias(
-    bias: torch.Tensor | None, weight: QuantizedTensor | PackedWeight
-) -> torch.nn.Parameter | None:
+def _checked_bias(bias: torch.Tensor | None, weight: Weight) -> torch.nn.Parameter | None:
     if bias is None:
         return None
     check_floats(_OP, "bias", bias)
@@ -269,13 +261,9 @@ def _checked_rounding(
     activations: str | None,
     block: Block | None,
     scale: object,
-    weight: QuantizedTensor | PackedWeight,
+    weight: Weight,
 ) -> tuple[Block | None, torch.Tensor | None]:
-    if activations is None and (block is not None or scale is not None):
-        raise ValueError(
-            f"tightbit.{_OP}: activation_block and activation_scale need an activation format, "
-            "got activations=None"
-        )
+    check_rounding_options(_OP, activations, block, scale)
     if activations not in (None, _AUTO):
         info = find_activations(_OP, activations, "activations, unless 'auto' or None,")
         check_whole_units(_OP, info, weight.shape)

@@ -8,7 +8,7 @@ import poison
 import samples
 import tightbit as tb
 from comparisons import assert_everywhere, bits, has_block_scales, product_limits
-from tightbit import _linear
+from tightbit import _choices, _operands
 
 SLOW_PRODUCT = {"cpu": 10**6, "cuda": 10**9}
 """Above this many multiplications, the generic kernel runs only where it is the default."""
@@ -28,18 +28,18 @@ def draw_shape(draw, backend, m, channels, depths, cpu_product):
 
 def run_choices(x, w, bias, dtype):
     """The choices, and their outputs twice over: [2, choices, M, N]."""
-    arguments = _linear.product_arguments(x, w, bias, out_dtype=dtype)
+    arguments = _operands.product_arguments(x, w, bias, out_dtype=dtype)
     small = x.shape[0] * w.shape.numel() <= SLOW_PRODUCT[x.device.type]
     choices = {
         index: choice
-        for index, choice in enumerate(_linear.choices(arguments))
+        for index, choice in enumerate(_choices.choices(arguments))
         if index == 0 or choice.tuned or small
     }
     outputs = samples.poisoned((2, len(choices), x.shape[0], w.shape[0]), dtype, x.device)
     for slot, index in enumerate(choices):
         with poison.new_memory(x.device.type):
-            first = _linear.run_choice(arguments, index)
-        outputs[0, slot], outputs[1, slot] = first, _linear.run_choice(arguments, index)
+            first = _choices.run_choice(arguments, index)
+        outputs[0, slot], outputs[1, slot] = first, _choices.run_choice(arguments, index)
     return list(choices.values()), outputs
 
 

@@ -17,7 +17,7 @@ import torch
 
 import samples
 import tightbit as tb
-from tightbit import _linear, _targets
+from tightbit import _choices, _operands, _targets
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FP8 = "fp8_e4m3"
@@ -40,9 +40,9 @@ PRODUCTS = {
 def run_each_kernel(x, w, **options):
     """One configuration of each kernel for each way in which its thread blocks cooperate."""
     bias = torch.randn(w.shape[0], device=DEVICE)
-    arguments = _linear.product_arguments(x, w, bias, **options)
+    arguments = _operands.product_arguments(x, w, bias, **options)
     seen = set()
-    for index, choice in enumerate(_linear.choices(arguments)):
+    for index, choice in enumerate(_choices.choices(arguments)):
         kind = choice.kernel, bool(re.search("splits=1 |cluster=1", choice.configuration + " "))
         if kind not in seen:
             seen.add(kind)

@@ -10,7 +10,7 @@ import poison
 import samples
 import tightbit as tb
 from comparisons import assert_everywhere, assert_product, assert_same_bits
-from tightbit import _linear
+from tightbit import _choices, _operands
 from tightbit.compat import _fp4, trtllm, vllm
 from tightbit.compat.trtllm import FP4GemmRunner
 
@@ -129,7 +129,7 @@ def test_gemm_reads_swizzled_scales_in_every_configuration(backend):
         expected = oracle.product(x, w).to(dtype)
         assert_same_bits(trtllm.fp4_gemm(*operands, False, dtype), expected, (m, n, k))
         arguments = _fp4.product_arguments(names, *operands, dtype)
-        choices = _linear.choices(_linear.product_arguments(x, w, out_dtype=dtype))
+        choices = _choices.choices(_operands.product_arguments(x, w, out_dtype=dtype))
         for index, choice in enumerate(choices):
             out = _fp4.multiply("test", arguments, index)
             assert_everywhere(out == expected, out, expected, choice)
@@ -210,7 +210,7 @@ def test_runner_uses_the_largest_bucket_not_above_m(device, last_choice_wins, mo
     for m, config in [(4, small), (256, large)]:
         runner.run_gemm(*gemm_inputs(m, n, k, device)[0], False, config)
         x, w = (samples.operand("nvfp4", (rows, k), device=device) for rows in (m, n))
-        assert ran[-1] == (_linear.plan(_linear.product_arguments(x, w)).measured or 0)
+        assert ran[-1] == (_choices.plan(_operands.product_arguments(x, w)).measured or 0)
 
     runner.run_profile(n, k, [4, 8])
     assert last_choice_wins == [4, 256, 8]

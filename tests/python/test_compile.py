@@ -7,7 +7,7 @@ from torch.utils import _pytree as pytree
 import samples
 import tightbit as tb
 from comparisons import assert_same_leaves, bits
-from tightbit import _linear
+from tightbit import _operands
 from tightbit.compat import aiter, sglang, trtllm, vllm
 
 ops = torch.ops.tightbit
@@ -26,7 +26,7 @@ def op_calls(device):
     fused_outputs = (bits(fp8.data), fp8.scale, x.clone())
 
     def product(*arguments, **options):
-        built = _linear.product_arguments(*arguments, **options)
+        built = _operands.product_arguments(*arguments, **options)
         return tuple(bits(a) if getattr(a, "dtype", None) == E4M3 else a for a in built)
 
     return {

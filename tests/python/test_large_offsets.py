@@ -12,7 +12,7 @@ import samples
 import tightbit as tb
 import views
 from comparisons import assert_product, assert_same_bits, assert_same_leaves, bits
-from tightbit import _linear
+from tightbit import _choices, _operands
 from tightbit.compat import vllm
 
 E4M3, HALF = torch.float8_e4m3fn, torch.bfloat16
@@ -90,10 +90,10 @@ def test_every_kernel_reads_rows_that_are_far_apart(backend, far_apart):
         ]
         apart = far_apart(dense)
         assert_same_bits(tb.pack(apart[1]).unpack().data, dense[1].data, pair)
-        ours, theirs = (_linear.product_arguments(*operands) for operands in (apart, dense))
-        kernels = {choice.kernel: index for index, choice in enumerate(_linear.choices(theirs))}
+        ours, theirs = (_operands.product_arguments(*operands) for operands in (apart, dense))
+        kernels = {choice.kernel: index for index, choice in enumerate(_choices.choices(theirs))}
         for kernel, index in kernels.items():
-            outputs = (_linear.run_choice(arguments, index) for arguments in (ours, theirs))
+            outputs = (_choices.run_choice(arguments, index) for arguments in (ours, theirs))
             assert_same_bits(*outputs, (pair, m, kernel))
 
 

@@ -9,7 +9,7 @@ import oracle
 import samples
 import tightbit as tb
 from comparisons import assert_everywhere, assert_same_bits
-from tightbit import _linear, _targets
+from tightbit import _choices, _operands, _targets
 
 FP8 = "fp8_e4m3"
 
@@ -22,8 +22,8 @@ def hopper():
 
 
 def every_tuned_output(x, w, **options):
-    arguments = _linear.product_arguments(x, w, out_dtype=torch.float32, **options)
-    for index, choice in enumerate(_linear.choices(arguments)):
+    arguments = _operands.product_arguments(x, w, out_dtype=torch.float32, **options)
+    for index, choice in enumerate(_choices.choices(arguments)):
         if choice.tuned:
             yield choice, torch.ops.tightbit.linear(*arguments, None, index)
 

@@ -25,7 +25,7 @@ from comparisons import (
     product_limits,
 )
 from guards import Guards
-from tightbit import _linear, _targets
+from tightbit import _choices, _operands, _targets
 
 MOST_CPU_PRODUCT = 2**20
 """Multiplications. The generic kernel takes some pairs, and is slow."""
@@ -211,10 +211,10 @@ def test_linear_is_within_its_bound_of_float64(device, for_examples, format):
             """As it is called, and on one of the choices that tuning may make."""
             if packing != "unpacked":
                 w = tb.pack(w, activations=packing)
-            arguments = _linear.product_arguments(x, w, bias, out_dtype=dtype, **options)
+            arguments = _operands.product_arguments(x, w, bias, out_dtype=dtype, **options)
             return (
                 tb.linear(x, w, bias, out_dtype=dtype, **options),
-                _linear.run_choice(arguments, choice % len(_linear.choices(arguments))),
+                _choices.run_choice(arguments, choice % len(_choices.choices(arguments))),
             )
 
         limits = None

@@ -8,7 +8,7 @@ import torch
 
 import tightbit as tb
 from comparisons import assert_same_bits
-from tightbit import _linear, _timing, _tune
+from tightbit import _choices, _operands, _timing, _tune
 from tuning_support import force, plan, winner
 
 pytestmark = pytest.mark.usefixtures("tuning_file", "short_timings")
@@ -40,7 +40,7 @@ class Clock:
     def run_choice(self, arguments, index):
         self.calls.append(index)
         self.now += self.cost(index) / 1e3
-        return self.damage(index, _linear.run_choice(arguments, index))
+        return self.damage(index, _choices.run_choice(arguments, index))
 
     def perf_counter(self):
         return self.now
@@ -66,8 +66,8 @@ def test_every_format_tunes_and_linear_follows(device, format):
             found = plan(x, w, activations=activations)
             assert (result.untuned, result.chosen) == (found.choices[0], found.explanation())
             assert 0 < result.seconds <= result.untuned_seconds
-            arguments = _linear.product_arguments(x, w, activations=activations)
-            expected = _linear.run_choice(arguments, found.measured or 0)
+            arguments = _operands.product_arguments(x, w, activations=activations)
+            expected = _choices.run_choice(arguments, found.measured or 0)
             assert_same_bits(tb.linear(x, w, activations=activations), expected)
 
 
@@ -192,4 +192,4 @@ def test_it_raises_during_capture_and_a_tuned_call_is_captured(w, x):
             tb.tune(w, [2])
         out = tb.linear(x, w)
     graph.replay()
-    assert_same_bits(out, _linear.run_choice(_linear.product_arguments(x, w), 1))
+    assert_same_bits(out, _choices.run_choice(_operands.product_arguments(x, w), 1))

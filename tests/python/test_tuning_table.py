@@ -10,7 +10,7 @@ import torch
 
 import tightbit as tb
 from comparisons import assert_same_bits
-from tightbit import _linear, _targets, _tuning_file
+from tightbit import _choices, _operands, _targets, _tuning_file
 from tightbit._tuning_file import UNTUNED, Winner
 from tuning_support import force, plan, slot, winner
 
@@ -28,7 +28,7 @@ def tokens(m, device="cpu", dtype=torch.bfloat16):
 
 
 def run(x, w, index, **options):
-    return _linear.run_choice(_linear.product_arguments(x, w, **options), index)
+    return _choices.run_choice(_operands.product_arguments(x, w, **options), index)
 
 
 @pytest.mark.parametrize("m", [3, 24, 100])

@@ -1,11 +1,11 @@
 """Puts chosen entries in the tuning table, without any timing."""
 
-from tightbit import _linear, _tuning_file
+from tightbit import _choices, _operands, _tuning_file
 from tightbit._tuning_file import Slot, Winner
 
 
 def plan(x, w, **options):
-    return _linear.plan(_linear.product_arguments(x, w, **options))
+    return _choices.plan(_operands.product_arguments(x, w, **options))
 
 
 def slot(x, w, **options):

@@ -11,8 +11,8 @@ from torch import Tensor
 from tightbit._auto import choose_scale_rule
 from tightbit._formats import BY_NAME, FLOAT_DTYPES, WHOLE, Block, extents_of
 from tightbit._fusion import fused_groups, shared_global_scale
-from tightbit._model import replaceable_layers
 from tightbit._quantize import quantize
+from tightbit._replaceable import replaceable_layers
 from tightbit._tensor import QuantizedTensor, assemble
 from tightbit.checkpoints._encode import scheme_of, settings_of, tensors_of
 from tightbit.checkpoints._errors import CheckpointError, quote, short
@@ -63,7 +63,7 @@ class Conversion:
             self._untie(f"{name}.weight", slots)
         self.shapes = {name: slots[f"{name}.weight"].shape for name in layers}
         self.block = self._choose_block()
-        self.scale_rule = recipe.scale_rule or choose_scale_rule(BY_NAME[recipe.format])
+        self.scale_rule = choose_scale_rule(BY_NAME[recipe.format], recipe.scale_rule)
         rounding = Rounding(recipe.format) if recipe.rounds_activations else None
         self._schemes = {
             name: scheme_of(recipe.format, self.block, shape[1], recipe.symmetric, rounding)

@@ -28,7 +28,7 @@ from tightbit.checkpoints._layer import Rounding
 from tightbit.checkpoints._load import DECLARED
 from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._output import GENERATION_CONFIG, Output, check_target, new_output
-from tightbit.checkpoints._parallel import Shard
+from tightbit.checkpoints._parallel_layers import Shard
 from tightbit.checkpoints._skeleton import Model
 from tightbit.nn import Embedding, Linear
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from tightbit import QuantizedTensor, quantize
+from tightbit._choices import choices
 from tightbit._formats import FLOAT_DTYPES, REGISTRY, Block, Format
-from tightbit._linear import Activations, choices, product_arguments
+from tightbit._operands import Activations, product_arguments
 from tightbit._targets import built_targets
 from tightbit.cli._bench.plan import Operand, blocked
 

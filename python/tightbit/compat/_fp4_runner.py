@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tightbit import _linear, _tune
+from tightbit import _choices, _operands, _tune
 from tightbit._checks import check_float_dtype
 from tightbit._quantize import quantize
 from tightbit._targets import devices
@@ -153,7 +153,7 @@ class FP4GemmRunner:
         """The index of each choice that is worth running. On a CPU they depend on the threads."""
         m, n, k = shape
         x, w = (_unfilled(rows, k, device) for rows in (m, n))
-        choices = _linear.choices(_linear.product_arguments(x, w, out_dtype=self._dtype))
+        choices = _choices.choices(_operands.product_arguments(x, w, out_dtype=self._dtype))
         return {
             Winner(choice.kernel, choice.configuration): index
             for index, choice in enumerate(choices)

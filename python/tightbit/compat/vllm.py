@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tightbit._checks import check_companion, check_flags, check_rows, check_tensor
+from tightbit._checks import check_companion, check_flags, check_matrix, check_rows, check_tensor
 from tightbit._formats import ROW, TENSOR, WHOLE, Extents, scale_shape
 from tightbit._ops import ops
 from tightbit._producers import check_norm
@@ -60,8 +60,7 @@ def scaled_fp8_quant(
     """
     op = "compat.vllm.scaled_fp8_quant"
     check_rows(op, "input", input)
-    if input.dim() != 2:
-        raise ValueError(f"tightbit.{op}: input must be 2-D, got shape {list(input.shape)}")
+    check_matrix(op, "input", input.shape)
     rows, columns = input.shape
     padded = _padded_rows(op, rows, num_token_padding, output)
     if output is None:

@@ -13,8 +13,8 @@ from tightbit import nn, quantize_model
 from tightbit._fallback import FallbackWarning, format_for
 from tightbit._float_layers import columns_of
 from tightbit._formats import BY_NAME
-from tightbit._model import replaceable_layers
 from tightbit._quantize import SCALE_RULES
+from tightbit._replaceable import replaceable_layers
 from tightbit.cli._compare import report
 from tightbit.cli._compare.measure import SPEED_RUNS, Scorer, time_model
 from tightbit.cli._compare.model import (

@@ -10,7 +10,7 @@ from tightbit import nn
 from tightbit._fallback import format_for
 from tightbit._float_layers import float_weight
 from tightbit._formats import Block
-from tightbit._model import replaceable_layers
+from tightbit._replaceable import replaceable_layers
 from tightbit.checkpoints._errors import require_extra
 from tightbit.checkpoints._location import GGUF, Location
 from tightbit.checkpoints._open import is_quantized

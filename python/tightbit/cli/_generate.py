@@ -11,27 +11,24 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from tightbit._formats import BY_NAME
 from tightbit.checkpoints._errors import blaming
 from tightbit.checkpoints._location import Location
-from tightbit.cli._models import DTYPES, StoredModel
+from tightbit.cli._models import DTYPES, StoredModel, context_length
 from tightbit.cli._options import (
     ActivationsOption,
+    CheckpointArgument,
     DeviceOption,
     DtypeOption,
     JsonOption,
     choose_one,
+    parse_activations,
     select_device,
 )
 from tightbit.cli._terminal import CommandError, first_line, show_json
 
-_ROUNDINGS = [name for name, info in BY_NAME.items() if not info.has_inline_scales]
-
 
 def generate(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A folder, a .gguf file or a Hugging Face id.")
-    ],
+    model: CheckpointArgument,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask, or to continue.")],
     tokens: Annotated[
         int, typer.Option(min=1, max=2**24, metavar="N", help="Write at most so many tokens.")
@@ -52,7 +49,7 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Run a model, quantized or not, and stream its answer."""
-    activations = choose_one("--activations", activations, ("auto", "none", *_ROUNDINGS))
+    rounding = parse_activations(activations)
     dtype = choose_one("--dtype", dtype, DTYPES)
     if not math.isfinite(temperature):
         raise CommandError(f"--temperature must be finite, got {temperature}")
@@ -60,10 +57,10 @@ def generate(
         raise CommandError("the prompt is empty")
     where = torch.device(select_device(device).device)
     stored = StoredModel(model)
-    loaded = stored.load(where, dtype, None if activations == "none" else activations)
+    loaded = stored.load(where, dtype, rounding)
     tokenizer = _tokenizer(stored.location, loaded.config)
     ids = _encode(model, tokenizer, prompt, raw)
-    room = _room(loaded.config.get_text_config(), ids)
+    room = _room(loaded.config, ids)
 
     torch.seed() if seed is None else torch.manual_seed(seed)
     sampling = (
@@ -115,9 +112,9 @@ def _encode(name: str, tokenizer: Any, prompt: str, raw: bool) -> list[int]:
 
 def _room(config: Any, ids: list[int]) -> int:
     """How many tokens can follow these."""
-    if max(ids) >= config.vocab_size:
+    if max(ids) >= config.get_text_config().vocab_size:
         raise CommandError(f"the tokenizer gives token {max(ids)}, which the model lacks")
-    context: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    context = context_length(config)
     if len(ids) >= context:
         raise CommandError(
             f"the prompt has {len(ids)} tokens, and the model reads {context} at most"

@@ -19,16 +19,12 @@ from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._open import open_checkpoint
 from tightbit.checkpoints._skeleton import build_skeleton, check_shape, find_places
 from tightbit.cli._models import quiet_transformers
-from tightbit.cli._options import JsonOption
+from tightbit.cli._options import CheckpointArgument, JsonOption
 from tightbit.cli._terminal import block_name, new_table, plain, progress, show, show_json, size
 
 _PLAUSIBLE_AMAX = (1e-5, 1e3)
 """Trained weights lie well within this, and those read under a scale's reciprocal far outside."""
 _LISTED_WARNINGS = 10
-
-CheckpointArgument = Annotated[
-    str, typer.Argument(metavar="PATH", help="A model's folder, a .gguf file or a Hugging Face id.")
-]
 
 
 @dataclass

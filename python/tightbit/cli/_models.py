@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -19,8 +18,7 @@ DTYPES = ("auto", "bfloat16", "float16", "float32")
 
 
 def causal_config(name: str) -> Any:
-    if find_spec("transformers") is None:
-        raise CommandError("this command needs transformers: pip install 'tightbit[models]'")
+    require_extra("transformers")
     _check_location(name)
     import transformers
 
@@ -44,6 +42,11 @@ class StoredModel:
     def load(self, device: torch.device, dtype: str, activations: str | None) -> Any:
         running = running_dtype(stored_dtype(self._checkpoint, device), dtype, device)
         return build_model(self.location, self._checkpoint, device, running, activations)
+
+
+def context_length(config: Any) -> int:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else sys.maxsize
 
 
 def running_dtype(stored: torch.dtype, dtype: str, device: torch.device) -> torch.dtype:

@@ -8,15 +8,23 @@ from typing import Annotated
 import torch
 import typer
 
-from tightbit._formats import Block
+from tightbit._formats import BY_NAME, Block
+from tightbit._quantize import SCALE_RULES
 from tightbit._targets import DeviceInfo, built_targets, devices
 from tightbit.cli._models import DTYPES
-from tightbit.cli._terminal import CommandError
+from tightbit.cli._terminal import CommandError, block_name
 
 _SIZE = r"[1-9][0-9]{0,8}"
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a model's folder.")
+]
+CheckpointArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A folder, a .gguf file or a Hugging Face id.")
+]
+BlockOption = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="What shares a scale: row, tensor, or as in 128x128."),
 ]
 ActivationsOption = Annotated[
     str, typer.Option(metavar="NAME", help="auto, none, or a format to round activations to.")
@@ -64,12 +72,6 @@ def parse_pair(text: str, rule: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def parse_block(text: str) -> Block:
-    if text.lower() in ("row", "tensor"):
-        return "row" if text.lower() == "row" else "tensor"
-    return parse_pair(text.lower(), "--block takes row, tensor or rows x columns, as in 128x128")
-
-
 def choose_one(option: str, name: str, known: Collection[str]) -> str:
     if name.lower() not in known:
         raise CommandError(f"{option} takes {', '.join(known)}, got {name!r}")
@@ -78,6 +80,44 @@ def choose_one(option: str, name: str, known: Collection[str]) -> str:
 
 def choose(option: str, text: str, known: Collection[str]) -> list[str]:
     return [choose_one(option, name, known) for name in split_list(option, text)]
+
+
+def parse_format(option: str, text: str, known: Collection[str]) -> tuple[str, str | None]:
+    """A format, and the scale rule after any colon."""
+    name, colon, rule = text.partition(":")
+    format = choose_one(option, name, known)
+    rules = [r for r in SCALE_RULES if r != "ceil" or not BY_NAME[format].has_inline_scales]
+    return format, choose_one(f"the scale rule in {option}", rule, rules) if colon else None
+
+
+def parse_block(text: str | None, format: str) -> Block | None:
+    if text is None:
+        return None
+    block: Block
+    if text.lower() in ("row", "tensor"):
+        block = "row" if text.lower() == "row" else "tensor"
+    else:
+        block = parse_pair(
+            text.lower(), "--block takes row, tensor or rows x columns, as in 128x128"
+        )
+    info = BY_NAME[format]
+    if info.has_fixed_block and block != info.default_block:
+        raise CommandError(
+            f"--block must be {block_name(info.default_block)} for {format}, got {text!r}"
+        )
+    return block
+
+
+def check_zero_points(wanted: bool, format: str) -> None:
+    if wanted and BY_NAME[format].zero_point_dtype is None:
+        raise CommandError(f"--zero-points needs int8 or int4, got {format}")
+
+
+def parse_activations(text: str) -> str | None:
+    """As `nn.Linear` takes them."""
+    formats = [name for name, info in BY_NAME.items() if not info.has_inline_scales]
+    name = choose_one("--activations", text, ("auto", "none", *formats))
+    return None if name == "none" else name
 
 
 def usable_devices() -> list[DeviceInfo]:

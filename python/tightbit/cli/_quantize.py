@@ -11,8 +11,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from tightbit._formats import BY_NAME, Block
-from tightbit._quantize import SCALE_RULES
+from tightbit._formats import BY_NAME
 from tightbit.checkpoints._convert import Conversion, Recipe
 from tightbit.checkpoints._encode import FORMATS, check_format
 from tightbit.checkpoints._errors import require_extra
@@ -20,12 +19,15 @@ from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._output import check_target, new_output
 from tightbit.cli._models import quiet_transformers
 from tightbit.cli._options import (
+    BlockOption,
     DeviceOption,
     JsonOption,
     ModelArgument,
+    check_zero_points,
     choose_one,
     list_option,
     parse_block,
+    parse_format,
     select_device,
 )
 from tightbit.cli._terminal import (
@@ -52,10 +54,7 @@ def quantize(
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder.")],
-    block: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="What shares a scale: row, tensor, or as in 1x64."),
-    ] = None,
+    block: BlockOption = None,
     zero_points: Annotated[
         bool, typer.Option("--zero-points", help="Give integer weights zero points.")
     ] = False,
@@ -77,18 +76,16 @@ def quantize(
 
     Works one file at a time, so the model need not fit in memory.
     """
-    name, colon, rule = format.lower().partition(":")
-    if name in BY_NAME:
-        check_format(name, "--format")
-    name = choose_one("--format", name, FORMATS)
-    if zero_points and BY_NAME[name].zero_point_dtype is None:
-        raise CommandError(f"--zero-points needs int8 or int4, got {name}")
+    if (wanted := format.lower().partition(":")[0]) in BY_NAME:
+        check_format(wanted, "--format")
+    name, rule = parse_format("--format", format, FORMATS)
+    check_zero_points(zero_points, name)
     roundings = ("none", name) if name in _ROUNDS_WITHOUT_CALIBRATION else ("none",)
     recipe = Recipe(
         format=name,
-        block=_checked_block(name, block),
+        block=parse_block(block, name),
         symmetric=not zero_points,
-        scale_rule=choose_one("the scale rule in --format", rule, SCALE_RULES) if colon else None,
+        scale_rule=rule,
         rounds_activations=choose_one(f"with {name}, --activations", activations, roundings)
         == name,
         skip=[pattern.strip() for pattern in (skip or "").split(",") if pattern.strip()],
@@ -123,15 +120,6 @@ def quantize(
         "errors": dict(sorted(conversion.errors.items(), key=lambda item: -item[1])),
     }
     (show_json if as_json else _print_report)(report)
-
-
-def _checked_block(format: str, text: str | None) -> Block | None:
-    block, info = None if text is None else parse_block(text), BY_NAME[format]
-    if info.has_fixed_block and block not in (None, info.default_block):
-        raise CommandError(
-            f"--block must be {block_name(info.default_block)} for {format}, got {text!r}"
-        )
-    return block
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 from tightbit import QuantizedTensor, quantize
 from tightbit._auto import rounds_on_cpu_only
 from tightbit._formats import BY_NAME, Block
+from tightbit.cli._terminal import block_name
 
 Shape = tuple[int, int]
 
@@ -64,7 +65,7 @@ class Operand(NamedTuple):
 
     @property
     def block_name(self) -> str:
-        return self.block if isinstance(self.block, str) else "{}x{}".format(*self.block)
+        return block_name(self.block)
 
     def quantize(self, values: torch.Tensor) -> QuantizedTensor:
         scale = _global_scale(values.device) if self.variant == GIVEN_GLOBAL_SCALE else None

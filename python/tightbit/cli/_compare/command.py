@@ -13,12 +13,12 @@ from tightbit import nn, quantize_model
 from tightbit._fallback import FallbackWarning, format_for
 from tightbit._float_layers import columns_of
 from tightbit._formats import BY_NAME
-from tightbit._quantize import SCALE_RULES
 from tightbit._replaceable import replaceable_layers
+from tightbit.checkpoints._errors import short
+from tightbit.checkpoints._skeleton import Model
 from tightbit.cli._compare import report
 from tightbit.cli._compare.measure import SPEED_RUNS, Scorer, time_model
 from tightbit.cli._compare.model import (
-    Model,
     load_model,
     read_config,
     sharing_copy,
@@ -38,13 +38,15 @@ from tightbit.cli._options import (
     PlotOption,
     choose_one,
     list_option,
+    parse_activations,
+    parse_format,
     select_device,
     split_list,
 )
 from tightbit.cli._plot import check_plot_path
 from tightbit.cli._terminal import Advance, CommandError, first_line, plain, progress
 
-_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORTLIST = ("int8", "fp8_e4m3", "q8_0", "q4_k", "int4:mse", "nvfp4:mse", "nvfp4:absmax")
 """Each costs about as long as the original does, so the others are left to `--formats`."""
 _CHARACTERS_A_TOKEN = 32
@@ -52,7 +54,7 @@ _CHARACTERS_A_TOKEN = 32
 
 
 def compare(
-    model: ModelArgument = _DEFAULT_MODEL,
+    model: ModelArgument = DEFAULT_MODEL,
     formats: Annotated[
         str | None,
         list_option(
@@ -84,7 +86,7 @@ def compare(
     Measures the size, quality and speed of the original and of each format.
     """
     names = None if formats is None else _parse_formats(formats)
-    activations = choose_one("--activations", activations, ("auto", "none", *BY_NAME))
+    rounding = parse_activations(activations)
     dtype = choose_one("--dtype", dtype, DTYPES)
     info = select_device(device)
     check_plot_path(plot)
@@ -100,14 +102,13 @@ def compare(
         scorer = Scorer(original, windows)
         steps = (1 + len(names) + len(stored)) * (1 + len(windows) + SPEED_RUNS)
         with torch.inference_mode(), progress(steps) as advance:
-            rounding = None if activations == "none" else activations
             rows = list(_rows(original, [*names, *stored], rounding, scorer, windows[0], advance))
     except (RuntimeError, ValueError) as error:
         raise CommandError(f"cannot run '{model}': {first_line(error)}") from None
 
     result = report.Comparison(
         model=model,
-        dtype=_dtype_name(original),
+        dtype=short(original.dtype),
         text=None if text is None else str(text),
         scored_tokens=scorer.tokens,
         machine=describe(info),
@@ -125,10 +126,7 @@ def _parse_formats(text: str) -> list[str]:
     if names == ["all"]:
         return list(BY_NAME)
     for name in names:
-        format, colon, rule = name.partition(":")
-        choose_one("--formats", format, BY_NAME)
-        if colon:
-            choose_one("a scale rule in --formats", rule, SCALE_RULES)
+        parse_format("--formats", name, BY_NAME)
     return names
 
 
@@ -153,7 +151,7 @@ def _quantized(original: Model, name: str, activations: str | None) -> tuple[Mod
 
 
 def _loaded(original: Model, stored: StoredModel, activations: str | None) -> Model:
-    model = stored.load(original.device, _dtype_name(original), activations)
+    model = stored.load(original.device, short(original.dtype), activations)
     ours, theirs = (each.config.get_text_config().vocab_size for each in (model, original))
     if ours != theirs:
         raise CommandError(
@@ -184,7 +182,7 @@ def _rows(
             model, fallback = _quantized(original, name, activations)
         quality = scorer.score(model, step)
         if model is original and not math.isfinite(quality.perplexity):
-            raise ValueError(f"its perplexity in {_dtype_name(model)} is {quality.perplexity}")
+            raise ValueError(f"its perplexity in {short(model.dtype)} is {quality.perplexity}")
         speed = time_model(model, prompt, step)
         return Row(name, _activations_of(model), size_in_bytes(model), *quality, *speed, fallback)
 
@@ -193,8 +191,4 @@ def _rows(
 
 def _activations_of(model: Model) -> list[str]:
     used = {layer.activations for layer in model.modules() if isinstance(layer, nn.Linear)}
-    return sorted(name or _dtype_name(model) for name in used or {None})
-
-
-def _dtype_name(model: Model) -> str:
-    return str(model.dtype).removeprefix("torch.")
+    return sorted(name or short(model.dtype) for name in used or {None})

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 
 from tightbit._timing import wall_seconds
-from tightbit.cli._compare.model import Model, cache_argument, context_length, size_in_bytes, takes
+from tightbit.checkpoints._skeleton import Model
+from tightbit.cli._compare.model import cache_argument, size_in_bytes, takes
+from tightbit.cli._models import context_length
 from tightbit.cli._terminal import Advance
 
 _CHUNK_TOKENS = 32

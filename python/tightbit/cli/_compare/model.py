@@ -3,7 +3,6 @@
 import copy
 import inspect
 import json
-import sys
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -11,14 +10,12 @@ from typing import Any
 import torch
 
 from tightbit.checkpoints._location import GGUF
-from tightbit.cli._models import causal_config, loading, running_dtype
+from tightbit.checkpoints._shards import INDEX, SUFFIX
+from tightbit.checkpoints._skeleton import Model
+from tightbit.cli._models import causal_config, context_length, loading, running_dtype
 from tightbit.cli._terminal import CommandError
 
-Model = Any
-"""A model of transformers, which is an optional dependency."""
-
 _WINDOW = 512
-_INDEX = "model.safetensors.index.json"
 
 
 def read_config(name: str) -> Any:
@@ -32,7 +29,7 @@ def read_config(name: str) -> Any:
     if getattr(config, "quantization_config", None):
         raise CommandError(f"'{name}' is quantized already: {advice}")
     for file in files:
-        if not file.endswith(".safetensors"):
+        if not file.endswith(SUFFIX):
             raise CommandError(f"'{name}' keeps weights in '{file}': only safetensors are read")
     return config
 
@@ -54,11 +51,6 @@ def tokenize(name: str, config: Any, text: str, limit: int) -> list[torch.Tensor
     step = min(_WINDOW, context_length(config)) - len(start)
     windows = [torch.tensor(start + ids[at : at + step]) for at in range(0, len(ids), step)]
     return [window for window in windows if len(window) > 1]
-
-
-def context_length(config: Any) -> int:
-    length = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return length if isinstance(length, int) and length > 0 else sys.maxsize
 
 
 def load_model(name: str, config: Any, dtype: str, device: torch.device) -> Model:
@@ -115,7 +107,7 @@ def _weight_files(name: str, config: Any) -> list[str]:
     """Those that the model names for itself, which could be pickles."""
     from transformers.utils.hub import cached_file
 
-    chosen = getattr(config, "transformers_weights", None) or _INDEX
+    chosen = getattr(config, "transformers_weights", None) or INDEX
     if not chosen.endswith(".index.json"):
         return [chosen]
     try:

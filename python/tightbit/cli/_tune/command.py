@@ -10,16 +10,20 @@ import tightbit
 from tightbit import _tuning_file
 from tightbit._formats import BY_NAME
 from tightbit._tune import largest_of_each_bucket
+from tightbit.checkpoints._errors import short
 from tightbit.cli._machine import describe
 from tightbit.cli._models import DTYPES
 from tightbit.cli._options import (
     ActivationsOption,
+    BlockOption,
+    CheckpointArgument,
     DeviceOption,
     DtypeOption,
     JsonOption,
-    ModelArgument,
+    check_zero_points,
     choose_one,
     list_option,
+    parse_activations,
     parse_block,
     parse_counts,
     select_device,
@@ -32,15 +36,12 @@ _MOST_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 def tune(
-    model: ModelArgument,
+    model: CheckpointArgument,
     format: Annotated[
         str | None,
         typer.Option("--format", metavar="NAME", help="Of the weights. By default a checkpoint's."),
     ] = None,
-    block: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="What shares a scale: row, tensor, or as in 128x128."),
-    ] = None,
+    block: BlockOption = None,
     zero_points: Annotated[
         bool, typer.Option("--zero-points", help="The weights have zero points.")
     ] = False,
@@ -62,28 +63,28 @@ def tune(
 
     Later processes on this machine use them by themselves.
     """
+    recipe = None
     if format is not None:
         format = choose_one("--format", format, BY_NAME)
+        check_zero_points(zero_points, format)
+        recipe = Recipe(format, parse_block(block, format), not zero_points, include_head)
     elif block is not None or zero_points or include_head:
         raise CommandError("--block, --zero-points and --include-head need --format")
-    activations = choose_one("--activations", activations, ("auto", "none", *BY_NAME))
+    rounding = parse_activations(activations)
     dtype = choose_one("--dtype", dtype, DTYPES)
-    scale_block = None if block is None else parse_block(block)
     info = select_device(device)
     where = torch.device(info.device)
     powers = [2**power for power in range(_MOST_TOKENS[where.type].bit_length())]
     sizes = largest_of_each_bucket(powers if tokens is None else parse_counts("--m", tokens))
-    rounding = None if activations == "none" else activations
     file = _writable_file()
     if threads is not None:
         torch.set_num_threads(threads)
     torch.manual_seed(0)
-    if format is None:
+    if recipe is None:
         found = stored_layers(model, where, dtype, rounding)
     else:
-        recipe = Recipe(format, scale_block, not zero_points, include_head)
         found = random_layers(model, recipe, where, dtype, rounding)
-    dtype_name = str(found.dtype).removeprefix("torch.")
+    dtype_name = short(found.dtype)
 
     def tune_layers() -> Iterator[report.Layer]:
         with progress(len(found.counts) * len(sizes)) as advance:

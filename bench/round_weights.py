@@ -11,29 +11,14 @@ import argparse
 import torch
 
 import tightbit as tb
+from tightbit.cli._bench.rounded_weights import rounded_values
+from tightbit.cli._compare.command import DEFAULT_MODEL
 from tightbit.cli._compare.measure import Scorer
 from tightbit.cli._compare.model import load_model, read_config, sharing_copy, tokenize
 from tightbit.cli._compare.text import read_text
 from tightbit.cli._models import quiet_transformers
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 4096
-UNIT = 32
-"""The power of two at or below a row's largest scale becomes this."""
-REACH = 2.0**-10
-LEAST_NORMAL = 2.0**-6
-
-
-def rounded_values(q: tb.QuantizedTensor) -> torch.Tensor | None:
-    assert q.scale is not None and q.global_scale is not None
-    products = tb.QuantizedTensor(q.format, q.shape, q.data, q.scale).dequantize()
-    scales = q.scale.view(torch.float8_e4m3fn).float()
-    units = torch.exp2(scales.amax(1, keepdim=True).log2().floor())
-    is_used = products.unflatten(1, (scales.shape[1], -1)).any(2)
-    if (is_used & (scales < (units * REACH).clamp(min=LEAST_NORMAL))).any():
-        return None
-    codes = tb.cast(products * UNIT / units, torch.float8_e4m3fn)
-    return codes.float() * units / UNIT * q.global_scale
 
 
 def round_input(_: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
@@ -42,7 +27,7 @@ def round_input(_: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=MODEL)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
     name = parser.parse_args().model
     quiet_transformers()
     config = read_config(name)

@@ -46,7 +46,7 @@ def run_each_kernel(x, w, **options):
         kind = choice.kernel, bool(re.search("splits=1 |cluster=1", choice.configuration + " "))
         if kind not in seen:
             seen.add(kind)
-            torch.ops.tightbit.linear(*arguments, None, index)
+            _choices.run_choice(arguments, index)
     return {kernel for kernel, _ in seen}
 
 

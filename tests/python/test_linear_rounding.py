@@ -10,6 +10,7 @@ import samples
 import tightbit as tb
 from comparisons import assert_everywhere, assert_same_bits
 from tightbit import _choices, _operands, _targets
+from tightbit.cli._bench.rounded_weights import rounded_values
 
 FP8 = "fp8_e4m3"
 
@@ -25,7 +26,7 @@ def every_tuned_output(x, w, **options):
     arguments = _operands.product_arguments(x, w, out_dtype=torch.float32, **options)
     for index, choice in enumerate(_choices.choices(arguments)):
         if choice.tuned:
-            yield choice, torch.ops.tightbit.linear(*arguments, None, index)
+            yield choice, _choices.run_choice(arguments, index)
 
 
 @pytest.mark.gpu
@@ -63,6 +64,13 @@ def nvfp4_under(scale_bytes, device):
     return tb.QuantizedTensor("nvfp4", codes.shape, data, scale).to(device)
 
 
+def every_scale_within_reach(device):
+    """A row for each largest scale."""
+    largest = torch.arange(8, 127)[:, None]
+    least = (largest // 8 * 8 - 80).clamp(min=8)
+    return nvfp4_under(torch.maximum(largest - torch.arange(88), least), device)
+
+
 def to_four_bits(values):
     """Rounded as E4M3 would be, with each row's largest scale from 32 to 60."""
     unit = torch.exp2((values.abs().amax(1, keepdim=True) / 6).log2().floor()) / 32
@@ -72,10 +80,8 @@ def to_four_bits(values):
 @pytest.mark.gpu
 @pytest.mark.parametrize("round_weights", [False, True])
 def test_every_nvfp4_value_on_the_fp8_units(hopper, round_weights):
-    """Each output is one weight. Each row has every scale within reach of its largest."""
-    largest = torch.arange(8, 127)[:, None]
-    least = (largest // 8 * 8 - 80).clamp(min=8)
-    w = nvfp4_under(torch.maximum(largest - torch.arange(88), least), hopper)
+    """Each output is one weight."""
+    w = every_scale_within_reach(hopper)
     values = oracle.exact_values(w)
     expected = (to_four_bits(values) if round_weights else values).T
     assert not torch.equal(to_four_bits(values), values)
@@ -112,3 +118,12 @@ def test_blocks_of_zeros_may_have_any_nvfp4_scale(hopper):
     for choice, out in every_tuned_output(x, tb.pack(q, activations=FP8)):
         assert "fp4_fp8" in choice.kernel
         assert_same_bits(out + 0, q.dequantize().T + 0, choice)
+
+
+def test_the_benchmarks_round_weights_as_the_kernel_does(device):
+    half = torch.tensor(0.5, device=device)
+    w = samples.with_fields(every_scale_within_reach(device), global_scale=half)
+    expected = to_four_bits(oracle.exact_values(w) * 2) / 2
+    assert torch.equal(rounded_values(w).double(), expected)
+    w.scale[-1, -1] -= 1
+    assert rounded_values(w) is None

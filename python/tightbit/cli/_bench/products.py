@@ -19,6 +19,7 @@ from tightbit.cli._bench.measure import (
     random_floats,
 )
 from tightbit.cli._bench.plan import Case, Pair, Shape
+from tightbit.cli._bench.rounded_weights import rounded_values
 from tightbit.compat import _fp4
 from tightbit.compat.trtllm import fp4_gemm
 
@@ -48,6 +49,11 @@ class Weights:
     @cached_property
     def packed(self) -> list[PackedWeight]:
         return rotation(pack(self.quantized, activations=self._activations), self.device)
+
+    @cached_property
+    def sampled_rounded(self) -> torch.Tensor | None:
+        values = rounded_values(self.quantized)
+        return None if values is None else values[self.channels]
 
     @cached_property
     def swizzled(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -131,8 +137,8 @@ def time_product(case: Case, weights: Weights) -> Measurement:
         rounds = case.pair.round_weights
         ours = Contender(lambda w: linear(x, w, round_weights=rounds), weights.packed)
         kernel = explain(x, weights.packed[0], round_weights=rounds)
-        if rounds and "fp4_fp8" in kernel.kernel:
-            reference = _Reference(values, _rounded(weights), weights.channels)
+        if rounds and "fp4_fp8" in kernel.kernel and weights.sampled_rounded is not None:
+            reference = _Reference(values, weights.sampled_rounded, weights.channels)
     return measure(case, weights.device, Entry(ours, reference), baselines, kernel)
 
 
@@ -195,15 +201,6 @@ def _per_tensor(floats: torch.Tensor, weights: Weights) -> Entry | str:
 
 def _scaled_product(x: torch.Tensor, x_scale: torch.Tensor, w: QuantizedTensor) -> torch.Tensor:
     return torch._scaled_mm(x, w.data.t(), x_scale, _scale(w).t(), out_dtype=torch.bfloat16)
-
-
-def _rounded(weights: Weights) -> torch.Tensor:
-    """The sampled values of an NVFP4 weight, each code times its scale cut to four bits."""
-    q = weights.quantized
-    assert q.global_scale is not None
-    products = QuantizedTensor(q.format, q.shape, q.data, q.scale).dequantize()
-    fraction, exponent = products[weights.channels].frexp()
-    return torch.ldexp((fraction * 16).round() / 16, exponent) * q.global_scale
 
 
 def _scale(q: QuantizedTensor) -> torch.Tensor:

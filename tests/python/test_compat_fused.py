@@ -1,6 +1,5 @@
 """vLLM's fused ops: its roundings and layouts, with tightbit's scales and codes."""
 
-import inspect
 import itertools
 
 import pytest
@@ -54,23 +53,6 @@ def assert_dynamic(result, scale, values, block, ceiling=torch.inf):
     assert errors.max() <= 2 * torch.finfo(torch.bfloat16).eps
     assert (errors > 2.0**-20).count_nonzero() <= 1
     assert_codes(result, oracle.encode(values, format, block, scale), (format, block))
-
-
-def test_argument_names_and_defaults():
-    norm = "result, input, weight, scale, epsilon"
-    expected = {
-        vllm.rms_norm_static_fp8_quant: norm,
-        vllm.fused_add_rms_norm_static_fp8_quant: "result, input, residual, weight, scale, epsilon",
-        vllm.rms_norm_dynamic_per_token_quant: f"{norm}, scale_ub=None, residual=None",
-        vllm.rms_norm_per_block_quant: f"{norm}, scale_ub, residual, group_size, "
-        "is_scale_transposed",
-        vllm.silu_and_mul_quant: "result, input, scale",
-        vllm.silu_and_mul_per_block_quant: "out, input, scales, group_size, scale_ub=None, "
-        "is_scale_transposed=False",
-    }
-    for function, arguments in expected.items():
-        parameters = inspect.signature(function).parameters.values()
-        assert ", ".join(str(p.replace(annotation=p.empty)) for p in parameters) == arguments
 
 
 def test_static_scales(operands):

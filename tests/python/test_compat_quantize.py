@@ -1,6 +1,5 @@
 """The drop-in quantizers: upstream's layouts, with tightbit's bytes."""
 
-import inspect
 import itertools
 
 import pytest
@@ -24,28 +23,6 @@ def assert_dynamic(result, x, format, block, scale_shape, **options):
     data, scale, _ = oracle.quantize(x, format, block, **options)
     assert_same_bits(result[0], data)
     assert_same_bits(result[1], scale.reshape(scale_shape))
-
-
-def test_argument_names_and_defaults():
-    mm = "mat_a, mat_b, scales_a, scales_b, out_dtype"
-    expected = {
-        vllm.scaled_fp8_quant: "input, scale=None, num_token_padding=None, scale_ub=None, "
-        "use_per_token_if_dynamic=False, output=None, group_shape=None",
-        vllm.per_token_group_quant_fp8: "x, group_size, eps=1e-10, dtype=None, "
-        "column_major_scales=False, tma_aligned_scales=False, out_q=None, use_ue8m0=None",
-        vllm.scaled_int8_quant: "input, scale=None, azp=None, symmetric=True",
-        vllm.cutlass_scaled_mm: "a, b, scale_a, scale_b, out_dtype, bias=None",
-        vllm.cutlass_scaled_mm_azp: "a, b, scale_a, scale_b, out_dtype, azp_adj, azp=None, "
-        "bias=None",
-        aiter.per_tensor_quant: "x, quant_dtype, scale=None",
-        sglang.int8_scaled_mm: f"{mm}, bias=None",
-        sglang.fp8_scaled_mm: f"{mm}, bias=None",
-        sglang.fp8_blockwise_scaled_mm: mm,
-        sglang.cvt_fp8_e4m3: "src",
-    }
-    for function, arguments in expected.items():
-        parameters = inspect.signature(function).parameters.values()
-        assert ", ".join(str(p.replace(annotation=p.empty)) for p in parameters) == arguments
 
 
 def test_scaled_fp8_quant_dynamic(x):

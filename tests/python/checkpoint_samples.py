@@ -46,10 +46,10 @@ def tiny_model(family="llama", **changes):
     return model
 
 
-def tiny_tokenizer():
+def tiny_tokenizer(words=WORDS):
     import tokenizers
 
-    vocabulary = {word: index for index, word in enumerate(WORDS)}
+    vocabulary = {word: index for index, word in enumerate(words)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>")

@@ -9,6 +9,7 @@ import oracle
 import samples
 import tightbit as tb
 from comparisons import assert_product, assert_same_bits
+from every_choice import forms
 
 PAIRS = [
     ("int8", "int8"),
@@ -19,10 +20,6 @@ PAIRS = [
     (torch.float32, "int8"),
 ]
 every_pair = pytest.mark.parametrize(("x_kind", "w_kind"), PAIRS, ids=str)
-
-
-def both_forms(w, activations=None):
-    return w, tb.pack(w, activations=activations)
 
 
 @pytest.mark.parametrize("format", oracle.EIGHT_BIT)
@@ -42,7 +39,7 @@ def test_activations_are_quantized_by_the_usual_rule(backend, format):
         w = samples.operand(format, (40, 328), w_block, device=backend.device)
         bias = torch.randn(40).to(backend.device)
         rounded = samples.rounded(x, format, meant)
-        for weight in both_forms(w, format):
+        for weight in forms(w, format):
             out = tb.linear(x, weight, bias, activations=format, activation_block=asked)
             assert out.dtype == x.dtype
             assert_product(out, rounded, w, bias, backend.target, f"{weight} {asked} {m}")
@@ -66,7 +63,7 @@ def test_float_activations_are_never_rounded(backend):
     for format, dtype, m in itertools.product(["int8", "fp8_e4m3"], oracle.FLOATS, (1, 70)):
         w = tb.quantize(torch.eye(128, device=backend.device), format, scale=1.0)
         x = samples.varied((m, 128), dtype).to(backend.device)
-        for weight in both_forms(w):
+        for weight in forms(w):
             out = tb.linear(x, weight, round_weights=True, out_dtype=torch.float32)
             assert torch.equal(out, x.float()), f"{format} {dtype} {m}"
 
@@ -77,7 +74,7 @@ def test_views_give_the_bits_of_their_dense_copy(backend, x_kind, w_kind):
         x = samples.operand(x_kind, (m, k), block, device=backend.device)
         w = samples.operand(w_kind, (40, k), block, global_scale=True, device=backend.device)
         bias = torch.randn(40).to(backend.device)
-        dense, packed = (tb.linear(x, weight, bias) for weight in both_forms(w))
+        dense, packed = (tb.linear(x, weight, bias) for weight in forms(w))
         for kind in samples.VIEWS:
             x_view, w_view, bias_view = samples.operand_view((x, w, bias), kind)
             context = f"{m} {k} {block} {kind}"
@@ -108,7 +105,7 @@ def test_empty(backend, x_kind, w_kind):
         x = samples.operand(x_kind, (m, k), block, device=backend.device)
         w = samples.operand(w_kind, (n, k), block, device=backend.device)
         bias = torch.randn(n).to(backend.device)
-        for weight in both_forms(w):
+        for weight in forms(w):
             assert torch.equal(
                 tb.linear(x, weight, bias, out_dtype=torch.float32), bias.expand(m, n)
             )
@@ -125,7 +122,7 @@ def test_nan_reaches_only_its_row_or_column(backend, format):
         expected = torch.zeros(m, 40, dtype=torch.bool)
         expected[1] = expected[:, 17] = True
         w = tb.quantize(weight.to(backend.device), format, block=block)
-        for form in both_forms(w, activations):
+        for form in forms(w, activations):
             out = tb.linear(x.to(backend.device), form, activations=activations)
             assert torch.equal(out.isnan().cpu(), expected), f"{m} {form} {activations} {dtype}"
 
@@ -152,7 +149,7 @@ def test_extreme_scales_do_not_overflow_on_the_way(backend, x_kind, w_kind):
     for m, block, (x_size, w_size) in itertools.product((2, 70), ("row", (1, 128)), sizes):
         x = resized(samples.operand(x_kind, (m, 256), block, device=backend.device), x_size)
         w = resized(samples.operand(w_kind, (24, 256), block, device=backend.device), w_size)
-        for weight in both_forms(w, getattr(x, "format", None)):
+        for weight in forms(w, getattr(x, "format", None)):
             out = tb.linear(x, weight, out_dtype=torch.float32)
             assert_product(out, x, w, None, backend.target, f"{m} {weight} {x_size} {w_size}")
 
@@ -171,7 +168,7 @@ def test_fused_layers_keep_their_own_global_scales(backend):
     ones = torch.ones(32, 16, device=backend.device)
     halves = torch.tensor([1.0, 0.5], device=backend.device).repeat_interleave(16)[:, None]
     w = samples.with_fields(tb.quantize(ones, "fp8_e4m3", scale=1.0), global_scale=halves)
-    for weight in both_forms(w):
+    for weight in forms(w):
         assert tb.linear(ones[:1], weight).tolist() == [[16.0] * 16 + [8.0] * 16]
 
 

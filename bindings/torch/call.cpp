@@ -1,6 +1,7 @@
 #include "call.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
@@ -32,13 +33,19 @@ constexpr std::array<DTypeNames, 10> kDTypes{{
     {DType::int32, ScalarType::Int, aoti_torch_dtype_int32},
 }};
 
+/// Set in a child that was forked after torch's workers had started. It has none of them, and
+/// OpenMP would wait for them for ever.
+bool has_lost_workers = false;
+
 class TorchExecutor final : public Executor {
  public:
   [[nodiscard]] int threads() const override {
-    return static_cast<int>(torch::stable::get_num_threads());
+    return has_lost_workers ? 1 : static_cast<int>(torch::stable::get_num_threads());
   }
 
   void run(int count, Task task, const void* state) const override {
+    [[maybe_unused]] static const int registered =
+        pthread_atfork(nullptr, nullptr, [] { has_lost_workers = true; });
     torch::stable::parallel_for(0, count, 1, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t index = begin; index < end; ++index) task(state, static_cast<int>(index));
     });

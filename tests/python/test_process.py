@@ -96,6 +96,23 @@ def test_only_torchs_threads_run_and_a_forked_child_works():
     assert result.stdout.strip() == "0 0", result.stderr
 
 
+def test_a_child_that_keeps_its_parents_thread_count_works():
+    """OpenMP would wait there for the workers that the parent's calls started."""
+    result = run_python(
+        """
+        import signal
+        torch.set_num_threads(2)
+        x = torch.randn(64, 4096)
+        expected = tb.linear(x, tb.pack(tb.quantize(x, "int8"))).tolist()
+        if os.fork() == 0:
+            signal.alarm(20)
+            os._exit(tb.linear(x, tb.pack(tb.quantize(x, "int8"))).tolist() != expected)
+        print(os.wait()[1])
+        """
+    )
+    assert result.stdout.strip() == "0", result.stderr
+
+
 def test_a_child_works_though_other_threads_were_multiplying_at_the_fork():
     """A new shape takes the lock of the tuning table, which no child may inherit held."""
     result = run_python(

@@ -43,6 +43,12 @@ def test_version():
         (["info", "--jsn"], "--jsn"),
         (["info", "--json", "--support"], "cannot go with --json"),
         (["bench", "--m"], "requires an argument"),
+        (["help"], "See 'tightbit --help'"),
+        (["generate", "model", "two", "words"], "(words). See 'tightbit generate --help'"),
+        (["compare", "./none", "--formats", "q4_k:ceil"], "takes absmax, mse, got 'ceil'"),
+        (["compare", "./none", "--activations", "q8_0"], "--activations takes auto, none"),
+        (["tune", "./none", "--format", "nvfp4", "--block", "row"], "must be 1x16 for nvfp4"),
+        (["tune", "./none", "--format", "nvfp4", "--zero-points"], "needs int8 or int4"),
     ],
 )
 def test_bad_usage(arguments, expected):

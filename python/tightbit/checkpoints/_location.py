@@ -27,7 +27,7 @@ class Location:
         if os.path.isfile(path):
             if not is_gguf:
                 raise CheckpointError(
-                    f"{quote(self.name)} is a file, and no {GGUF} one: give the model's folder"
+                    f"{quote(self.name)} is a file: give the model's folder, or a {GGUF} file"
                 )
             self._folder, self.gguf = path.parent, path.name
         elif not all(parts) or parts[0][0] in ".~" or is_gguf != (len(parts) > 2):

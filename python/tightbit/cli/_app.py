@@ -18,13 +18,14 @@ from tightbit.cli._quantize import quantize
 from tightbit.cli._terminal import CommandError, first_line, plain
 from tightbit.cli._tune.command import tune
 
+_COMMANDS = (compare, quantize, inspect, generate, bench, tune, info)
 _app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (compare, quantize, inspect, generate, bench, tune, info):
+for _command in _COMMANDS:
     _app.command()(_command)
 
 
@@ -49,7 +50,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(_app(arguments, prog_name="tightbit", standalone_mode=False) or 0)
     except typer.TyperException as error:
-        return _fail(error.format_message(), error.exit_code)
+        command = [name for name in arguments[:1] if name in (c.__name__ for c in _COMMANDS)]
+        advice = f"See '{' '.join(['tightbit', *command, '--help'])}'"
+        message = error.format_message()
+        stop = "" if message.endswith((".", "?")) else "."
+        return _fail(f"{message}{stop} {advice}", error.exit_code)
     except (CommandError, CheckpointError) as error:
         return _fail(str(error))
     except (MemoryError, torch.OutOfMemoryError) as error:

@@ -29,7 +29,9 @@ from tightbit.cli._terminal import CommandError, first_line, show_json
 
 def generate(
     model: CheckpointArgument,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask, or to continue.")],
+    prompt: Annotated[
+        str, typer.Argument(metavar="PROMPT", help="What to ask or continue, in quotes.")
+    ],
     tokens: Annotated[
         int, typer.Option(min=1, max=2**24, metavar="N", help="Write at most so many tokens.")
     ] = 256,

@@ -108,7 +108,7 @@ def test_the_table_shows_the_gains(llama, monkeypatch):
         ("--format int8 --m 0", "--m takes positive"),
         ("--format int8 --block wide", "--block takes"),
         ("--format int8 --dtype int8", "--dtype takes"),
-        ("--format fp8_e4m3 --zero-points", "zero point"),
+        ("--format fp8_e4m3 --zero-points", "needs int8 or int4"),
     ],
 )
 def test_bad_options(llama, arguments, words):

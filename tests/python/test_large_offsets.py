@@ -2,6 +2,7 @@
 
 import itertools
 import mmap
+from contextlib import suppress
 
 import pytest
 import torch
@@ -34,6 +35,8 @@ class FarApart:
         if device == "cpu":
             no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
             pages = mmap.mmap(-1, self.BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+            with suppress(OSError):  # A kernel that has no huge pages refuses.
+                pages.madvise(mmap.MADV_NOHUGEPAGE)
             self._space = torch.frombuffer(pages, dtype=torch.uint8)
         else:
             self._space = torch.empty(self.BYTES, dtype=torch.uint8, device=device)

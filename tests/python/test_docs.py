@@ -140,5 +140,11 @@ def test_the_options_in_the_manual_are_those_of_the_commands():
     text = PAGES["cli.md"] + PAGES["checkpoints.md"]
     real = {name for command in COMMANDS.values() for each in command.params for name in each.opts}
     real = {name for name in real if name.startswith("--")}
-    of_other_programs = {"--version", "--profile", "--nproc-per-node", "--foreign-checkpoints"}
-    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text)) - of_other_programs == real
+    of_no_one_command = {
+        "--help",
+        "--version",
+        "--profile",
+        "--nproc-per-node",
+        "--foreign-checkpoints",
+    }
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text)) - of_no_one_command == real

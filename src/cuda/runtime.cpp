@@ -43,7 +43,7 @@ DeviceScope::~DeviceScope() {
 
 void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Grid& grid,
                    const void* params, const Queue& queue) {
-  if (grid.blocks > std::numeric_limits<int32_t>::max()) {
+  if (grid.blocks > kMaxBlocks) {
     throw DeviceError(join("tightbit: ", grid.blocks, " thread blocks are more than a grid holds"));
   }
   const DeviceScope scope(queue.device.index);

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <atomic>
+#include <limits>
 
 #include "backend/backend.h"
 
@@ -35,6 +36,8 @@ class DeviceScope {
   int index_;
 };
 
+inline constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
+
 struct Grid {
   int64_t blocks = 1;
   dim3 threads;
@@ -53,6 +56,16 @@ void launch(const Grid& grid, const Params& params, const Queue& queue) {
   static std::atomic<uint64_t> prepared{0};
   void (*const kernel)(Params) = Kernel;
   launch_kernel(reinterpret_cast<const void*>(kernel), prepared, grid, &params, queue);
+}
+
+/// For work that may need more blocks than a grid holds. Each launch is told its `first_block`.
+template <auto Kernel, class Params>
+void launch_in_pieces(Grid grid, Params params, const Queue& queue) {
+  const int64_t blocks = grid.blocks;
+  for (params.first_block = 0; params.first_block < blocks; params.first_block += kMaxBlocks) {
+    grid.blocks = min_of(blocks - params.first_block, kMaxBlocks);
+    launch<Kernel>(grid, params, queue);
+  }
 }
 
 }  // namespace tightbit::cuda

@@ -315,7 +315,7 @@ std::optional<Plan> plan_for(const Produce& job, const Target& target) {
       .has_given_scales = job.has_given_scales,
       .rounds_sum = values.rounds_sum,
       .rounds_product = values.rounds_product};
-  if (!fits || !scales) return std::nullopt;
+  if (!fits || !scales || rows * parts > kMaxBlocks) return std::nullopt;
   return Plan{params, {rows * parts, threads}, strips};
 }
 

@@ -8,6 +8,7 @@ namespace {
 struct Params {
   Production job;
   MutableView out;
+  int64_t first_block = 0;
 };
 
 /// This thread's chunk `i` of the stretch that starts at `stretch`.
@@ -42,7 +43,7 @@ template <class Float>
 __global__ void __launch_bounds__(kMaxRowThreads) produce_values(const __grid_constant__ Params p) {
   const Production& job = p.job;
   const bool is_norm = job.kind == Production::Kind::rms_norm;
-  Position stretch = row_position(job.x.shape, blockIdx.x);
+  Position stretch = row_position(job.x.shape, p.first_block + blockIdx.x);
   ptx::follow_predecessor();
 
   const auto sum = [&](float shrink) { return sum_row<Float>(job, stretch, shrink); };
@@ -77,7 +78,7 @@ void write_produced_values(const Production& job, float* values, const Queue& qu
   const auto threads = static_cast<unsigned>(
       min_of<int64_t>(threads_for_row(shape.columns, squares::kSpan), kMaxRowThreads));
   visit_float(job.x.dtype, [&]<class Float>(Float) {
-    launch<produce_values<Float>>({shape.batch * shape.rows, threads}, params, queue);
+    launch_in_pieces<produce_values<Float>>({shape.batch * shape.rows, threads}, params, queue);
   });
 }
 

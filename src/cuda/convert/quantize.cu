@@ -223,20 +223,22 @@ struct PartParams {
   int parts;
   /// [block][part]
   Range* ranges;
+  int64_t first_block = 0;
 };
 
 /// Goes from the last tile to the first, which the encoder then finds in the cache.
 template <class Float>
 __global__ void __launch_bounds__(Walk::kThreads)
     measure_parts(const __grid_constant__ PartParams p) {
-  const Region region = p.job.region(p.job.block_position(blockIdx.x / p.parts));
+  const int64_t index = p.first_block + blockIdx.x;
+  const Region region = p.job.region(p.job.block_position(index / p.parts));
   View x = p.job.x;
   x.data = element<typename Float::Storage>(x, region.first);
   x.shape = region.shape;
   ptx::follow_predecessor();
 
   Extremes<Float> extremes;
-  for (int64_t tile = p.walk.tiles() - 1 - blockIdx.x % p.parts; tile >= 0; tile -= p.parts) {
+  for (int64_t tile = p.walk.tiles() - 1 - index % p.parts; tile >= 0; tile -= p.parts) {
     const Position start = p.walk.start(tile);
     if (start.row >= x.shape.rows) continue;
     FloatChunk<Float> chunks[Walk::kChunksPerThread];
@@ -248,20 +250,21 @@ __global__ void __launch_bounds__(Walk::kThreads)
     for (const FloatChunk<Float>& chunk : chunks) extremes.include(chunk);
   }
   extremes.merge_block();
-  if (threadIdx.x == 0 && threadIdx.y == 0) p.ranges[blockIdx.x] = extremes.range();
+  if (threadIdx.x == 0 && threadIdx.y == 0) p.ranges[index] = extremes.range();
 }
 
 /// One thread block for each block of values, and one thread for each part.
 __global__ void __launch_bounds__(kMaxTeam) scale_from_parts(const __grid_constant__ PartParams p) {
+  const int64_t block = p.first_block + blockIdx.x;
   ptx::follow_predecessor();
   Extremes<Float32> extremes;
   if (threadIdx.x < p.parts) {
-    const Range part = p.ranges[int64_t{blockIdx.x} * p.parts + threadIdx.x];
+    const Range part = p.ranges[block * p.parts + threadIdx.x];
     extremes = {bits_of(part.lowest), bits_of(part.highest)};
   }
   extremes.merge_block();
   if (threadIdx.x == 0) {
-    p.job.store(p.job.block_position(blockIdx.x), scaling_for(p.job, extremes.range()));
+    p.job.store(p.job.block_position(block), scaling_for(p.job, extremes.range()));
   }
 }
 
@@ -306,9 +309,11 @@ void quantize_once(const Quantize& job, const Queue& queue) {
 void quantize_twice(const Quantize& job, Range* ranges, const Queue& queue) {
   const PartParams params{job, Walk(job.block), parts_for(job), ranges};
   const Grid grid{job.blocks.count() * params.parts, params.walk.grid().threads};
-  visit_float(job.x.dtype,
-              [&]<class Float>(Float) { launch<measure_parts<Float>>(grid, params, queue); });
-  launch<scale_from_parts>({job.blocks.count(), round_up(params.parts, kWarpSize)}, params, queue);
+  visit_float(job.x.dtype, [&]<class Float>(Float) {
+    launch_in_pieces<measure_parts<Float>>(grid, params, queue);
+  });
+  launch_in_pieces<scale_from_parts>({job.blocks.count(), round_up(params.parts, kWarpSize)},
+                                     params, queue);
   encode(job.encode, queue);
 }
 

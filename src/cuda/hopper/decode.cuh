@@ -36,6 +36,8 @@ inline constexpr int kInverseBits = 8;
 struct Params {
   OperandFeed w;
   CUtensorMap x;
+  /// Of one box. It has no rows beyond the last token, whose sums nothing reads.
+  int x_bytes;
   MatmulConfig config;
   int token_tiles;
   /// The warps that cover the channels once are two to this power.
@@ -82,7 +84,7 @@ class DecodeBlock {
         scaled_(Math::kInBlocks && p_.scaled) {
     const uint32_t index = ptx::cluster_index();
     const uint32_t channel_tile = p_.token_tiles == 1 ? index : index / p_.token_tiles;
-    tile_ = {static_cast<int>(index - channel_tile * p_.token_tiles) * Tokens,
+    tile_ = {first_token_of(index - channel_tile * p_.token_tiles, Tokens, product_.m),
              static_cast<int>(channel_tile) * p_.config.channels, Tokens, p_.config.channels};
   }
 
@@ -209,7 +211,7 @@ class DecodeBlock {
       ptx::Barrier& full = control_.full[stage];
       if (block + kSuccessorLead >= depth_.first + depth_.count) ptx::release_successor();
       if (ptx::elect_one()) {
-        full.arrive_expecting(kParts * kTokenTileBytes);
+        full.arrive_expecting(kParts * p_.x_bytes);
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
           const int byte = (block * Math::kActivationBytes + part) * kRowBytes;

@@ -25,10 +25,12 @@ void launch_tiles(const Matmul& product, MatmulConfig config, const Queue& queue
   const int ring_bytes =
       max_of(config.stages * stage, turns * SumTile<float>::bytes(Tokens, channels));
   const int scales = scaled ? config.stages * (channels + Tokens) : 0;
+  const auto x_rows = static_cast<int>(min_of<int64_t>(Tokens, product.m));
   const Params params{
       .w = {product.w, product.n, product.k, channels, kDepthBlock},
       .x =
-          Rounds ? CUtensorMap{} : tensor_map(product.x, product.m, product.k, {Tokens, kRowBytes}),
+          Rounds ? CUtensorMap{} : tensor_map(product.x, product.m, product.k, {x_rows, kRowBytes}),
+      .x_bytes = x_rows * kRowBytes,
       .config = config,
       .token_tiles = static_cast<int>(ceil_div(product.m, Tokens)),
       .row_warp_bits = std::countr_zero(static_cast<unsigned>(channels / kWarpRows)),

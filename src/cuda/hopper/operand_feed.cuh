@@ -37,8 +37,10 @@ class OperandFeed {
     }
     if (w.order.fragments == Fragments::none) {
       row_bytes_ = static_cast<int>(w.row_bytes(depth));
-      bytes_ = channels * row_bytes_;
-      codes_ = tensor_map(w, rows, k, {channels, row_bytes_});
+      // Any other rows of a stage keep what they held, and nothing reads their sums.
+      const auto box_rows = static_cast<int>(min_of<int64_t>(channels, rows));
+      bytes_ = box_rows * row_bytes_;
+      codes_ = tensor_map(w, rows, k, {box_rows, row_bytes_});
       return;
     }
     // A row of these maps is a whole panel.

@@ -22,11 +22,13 @@ inline constexpr int kThreads = kGroupThreads + kSummingWarps * kWarpSize;
 
 enum ServingWarp : int { kWeightWarp, kActivationWarp, kOutputWarp, kScaleWarp };
 
-/// For each thread. Two sets of partial sums beside decoded weights need all that can be had.
+/// For each thread. Two sets of partial sums beside decoded weights need all that can be had, and
+/// block scales need some left for the warp that feeds them.
 template <class Shape>
-inline constexpr int kSummingRegisters = Shape::kSource == Source::quads        ? 240
-                                         : Shape::kScaled && Shape::kParts == 1 ? 208
-                                                                                : 232;
+inline constexpr int kSummingRegisters = [] {
+  if (Shape::kScaled) return Shape::kParts == 1 ? 208 : 224;
+  return Shape::kSource == Source::quads ? 240 : 232;
+}();
 inline constexpr int kRegistersAtLaunch = 168;
 template <class Shape>
 inline constexpr int kServingRegisters =
@@ -35,8 +37,11 @@ inline constexpr int kServingRegisters =
 template <class Shape>
 TB_DEVICE Tile tile_at(const Params& p, uint32_t index) {
   const TileIndex at = p.order.at(index, ptx::cluster_rank());
-  const int2 corner = oriented<Shape>(at.row * kRows, at.column * Shape::kColumns);
-  return {corner.x, corner.y, Memory<Shape>::kTokens, Memory<Shape>::kChannels};
+  const auto [token_tile, channel_tile] = oriented<Shape>(at.row, at.column);
+  constexpr int kTokens = Memory<Shape>::kTokens;
+  constexpr int kChannels = Memory<Shape>::kChannels;
+  return {first_token_of(token_tile, kTokens, p.product.m), channel_tile * kChannels, kTokens,
+          kChannels};
 }
 
 template <class Shape, class Body>

@@ -133,13 +133,15 @@ bool is_scaled(const Matmul& product) {
   return product.has_block_scales() || product.w.is<Fp8E5m2>();
 }
 
+constexpr int kFewestChannels = 64;
 /// Its parts would straddle the blocks of a weight's scales.
 constexpr int kUnscaledChannels = 192;
 
 Tiling tiling_for(const Matmul& product) {
-  static constexpr std::array kChannels{256, 128, 64, kUnscaledChannels};
+  static constexpr std::array kChannels{256, 128, kFewestChannels, kUnscaledChannels};
   return {.tokens_are_rows = true,
-          .columns = std::span(kChannels).first(kChannels.size() - is_scaled(product))};
+          .columns = std::span(kChannels).first(kChannels.size() - is_scaled(product)),
+          .fixed_columns = 32};
 }
 
 bool accepts(const Matmul& product, const Target& target) {
@@ -155,7 +157,7 @@ void launch_8bit(const Matmul& product, const MatmulConfig& config, std::byte* /
     visit_arithmetic<Source::direct, Element>(product, [&]<class Math>(Math) {
       constexpr bool kMayScale = Math::kInBlocks;
       constexpr bool kMustScale = kMayScale && !std::is_same_v<Element, Fp8E4m3>;
-      visit_size<256, kUnscaledChannels, 128, 64>(config.channels, [&](auto channels) {
+      visit_size<256, kUnscaledChannels, 128, kFewestChannels>(config.channels, [&](auto channels) {
         if constexpr (kMayScale && channels.value != kUnscaledChannels) {
           if (is_scaled(product))
             return launch_prefill<Main8Bit<Math, channels.value, true>>(product, config, queue);
@@ -174,13 +176,12 @@ constinit const MatmulKernel kHopperPrefillDirect{
     .purpose = "keeps the 8-bit tensor cores busy with large tiles, on a persistent grid",
     .row_alignment = kTensorMapAlignment,
     .accepts = accepts,
-    // The decode kernel does better with tiles for only half of the multiprocessors, or within one
-    // wave where no two tiles share a weight. But it pays more for the scales of many tokens.
+    // With too few tiles for the multiprocessors, the decode kernel's split of K does better. But
+    // it pays more for the scales of many tokens.
     .suits =
         [](const Matmul& product, const Target& target) {
-          const int64_t tiles = ceil_div(product.m, kRows) * ceil_div(product.n, 128);
-          const int share = product.m <= kRows ? 1 : 2;
-          return (share + product.has_block_scales()) * tiles > target.processors;
+          const int64_t tiles = ceil_div(product.m, kRows) * ceil_div(product.n, kFewestChannels);
+          return (product.has_block_scales() ? 4 : 3) * tiles > 2 * target.processors;
         },
     .choose = [](const Matmul& product,
                  const Target& target) { return tiling_for(product).choose(product, target); },

@@ -37,7 +37,7 @@ class TileOrder {
   /// Whether each tile of columns is needed only once, by clusters that run at the same time.
   [[nodiscard]] TB_HD bool has_one_band() const { return cluster_rows_ <= band_; }
 
-  /// The tile of one block of a cluster. The last cluster's may lie wholly below the product.
+  /// The tile of one block of a cluster. The last cluster's may be one too many.
   [[nodiscard]] TB_HD TileIndex at(uint32_t index, int rank) const {
     const uint32_t first_row = index / (band_ * columns_) * band_;
     const uint32_t height = min_of(band_, cluster_rows_ - first_row);
@@ -59,6 +59,8 @@ class TileOrder {
 struct Tiling {
   bool tokens_are_rows;
   std::span<const int> columns;
+  /// The part of a tile's time that is the same for any width, as a number of columns.
+  int fixed_columns;
 
   [[nodiscard]] MatmulConfig config(int tile_columns, int cluster) const {
     return {.tokens = tokens_are_rows ? kRows : tile_columns,
@@ -74,21 +76,23 @@ struct Tiling {
     return configs;
   }
 
-  /// The fewest waves, weighed by a tile's time: its columns, plus a part that is the same for any.
+  /// The fewest waves, weighed by a tile's time.
   [[nodiscard]] MatmulConfig choose(const Matmul& product, const Target& target) const {
-    constexpr int kFixedColumns = 48;
     /// Below this, a tile waits for shared memory, and not for the tensor cores.
     constexpr int kFewestColumns = 104;
     const int64_t rows = tokens_are_rows ? product.m : product.n;
     const int64_t all_columns = tokens_are_rows ? product.n : product.m;
+    // In pairs, an odd number of tiles leaves a thread block with nothing new to do.
+    constexpr int kFewTiles = 8;
+    const bool wastes_much = ceil_div(rows, kRows) % kMaxCluster != 0 && rows < kFewTiles * kRows;
     MatmulConfig best;
     int64_t least = 0;
     for (const int tile_columns : columns) {
       for (const int cluster : {kMaxCluster, 1}) {
-        if (cluster > 1 && rows <= kRows) continue;
+        if (cluster > 1 && wastes_much) continue;
         const int64_t waves = ceil_div(TileOrder(rows, all_columns, tile_columns, cluster).count(),
                                        max_of(target.processors / cluster, 1));
-        const int64_t cost = waves * (max_of(tile_columns, kFewestColumns) + kFixedColumns);
+        const int64_t cost = waves * (max_of(tile_columns, kFewestColumns) + fixed_columns);
         if (least != 0 && cost >= least) continue;
         least = cost;
         best = config(tile_columns, cluster);

@@ -148,7 +148,9 @@ inline Tiling tiling_for(const Matmul& product) {
   const bool has_two_terms = product.w.order.fragments == Fragments::e2m1_quads &&
                              product.w.is<Nvfp4>() && !product.may_round_weight;
   const bool is_narrow = has_two_terms || applies_to_sums(product.w.block_scale);
-  return {.tokens_are_rows = false, .columns = std::span(kTokens).subspan(is_narrow ? 1 : 0)};
+  return {.tokens_are_rows = false,
+          .columns = std::span(kTokens).subspan(is_narrow ? 1 : 0),
+          .fixed_columns = 48};
 }
 
 template <Source From>

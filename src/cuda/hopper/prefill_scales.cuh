@@ -10,14 +10,16 @@
 
 namespace tightbit::cuda::prefill {
 
-/// Whether each token has scales of its own, or a whole tile shares them.
+/// Whether the scales are the same for all of a part's channels, and for one token or all of a
+/// tile's.
 inline bool can_feed_scales(const Matmul& product) {
-  const auto are_shared = [](const ScaleTable& table, int rows) {
-    return table.block_rows == ScaleTable::kUndivided || table.block_rows % rows == 0;
+  const auto are_shared = [](const ScaleTable& table, int rows, bool tiles_are_aligned) {
+    return table.block_rows == ScaleTable::kUndivided ||
+           (tiles_are_aligned && table.block_rows % rows == 0);
   };
   const ScaleTable& x = product.x.block_scale;
-  return (x.block_rows == 1 || are_shared(x, kRows)) &&
-         are_shared(product.w.block_scale, kScaledChannels);
+  return (x.block_rows == 1 || are_shared(x, kRows, product.m % kRows == 0)) &&
+         are_shared(product.w.block_scale, kScaledChannels, true);
 }
 
 template <class Shape>

@@ -17,6 +17,12 @@ struct Tile {
   int channels;
 };
 
+/// Where tile number `index` of the tokens starts. The copy engine is slow to fill in rows that do
+/// not exist, so the last tile overlaps the one before it. Both write the same bits there.
+TB_HD int first_token_of(int index, int tile_tokens, int64_t m) {
+  return min_of(index * tile_tokens, max_of(static_cast<int>(m) - tile_tokens, 0));
+}
+
 /// The depth blocks that one of `splits` thread blocks sums. Their counts differ by one at most.
 struct DepthRange {
   int first;

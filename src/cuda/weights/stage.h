@@ -6,6 +6,7 @@
 //   visit(visitor)                                 calls it with the variant that the weight needs
 //   decode(variant, stage, part, next_slice, a)    decodes slice `part` of the stage
 //   restore(sums)                                  undoes any factor that decoding left in the sums
+// QuadDecoder parts `decode` into a `load` and the arithmetic, so that its loads can start early.
 #pragma once
 
 #include "backend/matmul.h"

@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(tightbit VERSION 0.1.0 LANGUAGES CXX)
 
 option(TIGHTBIT_CUDA "Build the GPU kernels, if nvcc is there" ON)
+option(TIGHTBIT_AVX512 "Build the AVX-512 kernels, on x86-64" ON)
 option(TIGHTBIT_TORCH "Build the torch binding" OFF)
 option(TIGHTBIT_TESTS "Build the C++ tests" OFF)
 

@@ -12,12 +12,16 @@ endfunction()
 
 tightbit_add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(tightbit_has_avx ON)
   set(avx2 -mavx2 -mfma -mf16c)
+  tightbit_add_instruction_set(avx2 ${avx2})
+  set_property(SOURCE ${cpu_folder}/isa/levels.cpp PROPERTY COMPILE_DEFINITIONS TIGHTBIT_WITH_AVX)
+endif()
+if(tightbit_has_avx AND TIGHTBIT_AVX512)
   # GCC 12 warns of the undefined vectors inside its own AVX-512 intrinsics.
   set(avx512_vnni ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
-  tightbit_add_instruction_set(avx2 ${avx2})
   tightbit_add_instruction_set(avx512_vnni ${avx512_vnni})
   tightbit_add_instruction_set(avx512 ${avx512_vnni} -mavx512bf16 -mavx512vbmi)
-  set_source_files_properties(${cpu_folder}/isa/levels.cpp PROPERTIES COMPILE_DEFINITIONS TIGHTBIT_WITH_AVX)
+  set_property(SOURCE ${cpu_folder}/isa/levels.cpp APPEND PROPERTY COMPILE_DEFINITIONS TIGHTBIT_WITH_AVX512)
 endif()

@@ -1,5 +1,6 @@
 #include "cpu/isa/levels.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -14,20 +15,38 @@
 namespace tightbit::cpu {
 namespace {
 
-#ifdef TIGHTBIT_WITH_AVX
+struct Level {
+  const char* name;
+  const Kernels* kernels;
+  BlockProducts block_products;
+  const BlockConversions* block_conversions;
+  const ProducerKernels* producers;
+};
 
-constexpr std::array kNames{"portable", "avx2", "avx512_vnni", "avx512"};
-constexpr std::array kTables{&kPortableKernels, &kAvx2Kernels, &kAvx512VnniKernels,
-                             &kAvx512Kernels};
-constexpr std::array kBlockProducts{
-    BlockProducts{&kPortableInt8Blocks, &kPortableFp32Blocks},
-    BlockProducts{&kAvx2Int8Blocks, &kAvx2Fp32Blocks},
-    BlockProducts{&kAvx512VnniInt8Blocks, &kAvx512VnniFp32Blocks},
-    BlockProducts{&kAvx512VnniInt8Blocks, &kAvx512VnniFp32Blocks, &kAvx512Bf16Blocks}};
-constexpr std::array kBlockConversions{&kPortableBlockConversions, &kAvx2BlockConversions,
-                                       &kAvx512VnniBlockConversions, &kAvx512VnniBlockConversions};
-constexpr std::array kProducers{&kPortableProducers, &kAvx2Producers, &kAvx512VnniProducers,
-                                &kAvx512VnniProducers};
+constexpr std::array kLevels{
+    Level{"portable", &kPortableKernels, BlockProducts{&kPortableInt8Blocks, &kPortableFp32Blocks},
+          &kPortableBlockConversions, &kPortableProducers},
+#ifdef TIGHTBIT_WITH_AVX
+    Level{"avx2", &kAvx2Kernels, BlockProducts{&kAvx2Int8Blocks, &kAvx2Fp32Blocks},
+          &kAvx2BlockConversions, &kAvx2Producers},
+#endif
+#ifdef TIGHTBIT_WITH_AVX512
+    Level{"avx512_vnni", &kAvx512VnniKernels,
+          BlockProducts{&kAvx512VnniInt8Blocks, &kAvx512VnniFp32Blocks},
+          &kAvx512VnniBlockConversions, &kAvx512VnniProducers},
+    Level{"avx512", &kAvx512Kernels,
+          BlockProducts{&kAvx512VnniInt8Blocks, &kAvx512VnniFp32Blocks, &kAvx512Bf16Blocks},
+          &kAvx512VnniBlockConversions, &kAvx512VnniProducers},
+#endif
+};
+
+constexpr auto kNames = [] {
+  std::array<const char*, kLevels.size()> names{};
+  std::ranges::transform(kLevels, names.begin(), &Level::name);
+  return names;
+}();
+
+#ifdef TIGHTBIT_WITH_AVX
 
 /// eax, ebx, ecx and edx. All are zero for a leaf that the processor lacks.
 std::array<unsigned, 4> cpuid(unsigned leaf) {
@@ -60,12 +79,6 @@ std::string brand_string() {
 
 #else
 
-constexpr std::array kNames{"portable"};
-constexpr std::array kTables{&kPortableKernels};
-constexpr std::array kBlockProducts{BlockProducts{&kPortableInt8Blocks, &kPortableFp32Blocks}};
-constexpr std::array kBlockConversions{&kPortableBlockConversions};
-constexpr std::array kProducers{&kPortableProducers};
-
 int detect_level() { return 0; }
 std::string brand_string() { return {}; }
 
@@ -76,14 +89,16 @@ std::string brand_string() { return {}; }
 std::span<const char* const> level_names() { return kNames; }
 
 int best_level() {
-  static const int level = detect_level();
+  static const int level = std::min(detect_level(), static_cast<int>(kLevels.size()) - 1);
   return level;
 }
 
-const Kernels& kernels_at(int level) { return *kTables[level]; }
-const BlockProducts& block_products_at(int level) { return kBlockProducts[level]; }
-const BlockConversions& block_conversions_at(int level) { return *kBlockConversions[level]; }
-const ProducerKernels& producers_at(int level) { return *kProducers[level]; }
+const Kernels& kernels_at(int level) { return *kLevels[level].kernels; }
+const BlockProducts& block_products_at(int level) { return kLevels[level].block_products; }
+const BlockConversions& block_conversions_at(int level) {
+  return *kLevels[level].block_conversions;
+}
+const ProducerKernels& producers_at(int level) { return *kLevels[level].producers; }
 
 std::string processor_name() {
   const std::string brand = brand_string();

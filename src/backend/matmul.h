@@ -143,7 +143,7 @@ struct Matmul {
   /// sum((x - zx) * (w - zw)) from sum(x * w). Unsigned, so that absurd zero points only wrap.
   [[nodiscard]] TB_HD float corrected(int64_t sum, IntegerOffset token,
                                       IntegerOffset channel) const {
-    const auto wide = [](int64_t value) { return static_cast<uint64_t>(value); };
+    const auto wide = [](int64_t value) TB_INLINE_LAMBDA { return static_cast<uint64_t>(value); };
     const uint64_t token_sum = wide(token.sum) - wide(k) * wide(token.zero_point);
     return static_cast<float>(static_cast<int64_t>(wide(sum) -
                                                    wide(token.zero_point) * wide(channel.sum) -

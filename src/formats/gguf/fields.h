@@ -43,7 +43,7 @@ struct StridedBytes {
 
 template <class Bytes>
 TB_HD constexpr uint32_t read(const Bytes& bytes, const Field& field) {
-  const auto piece = [&](const Bits& bits) {
+  const auto piece = [&](const Bits& bits) TB_INLINE_LAMBDA {
     return bits.count == 0 ? 0U : uint32_t{bytes[bits.byte]} >> bits.shift & bits.mask();
   };
   return piece(field.low) | piece(field.high) << field.low.count;

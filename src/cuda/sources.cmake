@@ -42,3 +42,5 @@ target_compile_options(tightbit PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-ffp-contract=off,-fvisibility=hidden;-Xptxas=--warn-on-spills>")
 target_link_libraries(tightbit PRIVATE CUDA::cudart_static)
 set_target_properties(tightbit PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None)
+# The target was made before the language was enabled, so it has not picked this up.
+set_property(TARGET tightbit PROPERTY CUDA_COMPILER_LAUNCHER ${CMAKE_CUDA_COMPILER_LAUNCHER})

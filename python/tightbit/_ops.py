@@ -54,6 +54,30 @@ _QUERIES = (
     f"_explain(str target, {_PRODUCT}) -> str",
 )
 
+
+def _load_native_library() -> None:
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < _OLDEST_TORCH:
+        raise ImportError(
+            f"tightbit needs torch 2.10 or later, found {torch.__version__}: "
+            "run `pip install --upgrade torch`"
+        )
+    if not LIBRARY_PATH.exists():
+        raise ImportError(
+            f"tightbit is not built ({LIBRARY_PATH} is missing): "
+            "run `make build` in its checkout, or install it with pip"
+        )
+    try:
+        torch.ops.load_library(str(LIBRARY_PATH))
+    except OSError as error:
+        raise ImportError(
+            f"tightbit's library does not load under torch {torch.__version__} "
+            f"({error.__cause__ or error}): install a release of torch from 2.10 on, "
+            "or build tightbit from source on this machine"
+        ) from error
+
+
+# Before the namespace is claimed, so that a second import fails with the same message as the first.
+_load_native_library()
 library = torch.library.Library("tightbit", "DEF")
 ops = torch.ops.tightbit
 
@@ -70,19 +94,7 @@ def public_error(error: RuntimeError) -> Exception:
     return ValueError(message) if message.startswith("tightbit.") else error
 
 
-def _load() -> None:
-    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < _OLDEST_TORCH:
-        raise ImportError(
-            f"tightbit needs torch 2.10 or later, found {torch.__version__}: "
-            "run `pip install --upgrade torch`"
-        )
-    if not LIBRARY_PATH.exists():
-        raise ImportError(f"tightbit is not built ({LIBRARY_PATH} is missing): run `make build`")
-    for schema in _OPS:
-        define(schema)
-    for schema in _QUERIES:
-        library.define(schema)
-    torch.ops.load_library(str(LIBRARY_PATH))
-
-
-_load()
+for _schema in _OPS:
+    define(_schema)
+for _schema in _QUERIES:
+    library.define(_schema)

@@ -5,6 +5,7 @@ option(TIGHTBIT_CUDA "Build the GPU kernels, if nvcc is there" ON)
 option(TIGHTBIT_AVX512 "Build the AVX-512 kernels, on x86-64" ON)
 option(TIGHTBIT_TORCH "Build the torch binding" OFF)
 option(TIGHTBIT_TESTS "Build the C++ tests" OFF)
+option(TIGHTBIT_SANITIZE "Build with ASan and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
@@ -27,6 +28,13 @@ target_compile_options(tightbit_options INTERFACE
   # drop every call to the function.
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-delete-null-pointer-checks>"
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(TIGHTBIT_SANITIZE)
+  # ASan finds what the null and object-size checks would, and they are slow to compile.
+  target_compile_options(tightbit_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined>"
+    "$<$<COMPILE_LANGUAGE:CXX>:-fno-sanitize=null,object-size;-fno-sanitize-recover=all>")
+  target_compile_definitions(tightbit_options INTERFACE _GLIBCXX_ASSERTIONS)
+  target_link_options(tightbit_options INTERFACE -fsanitize=address,undefined)
+endif()
 
 file(GLOB core_sources CONFIGURE_DEPENDS
   src/base/*.cpp src/formats/*.cpp src/reference/*.cpp src/ops/*.cpp)
@@ -54,15 +62,13 @@ if(TIGHTBIT_TESTS)
   add_subdirectory(tests/cpp)
 endif()
 
-if(NOT SKBUILD)
-  include(CMakePackageConfigHelpers)
-  set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tightbit)
-  configure_package_config_file(cmake/tightbitConfig.cmake.in tightbitConfig.cmake
-    INSTALL_DESTINATION ${package_folder})
-  write_basic_package_version_file(tightbitConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
-  install(TARGETS tightbit EXPORT tightbitTargets)
-  install(DIRECTORY include/ TYPE INCLUDE)
-  install(EXPORT tightbitTargets NAMESPACE tightbit:: DESTINATION ${package_folder})
-  install(FILES ${PROJECT_BINARY_DIR}/tightbitConfig.cmake ${PROJECT_BINARY_DIR}/tightbitConfigVersion.cmake
-    DESTINATION ${package_folder})
-endif()
+include(CMakePackageConfigHelpers)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tightbit)
+configure_package_config_file(cmake/tightbitConfig.cmake.in tightbitConfig.cmake
+  INSTALL_DESTINATION ${package_folder})
+write_basic_package_version_file(tightbitConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(TARGETS tightbit EXPORT tightbitTargets)
+install(DIRECTORY include/ TYPE INCLUDE)
+install(EXPORT tightbitTargets NAMESPACE tightbit:: DESTINATION ${package_folder})
+install(FILES ${PROJECT_BINARY_DIR}/tightbitConfig.cmake ${PROJECT_BINARY_DIR}/tightbitConfigVersion.cmake
+  DESTINATION ${package_folder})

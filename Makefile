@@ -7,16 +7,58 @@ CMAKE_FLAGS ?=
 export PATH := $(BIN):$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 
-NATIVE_SOURCES = $(shell find include src bindings tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE_SOURCES = $(shell find include src bindings tests/cpp examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CONFIGURE = cmake -G Ninja --log-level=NOTICE
+CTEST = ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
+PACKAGE = pyproject-build --no-isolation --skip-dependency-check
+HAS_AVX512 = $(shell grep -qw avx512_vnni /proc/cpuinfo && echo ON || echo OFF)
 
-.PHONY: run test lint format build test-build clean
+# Builds the CPU's kernels and the C++ tests in build/TARGET, with more of CMake's flags, and runs them.
+define test-variant
+	$(CONFIGURE) -S . -B build/$@ -DTIGHTBIT_CUDA=OFF -DTIGHTBIT_TESTS=ON $(1)
+	cmake --build build/$@ -j $(JOBS)
+	$(CTEST) build/$@
+endef
+
+.PHONY: run test sanitize test-old-x86 test-aarch64 example wheel test-wheel lint format build test-build clean
 
 run: build
 	tightbit compare $(ARGS)
 
 test: test-build
-	ctest --test-dir build --output-on-failure --no-tests=error -j $(JOBS)
+	$(CTEST) build
 	pytest $(ARGS)
+
+sanitize: $(VENV)/ready
+	scripts/system-packages gtest
+	$(call test-variant,-DTIGHTBIT_SANITIZE=ON -DTIGHTBIT_AVX512=$(HAS_AVX512) \
+	    -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1')
+
+# QEMU's qemu64 has nothing newer than SSE3.
+test-old-x86: test-build
+	scripts/system-packages qemu
+	qemu-x86_64 -cpu qemu64 build/tests/cpp/tightbit_tests --gtest_brief=1 $(ARGS)
+
+test-aarch64: $(VENV)/ready
+	scripts/system-packages qemu aarch64
+	$(call test-variant,--toolchain cmake/aarch64-linux-gnu.cmake -DTIGHTBIT_GTEST_SOURCE=/usr/src/googletest)
+
+example: build
+	rm -rf build/example
+	cmake --install build --prefix build/example/prefix >/dev/null
+	$(CONFIGURE) -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH=$(CURDIR)/build/example/prefix
+	cmake --build build/example
+	build/example/multiply
+
+# It reuses the objects in build. auditwheel names the oldest systems that can load the library.
+wheel: build
+	rm -rf dist build/wheel
+	$(PACKAGE) --sdist
+	$(PACKAGE) --wheel --outdir build/wheel --config-setting build-dir=build
+	auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist build/wheel/*.whl
+
+test-wheel: wheel
+	PYTHON=$(PYTHON) scripts/try-install "$$(realpath dist/*.whl)[models]" $(ARGS)
 
 lint: test-build
 	clang-format --dry-run --Werror $(NATIVE_SOURCES)
@@ -31,13 +73,13 @@ format: $(VENV)/ready
 	ruff format
 
 build: $(VENV)/ready
-	cmake -S . -B build -G Ninja --log-level=NOTICE -DPython_EXECUTABLE=$(BIN)/python \
-	    -DTIGHTBIT_TORCH=ON $(CMAKE_FLAGS)
+	$(CONFIGURE) -S . -B build -DPython_EXECUTABLE=$(BIN)/python -DTIGHTBIT_TORCH=ON \
+	    -DTIGHTBIT_IN_PLACE=ON $(CMAKE_FLAGS)
 	cmake --build build -j $(JOBS) --target tightbit_torch
 
 test-build: build
 	scripts/system-packages gtest
-	cmake -B build --log-level=NOTICE -DTIGHTBIT_TESTS=ON
+	$(CONFIGURE) -B build -DTIGHTBIT_TESTS=ON
 	cmake --build build -j $(JOBS)
 
 # The package is installed as a link to python/, and `make build` puts the library there.
@@ -50,4 +92,4 @@ $(VENV)/ready: pyproject.toml
 	touch $@
 
 clean:
-	rm -rf build python/tightbit/*.so
+	rm -rf build dist python/tightbit/*.so

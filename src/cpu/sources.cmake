@@ -7,7 +7,8 @@ function(tightbit_add_instruction_set name)
   file(GLOB files CONFIGURE_DEPENDS ${cpu_folder}/isa/${name}.cpp ${cpu_folder}/isa/${name}_block_*.cpp
     ${cpu_folder}/isa/${name}_producers.cpp)
   target_sources(tightbit PRIVATE ${files})
-  set_source_files_properties(${files} PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  # Under -fno-inline a shared function that is not TB_INLINE leaves a copy, which a test then finds.
+  set_property(SOURCE ${files} PROPERTY COMPILE_OPTIONS ${ARGN} $<$<BOOL:${TIGHTBIT_SANITIZE}>:-fno-inline>)
 endfunction()
 
 tightbit_add_instruction_set(portable)

@@ -1,8 +1,20 @@
-find_package(GTest REQUIRED)
+set(TIGHTBIT_GTEST_SOURCE "" CACHE PATH "GoogleTest's source, for a target that it is not installed for")
+if(TIGHTBIT_GTEST_SOURCE)
+  set(BUILD_GMOCK OFF)
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(${TIGHTBIT_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL SYSTEM)
+else()
+  find_package(GTest REQUIRED)
+endif()
 include(GoogleTest)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(tightbit_tests ${test_sources})
 target_include_directories(tightbit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(tightbit_tests PRIVATE tightbit tightbit_options GTest::gtest_main)
-gtest_discover_tests(tightbit_tests DISCOVERY_MODE PRE_TEST)
+gtest_discover_tests(tightbit_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+
+if(tightbit_has_avx)
+  add_test(NAME Baseline.CannotReachAvxCode
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-baseline $<TARGET_FILE:tightbit>)
+endif()

@@ -106,5 +106,31 @@ TEST_F(Errors, Settings) {
   expect_rejected([&] { linear(arguments_, {.executor = nullptr}); }, {"executor"});
 }
 
+TEST(CpuOnlyBuild, SaysWhatToDoWithGpuData) {
+  if (built_with_cuda()) GTEST_SKIP() << "needs a build without CUDA";
+  EXPECT_EQ(devices().size(), 1);
+
+  const Quantized q(format_named("fp8_e4m3"), {1, 4, 32}, Block::row(), false);
+  const Matrix floats(DType::float32, q.shape);
+  const Matrix product(DType::float32, {1, 4, 4});
+  MutableView x = floats.view();
+  MutableView out = product.view();
+  MutableQuantizedView w = q.view();
+  for (MutableView* view : {&x, &out, &w.data, &w.scale}) view->device = Device::cuda();
+
+  const std::function<void()> calls[] = {
+      [&] { cast(x, w.data); },
+      [&] { quantize(x, w); },
+      [&] { quantize_static(x, *w.format, {w.block, w.scale}, w.data); },
+      [&] { fused_quantize(SiluMul{x, x}, w); },
+      [&] { dequantize(w, x); },
+      [&] { packed_layout(w); },
+      [&] { linear({View(x), QuantizedView(w), out}); },
+  };
+  for (const auto& call : calls) {
+    expect_rejected(call, {"no CUDA kernels", "Reinstall", "nvcc", "move the data to the CPU"});
+  }
+}
+
 }  // namespace
 }  // namespace tightbit::testing

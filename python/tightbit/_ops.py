@@ -89,7 +89,7 @@ def define(schema: str) -> None:
 
 
 def public_error(error: RuntimeError) -> Exception:
-    """torch reports every native error as a RuntimeError. A bad argument should be a ValueError."""
+    """A bad argument should be a ValueError, but recent torch makes a RuntimeError of it."""
     message = str(error)
     return ValueError(message) if message.startswith("tightbit.") else error
 

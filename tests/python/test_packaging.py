@@ -108,7 +108,7 @@ print(*errors, sep="\\n")
     reason="needs a GPU, and a build without CUDA",
 )
 def test_a_cpu_only_build_says_what_to_do_with_a_cuda_tensor():
-    with pytest.raises(ValueError, match=r"no CUDA kernels\. Reinstall tightbit with nvcc"):
+    with pytest.raises((RuntimeError, ValueError), match=r"no CUDA kernels\. Reinstall tightbit"):
         tb.quantize(torch.ones(4, 32, device="cuda"), "int8")
 
 

@@ -25,7 +25,7 @@ def call(op: str, native: Callable[..., Any], *arguments: Any) -> Any:
     """Run a native op, and put the caller's name on its complaints."""
     try:
         return native(*arguments)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:  # Which one depends on torch's version.
         name, _, rule = str(error).partition(": ")
         if not name.startswith("tightbit."):
             raise

@@ -29,7 +29,7 @@ test: test-build
 	$(CTEST) build
 	pytest $(ARGS)
 
-sanitize: $(VENV)/ready
+sanitize: $(VENV)/tools
 	scripts/system-packages gtest
 	$(call test-variant,-DTIGHTBIT_SANITIZE=ON -DTIGHTBIT_AVX512=$(HAS_AVX512) \
 	    -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1')
@@ -39,7 +39,7 @@ test-old-x86: test-build
 	scripts/system-packages qemu
 	qemu-x86_64 -cpu qemu64 build/tests/cpp/tightbit_tests --gtest_brief=1 $(ARGS)
 
-test-aarch64: $(VENV)/ready
+test-aarch64: $(VENV)/tools
 	scripts/system-packages qemu aarch64
 	$(call test-variant,--toolchain cmake/aarch64-linux-gnu.cmake -DTIGHTBIT_GTEST_SOURCE=/usr/src/googletest)
 
@@ -82,11 +82,14 @@ test-build: build
 	$(CONFIGURE) -B build -DTIGHTBIT_TESTS=ON
 	cmake --build build -j $(JOBS)
 
-# The package is installed as a link to python/, and `make build` puts the library there.
-$(VENV)/ready: pyproject.toml
+$(VENV)/tools:
 	PYTHON=$(PYTHON) scripts/system-packages compiler venv
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet scikit-build-core cmake ninja
+	touch $@
+
+# The package is installed as a link to python/, and `make build` puts the library there.
+$(VENV)/ready: pyproject.toml $(VENV)/tools
 	$(BIN)/pip install --no-build-isolation --editable '.[models,dev]' \
 	    --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace
 	touch $@

@@ -68,7 +68,7 @@ configure_package_config_file(cmake/tightbitConfig.cmake.in tightbitConfig.cmake
   INSTALL_DESTINATION ${package_folder})
 write_basic_package_version_file(tightbitConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS tightbit EXPORT tightbitTargets)
-install(DIRECTORY include/ TYPE INCLUDE)
+install(DIRECTORY include/ TYPE INCLUDE PATTERN detail EXCLUDE)
 install(EXPORT tightbitTargets NAMESPACE tightbit:: DESTINATION ${package_folder})
 install(FILES ${PROJECT_BINARY_DIR}/tightbitConfig.cmake ${PROJECT_BINARY_DIR}/tightbitConfigVersion.cmake
   DESTINATION ${package_folder})

@@ -47,7 +47,6 @@ Product multiply(const tb::View& x, const tb::View& weight) {
       .scale = allocate(scales, format.scale_dtype, tb::scale_shape(block, weight.shape))};
   std::vector<std::byte> workspace(tb::quantize_workspace_bytes(weight, quantized));
   tb::quantize(weight, quantized, {}, {.workspace = workspace});
-  tb::dequantize(quantized, view_of(product.rounded_weight, kN, kK));
 
   // Pack once. A vector's memory is aligned enough.
   const tb::PackedLayout layout = tb::packed_layout(quantized);
@@ -61,6 +60,7 @@ Product multiply(const tb::View& x, const tb::View& weight) {
 
   const tb::Explanation choice = tb::explain(arguments);
   std::printf("ran %s on %s\n", choice.kernel.c_str(), choice.target.c_str());
+  tb::dequantize(quantized, view_of(product.rounded_weight, kN, kK));
   return product;
 }
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import textwrap
 import zipfile
 from pathlib import Path
 
@@ -73,6 +74,11 @@ def test_the_library_exports_nothing():
 def test_every_statement_of_the_version_agrees():
     assert f'\nversion = "{tb.__version__}"' in (ROOT / "pyproject.toml").read_text()
     assert f"project(tightbit VERSION {tb.__version__} " in (ROOT / "CMakeLists.txt").read_text()
+
+
+def test_the_cpp_in_the_manual_is_that_of_the_example():
+    (shown,) = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/cpp.md").read_text(), re.DOTALL)
+    assert textwrap.indent(shown, "  ") in (ROOT / "examples/cpp/multiply.cpp").read_text()
 
 
 @pytest.mark.parametrize(

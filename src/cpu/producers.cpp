@@ -4,6 +4,7 @@
 #include "base/parallel.h"
 #include "cpu/convert.h"
 #include "cpu/producer_kernels.h"
+#include "formats/table_rows.h"
 #include "reference/producers.h"
 
 namespace tightbit::cpu {
@@ -44,13 +45,6 @@ struct Bands {
   int tasks;
   int64_t task_bytes;
 };
-
-/// Makes the table start at the entries of a row. All that are moved so have entries of 4 bytes.
-template <class Entries, class Void>
-void start_at(BlockTable<Entries, Void>& table, const Position& row) {
-  using Word = std::conditional_t<std::is_const_v<Void>, const uint32_t, uint32_t>;
-  if (table.present()) table.data = static_cast<Word*>(table.data) + table.offset(row);
-}
 
 /// The part of a job whose rows stand alone that covers `values`, the rows from `first` on.
 Quantize band_of(Quantize job, const Position& first, const View& values) {

@@ -2,6 +2,7 @@
 // where this call needs it.
 #include <utility>
 
+#include "formats/table_rows.h"
 #include "ops/jobs.h"
 #include "ops/linear_call.h"
 
@@ -124,15 +125,11 @@ int64_t tokens_in_a_pass(const Matmul& product, const Choice& choice, const Targ
 
 /// Drops the first tokens of the product, and of its activations `x`.
 void skip_tokens(int64_t tokens, Matmul& product, View& x) {
-  const auto skip = [&](auto& table) {
-    if (!table.present()) return;
-    table.data = static_cast<const std::byte*>(table.data) +
-                 table.row_offset(table.block_row(tokens)) * table.entries.bytes();
-  };
-  skip(product.x.block_scale);
-  skip(product.x.row_scale);
-  skip(product.x.global_scale);
-  skip(product.x.zero_point);
+  const Position first{0, tokens, 0};
+  start_at(product.x.block_scale, first);
+  start_at(product.x.row_scale, first);
+  start_at(product.x.global_scale, first);
+  start_at(product.x.zero_point, first);
   Output& out = product.out;
   out.data = static_cast<std::byte*>(out.data) + tokens * out.stride * size_of(out.dtype);
   x.data = static_cast<const std::byte*>(x.data) + tokens * x.strides.row * size_of(x.dtype);

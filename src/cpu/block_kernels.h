@@ -76,6 +76,9 @@ struct BlockKernels {
 
   /// These read codes, and decode them in registers.
   BlockTileKernels direct;
+  /// Adds a stray's products to one token's sums, after one of those has read the chunk. Null where
+  /// splitting a token gains nothing.
+  void (*add_stray)(const BlockChunk& chunk, Stray stray, float* sums) = nullptr;
   /// Decodes a chunk to [kGroupPanels][expanded_panel_bytes].
   void (*expand)(const BlockChunk& chunk, uint8_t* out) = nullptr;
   /// These read what `expand` wrote.

@@ -23,6 +23,9 @@ inline constexpr int kChunkSteps = 128;
 inline constexpr int kChunkRowBytes = kChunkSteps * kStepBytes;
 inline constexpr int kExpandedPanelBytes = kChunkSteps * kLineBytes;
 inline constexpr int kMaxTileTokens = 6;
+/// Nibbles that are decoded in registers take shorter chunks: the first-level cache must hold one,
+/// its scales, and the next one.
+inline constexpr int kNibbleChunkColumns = 256;
 
 template <class... Fs>
 constexpr int count_of(FormatList<Fs...> /*list*/) {
@@ -44,6 +47,8 @@ struct WeightChunk {
   const float* scales = nullptr;
   /// [segment][kGroupChannels]. Null if the weight has none, or they are taken out afterwards.
   const float* zero_points = nullptr;
+  /// For ProductKernels::coded, in place of `scales`: their bytes, in the same order.
+  const uint8_t* scale_codes = nullptr;
 };
 
 /// One token's share in one segment.
@@ -67,6 +72,33 @@ struct Tile {
   /// Weights to prefetch from each panel, moving on by `pace` bytes for each run multiplied.
   const uint8_t* ahead[kGroupPanels] = {};
   int pace = 0;
+  /// For ProductKernels::coded: the next chunk's `scale_codes`, and the segments in a row that
+  /// share each token's scale.
+  const uint8_t* scales_ahead = nullptr;
+  int alike_segments = 0;
+};
+
+inline constexpr int kSplitColumns = 256;
+inline constexpr int kDigits = 2;
+inline constexpr int kDigitBase = 256;
+
+/// A value of a SplitChunk that its digits cannot hold.
+struct Stray {
+  int32_t column;
+  float value;
+};
+
+/// Part of one token of 16-bit floats, in a form that integer dot products can take without
+/// rounding it. Nearly every value is exactly
+///
+///   (digits[0] * kDigitBase + digits[1]) * unit
+///
+/// for signed digits and a power of two. Any other has digits of zero, and is a stray.
+struct SplitChunk {
+  uint8_t digits[kDigits][kSplitColumns];
+  float unit;
+  int stray_count;
+  Stray strays[kSplitColumns];
 };
 
 /// `by_tokens[i]` multiplies a tile of i + 1 tokens.
@@ -93,6 +125,11 @@ struct ProductKernels {
 
   /// These read codes, and decode them in registers.
   TileKernels direct;
+  /// These also read the bytes of the format's block scales. Empty where that gains nothing.
+  TileKernels coded;
+  /// Adds a stray's products to one token's sums. The chunk's tables must start at its segment.
+  /// Null where splitting a token gains nothing.
+  void (*add_stray)(const WeightChunk& codes, Stray stray, float* sums) = nullptr;
   /// Decodes a chunk to [kGroupPanels][kExpandedPanelBytes]. Only float weights can be given
   /// scales, which then multiply them.
   void (*expand)(const WeightChunk& codes, uint8_t* out) = nullptr;
@@ -173,6 +210,8 @@ struct FloatKernels {
   /// The ranges after the last block's, up to a whole vector, are read and written too.
   void (*measure)(const void* x, Stretch stretch, bool symmetric, Ranges& ranges) = nullptr;
   void (*widen)(const void* x, int count, float* out) = nullptr;
+  /// Takes up to kSplitColumns values. Null if nothing has an `add_stray`, and for fp32.
+  void (*split)(const void* x, int count, SplitChunk& out) = nullptr;
   void (*finish)(const Matmul& product, const Epilogue& epilogue) = nullptr;
   CodecKernels codecs[kFormatCount];
 };

@@ -106,7 +106,7 @@ TEST_P(Linear, EveryPairOfFormats) {
   Random random(3);
   for (const Format& w : element_formats()) {
     const Kind weight{w.name};
-    for (const Kind& x : {kFp32, kFp16, kBf16}) {
+    for (const Kind& x : {kFp32, kFp16, kBf16, Kind{"int8", {1, 32}}}) {
       check(x, weight, {{1, 70, 45}, {2, 70, 45}, {3, 70, 45}, {4, 70, 45}, {7, 20, 300}}, random);
     }
     for (const Format& x : formats()) check({x.name}, weight, {{3, 33, 131}}, random);
@@ -324,6 +324,68 @@ TEST_P(Linear, EveryGgufWeightHasItsValue) {
   }
 }
 
+std::vector<Kind> weights_that_split_a_token() {
+  std::vector<Kind> all{kInt4, {"int4", {1, 8}, true}, {"int4", Block::row()}, kNvfp4, kMxfp4};
+  for (const Format& format : gguf_formats()) all.push_back({format.name});
+  return all;
+}
+
+// One token is split into 16-bit integers under a shared power of two, and strays that do not fit.
+TEST_P(Linear, OneTokenOfAnyRangeIsNotRounded) {
+  Random random(15);
+  for (const Kind& w : weights_that_split_a_token()) {
+    SCOPED_TRACE(w.format);
+    for (const auto& [x, least, binades] : {std::tuple{kBf16, 0, 1},
+                                            {kBf16, -12, 24},
+                                            {kBf16, -80, 8},
+                                            {kBf16, 70, 8},
+                                            {kFp16, -26, 36}}) {
+      Product product = random_product(x, w, {1, 70, 600}, random);
+      product.out_dtype = DType::float32;
+      std::get<Matrix>(product.x).fill([&random, least = least, binades = binades] {
+        return std::ldexp(random.normal(), least + static_cast<int>(random.below(binades)));
+      });
+      check_every_kernel(product);
+    }
+  }
+}
+
+// The weight is zero but for one column, so no larger product hides an error in that one's.
+TEST_P(Linear, EachValueOfOneTokenIsExact) {
+  constexpr int64_t kColumns = 512;
+  Random random(16);
+  for (const Kind& kind : {kNvfp4, kMxfp4, kInt4}) {
+    const Format& format = format_named(kind.format);
+    const Quantized w(format, {1, kColumns, kColumns}, format.default_block, false);
+    w.randomize(random);
+    for (int64_t i = 0; i < w.shape.count(); ++i) {
+      if (i / kColumns != i % kColumns) w.set_code(i, nearest(format, 0));
+    }
+    for (const DType dtype : {DType::bfloat16, DType::float16}) {
+      const Matrix x(dtype, {1, 1, kColumns});
+      // Every bf16 significand of both signs, at the top of the digits' range and around its foot.
+      for (const int exponent : {-7, -14, -15}) {
+        for (int i = 0; i < kColumns; ++i) {
+          const int significand = (128 + i / 4) * (i % 2 == 0 ? 1 : -1);
+          x.set(i, std::ldexp(significand, i % 4 < 2 ? -7 : exponent));
+        }
+        check_every_kernel({x, w});
+      }
+    }
+  }
+}
+
+TEST_P(Linear, OneTokenKeepsItsInfinityOrNan) {
+  Random random(17);
+  for (const Kind& w : {kInt4, kNvfp4, kMxfp4, kQ5, Kind{"q6_k"}}) {
+    for (const double value : {HUGE_VAL, -HUGE_VAL, std::nan("")}) {
+      const Product product = random_product(kBf16, w, {1, 20, 300}, random);
+      std::get<Matrix>(product.x).set(random.below(300), value);
+      check_every_kernel(product);
+    }
+  }
+}
+
 TEST_P(Linear, RoundingOnTheFlyEqualsQuantizingFirst) {
   Random random(7);
   struct Case {
@@ -363,6 +425,8 @@ TEST_P(Linear, TheUsualPairsRunOnTunedKernels) {
     return explain(product.arguments(product.new_output()), context_).kernel;
   };
   const std::string bf16 = GetParam() == "avx512" ? "cpu_bf16" : "cpu_fp32";
+  const bool splits = GetParam() == "avx2";
+  const std::string one_token = splits ? "cpu_split_decode" : bf16 + "_decode";
   EXPECT_EQ(kernel(kInt8, kInt8, 1), "cpu_int8_decode");
   EXPECT_EQ(kernel({"int8", {1, 32}}, {"int8", {1, 32}}, 64), "cpu_int8_prefill");
   EXPECT_EQ(kernel(kBf16, kInt8, 1), bf16 + "_decode");
@@ -370,19 +434,22 @@ TEST_P(Linear, TheUsualPairsRunOnTunedKernels) {
   for (const Kind& w : {kInt4, kNvfp4, kMxfp4}) {
     EXPECT_EQ(kernel(kInt8, w, 1), "cpu_int8_decode");
     EXPECT_EQ(kernel({"int8", {1, 128}}, w, 64), "cpu_int8_prefill");
-    EXPECT_EQ(kernel(kBf16, w, 1), bf16 + "_decode");
+    EXPECT_EQ(kernel(kBf16, w, 1), one_token);
+    EXPECT_EQ(kernel(kBf16, w, 2), bf16 + "_decode");
     EXPECT_EQ(kernel(w, w, 64), bf16 + "_prefill");
   }
   for (const Format& format : gguf_formats()) {
     const Kind w{format.name};
     EXPECT_EQ(kernel(kInt8, w, 1), "cpu_int8_decode");
     EXPECT_EQ(kernel({"int8", {1, 32}}, w, 64), "cpu_int8_prefill");
-    EXPECT_EQ(kernel(kBf16, w, 1), bf16 + "_decode");
+    const bool has_small_levels = format.name != "q8_0" && !format.name.starts_with("iq4");
+    EXPECT_EQ(kernel(kBf16, w, 1), has_small_levels ? one_token : bf16 + "_decode");
+    EXPECT_EQ(kernel(kBf16, w, 2), bf16 + "_decode");
     EXPECT_EQ(kernel(kFp8, w, 64), bf16 + "_prefill");
     EXPECT_EQ(kernel({"int8", {1, 7}, true}, w, 1), "cpu_fp32_decode");
   }
   EXPECT_EQ(kernel(kInt8, {"int4", {1, 32}, true}, 1), "cpu_int8_decode");
-  EXPECT_EQ(kernel(kBf16, {"int4", {1, 32}, true}, 1), "cpu_fp32_decode");
+  EXPECT_EQ(kernel(kBf16, {"int4", {1, 32}, true}, 1), splits ? one_token : "cpu_fp32_decode");
   EXPECT_EQ(kernel(kBf16, {"mxfp8"}, 1), bf16 + "_decode");
   EXPECT_EQ(kernel(kFp16, kFp8, 1), "cpu_fp32_decode");
   EXPECT_EQ(kernel(kBf16, {"int8", Block::row(), true}, 64), "cpu_fp32_prefill");

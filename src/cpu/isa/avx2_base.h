@@ -12,6 +12,7 @@ struct Avx2Base : Register<32> {
   static constexpr bool kHasByteDot = false;
   static constexpr bool kHasBf16Dot = false;
   static constexpr bool kHasByteLookup = true;
+  static constexpr bool kHasPairDot = true;
   static constexpr bool kDecodesByBytes = true;
   static constexpr bool kPacksHalves = true;
 
@@ -198,6 +199,10 @@ struct Avx2Base : Register<32> {
     const Ints firsts{0, 4, 8, 12, 0, 4, 8, 12};
     return as<Ints>(
         _mm256_shuffle_epi8(raw(lanes), raw((firsts + 2 * word) * 0x01010101 + 0x01000100)));
+  }
+  TB_INLINE static Ints repeat_byte(Ints lanes, int byte) {
+    const Uints firsts{0, 4, 8, 12, 0, 4, 8, 12};
+    return as<Ints>(_mm256_shuffle_epi8(raw(lanes), raw((firsts + byte) * 0x10001 + 0x80008000U)));
   }
   /// Left alone, GCC makes all the products of an unrolled loop before it adds any, and spills
   /// them. It also reads an operand from memory again for each use.

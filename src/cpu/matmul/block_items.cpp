@@ -8,6 +8,8 @@
 namespace tightbit::cpu {
 namespace {
 
+static_assert(kSplitColumns == kBlockChunkColumns);
+
 class Task {
  public:
   Task(const BlockPlan& plan, const BlockPlan::Shared& x, const BlockPlan::Own& scratch)
@@ -36,6 +38,7 @@ class Task {
       tile.x = x_.chunks +
                (column / kBlockChunkColumns * product_.m + item.first_token) * loops_.token_bytes;
       multiply(tile, tiling);
+      for (const Stray stray : plan_.strays(column)) loops_.add_stray(tile.w, stray, scratch_.sums);
     }
     plan_.finish(item, scratch_.sums);
     return index;

@@ -1,14 +1,12 @@
 #include "cpu/matmul/block_plan.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace tightbit::cpu {
 namespace {
 
-int columns_under_one_scale(const Operand& x) {
-  if (!x.block_scale.present()) return kBlockChunkColumns;
-  return static_cast<int>(std::gcd(kBlockChunkColumns, x.block_scale.block_columns));
+int slabs_under_one_scale(const Operand& x) {
+  return columns_under_one_scale(x, kBlockChunkColumns) / kSlabColumns;
 }
 
 /// Turns the code values of `count` columns, from `first` on, into what they stand for.
@@ -40,14 +38,13 @@ void prepare_chunk(const BlockPlan& plan, const Position& first, uint8_t* chunk)
 
 }  // namespace
 
-bool scales_whole_slabs(const Operand& x) { return columns_under_one_scale(x) >= kSlabColumns; }
+bool scales_whole_slabs(const Operand& x) { return slabs_under_one_scale(x) > 0; }
 
 BlockPlan::BlockPlan(const Division& division, const BlockKernels& loops)
     : Division(division),
       loops(loops),
       chunk_row_bytes(static_cast<int>(product.w.row_bytes(kBlockChunkColumns))),
-      segment_slabs(loops.folds ? kChunkSlabs : columns_under_one_scale(product.x) / kSlabColumns) {
-}
+      segment_slabs(loops.folds ? kChunkSlabs : slabs_under_one_scale(product.x)) {}
 
 BlockPlan::Shared::Shared(const BlockPlan& plan, Arena& arena)
     : chunks(arena.take<uint8_t>(ceil_div(plan.product.k, kBlockChunkColumns) * plan.product.m *

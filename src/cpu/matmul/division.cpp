@@ -1,5 +1,8 @@
 #include "cpu/matmul/division.h"
 
+#include <numeric>
+#include <utility>
+
 #include "cpu/matmul/group.h"
 
 namespace tightbit::cpu {
@@ -17,6 +20,11 @@ int worthwhile_tasks(const Matmul& product, int64_t items, int threads) {
 
 }  // namespace
 
+int columns_under_one_scale(const Operand& operand, int columns) {
+  if (!operand.block_scale.varies_along_rows()) return columns;
+  return static_cast<int>(std::gcd(columns, operand.block_scale.block_columns));
+}
+
 Division::Division(const Matmul& product, const Kernels& kernels, bool expands, int block_tokens,
                    int threads)
     : product(product),
@@ -27,7 +35,11 @@ Division::Division(const Matmul& product, const Kernels& kernels, bool expands, 
       items(groups * ceil_div(product.m, block_tokens)),
       tasks(worthwhile_tasks(product, items, max_of(threads, 1))) {}
 
-void Division::finish(const Item& item, void* sums) const {
+void Division::finish(const Item& item, float* sums) const {
+  if (split != nullptr) {
+    for (int c = 0; c < kGroupChannels; ++c) sums[c] += std::exchange(sums[kGroupChannels + c], 0);
+  }
+  const int tokens = split != nullptr ? 1 : item.tokens;
   const Group& group = item.group;
   alignas(kLineBytes) PerChannel<float> factors;
   alignas(kLineBytes) PerChannel<float> bias;
@@ -53,8 +65,8 @@ void Division::finish(const Item& item, void* sums) const {
     for (int c = 0; c < group.channels; ++c) offsets[c] = product.channel_offset(group.first + c);
   }
   kernels.of(product.out.dtype)
-      .finish(product, {sums, item.first_token, group.first, item.tokens, group.channels,
-                        factors.data(), bias.data(), offsets.data()});
+      .finish(product, {sums, item.first_token, group.first, tokens, group.channels, factors.data(),
+                        bias.data(), offsets.data()});
 }
 
 }  // namespace tightbit::cpu

@@ -5,9 +5,12 @@
 
 #include "backend/backend.h"
 #include "base/parallel.h"
-#include "cpu/kernels.h"
+#include "cpu/matmul/split.h"
 
 namespace tightbit::cpu {
+
+/// The most columns, up to `columns` and dividing it, within which the operand has one block scale.
+int columns_under_one_scale(const Operand& operand, int columns);
 
 /// The channels of one group that the weight has.
 struct Group {
@@ -42,8 +45,13 @@ struct Division {
             Group(product, index % groups)};
   }
 
+  /// Those of the chunk that starts at `column`.
+  [[nodiscard]] std::span<const Stray> strays(int64_t column) const {
+    return split == nullptr ? std::span<const Stray>() : split->strays(column);
+  }
+
   /// Writes an item's outputs from its sums, [token][kGroupChannels], and leaves those at zero.
-  void finish(const Item& item, void* sums) const;
+  void finish(const Item& item, float* sums) const;
 
   const Matmul& product;
   const Kernels& kernels;
@@ -53,6 +61,8 @@ struct Division {
   int64_t groups;
   int64_t items;
   int tasks;
+  /// If set, `product` is that of its digits.
+  const SplitToken* split = nullptr;
 };
 
 /// Each task starts with the item of its own number, and takes more as it becomes free. So a

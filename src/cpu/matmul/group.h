@@ -27,7 +27,8 @@ class GroupTable {
       spread_ = Spread::shared;
     } else if (table.order == TableOrder::grouped || is_dense) {
       spread_ = Spread::adjacent;
-    } else {
+    }
+    if (table.present() && table.order != TableOrder::grouped) {
       for (int c = 0; c < kGroupChannels; ++c) {
         rows_[c] = table.row_offset(table.block_row(group.first + min_of(c, group.channels - 1)));
       }
@@ -56,8 +57,7 @@ class GroupTable {
     if (table_.present() && table_.order == TableOrder::grouped) {
       const int64_t first = table_.block_column(column);
       const auto blocks = static_cast<int>(table_.block_column(column + columns - 1) + 1 - first);
-      widen(address(first_row_, first), blocks * kGroupChannels, out,
-            address(table_.block_row(next.row), table_.block_column(next.column)));
+      widen(address(first_row_, first), blocks * kGroupChannels, out, address_of(next));
       // Where blocks have several segments, each is copied to its own, from the last one back.
       for (int i = ceil_div(columns, segment_columns) - 1; i > 0; --i) {
         const int64_t block = table_.block_column(column + i * segment_columns) - first;
@@ -78,6 +78,22 @@ class GroupTable {
     }
   }
 
+  /// The one-byte entries of some columns of blocks, [block][kGroupChannels]: where they lie, or
+  /// else gathered into `buffer`.
+  const uint8_t* codes(int64_t first, int blocks, uint8_t* buffer) const {
+    if (table_.order == TableOrder::grouped)
+      return static_cast<const uint8_t*>(address(first_row_, first));
+    for (int i = 0; i < blocks; ++i) gather_entries(first + i, buffer + i * kGroupChannels);
+    return buffer;
+  }
+
+  /// Where the entries of a chunk lie, or start.
+  [[nodiscard]] const void* address_of(const Position& chunk) const {
+    return address(table_.block_row(chunk.row), table_.block_column(chunk.column));
+  }
+
+  [[nodiscard]] int64_t block_of(int64_t column) const { return table_.block_column(column); }
+
  private:
   static constexpr bool kIsScale = std::is_same_v<Entries, ScaleEntries>;
   /// Where the channels' entries lie.
@@ -97,10 +113,15 @@ class GroupTable {
   }
 
   template <class Entry>
-  void gather(int64_t block, float* out) const {
+  void gather_entries(int64_t block, Entry* __restrict out) const {
     const Entry* column = static_cast<const Entry*>(table_.data) + table_.column_offset(block);
+    for (int c = 0; c < kGroupChannels; ++c) out[c] = column[rows_[c]];
+  }
+
+  template <class Entry>
+  void gather(int64_t block, float* out) const {
     PerChannel<Entry> entries;
-    for (int c = 0; c < kGroupChannels; ++c) entries[c] = column[rows_[c]];
+    gather_entries(block, entries.data());
     widen(entries.data(), kGroupChannels, out, out);
   }
 
@@ -118,7 +139,7 @@ class GroupTable {
   const Kernels& kernels_;
   int64_t first_row_;
   Spread spread_ = Spread::scattered;
-  /// Set only for scattered entries.
+  /// Not set for a grouped table.
   PerChannel<int64_t> rows_;
 };
 

@@ -13,6 +13,8 @@ struct ChunkTables {
   GroupTable<ZeroPointEntries> zero_points;
 };
 
+static_assert(kSplitColumns == kNibbleChunkColumns);
+
 class Task {
  public:
   Task(const Plan& plan, const Activations& x, const TaskScratch& scratch)
@@ -20,6 +22,11 @@ class Task {
         product_(plan.product),
         loops_(plan.loops),
         code_bits_(code_bits(plan.product.w.format)),
+        chunk_runs_(plan.chunk_columns / loops_.run_values),
+        chunk_segments_(plan.chunk_columns / plan.segment_columns),
+        segment_runs_(plan.segment_columns / loops_.run_values),
+        alike_segments_(columns_under_one_scale(product_.x, plan.chunk_columns) /
+                        plan.segment_columns),
         x_(x),
         scratch_(scratch) {
     std::fill_n(scratch.sums, plan.block_tokens * kGroupChannels, 0.0F);
@@ -32,9 +39,13 @@ class Task {
     int64_t next_item = product_.k == 0 ? untaken.take() : index;
     const ChunkTables tables{{product_.w.block_scale, group, plan_.kernels},
                              {product_.w.zero_point, group, plan_.kernels}};
-    const TileKernels& kernels = plan_.expands ? loops_.expanded : loops_.direct;
-    const Tiling tiling(item.tokens, kernels.max_tokens);
-    Tile tile;
+    const Tiling tiling(item.tokens, plan_.tiles.max_tokens);
+    // Each tile prefetches its share of the next chunk.
+    Tile tile{.segment_stride = product_.m,
+              .pace = min_of(ceil_div(chunk_bytes(), tiling.tiles * chunk_runs_), kLineBytes),
+              .alike_segments = alike_segments_};
+    const uint8_t* steps = x_.steps + item.first_token * kChunkRowBytes;
+    const TokenSegment* segments = x_.segments + item.first_token;
     for (int64_t column = 0; column < product_.k; column += plan_.chunk_columns) {
       if (scratch_.staged != nullptr && column % Plan::kStagedColumns == 0) stage(group, column);
       const bool is_last = column + plan_.chunk_columns >= product_.k;
@@ -43,7 +54,14 @@ class Task {
       const Position next{0, next_group.first, is_last ? 0 : column + plan_.chunk_columns};
       locate(next_group, next.column, tile.ahead);
       tile.w = chunk(group, tables, column, next);
-      multiply(tile, column, item.first_token, kernels, tiling);
+      if (plan_.reads_scale_codes)
+        tile.scales_ahead = static_cast<const uint8_t*>(tables.scales.address_of(next));
+      tile.x = steps;
+      tile.segments = segments;
+      multiply(tile, tiling);
+      for (const Stray stray : plan_.strays(column)) add_stray(tile.w, tables, column, stray);
+      steps += product_.m * kChunkRowBytes;
+      segments += product_.m * chunk_segments_;
     }
     plan_.finish(item, scratch_.sums);
     return next_item;
@@ -52,6 +70,9 @@ class Task {
  private:
   /// Of one row of the weight.
   [[nodiscard]] int64_t bytes_in(int64_t columns) const { return columns * code_bits_ / 8; }
+
+  /// Of one panel.
+  [[nodiscard]] int chunk_bytes() const { return chunk_runs_ * kLineBytes; }
 
   [[nodiscard]] int64_t staged_stride() const {
     return kPackedOrder.panel_stride(bytes_in(min_of<int64_t>(product_.k, Plan::kStagedColumns)));
@@ -83,11 +104,17 @@ class Task {
   [[nodiscard]] WeightChunk chunk(const Group& group, const ChunkTables& tables, int64_t column,
                                   const Position& next) const {
     const int columns = static_cast<int>(min_of<int64_t>(plan_.chunk_columns, product_.k - column));
-    WeightChunk chunk{.runs = ceil_div(columns, loops_.run_values),
-                      .segment_runs = plan_.segment_columns / loops_.run_values,
+    const bool is_whole = columns == plan_.chunk_columns;
+    WeightChunk chunk{.runs = is_whole ? chunk_runs_ : ceil_div(columns, loops_.run_values),
+                      .segment_runs = segment_runs_,
                       .scales = scratch_.scales,
                       .zero_points = scratch_.zero_points};
     locate(group, column, chunk.panels);
+    if (plan_.reads_scale_codes) {
+      const int blocks = is_whole ? chunk_segments_ : columns / plan_.segment_columns;
+      chunk.scale_codes =
+          tables.scales.codes(tables.scales.block_of(column), blocks, scratch_.scale_codes);
+    }
 
     // A table that does not change along K is read for the first chunk, and kept.
     const auto read = [&](const auto& table, float* out) {
@@ -112,25 +139,32 @@ class Task {
     return chunk;
   }
 
-  /// Each tile prefetches its share of the next chunk.
-  void multiply(Tile& tile, int64_t column, int64_t first_token, const TileKernels& kernels,
-                const Tiling& tiling) const {
-    const int next_bytes = static_cast<int>(bytes_in(plan_.chunk_columns)) * kPanelChannels;
-    tile.pace = min_of(ceil_div(next_bytes, tiling.tiles * tile.w.runs), kLineBytes);
+  /// `chunk` starts at `column`.
+  void add_stray(WeightChunk chunk, const ChunkTables& tables, int64_t column, Stray stray) const {
+    alignas(kLineBytes) PerChannel<float> scales;
+    if (plan_.reads_scale_codes) {
+      tables.scales.read(tables.scales.block_of(column + stray.column), scales.data());
+      chunk.scales = scales.data();
+    } else {
+      const int entry = stray.column / plan_.segment_columns * kGroupChannels;
+      chunk.scales += entry;
+      if (chunk.zero_points != nullptr) chunk.zero_points += entry;
+    }
+    loops_.add_stray(chunk, stray, scratch_.sums);
+  }
+
+  void multiply(Tile& tile, const Tiling& tiling) const {
     const int share = tile.pace * tile.w.runs;
-    tile.x = x_.steps + (column / plan_.chunk_columns * product_.m + first_token) * kChunkRowBytes;
-    tile.segments = x_.segments + column / plan_.segment_columns * product_.m + first_token;
-    tile.segment_stride = product_.m;
     float* sums = scratch_.sums;
     for (int index = 0, fetched = 0; index < tiling.tiles; ++index) {
       const int count = tiling.tokens(index);
       tile.sums = sums;
-      kernels.by_tokens[count - 1](tile);
+      plan_.tiles.by_tokens[count - 1](tile);
       tile.x += count * kChunkRowBytes;
       tile.segments += count;
       sums += count * kGroupChannels;
       fetched += share;
-      if (fetched < next_bytes) {
+      if (fetched < chunk_bytes()) {
         for (const uint8_t*& ahead : tile.ahead) ahead += share;
       }
     }
@@ -140,6 +174,10 @@ class Task {
   const Matmul& product_;
   const ProductKernels& loops_;
   int code_bits_;
+  int chunk_runs_;
+  int chunk_segments_;
+  int segment_runs_;
+  int alike_segments_;
   const Activations& x_;
   const TaskScratch& scratch_;
 };

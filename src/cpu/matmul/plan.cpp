@@ -1,26 +1,25 @@
 #include "cpu/matmul/plan.h"
 
-#include <numeric>
-
 namespace tightbit::cpu {
 namespace {
 
-/// Nibbles that are decoded in registers take shorter chunks: the first-level cache must hold one,
-/// its scales as floats, and the next one.
 int choose_chunk_columns(bool expands, const ProductKernels& loops) {
-  constexpr int kNibbleColumns = 256;
   const int columns = kChunkSteps * loops.step_values;
-  return !expands && loops.run_values > kRunBytes ? min_of(columns, kNibbleColumns) : columns;
+  return !expands && loops.run_values > kRunBytes ? min_of(columns, kNibbleChunkColumns) : columns;
+}
+
+/// One tile must take all the tokens, and a segment must be a block of the weight.
+bool suits_coded_tiles(const Division& division, const ProductKernels& loops, int segment_columns) {
+  const Matmul& product = division.product;
+  const ScaleTable& scales = product.w.block_scale;
+  return !division.expands && product.m <= min_of(division.block_tokens, loops.coded.max_tokens) &&
+         scales.present() && scales.entries.bytes() == 1 && scales.block_columns == segment_columns;
 }
 
 }  // namespace
 
 int segment_columns(const Matmul& product, int columns) {
-  for (const Operand* operand : {&product.x, &product.w}) {
-    if (!operand->block_scale.present()) continue;
-    columns = static_cast<int>(std::gcd(columns, operand->block_scale.block_columns));
-  }
-  return columns;
+  return columns_under_one_scale(product.w, columns_under_one_scale(product.x, columns));
 }
 
 Plan::Plan(const Division& division, const ProductKernels& loops)
@@ -30,7 +29,11 @@ Plan::Plan(const Division& division, const ProductKernels& loops)
                    formats()[product.w.format].has_fixed_block),
       chunk_columns(choose_chunk_columns(expands, loops)),
       segment_columns(
-          cpu::segment_columns(product, min_of(chunk_columns, loops.max_segment_columns))) {}
+          cpu::segment_columns(product, min_of(chunk_columns, loops.max_segment_columns))),
+      reads_scale_codes(suits_coded_tiles(division, loops, segment_columns)),
+      tiles(expands             ? loops.expanded
+            : reads_scale_codes ? loops.coded
+                                : loops.direct) {}
 
 Activations::Activations(const Plan& plan, Arena& arena)
     : steps(arena.take<uint8_t>(ceil_div(plan.product.k, plan.chunk_columns) * plan.product.m *
@@ -49,7 +52,11 @@ TaskScratch::TaskScratch(const Plan& plan, Arena& arena)
         arena.take<uint8_t>(kGroupPanels * kPackedOrder.panel_stride(product.w.row_bytes(columns)));
   }
   const bool converts_sums = plan.loops.start_segments != nullptr && !product.has_integer_sums();
-  if (product.has_block_scales() || converts_sums) scales = arena.take<float>(table);
+  if (plan.reads_scale_codes) {
+    scale_codes = arena.take<uint8_t>(table);
+  } else if (product.has_block_scales() || converts_sums) {
+    scales = arena.take<float>(table);
+  }
   if (tiles_take_zero_points(product)) zero_points = arena.take<float>(table);
 }
 

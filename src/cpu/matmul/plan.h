@@ -27,6 +27,9 @@ struct Plan : Division {
   bool folds_scales;
   int chunk_columns;
   int segment_columns;
+  /// Whether the tiles are `loops.coded`.
+  bool reads_scale_codes;
+  const TileKernels& tiles;
 };
 
 /// The activations as tiles read them. All tasks share them.
@@ -50,6 +53,8 @@ struct TaskScratch {
   /// [segment of the chunk][kGroupChannels]
   float* scales = nullptr;
   float* zero_points = nullptr;
+  /// The same, for scales that are not grouped already.
+  uint8_t* scale_codes = nullptr;
 };
 
 void prepare_activations(const Plan& plan, const Activations& out, const Executor& executor);

@@ -1,4 +1,5 @@
-// The matmul kernels: three kinds of arithmetic, each in a decode and a prefill form.
+// The matmul kernels: three kinds of arithmetic, each in a decode and a prefill form, and one that
+// takes a float token through the integer decode form.
 #include "cpu/matmul/table.h"
 
 #include <array>
@@ -131,10 +132,11 @@ struct Entry {
   /// The blocks of tokens are of equal size.
   template <class Visitor>
   static auto visit_plan(const Matmul& product, const MatmulConfig& config, const Target& target,
-                         const Visitor& visitor) {
+                         const Visitor& visitor, const SplitToken* split = nullptr) {
     const auto tokens = static_cast<int>(ceil_div(product.m, ceil_div(product.m, config.tokens)));
-    const Division division(product, kernels_at(target.level), kForm == Form::prefill, tokens,
-                            target.processors);
+    Division division(product, kernels_at(target.level), kForm == Form::prefill, tokens,
+                      target.processors);
+    division.split = split;
     if (product.w.is_gguf()) return visitor(BlockPlan(division, *block_loops(product, target)));
     return visitor(Plan(division, loops(product, target)));
   }
@@ -165,6 +167,46 @@ struct Entry {
   }
 };
 
+struct SplitEntry {
+  using Digits = Entry<Int8Products, Form::decode>;
+  static constexpr MatmulConfig kConfig{.tokens = kDigits, .channels = kGroupChannels};
+
+  static bool accepts(const Matmul& product, const Target& target) {
+    const Operand& x = product.x;
+    if (product.m != 1 || x.is_quantized() || kernels_at(target.level).of(x.dtype).split == nullptr)
+      return false;
+    if (product.w.is_gguf()) return Digits::block_loops(product, target)->add_stray != nullptr;
+    return Digits::loops(product, target).add_stray != nullptr &&
+           Digits::decode_tokens(product, target) > 0;
+  }
+
+  static int64_t scratch_bytes(const Matmul& product, const MatmulConfig& /*config*/,
+                               const Target& target) {
+    Arena counter;
+    const SplitToken token(product, counter);
+    return static_cast<int64_t>(counter.required_bytes()) +
+           Digits::scratch_bytes(token.digits(), kConfig, target);
+  }
+
+  static void launch(const Matmul& product, const MatmulConfig& /*config*/, std::byte* scratch,
+                     const Queue& queue) {
+    const std::size_t bytes = bytes_of<SplitToken>(product);
+    Arena arena({scratch, bytes});
+    const SplitToken token(product, arena);
+    token.fill(kernels_at(queue.target.level));
+    Digits::visit_plan(
+        token.digits(), kConfig, queue.target,
+        [&](const auto& plan) { run(plan, scratch + bytes, *queue.executor); }, &token);
+  }
+};
+
+constexpr MatmulKernel kSplitDecode{
+    .name = "cpu_split_decode",
+    .purpose = "one token is split exactly into two bytes a value, for integer dot products",
+    .accepts = SplitEntry::accepts,
+    .choose = choose,
+    .scratch_bytes = SplitEntry::scratch_bytes,
+    .launch = SplitEntry::launch};
 constexpr MatmulKernel kInt8Decode = Entry<Int8Products, Form::decode>::describe(
     "cpu_int8_decode", "few tokens, so the weight streams once through integer dot products");
 constexpr MatmulKernel kInt8Prefill = Entry<Int8Products, Form::prefill>::describe(
@@ -180,8 +222,8 @@ constexpr MatmulKernel kFp32Decode = Entry<Fp32Products, Form::decode>::describe
 constexpr MatmulKernel kFp32Prefill = Entry<Fp32Products, Form::prefill>::describe(
     "cpu_fp32_prefill", "many tokens share each chunk of the weight, expanded to fp32");
 
-constexpr std::array kKernels{&kInt8Decode, &kInt8Prefill, &kBf16Decode,       &kBf16Prefill,
-                              &kFp32Decode, &kFp32Prefill, &reference::kMatmul};
+constexpr std::array kKernels{&kInt8Decode,  &kInt8Prefill, &kSplitDecode, &kBf16Decode,
+                              &kBf16Prefill, &kFp32Decode,  &kFp32Prefill, &reference::kMatmul};
 
 }  // namespace
 

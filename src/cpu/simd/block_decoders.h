@@ -149,16 +149,22 @@ class DirectSlab {
     const auto piece = [&](const uint8_t* from, int slab_shift, int shift, int count,
                            int to) TB_INLINE_LAMBDA {
       auto bits = load<Uints>(from);
+      const auto mask = [count](int at) { return (((1U << count) - 1) << at) * kEachByte; };
+      const auto moved = [&] { return shift >= to ? bits >> (shift - to) : bits << (to - shift); };
       // Left to itself, the compiler negates with an instruction of its own.
       if constexpr (Rules::kNegates) bits = Isa::in_order(bits);
-      if (__builtin_constant_p(slab_shift)) {
-        shift += slab_shift;
-      } else if (kPlaces.slabs_shift) {
+      if (!kPlaces.slabs_shift || __builtin_constant_p(slab_shift)) {
+        if (kPlaces.slabs_shift) shift += slab_shift;
+        if constexpr (Isa::kHasPairDot && !Rules::kNegates) {
+          // A mask can read its operand from memory, and a shift cannot.
+          bits = Isa::in_order(bits & mask(shift));
+          return moved();
+        }
+      } else {
         // A count in every lane makes a faster instruction than one count for all.
         bits >>= Isa::in_order(splat<Uints>(static_cast<uint32_t>(slab_shift)));
       }
-      bits = shift >= to ? bits >> (shift - to) : bits << (to - shift);
-      return (Rules::kNegates ? ~bits : bits) & (((1U << count) - 1) << to) * kEachByte;
+      return (Rules::kNegates ? ~moved() : moved()) & mask(to);
     };
     Uints codes = piece(panel + slab_.main_byte + own.main_byte, slab_.main_shift, own.main_shift,
                         kMainBits, 0);

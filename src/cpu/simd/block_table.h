@@ -1,7 +1,7 @@
 // Builds an instruction set's kernels for GGUF's blocks, at compile time.
 #pragma once
 
-#include "cpu/simd/block_tile.h"
+#include "cpu/simd/block_strays.h"
 
 namespace tightbit::cpu {
 
@@ -22,14 +22,17 @@ consteval BlockKernels block_kernels() {
   // A span's sums and a segment's each take a register, unless the weights are complete.
   constexpr int kTokens = Rules::kIsFp32 || Isa::kRegisters >= 32 ? kMaxTileTokens : 4;
   constexpr int kDirectTokens = 2;
-  return {.token_bytes = Sums::kTokenBytes,
-          .expanded_panel_bytes = Sums::kExpandedPanelBytes,
-          .slab_offsets = gguf::kHasOffset<F> && !Rules::kIsFp32 ? kSlabColumns / F::kGroup : 0,
-          .folds = Rules::kIsFp32,
-          .prepare = prepare_token<Dot, F>,
-          .direct = block_tiles<DirectSlab<Dot, F>, kDirectTokens>(),
-          .expand = expand_blocks<Dot, F>,
-          .expanded = block_tiles<ExpandedSlab<Sums>, kTokens>()};
+  BlockKernels kernels{
+      .token_bytes = Sums::kTokenBytes,
+      .expanded_panel_bytes = Sums::kExpandedPanelBytes,
+      .slab_offsets = gguf::kHasOffset<F> && !Rules::kIsFp32 ? kSlabColumns / F::kGroup : 0,
+      .folds = Rules::kIsFp32,
+      .prepare = prepare_token<Dot, F>,
+      .direct = block_tiles<DirectSlab<Dot, F>, kDirectTokens>(),
+      .expand = expand_blocks<Dot, F>,
+      .expanded = block_tiles<ExpandedSlab<Sums>, kTokens>()};
+  if constexpr (Isa::kHasPairDot && Dot::kIsShort) kernels.add_stray = add_block_stray<Dot, F>;
+  return kernels;
 }
 
 /// Without byte dot products, only levels of up to six bits can be summed in 16 bits.

@@ -91,6 +91,8 @@ __attribute__((noinline)) void read_scales(const BlockChunk& chunk, int64_t chan
     if constexpr (F::kOffset == gguf::Offset::subtracted) min = -min;
 
     if constexpr (gguf::kHasSubScales<F>) {
+      constexpr bool kAreUnsigned = F::SubScale::kMin == 0;
+      static_assert(kAreUnsigned || !gguf::kHasOffset<F>);
       if constexpr (kAsSubScales) store(&w.scales->scales[channel], scale);
       TB_UNROLL
       for (int first = 0; first < F::kGroups; first += kRunBytes) {
@@ -99,8 +101,10 @@ __attribute__((noinline)) void read_scales(const BlockChunk& chunk, int64_t chan
             read_sub_fields<Isa, F, gguf::kHasOffset<F>>(block + row * kRunBytes, first);
         TB_UNROLL
         for (int i = 0; i < kRunBytes; ++i) {
-          const Floats offset = min * signed_byte<Isa>(sub_mins, i);
-          if constexpr (kAsSubScales) {
+          const Floats offset = min * to_floats<Isa>(Isa::unsigned_byte(sub_mins, i));
+          if constexpr (kAsSubScales && kAreUnsigned && Isa::kHasPairDot) {
+            set(first + i, Isa::repeat_byte(sub_scales, i), offset);
+          } else if constexpr (kAsSubScales) {
             set(first + i, Isa::repeat_word(WordDot<Isa>::extend(sub_scales, i % 2), i / 2),
                 offset);
           } else {

@@ -11,11 +11,13 @@
 namespace tightbit::cpu {
 
 /// A group is multiplied in strips of this many vectors of channels. One token's float sums need
-/// four, to hide the latency of their additions, unless steps and offsets need the registers.
+/// four, to hide the latency of their additions, unless steps and offsets need the registers. Its
+/// short sums take four to share each step of activations.
 template <class Sums, int Tokens>
 inline constexpr int kBlockStripVectors =
-    Tokens == 1 && Sums::Dot::kHasFloatWeights &&
-            (Sums::kScaled != Scaled::in_weights || Sums::Isa::kRegisters >= 32)
+    Tokens == 1 && (Sums::Dot::kHasFloatWeights
+                        ? Sums::kScaled != Scaled::in_weights || Sums::Isa::kRegisters >= 32
+                        : Sums::Dot::kIsShort && Sums::Isa::kHasPairDot)
         ? 4
         : 2;
 
@@ -58,8 +60,9 @@ class BlockStrip {
 
   TB_INLINE void multiply() const {
     Segment segments[Tokens][kVectors] = {};
-    // One token's integer products are so few that decoding counts. Unrolled, it knows its shifts.
-    if constexpr (Slab::kSlabsDiffer && Tokens == 1 && !Dot::kHasFloatWeights) {
+    // These integer products are so few that decoding counts. Unrolled, it knows its shifts.
+    if constexpr (Slab::kSlabsDiffer && !Dot::kHasFloatWeights &&
+                  (Tokens == 1 || (Dot::kIsShort && Isa::kHasPairDot))) {
       TB_UNROLL
       for (int slab = 0; slab < kChunkSlabs; ++slab) {
         add_slab(slab, kChunkSlabs, segments);

@@ -256,25 +256,41 @@ TB_INLINE void widen_scale_vectors(const uint8_t* entries, float* out) {
   }
 }
 
-/// Reads a group's entries of one byte if they are all positive and normal, as nearly all are.
-/// Their bits then only have to move. Returns whether they are.
+/// Whether the one-byte entries of some groups are all positive and normal, as nearly all are.
+/// Their bits then only have to move.
 template <class Isa, ScaleCoding Coding>
-TB_INLINE bool widen_normal_scales(const uint8_t* entries, float* out) {
+TB_INLINE bool are_normal_scales(const uint8_t* entries, int groups) {
   using Bytes = typename Isa::Uchars;
   constexpr bool kIsE4m3 = Coding == ScaleCoding::e4m3;
   constexpr uint8_t kLeast = kIsE4m3 ? E4m3::kMinNormalCode : 1;
   constexpr uint8_t kLargest = kIsE4m3 ? E4m3::kMaxCode : E8m0::kNanCode - 1;
   Bytes farthest{};
-  TB_UNROLL
-  for (int i = 0; i < kGroupChannels; i += Isa::kBytes)
-    farthest = max_of(farthest, load<Bytes>(entries + i) - kLeast);
-  if (Isa::any_top_bit(as<Bytes>(farthest > uint8_t{kLargest - kLeast}))) return false;
-  TB_UNROLL
-  for (int i = 0; i < kGroupChannels; i += Isa::kLanes) {
-    const auto codes = Isa::load_unsigned_bytes(entries + i);
-    store(out + i,
-          kIsE4m3 ? (codes << E4m3::kDroppedBits) + E4m3::kRebias : codes << kFloatMantissaBits);
+  for (int group = 0; group < groups; ++group, entries += kGroupChannels) {
+    TB_UNROLL
+    for (int i = 0; i < kGroupChannels; i += Isa::kBytes)
+      farthest = max_of(farthest, load<Bytes>(entries + i) - kLeast);
   }
+  return !Isa::any_top_bit(as<Bytes>(farthest > uint8_t{kLargest - kLeast}));
+}
+
+/// What `moved_scales` lack of a float's bits.
+template <ScaleCoding Coding>
+inline constexpr uint32_t kScaleRebias = Coding == ScaleCoding::e4m3 ? E4m3::kRebias : 0;
+
+/// A vector of such entries, with their exponents and mantissas where a float has them.
+template <class Isa, ScaleCoding Coding>
+TB_INLINE typename Isa::Uints moved_scales(const uint8_t* entries) {
+  constexpr int kShift = Coding == ScaleCoding::e4m3 ? E4m3::kDroppedBits : kFloatMantissaBits;
+  return Isa::load_unsigned_bytes(entries) << kShift;
+}
+
+/// Reads a group's entries if they are such, and returns whether they are.
+template <class Isa, ScaleCoding Coding>
+TB_INLINE bool widen_normal_scales(const uint8_t* entries, float* out) {
+  if (!are_normal_scales<Isa, Coding>(entries, 1)) return false;
+  TB_UNROLL
+  for (int i = 0; i < kGroupChannels; i += Isa::kLanes)
+    store(out + i, moved_scales<Isa, Coding>(entries + i) + kScaleRebias<Coding>);
   return true;
 }
 

@@ -41,6 +41,7 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   add_word_pairs(words)            if not: the sum of each lane's two signed words
 ///   add_word_products(sum, words, b) if not: adds that sum times b, which has one number twice
 ///   repeat_word(ints, word)          if not: each lane's low or high word, twice
+///   repeat_byte(ints, byte)          if kHasPairDot: one unsigned byte of each lane, as both words
 ///   dot_bf16, ByteTable              if kHasBf16Dot
 ///   index_or_none, any_top_bit       if kDecodesByBytes, and load_unsigned_bytes
 ///   order_for_zip, zip_bytes         if either
@@ -53,6 +54,9 @@ struct Register {
   static constexpr int kLanes = Bytes / 4;
   static constexpr bool kHasByteLookup = false;
   static constexpr bool kHasWideLookup = false;
+  /// Whether `dot_byte_pairs` is one instruction. Few tokens are then bound by the instructions
+  /// around it, and have loops of their own.
+  static constexpr bool kHasPairDot = false;
   /// Whether floats are best built from bytes that are looked up.
   static constexpr bool kDecodesByBytes = false;
   /// Whether lanes narrow with saturation, and move fastest, within each half of a vector.

@@ -66,11 +66,14 @@ def linear(
         and x.layout is torch.strided
         and (bias is None or _is_float_vector(bias))
         and (activations is None or isinstance(activations, str))
-        and activation_block is None
+        and (activation_block is None or activations is not None)
         and activation_scale is None
         and (out_dtype is None or out_dtype is x.dtype)
     ):
-        specs = direct_specs(w._layout, activations, None)
+        if activations is not None and activation_block is not None:
+            info = find_activations(_OP, activations)
+            activation_block = check_format_block(_OP, info, activation_block, "activation_block")
+        specs = direct_specs(w._layout, activations, activation_block)
         direct = direct_linear(x, w._buffer, specs, bias, None, round_weights)
         if direct is not None:
             return direct

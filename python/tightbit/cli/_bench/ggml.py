@@ -35,6 +35,7 @@ _TYPES = {
     "q4_k": 12,
     "q5_k": 13,
     "q6_k": 14,
+    "mxfp4": 39,
 }
 _FEATURES = {"avx2": "avx2", "avx512_vnni": "avx512_vnni", "avx512": "avx512_vnni"}
 """What ggml must be built for, to be a fair peer of each of our instruction sets."""
@@ -105,6 +106,22 @@ def _load(folder: str | None) -> ctypes.CDLL | str:
     return loaded
 
 
+def has_format(format: str) -> bool:
+    return format in _TYPES
+
+
+def _blocks(w: QuantizedTensor) -> torch.Tensor:
+    """The weight's bytes in ggml's order.
+
+    There a block of MXFP4 is its scale, and then bytes with the first half of its codes in their
+    low nibbles and the second half in their high ones.
+    """
+    if w.scale is None:
+        return w.data.contiguous()
+    codes = torch.stack([w.data & 0xF, w.data >> 4], -1).view(*w.scale.shape, 2, -1)
+    return torch.cat([w.scale[..., None], codes[..., 0, :] | codes[..., 1, :] << 4], -1)
+
+
 def encoder(ggml: ctypes.CDLL, values: torch.Tensor, like: QuantizedTensor) -> Contender:
     """Encodes on one thread, from float32. The result is the blocks' bytes."""
     out = torch.empty_like(like.data)
@@ -127,7 +144,7 @@ class Weights:
         self._backend = self._own(ggml.ggml_backend_cpu_init(), ggml.ggml_backend_free)
         kind = next(kind for kind in self._buffer_types() if self._multiplies_from(kind, w))
         self._tensors = self._allocate(kind, w, copies)
-        data = w.data.contiguous()
+        data = _blocks(w)
         for tensor in self._tensors:
             ggml.ggml_backend_tensor_set(tensor, data.data_ptr(), 0, data.nbytes)
 

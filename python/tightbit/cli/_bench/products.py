@@ -119,7 +119,7 @@ def time_product(case: Case, weights: Weights) -> Measurement:
         baselines[rival.name] = theirs if isinstance(theirs, str) else Entry(theirs, is_right)
     if case.pair.is_fp4_gemm and isinstance(x, QuantizedTensor):
         ours, kernel = _fp4_gemm(floats, x, weights), explain(x, weights.quantized)
-    elif case.pair.x is not None and weights.quantized.scale is None:
+    elif case.activations == "int8" and case.pair.x and ggml.has_format(case.pair.w.format):
         # ggml quantizes the activations within its call, so we do too.
         baselines[ggml.NAME] = _ggml(floats, weights)
         name, block = case.pair.x.format, case.pair.x.block

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 
 #include "base/parallel.h"
 #include "cpu/convert_blocks.h"
@@ -20,6 +21,8 @@ constexpr int64_t kMinBlockColumns = 4;
 constexpr int64_t kCachedElements = 1 << 17;
 /// A whole tensor is measured in at most this many shares.
 constexpr int64_t kMaxShares = 64;
+/// An output of this size would not stay in the caches, so reading it in to write it is a waste.
+constexpr int64_t kStreamedBytes = 16 << 20;
 
 /// The byte that holds the code of the value at `at`.
 template <class Void>
@@ -100,6 +103,8 @@ void for_each_scaled_stretch(const Job& job, const Shape& shape, const Queue& qu
       read(job.zero_point, 0, scalings.zero_points);
       body(at, stretch, scalings);
     });
+    // See Stretch::streams.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
   };
   parallel_for(*queue.executor, stretches.count(), stretches.elements_in_each(), run);
 }
@@ -194,8 +199,15 @@ class Quantizer {
 
   void quantize_band(const Position& block, int count) const {
     const auto [first, shape] = job_.region(block);
-    const Stretch stretch{min_of(count * job_.block.columns, job_.x.shape.columns - first.column),
-                          job_.block.columns};
+    Stretch stretch{min_of(count * job_.block.columns, job_.x.shape.columns - first.column),
+                    job_.block.columns};
+    if (shape.rows > 1) {
+      // Each row prefetches its part of the next band: the one beside this, or the first below.
+      const bool is_last = first.column + stretch.count == job_.x.shape.columns;
+      stretch.lookahead =
+          size_of(job_.x.dtype) *
+          (is_last ? shape.rows * job_.x.strides.row - first.column : stretch.count);
+    }
     const int64_t end_row = first.row + shape.rows;
     Ranges ranges;
     clear(ranges, count);
@@ -295,8 +307,10 @@ void dequantize(const Dequantize& job, const Queue& queue) {
   const CodecKernels* codec =
       codec_for(job.format, job.out, job.codes, job.scale.block_columns, queue);
   if (codec == nullptr) return reference::dequantize(job, *queue.executor);
+  const bool streams = job.out.shape.count() * size_of(job.out.dtype) >= kStreamedBytes;
   for_each_scaled_stretch(job, job.out.shape, queue,
                           [&](const Position& at, Stretch stretch, const Scalings& scalings) {
+                            stretch.streams = streams;
                             codec->dequantize(code_address(job.codes, job.format, at), stretch,
                                               scalings, job.global_scale.at(at, 1.0F),
                                               byte_address(job.out, at));

@@ -157,17 +157,23 @@ struct Epilogue {
   const IntegerOffset* offsets = nullptr;
 };
 
+/// How far ahead of its reads a conversion prefetches. It covers the next row of most matrices, so
+/// that memory is busy while a row that was just measured is being encoded.
+inline constexpr int kConversionLookahead = 8192;
+/// Measuring a long block, and dequantizing, make one pass, and need less.
+inline constexpr int kMeasureLookahead = 2048;
+inline constexpr int kDequantizeLookahead = 2048;
+
 /// Consecutive elements of a row, in blocks of `block` elements of which the last may be partial.
 struct Stretch {
   int64_t count = 0;
   int64_t block = 0;
+  /// For encoding: the bytes from each value to one that is to be prefetched.
+  int64_t lookahead = kConversionLookahead;
+  /// For dequantizing: whether the output may be written past the caches. The thread must then
+  /// pass a full fence before another reads it.
+  bool streams = false;
 };
-
-/// How far ahead of its reads a conversion prefetches. It covers the next row of most matrices, so
-/// that memory is busy while a row that was just measured is being encoded.
-inline constexpr int kConversionLookahead = 8192;
-/// Dequantizing makes one pass, and needs less, of its codes and of its output.
-inline constexpr int kDequantizeLookahead = 2048;
 
 /// The most blocks in a stretch: a multiple of any vector's lanes.
 inline constexpr int kMaxBlocks = 256;

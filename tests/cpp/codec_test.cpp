@@ -89,7 +89,9 @@ TEST_P(Codec, ShortRowsOfEvery16BitFloatRoundTheFp32Quotient) {
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
     const Matrix x = every_pattern(dtype, 64);
     for (const Format& format : element_formats()) {
-      for (const double scale : {0x1p-127, 0x1p-120, 0x1p-9, 0.3, 1.0, 3.0, 0x1p127}) {
+      // A reciprocal of two floats misses a quotient by 0x1.fffffep0, and that makes a false tie.
+      for (const double scale : {0x1p-127, 0x1p-120, 0x1.1p-60, 0x1p-9, 0.3, 1.0, 0x1.fffffep0, 3.0,
+                                 0x1.fp59, 0x1p127}) {
         const Quantized q(format, x.view().shape, Block::row(), false);
         for (int64_t i = 0; i < q.scale.size(); ++i) q.set_scale(i, scale);
         const auto stored = static_cast<float>(q.scale_of(0));
@@ -100,6 +102,40 @@ TEST_P(Codec, ShortRowsOfEvery16BitFloatRoundTheFp32Quotient) {
               << x.value(i) << " / " << stored << ' ' << format.name;
         }
       }
+    }
+  }
+}
+
+// A long block of bf16 is encoded through a table for its scale. Each row has a scale of its own,
+// and every magnitude from those that become zero to those that saturate.
+TEST_P(Codec, LongRowsOfBf16RoundTheFp32Quotient) {
+  constexpr int64_t kRows = 40;
+  constexpr int64_t kMantissas = 128;
+  constexpr int64_t kColumns = 40 * kMantissas;
+  Random random(1);
+  for (const char* name : {"fp8_e4m3", "fp8_e4m3fnuz", "fp8_e5m2", "fp8_e5m2fnuz"}) {
+    const Format& format = format_named(name);
+    const Matrix x(DType::bfloat16, {1, kRows, kColumns});
+    const Quantized q(format, x.view().shape, Block::row(), false);
+    for (int64_t row = 0; row < kRows; ++row) {
+      // Short significands make ties.
+      const double significand = row < 16 ? 1 + row / 16.0 : 1 + std::abs(random.normal());
+      const auto exponent = static_cast<int>(random.below(60)) - 30;
+      q.set_scale(row, std::ldexp(significand, exponent));
+      for (int64_t i = 0; i < kColumns; ++i) {
+        const auto value =
+            static_cast<double>(random.below(2) == 0 ? 1 : -1) * (kMantissas + i % kMantissas);
+        x.set(row * kColumns + i,
+              i % 1000 == 999
+                  ? 0
+                  : std::ldexp(value, exponent - 29 + static_cast<int>(i / kMantissas)));
+      }
+    }
+    quantize_static(x.view(), format, {q.block, q.scale.view()}, q.data.view(), context_);
+    for (int64_t i = 0; i < x.size(); ++i) {
+      const auto scale = static_cast<float>(q.scale_of(i / kColumns));
+      ASSERT_EQ(q.code(i), nearest(format, static_cast<float>(x.value(i)) / scale))
+          << x.value(i) << " / " << scale << ' ' << name;
     }
   }
 }

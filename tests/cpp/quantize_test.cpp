@@ -1,4 +1,5 @@
 // Scales and blocks: the vector kernels against the reference.
+#include <algorithm>
 #include <cmath>
 
 #include "ops/jobs.h"
@@ -112,6 +113,35 @@ TEST_P(Blocks, LargeShapesGiveTheReferenceBytes) {
     for (const Format& format : formats()) {
       compare_with_reference(format, shape, format.default_block, context_, random);
     }
+  }
+}
+
+// An output of 16 MiB is written past the caches, in those of its rows that are aligned.
+TEST_P(Blocks, ALargeOutputEqualsItsHalves) {
+  constexpr int64_t kHalfRows = 1025;
+  Random random(4);
+  for (const auto& [name, columns] :
+       {std::pair{"int8", 4104}, {"fp8_e4m3", 4096}, {"nvfp4", 4096}}) {
+    const Format& format = format_named(name);
+    const Block block = format.has_fixed_block ? format.default_block : Block{1, 128};
+    const Quantized half(format, {1, kHalfRows, columns}, block, false);
+    for (int64_t i = 0; i < half.data.size(); ++i) half.data.set_bits(i, i % 127 | (i & 0x80));
+    for (int64_t i = 0; i < half.scale.size(); ++i) half.set_scale(i, 1 + random.below(100));
+    if (half.global_scale) half.global_scale->set(0, 0.7);
+    const Matrix expected(DType::bfloat16, half.shape);
+    dequantize(half.view(), expected.view(), context_);
+
+    QuantizedView twice = half.view();
+    for (View* part : {&twice.data, &twice.scale}) {
+      part->shape.batch = 2;
+      part->strides.batch = 0;
+    }
+    const Matrix out(DType::bfloat16, {2, kHalfRows, columns});
+    dequantize(twice, out.view(), context_);
+    const auto* halves = static_cast<const uint16_t*>(out.view().data);
+    const auto* values = static_cast<const uint16_t*>(expected.view().data);
+    for (const uint16_t* first : {halves, halves + expected.size()})
+      EXPECT_TRUE(std::equal(values, values + expected.size(), first)) << name;
   }
 }
 

@@ -139,6 +139,10 @@ struct Avx2Base : Register<32> {
       store(to, _mm256_permute4x64_epi64(raw(codes), _MM_SHUFFLE(3, 1, 2, 0)));
     }
   }
+  /// Writes past the caches, to an address that is a multiple of kBytes.
+  TB_INLINE static void stream(void* to, Words words) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), raw(words));
+  }
   /// Ties go to even. What is no int32 gives the least one.
   TB_INLINE static Ints round_to_ints(Floats values) {
     return as<Ints>(_mm256_cvtps_epi32(values));

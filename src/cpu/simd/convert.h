@@ -4,7 +4,7 @@
 #include "cpu/kernels.h"
 #include "cpu/simd/codecs.h"
 #include "cpu/simd/dequantize_words.h"
-#include "cpu/simd/encode_words.h"
+#include "cpu/simd/encode_long_blocks.h"
 
 namespace tightbit::cpu {
 
@@ -109,12 +109,16 @@ void encode(const void* values, Stretch stretch, const Scalings& scalings, uint8
   const auto* x = static_cast<const typename T::Storage*>(values);
   int64_t i = 0;
   if constexpr (sizeof(*x) == 2) {
-    if constexpr (Isa::kPacksHalves) i = encode_words<Isa, F, T>(x, stretch, scalings, codes);
+    if constexpr (Isa::kPacksHalves) {
+      if constexpr (T::kDType == DType::bfloat16 && F::kCodeBits == 8 && !F::kIsInteger)
+        i = encode_long_blocks<Isa, F>(x, stretch, scalings, codes);
+      if (i == 0) i = encode_words<Isa, F, T>(x, stretch, scalings, codes);
+    }
     if (i == 0 &&
         !has_far_zero_points<F>(scalings.zero_points, ceil_div(stretch.count, stretch.block))) {
       i = convert_pairs<Isa>(stretch, scalings,
                              [&](uint64_t first, Scaling scaling) TB_INLINE_LAMBDA {
-                               prefetch(x + first, kConversionLookahead);
+                               prefetch(x + first, stretch.lookahead);
                                const auto [even, odd] = load_pairs<Isa, T>(x + first);
                                store_code_pairs<Isa, F>(codes + first / kCodesInByte<F>,
                                                         encode_vector<Isa, F>(even, scaling),
@@ -177,7 +181,7 @@ void dequantize(const uint8_t* codes, Stretch stretch, const Scalings& scalings,
     });
   }
   int64_t paired = 0;
-  if constexpr (Isa::kPacksHalves && T::kDType == DType::bfloat16 && !F::kIsInteger) {
+  if constexpr (Isa::kPacksHalves && T::kDType == DType::bfloat16) {
     paired = dequantize_words<Isa, F>(codes, stretch, scalings, global_scale, out);
   }
   if constexpr (sizeof(Storage) == 2) {

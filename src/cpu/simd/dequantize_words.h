@@ -1,6 +1,7 @@
-// Dequantizing small floats to bf16 by lookup. Within fp32's normal range, doubling a code's value
-// doubles each product and its rounding. So only a block's few mantissas are multiplied by its
-// scale, and a code's exponent is added to its mantissa's product as an integer.
+// Dequantizing to bf16, a vector of words at a time. Small floats are looked up. Within fp32's
+// normal range, doubling a code's value doubles each product and its rounding. So only a block's
+// few mantissas are multiplied by its scale, and a code's exponent is added to its mantissa's
+// product as an integer.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -17,11 +18,64 @@ TB_INLINE bool cannot_underflow(const Scalings& scalings, int64_t blocks, float 
   return too_small == 0;
 }
 
+template <class Isa>
+class WordWriter {
+ public:
+  TB_INLINE WordWriter(uint16_t* out, bool streams)
+      : out_(out), streams_(streams && reinterpret_cast<std::uintptr_t>(out) % Isa::kBytes == 0) {}
+
+  TB_INLINE void write(typename Isa::Words words) {
+    if (streams_) {
+      Isa::stream(out_, words);
+    } else {
+      prefetch(out_, kDequantizeLookahead);
+      store(out_, words);
+    }
+    out_ += 2 * Isa::kLanes;
+  }
+
+ private:
+  uint16_t* out_;
+  bool streams_;
+};
+
+/// INT8 codes are converted as the high words of their lanes. Adding and subtracting a multiple of
+/// a product's binade rounds it to bf16. Returns whether the scalings suit that.
+template <class Isa>
+TB_INLINE bool scale_bytes(const uint8_t* codes, int64_t block, int64_t blocks,
+                           const Scalings& scalings, WordWriter<Isa> out) {
+  using Floats = typename Isa::Floats;
+  using Uints = typename Isa::Uints;
+  constexpr float kLargestScale = 0x1p90F;
+  constexpr float kRounding = 0x1.8p16F;
+  for (int64_t i = 0; i < blocks; ++i) {
+    const int32_t zero_point = scalings.zero_points[i];
+    if (scalings.scales[i] > kLargestScale || zero_point < INT16_MIN / 2 ||
+        zero_point > INT16_MAX / 2)
+      return false;
+    const auto scale = splat<Floats>(scalings.scales[i] * 0x1p-16F);
+    const auto rounded = [&](Uints high_words) TB_INLINE_LAMBDA {
+      const Floats products = to_floats<Isa>(as<typename Isa::Ints>(high_words)) * scale;
+      const auto binades = as<Floats>(as<Uints>(products) & kFloatInfinityBits);
+      const Floats sums = Isa::fma(binades, splat<Floats>(kRounding), products);
+      return as<Uints>(Isa::fma(binades, splat<Floats>(-kRounding), sums));
+    };
+    const uint8_t* const end = codes + block;
+    do {
+      prefetch(codes, kDequantizeLookahead);
+      const auto pairs =
+          as<Uints>(Isa::load_signed_words(codes) - static_cast<uint16_t>(zero_point));
+      out.write(as<typename Isa::Words>(rounded(pairs << 16) >> 16 | rounded(pairs & 0xFFFF0000U)));
+    } while ((codes += 2 * Isa::kLanes) != end);
+  }
+  return true;
+}
+
 /// E2M1 has two mantissas, whose products are made for many blocks at once. A vector of words takes
 /// eight bytes of codes.
 template <class Isa>
 TB_INLINE void look_up_nibbles(const uint8_t* codes, int64_t block, int64_t blocks,
-                               const Scalings& scalings, float global_scale, uint16_t* out) {
+                               const Scalings& scalings, float global_scale, WordWriter<Isa> out) {
   using Words = typename Isa::Words;
   constexpr int kWords = 2 * Isa::kLanes;
   uint16_t products[2 * kMaxBlocks];
@@ -45,15 +99,13 @@ TB_INLINE void look_up_nibbles(const uint8_t* codes, int64_t block, int64_t bloc
   for (int64_t i = 0; i < blocks; ++i) {
     const auto both = as<Words>(splat<typename Isa::Uints>(load<uint32_t>(products + 2 * i)));
     const Words magnitudes = Isa::shuffle_words(both, mantissas) + exponents;
-    const uint16_t* const end = out + block;
+    const uint8_t* const end = codes + block / 2;
     do {
       prefetch(codes, kDequantizeLookahead);
-      prefetch(out, kDequantizeLookahead);
       const Words nibbles = Isa::load_top_nibbles(codes);
-      store(out,
-            Isa::shuffle_words(magnitudes, (nibbles >> 12) * kNext + kOne) | (nibbles & 0x8000));
-      codes += kWords / 2;
-    } while ((out += kWords) != end);
+      out.write(Isa::shuffle_words(magnitudes, (nibbles >> 12) * kNext + kOne) |
+                (nibbles & 0x8000));
+    } while ((codes += kWords / 2) != end);
   }
 }
 
@@ -61,7 +113,7 @@ TB_INLINE void look_up_nibbles(const uint8_t* codes, int64_t block, int64_t bloc
 /// binade. Returns whether all the codes were finite, which the result needs.
 template <class Isa, class Element>
 TB_INLINE bool look_up_bytes(const uint8_t* codes, int64_t block, int64_t blocks,
-                             const Scalings& scalings, float global_scale, uint16_t* out) {
+                             const Scalings& scalings, float global_scale, WordWriter<Isa> out) {
   using Bytes = typename Isa::Uchars;
   using Words = typename Isa::Words;
   constexpr uint8_t kLeastNormal = Element::kMinNormalCode;
@@ -76,10 +128,9 @@ TB_INLINE bool look_up_bytes(const uint8_t* codes, int64_t block, int64_t blocks
       return round_to_bf16<Isa>(values[half] * scalings.scales[i] * global_scale);
     };
     const auto [low_bytes, high_bytes] = Isa::tables_of_high_words(products(0), products(1));
-    const uint16_t* const end = out + block;
+    const uint8_t* const end = codes + block;
     do {
       prefetch(codes, kDequantizeLookahead);
-      prefetch(out, kDequantizeLookahead);
       const Bytes bytes = Isa::load_for_zip(codes);
       const Bytes magnitudes = bytes & uint8_t{Element::kMagnitudeMask};
       largest = max_of(largest, magnitudes);
@@ -89,12 +140,10 @@ TB_INLINE bool look_up_bytes(const uint8_t* codes, int64_t block, int64_t blocks
       TB_UNROLL
       for (int half = 0; half < 2; ++half) {
         const auto binades = as<Words>(Isa::zip_bytes(magnitudes - entries, Bytes{}, half));
-        store(out + half * Isa::kBytes / 2,
-              as<Words>(Isa::zip_bytes(low, high, half)) +
+        out.write(as<Words>(Isa::zip_bytes(low, high, half)) +
                   (binades << (kBf16MantissaBits - Element::kMantissaBits)));
       }
-      codes += Isa::kBytes;
-    } while ((out += Isa::kBytes) != end);
+    } while ((codes += Isa::kBytes) != end);
   }
   return !Isa::any_top_bit(as<Bytes>(largest > uint8_t{Element::kMaxCode}));
 }
@@ -103,22 +152,26 @@ TB_INLINE bool look_up_bytes(const uint8_t* codes, int64_t block, int64_t blocks
 /// is zero if the blocks do not suit, or if a scale or a code needs more care than this takes.
 template <class Isa, class F>
 TB_INLINE int64_t dequantize_words(const uint8_t* codes, Stretch stretch, const Scalings& scalings,
-                                   float global_scale, uint16_t* out) {
-  using Element = typename F::Element;
+                                   float global_scale, uint16_t* values) {
   const int64_t block = min_of(stretch.block, stretch.count);
   const int64_t blocks = stretch.count / block;
-  if (Element::kSpecials == Specials::nan_negative_zero ||
-      block % (Isa::kBytes / kCodesInByte<F>) != 0 ||
+  if (block % (Isa::kBytes / kCodesInByte<F>) != 0 ||
       !cannot_underflow(scalings, blocks, global_scale)) {
     return 0;
   }
-  if constexpr (F::kCodeBits == 4) {
+  const WordWriter<Isa> out(values, stretch.streams);
+  bool is_done = false;
+  if constexpr (F::kIsInteger) {
+    if constexpr (F::kCodeBits == 8)
+      is_done = global_scale == 1.0F && scale_bytes<Isa>(codes, block, blocks, scalings, out);
+  } else if constexpr (F::kCodeBits == 4) {
     look_up_nibbles<Isa>(codes, block, blocks, scalings, global_scale, out);
-    return blocks;
-  } else {
-    return look_up_bytes<Isa, Element>(codes, block, blocks, scalings, global_scale, out) ? blocks
-                                                                                          : 0;
+    is_done = true;
+  } else if constexpr (F::Element::kSpecials != Specials::nan_negative_zero) {
+    is_done =
+        look_up_bytes<Isa, typename F::Element>(codes, block, blocks, scalings, global_scale, out);
   }
+  return is_done ? blocks : 0;
 }
 
 }  // namespace tightbit::cpu

@@ -2,8 +2,8 @@
 // the rounding take a lane for each value: the rest is done on words, and then on bytes.
 #pragma once
 
-#include "cpu/kernels.h"
 #include "cpu/simd/codecs.h"
+#include "cpu/simd/divisors.h"
 
 namespace tightbit::cpu {
 
@@ -27,13 +27,14 @@ class IntegerEncoder {
 
   /// No such zero point brings a saturated word back among the codes.
   TB_INLINE static bool takes(Scaling scaling) {
-    return (scaling.zero_point > INT16_MIN / 2) & (scaling.zero_point < INT16_MAX / 2);
+    return suits_divisor(scaling.scale) & (scaling.zero_point > INT16_MIN / 2) &
+           (scaling.zero_point < INT16_MAX / 2);
   }
 
-  TB_INLINE Shorts words(Shorts values, Scaling scaling) {
+  TB_INLINE Shorts words(Shorts values, Scaling scaling, Divisor<Isa> divisor) {
     const Shorts rounded =
-        Isa::pack_words(Isa::round_to_ints(widen_for_packing<Isa, T>(values, 0) / scaling.scale),
-                        Isa::round_to_ints(widen_for_packing<Isa, T>(values, 1) / scaling.scale));
+        Isa::pack_words(Isa::round_to_ints(divisor.divide(widen_for_packing<Isa, T>(values, 0))),
+                        Isa::round_to_ints(divisor.divide(widen_for_packing<Isa, T>(values, 1))));
     least_ = min_of(least_, rounded);
     return Isa::add_saturating(rounded, splat<Shorts>(static_cast<int16_t>(scaling.zero_point)));
   }
@@ -62,17 +63,23 @@ class FloatEncoder {
   using Shorts = typename Isa::Shorts;
   using Chars = typename Isa::Chars;
 
-  /// Under a positive, finite scale, a quotient has its value's sign, and is NaN only if that is.
-  TB_INLINE static bool takes(Scaling scaling) {
-    return bits_of(scaling.scale) - 1 < kFloatInfinityBits - 1;
-  }
+  /// Under such a scale, a quotient has its value's sign.
+  TB_INLINE static bool takes(Scaling scaling) { return suits_divisor(scaling.scale); }
 
-  TB_INLINE Shorts words(Shorts values, Scaling scaling) {
+  TB_INLINE Shorts magnitudes_of(Shorts values) {
     const Shorts magnitudes = values & INT16_MAX;
     largest_ = max_of(largest_, magnitudes);
+    return magnitudes;
+  }
+
+  TB_INLINE Shorts words(Shorts values, Scaling /*scaling*/, Divisor<Isa> divisor) {
+    return words(magnitudes_of(values), divisor);
+  }
+
+  TB_INLINE static Shorts words(Shorts magnitudes, Divisor<Isa> divisor) {
     return Isa::pack_words(
-               shifted_codes(widen_for_packing<Isa, T>(magnitudes, 0) / scaling.scale),
-               shifted_codes(widen_for_packing<Isa, T>(magnitudes, 1) / scaling.scale)) >>
+               shifted_codes(divisor.divide(widen_for_packing<Isa, T>(magnitudes, 0))),
+               shifted_codes(divisor.divide(widen_for_packing<Isa, T>(magnitudes, 1)))) >>
            kShift;
   }
 
@@ -84,8 +91,8 @@ class FloatEncoder {
   }
 
   [[nodiscard]] TB_INLINE bool failed() const {
-    const auto infinity = static_cast<int16_t>(T::narrow(float_of(kFloatInfinityBits)));
-    return Isa::any_top_bit(as<typename Isa::Uchars>(largest_ > infinity));
+    const auto most = static_cast<int16_t>(T::narrow(min_of(kDivisorReach, T::kMax)));
+    return Isa::any_top_bit(as<typename Isa::Uchars>(largest_ > most));
   }
 
  private:
@@ -123,7 +130,7 @@ class QuarterEncoder {
            (scaling.scale >= 0x1p-120F) & is_finite(scaling.scale);
   }
 
-  TB_INLINE Shorts words(Shorts values, Scaling scaling) {
+  TB_INLINE Shorts words(Shorts values, Scaling scaling, Divisor<Isa> /*divisor*/) {
     const Shorts magnitudes = values & INT16_MAX;
     largest_ = max_of(largest_, magnitudes);
     const auto scale = as<typename Isa::Ints>(splat<typename Isa::Floats>(scaling.scale));
@@ -160,16 +167,6 @@ TB_INLINE int64_t encode_with(Encoder encoder, const uint16_t* x, Stretch stretc
   const auto scaling = [&](int64_t i) TB_INLINE_LAMBDA {
     return Scaling{scalings.scales[i], scalings.zero_points[i]};
   };
-  const auto step = [&](Scaling first, Scaling second) TB_INLINE_LAMBDA {
-    prefetch(x, kConversionLookahead);
-    const auto a = load<Shorts>(x);
-    const auto b = load<Shorts>(x + kWords);
-    const auto bytes = Isa::pack_bytes(encoder.words(a, first), encoder.words(b, second));
-    Isa::template store_packed<F::kCodeBits>(codes, encoder.codes(bytes, Isa::pack_bytes(a, b)));
-    x += 2 * kWords;
-    codes += 2 * kWords / kCodesInByte<F>;
-  };
-
   const int64_t block = min_of(stretch.block, stretch.count);
   if (block != kWords && block % (2 * kWords) != 0) return 0;
   const int64_t blocks = block == kWords ? stretch.count / (2 * kWords) * 2 : stretch.count / block;
@@ -177,13 +174,27 @@ TB_INLINE int64_t encode_with(Encoder encoder, const uint16_t* x, Stretch stretc
   for (int64_t i = 0; i < blocks; ++i) refused |= !encoder.takes(scaling(i));
   if (refused != 0) return 0;
 
+  const Divisors<Isa> divisors(scalings, blocks);
+  const auto words_of = [&](int64_t i) TB_INLINE_LAMBDA {
+    return [&encoder, own = scaling(i), divisor = divisors[i]](Shorts values)
+               TB_INLINE_LAMBDA { return encoder.words(values, own, divisor); };
+  };
+  const auto step = [&](const auto& first, const auto& second) TB_INLINE_LAMBDA {
+    prefetch(x, stretch.lookahead);
+    const auto a = load<Shorts>(x);
+    const auto b = load<Shorts>(x + kWords);
+    const auto bytes = Isa::pack_bytes(first(a), second(b));
+    Isa::template store_packed<F::kCodeBits>(codes, encoder.codes(bytes, Isa::pack_bytes(a, b)));
+    x += 2 * kWords;
+    codes += 2 * kWords / kCodesInByte<F>;
+  };
   if (block == kWords) {
-    for (int64_t i = 0; i < blocks; i += 2) step(scaling(i), scaling(i + 1));
+    for (int64_t i = 0; i < blocks; i += 2) step(words_of(i), words_of(i + 1));
   } else if (block == 2 * kWords) {
-    for (int64_t i = 0; i < blocks; ++i) step(scaling(i), scaling(i));
+    for (int64_t i = 0; i < blocks; ++i) step(words_of(i), words_of(i));
   } else {
     for (int64_t i = 0; i < blocks; ++i) {
-      const Scaling both = scaling(i);
+      const auto both = words_of(i);
       const uint16_t* const end = x + block;
       do {
         step(both, both);

@@ -21,7 +21,10 @@ TB_INLINE typename Isa::Ints maxima(const Int* x, int64_t count, Int mask) {
   using V = Vector<Int, Isa::kBytes>;
   constexpr int kCount = Isa::kBytes / sizeof(Int);
   V best{};
-  for (; count >= kCount; count -= kCount, x += kCount) best = max_of(best, load<V>(x) & mask);
+  for (; count >= kCount; count -= kCount, x += kCount) {
+    prefetch(x, kMeasureLookahead);
+    best = max_of(best, load<V>(x) & mask);
+  }
   if (sizeof(Int) == 2 && count == Isa::kLanes) {
     best = max_of(best, as<V>(Isa::load_words(reinterpret_cast<const uint16_t*>(x))) & mask);
   } else if (__builtin_expect(count > 0, 0)) {
@@ -329,7 +332,12 @@ void widen_zero_points(ZeroPointEntries kind, const void* __restrict entries, in
 
 template <class Isa, ScaleCoding Coding>
 void narrow_scales(const float* __restrict scales, int count, void* __restrict entries) {
-  for (int i = 0; i < count; ++i) ScaleEntries{Coding}.store(entries, i, scales[i]);
+  int i = 0;
+  for (; Coding == ScaleCoding::e4m3 && i + Isa::kLanes <= count; i += Isa::kLanes) {
+    Isa::store_bytes(static_cast<uint8_t*>(entries) + i,
+                     encode_small_float<Isa, E4m3>(load<typename Isa::Floats>(scales + i)));
+  }
+  for (; i < count; ++i) ScaleEntries{Coding}.store(entries, i, scales[i]);
 }
 
 }  // namespace tightbit::cpu

@@ -12,6 +12,7 @@ struct Avx2Base : Register<32> {
   static constexpr bool kHasByteDot = false;
   static constexpr bool kHasBf16Dot = false;
   static constexpr bool kHasByteLookup = true;
+  static constexpr bool kHasPairDot = true;
   static constexpr bool kDecodesByBytes = true;
   static constexpr bool kPacksHalves = true;
 
@@ -138,6 +139,10 @@ struct Avx2Base : Register<32> {
       store(to, _mm256_permute4x64_epi64(raw(codes), _MM_SHUFFLE(3, 1, 2, 0)));
     }
   }
+  /// Writes past the caches, to an address that is a multiple of kBytes.
+  TB_INLINE static void stream(void* to, Words words) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), raw(words));
+  }
   /// Ties go to even. What is no int32 gives the least one.
   TB_INLINE static Ints round_to_ints(Floats values) {
     return as<Ints>(_mm256_cvtps_epi32(values));
@@ -198,6 +203,10 @@ struct Avx2Base : Register<32> {
     const Ints firsts{0, 4, 8, 12, 0, 4, 8, 12};
     return as<Ints>(
         _mm256_shuffle_epi8(raw(lanes), raw((firsts + 2 * word) * 0x01010101 + 0x01000100)));
+  }
+  TB_INLINE static Ints repeat_byte(Ints lanes, int byte) {
+    const Uints firsts{0, 4, 8, 12, 0, 4, 8, 12};
+    return as<Ints>(_mm256_shuffle_epi8(raw(lanes), raw((firsts + byte) * 0x10001 + 0x80008000U)));
   }
   /// Left alone, GCC makes all the products of an unrolled loop before it adds any, and spills
   /// them. It also reads an operand from memory again for each use.

@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 
+from tightbit._checks import find_activations
 from tightbit._direct import direct_linear, direct_specs
-from tightbit._formats import FLOAT_DTYPES, Block
+from tightbit._formats import FLOAT_DTYPES, Block, check_format_block
 from tightbit._operands import BIAS, Activations, in_stored_order, product_arguments
 from tightbit._ops import ops, public_error
 from tightbit._packed import PackedWeight, Weight
 
+_OP = "linear"
 _linear = ops.linear.default
 
 

@@ -207,3 +207,15 @@ def test_more_rows_than_the_second_axis_of_a_grid_holds(device):
         assert_same_bits(whole.dequantize()[-LAST:], alone.dequantize(), index)
         assert_product(tb.linear(whole, w)[-LAST:], alone, w, context=index)
         assert_product(tb.linear(w, tb.pack(whole))[:, -LAST:], w, alone, context=index)
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+def test_more_rows_or_blocks_than_any_grid_holds():
+    """Each of these takes a thread block for every value, and there are over 2^31 of them."""
+    x = torch.randn(2**31 + 2 * LAST, 1, dtype=HALF, device="cuda")
+    for call, values in [
+        (lambda x: tb.rms_norm_quantize(x, x[-1], "int8"), x),
+        (lambda x: tb.quantize(x, "int4", block=(1, 1)), x.view(-1, 2)),
+    ]:
+        assert_same_leaves(last_rows(call(values)), call(values[-LAST:]), values.shape)

@@ -88,6 +88,14 @@ def test_several_waves_and_long_sums(gpu_backend, pair):
             check_case(gpu_backend, draw, pair, layout, shape, True, ["standard", "packed"])
 
 
+@pytest.mark.parametrize("m", [256, 300, 384])
+def test_tiles_of_tokens_that_share_block_scales(gpu_backend, m):
+    """A last tile that overlaps the one before it straddles two blocks."""
+    draw = random.Random(m)
+    for layout in [((128, 128), (128, 128)), ((256, 256), (384, 128))]:
+        check_case(gpu_backend, draw, MAIN_PAIRS[1], layout, (m, 520, 1536), True, ["packed"])
+
+
 @pytest.mark.parametrize("m", [1, 33, 130])
 def test_fp8_sums_keep_their_precision_at_length(backend, m):
     """Hopper's short accumulator would lose over a tenth of these sums without promotion."""

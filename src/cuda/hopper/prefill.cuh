@@ -144,7 +144,7 @@ template <class Shape>
 TB_DEVICE void prepare_barriers(const Params& p, Memory<Shape>& memory) {
   const int lane = lane_index();
   if (lane < Memory<Shape>::kStages) {
-    memory.full[lane].init(2 + (Shape::kScaled ? kWarpTokenPairs : 0));
+    memory.full[lane].init(Shape::kScaled ? 3 : 2);
     memory.empty[lane].init(kSummingWarps * p.cluster);
   }
   if (lane < Memory<Shape>::kSlabs) {

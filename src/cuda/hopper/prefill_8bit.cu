@@ -146,9 +146,11 @@ Tiling tiling_for(const Matmul& product) {
 
 bool accepts(const Matmul& product, const Target& target) {
   constexpr int64_t kLongestScaledSum = 1 << 22;  // For SmallDivisor.
+  const int64_t scale_rows = product.w.block_scale.block_rows;
   if (product.has_block_scales() && product.k > kLongestScaledSum) return false;
   return target.level == kHopper && product.m > kMaxDecodeTokens &&
-         is_served_by(Source::direct, product) && can_feed_scales(product);
+         is_served_by(Source::direct, product) &&
+         (scale_rows == ScaleTable::kUndivided || scale_rows % kScaledChannels == 0);
 }
 
 void launch_8bit(const Matmul& product, const MatmulConfig& config, std::byte* /*scratch*/,

@@ -1,8 +1,9 @@
-// The warp that gives each stage of the 8-bit prefill kernel its block scales.
+// The warp that gives each stage of the 8-bit prefill kernel its block scales, so that a summing
+// lane finds all that it needs in one load.
 //
-// The tensor cores' operands take nearly all of shared memory's bandwidth, and each line that a
-// load touches takes a cycle from them. So the scales are read in rounds of four depth blocks, by
-// four lanes that have the same tokens. A summing lane then finds all that it needs in one load.
+// The summing warps have no cycle to spare, and each instruction here takes one from them. So does
+// each line that a load touches. The scales are therefore read in rounds of four depth blocks, with
+// one load for each row where their layout allows.
 #pragma once
 
 #include "cuda/hopper/prefill_memory.cuh"
@@ -10,32 +11,69 @@
 
 namespace tightbit::cuda::prefill {
 
-/// Whether the scales are the same for all of a part's channels, and for one token or all of a
-/// tile's.
-inline bool can_feed_scales(const Matmul& product) {
-  const auto are_shared = [](const ScaleTable& table, int rows, bool tiles_are_aligned) {
-    return table.block_rows == ScaleTable::kUndivided ||
-           (tiles_are_aligned && table.block_rows % rows == 0);
+inline constexpr int kRoundBlocks = 4;
+
+/// Some rows of one operand's block scales. An operand that has none has ones.
+template <int Rows>
+class ScaleRows {
+ public:
+  struct Round {
+    float of_row[Rows][kRoundBlocks];
   };
-  const ScaleTable& x = product.x.block_scale;
-  return (x.block_rows == 1 || are_shared(x, kRows, product.m % kRows == 0)) &&
-         are_shared(product.w.block_scale, kScaledChannels, true);
-}
+
+  /// `row_of(i)` is the `i`th of them, among the operand's `rows`.
+  template <class RowOf>
+  TB_DEVICE ScaleRows(const ScaleTable& table, int64_t rows, int depth, const RowOf& row_of)
+      : table_(table),
+        is_dense_(table.block_columns == kDepthBlock && table.strides.column == 1 &&
+                  (depth | table.strides.row) % kRoundBlocks == 0 &&
+                  is_aligned(table.data, sizeof(float4))) {
+#pragma unroll
+    for (int i = 0; i < Rows; ++i) first_[i] = first_block_scale(table, row_of(i), rows);
+  }
+
+  /// The round that starts at depth block `first`, of `depth`.
+  [[nodiscard]] TB_DEVICE Round read(int first, int depth,
+                                     const SmallDivisor& blocks_to_a_scale) const {
+    Round round;
+    if (is_dense_) {
+#pragma unroll
+      for (int i = 0; i < Rows; ++i) {
+        const float4 loaded = *reinterpret_cast<const float4*>(first_[i] + first);
+        memcpy(round.of_row[i], &loaded, sizeof(loaded));
+      }
+      return round;
+    }
+#pragma unroll
+    for (int block = 0; block < kRoundBlocks; ++block) {
+      const int64_t offset =
+          blocks_to_a_scale.divide(min(first + block, depth - 1)) * table_.strides.column;
+#pragma unroll
+      for (int i = 0; i < Rows; ++i)
+        round.of_row[i][block] = table_.present() ? first_[i][offset] : 1.0F;
+    }
+    return round;
+  }
+
+ private:
+  const ScaleTable& table_;
+  bool is_dense_;
+  const float* first_[Rows];
+};
 
 template <class Shape>
 class ScaleFeed {
  public:
-  TB_DEVICE ScaleFeed(const Params& params, const Tile& tile) : p_(params) {
-    const Matmul& product = params.product;
-    const int token = tile.first_token + pair();
-    x_ = first_block_scale(product.x.block_scale, token, product.m);
-    tokens_ = x_ == nullptr ? 0 : static_cast<int>(product.m) - token;
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      w_[part] = first_block_scale(product.w.block_scale,
-                                   tile.first_channel + part * kScaledChannels, product.n);
-    }
-  }
+  TB_DEVICE ScaleFeed(const Params& params, const Tile& tile)
+      : p_(params),
+        x_(params.product.x.block_scale, params.product.m, params.depth,
+           [&](int i) {
+             const int pair = pair_of(i / 2);
+             return tile.first_token + pair / kWarpTokenPairs * kWarpRows + pair % kWarpTokenPairs +
+                    i % 2 * kWarpTokenPairs;
+           }),
+        w_(params.product.w.block_scale, params.product.n, params.depth,
+           [&](int part) { return tile.first_channel + part * kScaledChannels; }) {}
 
   /// A narrow tile's stages pass too quickly to wait for a load, but it leaves the registers to
   /// read a round ahead.
@@ -45,16 +83,15 @@ class ScaleFeed {
     if constexpr (kReadsAhead) next = read(0);
 #pragma unroll 1
     for (int first = 0; first < p_.depth; first += kRoundBlocks) {
-      Round round = kReadsAhead ? next : read(first);
-      if constexpr (kReadsAhead) next = read(first + kRoundBlocks);
-#pragma unroll 1
-      for (int index = 0; index < min(kRoundBlocks, p_.depth - first); ++index) {
+      const Round round = kReadsAhead ? next : read(first);
+      if (kReadsAhead && first + kRoundBlocks < p_.depth) next = read(first + kRoundBlocks);
+#pragma unroll
+      for (int block = 0; block < kRoundBlocks; ++block) {
+        if (block > 0 && first + block == p_.depth) break;
         memory.empty[ring.stage].wait(ring.empty_parity());
-        if (index == turn()) {
-          write(round, memory.scales[ring.stage]);
-          memory.full[ring.stage].arrive();
-        }
+        write(round, block, memory.scales[ring.stage]);
         __syncwarp();
+        if (ptx::elect_one()) memory.full[ring.stage].arrive();
         ring.advance(Memory<Shape>::kStages);
       }
     }
@@ -62,52 +99,37 @@ class ScaleFeed {
 
  private:
   static constexpr int kParts = Shape::kParts;
-  static constexpr int kRoundBlocks = kWarpSize / kWarpTokenPairs;
+  /// The pairs of tokens that fall to a lane.
+  static constexpr int kPairs = kSummingWarps * kWarpTokenPairs / kWarpSize;
 
-  /// This lane's depth block of a round. An operand without block scales has ones.
   struct Round {
-    float of_part[kParts];
-    float of_token[kSummingWarps][2];
+    typename ScaleRows<2 * kPairs>::Round x;
+    typename ScaleRows<kParts>::Round w;
   };
 
-  TB_DEVICE static int pair() { return lane_index() / kRoundBlocks; }
-  TB_DEVICE static int turn() { return lane_index() % kRoundBlocks; }
+  TB_DEVICE static int pair_of(int index) { return index * kWarpSize + lane_index(); }
 
   [[nodiscard]] TB_DEVICE Round read(int first) const {
-    const ScaleTable& x = p_.product.x.block_scale;
-    const uint32_t block = min(first + turn(), p_.depth - 1);
-    const int64_t w_offset =
-        p_.w_scale_blocks.divide(block) * p_.product.w.block_scale.strides.column;
-    const int64_t step = x.block_rows == 1 ? kWarpTokenPairs * x.strides.row : 0;
-    const float* of_token = x_ + p_.x_scale_blocks.divide(block) * x.strides.column;
-    Round round;
-#pragma unroll
-    for (int part = 0; part < kParts; ++part)
-      round.of_part[part] = w_[0] == nullptr ? 1.0F : w_[part][w_offset];
-#pragma unroll
-    for (int i = 0; i < 2 * kSummingWarps; ++i, of_token += step)
-      round.of_token[i / 2][i % 2] = i * kWarpTokenPairs < tokens_ ? *of_token : 1.0F;
-    return round;
+    return {x_.read(first, p_.depth, p_.x_scale_blocks),
+            w_.read(first, p_.depth, p_.w_scale_blocks)};
   }
 
-  TB_DEVICE static void write(Round& round, LaneScales<kParts>* scales) {
+  TB_DEVICE static void write(const Round& round, int block, LaneScales<kParts>* scales) {
 #pragma unroll
-    for (int warp = 0; warp < kSummingWarps; ++warp) {
-      // Left to itself the compiler works out all the products ahead, and spills them.
-      ptx::pin(round.of_token[warp]);
+    for (int pair = 0; pair < kPairs; ++pair) {
       LaneScales<kParts> products;
 #pragma unroll
-      for (int i = 0; i < 2 * kParts; ++i)
-        products.of_part[i / 2][i % 2] = round.of_part[i / 2] * round.of_token[warp][i % 2];
-      scales[warp * kWarpTokenPairs + pair()] = products;
+      for (int i = 0; i < 2 * kParts; ++i) {
+        products.of_part[i / 2][i % 2] =
+            round.w.of_row[i / 2][block] * round.x.of_row[2 * pair + i % 2][block];
+      }
+      scales[pair_of(pair)] = products;
     }
   }
 
   const Params& p_;
-  const float* x_;
-  const float* w_[kParts];
-  /// From this lane's first to the last, if they have scales.
-  int tokens_;
+  ScaleRows<2 * kPairs> x_;
+  ScaleRows<kParts> w_;
 };
 
 }  // namespace tightbit::cuda::prefill

@@ -144,8 +144,9 @@ template <class Shape>
 TB_DEVICE void prepare_barriers(const Params& p, Memory<Shape>& memory) {
   const int lane = lane_index();
   if (lane < Memory<Shape>::kStages) {
-    memory.full[lane].init(Shape::kScaled ? 3 : 2);
+    memory.full[lane].init(2 + (Shape::kScaled ? kWarpSize : 0));
     memory.empty[lane].init(kSummingWarps * p.cluster);
+    if constexpr (Shape::kScaled) memory.scales.empty[lane].init(kSummingWarps * kWarpSize);
   }
   if (lane < Memory<Shape>::kSlabs) {
     memory.slab_full[lane].init(kGroupWarps);

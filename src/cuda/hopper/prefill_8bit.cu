@@ -59,7 +59,8 @@ struct Main8Bit {
     constexpr int kPartSums = kSums / kParts;
     SharedAddress own_scales = 0;
     if constexpr (Scaled) {
-      const auto* first = &summer.memory.scales[0][summer.warp * kWarpTokenPairs + sum_row(0)];
+      const auto* first =
+          &summer.memory.scales.of_stage[0][summer.warp * kWarpTokenPairs + sum_row(0)];
       // The shuffle keeps it in a register.
       own_scales = __shfl_sync(kAllLanes, ptx::shared_address(first), lane_index());
     }
@@ -76,8 +77,10 @@ struct Main8Bit {
                                summer.columns(stage, part * Channels / kParts),
                                /*accumulate=*/false);
         if constexpr (Scaled) {
+          auto& fed = summer.memory.scales;
           if (part == 0)
-            ptx::load_shared_words(scales, own_scales + stage * sizeof(summer.memory.scales[0]));
+            ptx::load_shared_words(scales, own_scales + stage * sizeof(fed.of_stage[0]));
+          if (part == kParts - 1) fed.empty[stage].arrive();
         }
         if (part == kParts - 1 && left > 1) next = summer.acquire();
         await_products(partials);

@@ -79,7 +79,11 @@ struct Memory {
   static constexpr int kSlabs = Shape::kScaled ? 3 : 4;
 
   struct NoScales {};
-  using Scales = LaneScales<Shape::kParts>[kStages][kSummingWarps * kWarpTokenPairs];
+  struct Scales {
+    LaneScales<Shape::kParts> of_stage[kStages][kSummingWarps * kWarpTokenPairs];
+    /// Each lane speaks for its own reads: `compute-sanitizer` follows nothing less direct.
+    ptx::Barrier empty[kStages];
+  };
 
   uint8_t ring[kStages][kStageBytes];
   uint8_t slabs[kSlabs][kSlabBytes];

@@ -88,10 +88,9 @@ class ScaleFeed {
 #pragma unroll
       for (int block = 0; block < kRoundBlocks; ++block) {
         if (block > 0 && first + block == p_.depth) break;
-        memory.empty[ring.stage].wait(ring.empty_parity());
-        write(round, block, memory.scales[ring.stage]);
-        __syncwarp();
-        if (ptx::elect_one()) memory.full[ring.stage].arrive();
+        memory.scales.empty[ring.stage].wait(ring.empty_parity());
+        write(round, block, memory.scales.of_stage[ring.stage]);
+        memory.full[ring.stage].arrive();
         ring.advance(Memory<Shape>::kStages);
       }
     }

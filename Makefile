@@ -46,7 +46,8 @@ test-aarch64: $(VENV)/tools
 example: build
 	rm -rf build/example
 	cmake --install build --prefix build/example/prefix >/dev/null
-	$(CONFIGURE) -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH=$(CURDIR)/build/example/prefix
+	$(CONFIGURE) -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH=$(CURDIR)/build/example/prefix \
+	    -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	cmake --build build/example
 	build/example/multiply
 
@@ -60,12 +61,13 @@ wheel: build
 test-wheel: wheel
 	PYTHON=$(PYTHON) scripts/try-install "$$(realpath dist/*.whl)[models]" $(ARGS)
 
-lint: test-build
+lint: test-build example
 	clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	ruff format --check
 	ruff check
 	mypy
 	python scripts/tidy.py build
+	python scripts/tidy.py build/example
 
 format: $(VENV)/ready
 	clang-format -i $(NATIVE_SOURCES)

@@ -1,7 +1,7 @@
 """The real model of the tests. Run this file to store its layers for a machine with no network:
 
 python tests/python/real_model.py FILE
-pytest --real-layers FILE
+pytest --real-layers=FILE
 """
 
 import sys

@@ -30,6 +30,14 @@ auto* code_address(const BasicView<Void>& codes, int format, const Position& at)
   return byte_address(codes, {at.batch, at.row, at.column * code_bits(format) / 8});
 }
 
+/// See Stretch::streams. `first` is where a stretch of `out` starts.
+bool streams_to(const MutableView& out, const void* first) {
+  return out.shape.count() * size_of(out.dtype) >= kStreamedBytes &&
+         reinterpret_cast<std::uintptr_t>(first) % kLineBytes == 0;
+}
+
+void finish_streams() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+
 /// Null unless the vector kernels can convert between these views.
 const CodecKernels* codec_for(int format, const View& floats, const View& codes,
                               int64_t block_columns, const Queue& queue) {
@@ -103,8 +111,7 @@ void for_each_scaled_stretch(const Job& job, const Shape& shape, const Queue& qu
       read(job.zero_point, 0, scalings.zero_points);
       body(at, stretch, scalings);
     });
-    // See Stretch::streams.
-    std::atomic_thread_fence(std::memory_order_seq_cst);
+    finish_streams();
   };
   parallel_for(*queue.executor, stretches.count(), stretches.elements_in_each(), run);
 }
@@ -156,6 +163,7 @@ class Quantizer {
         quantize_band(block,
                       static_cast<int>(min_of(band_blocks, job_.blocks.columns - block.column)));
       }
+      finish_streams();
     };
     parallel_for(*queue_.executor, job_.blocks.batch * job_.blocks.rows * in_row,
                  band_blocks * job_.block.count(), run);
@@ -217,8 +225,9 @@ class Quantizer {
     Scalings scalings;
     choose(block, ranges, count, scalings);
     for (Position at = first; at.row < end_row; ++at.row) {
-      codec_.encode(byte_address(job_.x, at), stretch, scalings,
-                    code_address(job_.codes, job_.format, at));
+      uint8_t* const codes = code_address(job_.codes, job_.format, at);
+      stretch.streams = streams_to(job_.codes, codes);
+      codec_.encode(byte_address(job_.x, at), stretch, scalings, codes);
     }
   }
 
@@ -286,8 +295,9 @@ void encode(const Encode& job, const Queue& queue) {
         const float global_scale = job.global_scale.at(at, 1.0F);
         for (int64_t i = 0; i * stretch.block < stretch.count; ++i)
           scalings.scales[i] = Encode::divisor(scalings.scales[i], global_scale);
-        codec->encode(byte_address(job.x, at), stretch, scalings,
-                      code_address(job.codes, job.format, at));
+        uint8_t* const codes = code_address(job.codes, job.format, at);
+        stretch.streams = streams_to(job.codes, codes);
+        codec->encode(byte_address(job.x, at), stretch, scalings, codes);
       });
 }
 
@@ -307,10 +317,9 @@ void dequantize(const Dequantize& job, const Queue& queue) {
   const CodecKernels* codec =
       codec_for(job.format, job.out, job.codes, job.scale.block_columns, queue);
   if (codec == nullptr) return reference::dequantize(job, *queue.executor);
-  const bool streams = job.out.shape.count() * size_of(job.out.dtype) >= kStreamedBytes;
   for_each_scaled_stretch(job, job.out.shape, queue,
                           [&](const Position& at, Stretch stretch, const Scalings& scalings) {
-                            stretch.streams = streams;
+                            stretch.streams = streams_to(job.out, byte_address(job.out, at));
                             codec->dequantize(code_address(job.codes, job.format, at), stretch,
                                               scalings, job.global_scale.at(at, 1.0F),
                                               byte_address(job.out, at));

@@ -47,6 +47,8 @@ struct WeightChunk {
   const float* scales = nullptr;
   /// [segment][kGroupChannels]. Null if the weight has none, or they are taken out afterwards.
   const float* zero_points = nullptr;
+  /// In a direct tile, segment i has row `i >> table_shift` of those tables.
+  int table_shift = 0;
   /// For ProductKernels::coded, in place of `scales`: their bytes, in the same order.
   const uint8_t* scale_codes = nullptr;
 };
@@ -170,8 +172,8 @@ struct Stretch {
   int64_t block = 0;
   /// For encoding: the bytes from each value to one that is to be prefetched.
   int64_t lookahead = kConversionLookahead;
-  /// For dequantizing: whether the output may be written past the caches. The thread must then
-  /// pass a full fence before another reads it.
+  /// Whether the output may be written past the caches. It must then start a cache line, and the
+  /// thread must pass a full fence before another reads it.
   bool streams = false;
 };
 

@@ -128,20 +128,24 @@ struct Avx2Base : Register<32> {
     return as<Ints>(operand == 0 ? _mm256_unpacklo_epi16(__m256i{}, raw(words))
                                  : _mm256_unpackhi_epi16(__m256i{}, raw(words)));
   }
+  /// Writes past the caches, to an address that is a multiple of kBytes.
+  template <class V>
+  TB_INLINE static void stream(void* to, V vector) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), raw(vector));
+  }
   /// Stores codes from `pack_bytes`: those of its first operand, and then those of its second.
+  /// Whole bytes can be streamed.
   template <int CodeBits>
-  TB_INLINE static void store_packed(uint8_t* to, Chars codes) {
+  TB_INLINE static void store_packed(uint8_t* to, Chars codes, bool streams) {
     if constexpr (CodeBits == 4) {
       const __m256i pairs = _mm256_maddubs_epi16(raw(codes), _mm256_set1_epi16(0x1001));
       store(to, _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(
                     _mm256_packus_epi16(pairs, pairs), raw(Ints{0, 4, 1, 5}))));
     } else {
-      store(to, _mm256_permute4x64_epi64(raw(codes), _MM_SHUFFLE(3, 1, 2, 0)));
+      const __m256i ordered = _mm256_permute4x64_epi64(raw(codes), _MM_SHUFFLE(3, 1, 2, 0));
+      if (streams) return stream(to, ordered);
+      store(to, ordered);
     }
-  }
-  /// Writes past the caches, to an address that is a multiple of kBytes.
-  TB_INLINE static void stream(void* to, Words words) {
-    _mm256_stream_si256(static_cast<__m256i*>(to), raw(words));
   }
   /// Ties go to even. What is no int32 gives the least one.
   TB_INLINE static Ints round_to_ints(Floats values) {

@@ -14,7 +14,7 @@ class Task {
  public:
   Task(const BlockPlan& plan, const BlockPlan::Shared& x, const BlockPlan::Own& scratch)
       : plan_(plan), product_(plan.product), loops_(plan.loops), x_(x), scratch_(scratch) {
-    std::fill_n(scratch.sums, plan.block_tokens * kGroupChannels, 0.0F);
+    std::fill_n(scratch.sums, plan.sum_count(), 0.0F);
   }
 
   /// Returns the next item, which it takes just in time to prefetch that one's first chunk.
@@ -38,7 +38,8 @@ class Task {
       tile.x = x_.chunks +
                (column / kBlockChunkColumns * product_.m + item.first_token) * loops_.token_bytes;
       multiply(tile, tiling);
-      for (const Stray stray : plan_.strays(column)) loops_.add_stray(tile.w, stray, scratch_.sums);
+      for (const Stray stray : plan_.strays(column))
+        loops_.add_stray(tile.w, stray, scratch_.sums + Division::kStraySums);
     }
     plan_.finish(item, scratch_.sums);
     return index;

@@ -51,8 +51,7 @@ BlockPlan::Shared::Shared(const BlockPlan& plan, Arena& arena)
                                  plan.loops.token_bytes)) {}
 
 BlockPlan::Own::Own(const BlockPlan& plan, Arena& arena)
-    : sums(arena.take<float>(plan.block_tokens * kGroupChannels)),
-      scales(arena.take<ChunkScales>(1)) {
+    : sums(arena.take<float>(plan.sum_count())), scales(arena.take<ChunkScales>(1)) {
   if (plan.expands) expanded = arena.take<uint8_t>(kGroupPanels * plan.loops.expanded_panel_bytes);
   if (plan.product.w.order.is_row_major())
     staged = arena.take<uint8_t>(kGroupPanels * plan.staged_stride());

@@ -36,8 +36,8 @@ Division::Division(const Matmul& product, const Kernels& kernels, bool expands, 
       tasks(worthwhile_tasks(product, items, max_of(threads, 1))) {}
 
 void Division::finish(const Item& item, float* sums) const {
-  if (split != nullptr) {
-    for (int c = 0; c < kGroupChannels; ++c) sums[c] += std::exchange(sums[kGroupChannels + c], 0);
+  for (int row = kGroupChannels; split != nullptr && row <= kStraySums; row += kGroupChannels) {
+    for (int c = 0; c < kGroupChannels; ++c) sums[c] += std::exchange(sums[row + c], 0.0F);
   }
   const int tokens = split != nullptr ? 1 : item.tokens;
   const Group& group = item.group;

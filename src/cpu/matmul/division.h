@@ -50,7 +50,14 @@ struct Division {
     return split == nullptr ? std::span<const Stray>() : split->strays(column);
   }
 
-  /// Writes an item's outputs from its sums, [token][kGroupChannels], and leaves those at zero.
+  /// An item's sums are [token][kGroupChannels]. Those of strays are apart, as one more token: the
+  /// digits' sums can be larger than the true ones, and would round them more.
+  [[nodiscard]] int sum_count() const {
+    return (block_tokens + (split != nullptr ? 1 : 0)) * kGroupChannels;
+  }
+  static constexpr int kStraySums = kDigits * kGroupChannels;
+
+  /// Writes an item's outputs from its sums, and leaves those at zero.
   void finish(const Item& item, float* sums) const;
 
   const Matmul& product;

@@ -29,7 +29,7 @@ class Task {
                         plan.segment_columns),
         x_(x),
         scratch_(scratch) {
-    std::fill_n(scratch.sums, plan.block_tokens * kGroupChannels, 0.0F);
+    std::fill_n(scratch.sums, plan.sum_count(), 0.0F);
   }
 
   /// Returns the next item, which it takes just in time to prefetch that one's first chunk.
@@ -108,7 +108,8 @@ class Task {
     WeightChunk chunk{.runs = is_whole ? chunk_runs_ : ceil_div(columns, loops_.run_values),
                       .segment_runs = segment_runs_,
                       .scales = scratch_.scales,
-                      .zero_points = scratch_.zero_points};
+                      .zero_points = scratch_.zero_points,
+                      .table_shift = plan_.table_shift};
     locate(group, column, chunk.panels);
     if (plan_.reads_scale_codes) {
       const int blocks = is_whole ? chunk_segments_ : columns / plan_.segment_columns;
@@ -119,7 +120,7 @@ class Task {
     // A table that does not change along K is read for the first chunk, and kept.
     const auto read = [&](const auto& table, float* out) {
       if (out != nullptr && (column == 0 || table.varies_along_rows())) {
-        table.read_segments(column, columns, plan_.segment_columns, next, out);
+        table.read_segments(column, columns, plan_.segment_columns << plan_.table_shift, next, out);
       }
     };
     read(tables.scales, scratch_.scales);
@@ -146,11 +147,12 @@ class Task {
       tables.scales.read(tables.scales.block_of(column + stray.column), scales.data());
       chunk.scales = scales.data();
     } else {
-      const int entry = stray.column / plan_.segment_columns * kGroupChannels;
+      const int entry =
+          (stray.column / plan_.segment_columns >> plan_.table_shift) * kGroupChannels;
       chunk.scales += entry;
       if (chunk.zero_points != nullptr) chunk.zero_points += entry;
     }
-    loops_.add_stray(chunk, stray, scratch_.sums);
+    loops_.add_stray(chunk, stray, scratch_.sums + Division::kStraySums);
   }
 
   void multiply(Tile& tile, const Tiling& tiling) const {

@@ -1,5 +1,7 @@
 #include "cpu/matmul/plan.h"
 
+#include <bit>
+
 namespace tightbit::cpu {
 namespace {
 
@@ -30,6 +32,10 @@ Plan::Plan(const Division& division, const ProductKernels& loops)
       chunk_columns(choose_chunk_columns(expands, loops)),
       segment_columns(
           cpu::segment_columns(product, min_of(chunk_columns, loops.max_segment_columns))),
+      table_shift(expands
+                      ? 0
+                      : std::countr_zero<unsigned>(
+                            columns_under_one_scale(product.w, chunk_columns) / segment_columns)),
       reads_scale_codes(suits_coded_tiles(division, loops, segment_columns)),
       tiles(expands             ? loops.expanded
             : reads_scale_codes ? loops.coded
@@ -42,7 +48,7 @@ Activations::Activations(const Plan& plan, Arena& arena)
                                         plan.product.m)) {}
 
 TaskScratch::TaskScratch(const Plan& plan, Arena& arena)
-    : sums(arena.take<float>(plan.block_tokens * kGroupChannels)) {
+    : sums(arena.take<float>(plan.sum_count())) {
   const Matmul& product = plan.product;
   const int table = plan.chunk_columns / plan.segment_columns * kGroupChannels;
   if (plan.expands) expanded = arena.take<uint8_t>(kGroupPanels * kExpandedPanelBytes);

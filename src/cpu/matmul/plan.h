@@ -27,6 +27,8 @@ struct Plan : Division {
   bool folds_scales;
   int chunk_columns;
   int segment_columns;
+  /// See WeightChunk.
+  int table_shift;
   /// Whether the tiles are `loops.coded`.
   bool reads_scale_codes;
   const TileKernels& tiles;

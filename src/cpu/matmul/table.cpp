@@ -167,6 +167,7 @@ struct Entry {
   }
 };
 
+/// Its scratch holds a SplitToken, and then what the product of the digits needs.
 struct SplitEntry {
   using Digits = Entry<Int8Products, Form::decode>;
   static constexpr MatmulConfig kConfig{.tokens = kDigits, .channels = kGroupChannels};
@@ -185,7 +186,9 @@ struct SplitEntry {
     Arena counter;
     const SplitToken token(product, counter);
     return static_cast<int64_t>(counter.required_bytes()) +
-           Digits::scratch_bytes(token.digits(), kConfig, target);
+           Digits::visit_plan(
+               token.digits(), kConfig, target,
+               [](const auto& plan) { return scratch_bytes_of(plan); }, &token);
   }
 
   static void launch(const Matmul& product, const MatmulConfig& /*config*/, std::byte* scratch,

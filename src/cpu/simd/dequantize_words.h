@@ -21,8 +21,7 @@ TB_INLINE bool cannot_underflow(const Scalings& scalings, int64_t blocks, float 
 template <class Isa>
 class WordWriter {
  public:
-  TB_INLINE WordWriter(uint16_t* out, bool streams)
-      : out_(out), streams_(streams && reinterpret_cast<std::uintptr_t>(out) % Isa::kBytes == 0) {}
+  TB_INLINE WordWriter(uint16_t* out, bool streams) : out_(out), streams_(streams) {}
 
   TB_INLINE void write(typename Isa::Words words) {
     if (streams_) {
@@ -46,6 +45,7 @@ TB_INLINE bool scale_bytes(const uint8_t* codes, int64_t block, int64_t blocks,
                            const Scalings& scalings, WordWriter<Isa> out) {
   using Floats = typename Isa::Floats;
   using Uints = typename Isa::Uints;
+  constexpr int kVectors = Isa::kBytes / Isa::kLanes;
   constexpr float kLargestScale = 0x1p90F;
   constexpr float kRounding = 0x1.8p16F;
   for (int64_t i = 0; i < blocks; ++i) {
@@ -54,19 +54,34 @@ TB_INLINE bool scale_bytes(const uint8_t* codes, int64_t block, int64_t blocks,
         zero_point > INT16_MAX / 2)
       return false;
     const auto scale = splat<Floats>(scalings.scales[i] * 0x1p-16F);
-    const auto rounded = [&](Uints high_words) TB_INLINE_LAMBDA {
-      const Floats products = to_floats<Isa>(as<typename Isa::Ints>(high_words)) * scale;
-      const auto binades = as<Floats>(as<Uints>(products) & kFloatInfinityBits);
-      const Floats sums = Isa::fma(binades, splat<Floats>(kRounding), products);
-      return as<Uints>(Isa::fma(binades, splat<Floats>(-kRounding), sums));
-    };
     const uint8_t* const end = codes + block;
     do {
       prefetch(codes, kDequantizeLookahead);
-      const auto pairs =
-          as<Uints>(Isa::load_signed_words(codes) - static_cast<uint16_t>(zero_point));
-      out.write(as<typename Isa::Words>(rounded(pairs << 16) >> 16 | rounded(pairs & 0xFFFF0000U)));
-    } while ((codes += 2 * Isa::kLanes) != end);
+      // Each stage is done for all the vectors, so that short schedulers find work while they wait.
+      Floats values[kVectors];
+      const auto stage = [&](const auto& next) TB_INLINE_LAMBDA {
+        TB_UNROLL
+        for (int v = 0; v < kVectors; ++v) values[v] = Isa::in_order(next(v));
+      };
+      stage([&](int v) TB_INLINE_LAMBDA {
+        const auto pairs = as<Uints>(Isa::load_signed_words(codes + v / 2 * 2 * Isa::kLanes) -
+                                     static_cast<uint16_t>(zero_point));
+        return to_floats<Isa>(
+            as<typename Isa::Ints>(v % 2 == 0 ? pairs << 16 : pairs & 0xFFFF0000U));
+      });
+      stage([&](int v) TB_INLINE_LAMBDA { return values[v] * scale; });
+      Floats binades[kVectors];
+      stage([&](int v) TB_INLINE_LAMBDA {
+        binades[v] = as<Floats>(as<Uints>(values[v]) & kFloatInfinityBits);
+        return Isa::fma(binades[v], splat<Floats>(kRounding), values[v]);
+      });
+      stage([&](int v) TB_INLINE_LAMBDA {
+        return Isa::fma(binades[v], splat<Floats>(-kRounding), values[v]);
+      });
+      TB_UNROLL
+      for (int v = 0; v < kVectors; v += 2)
+        out.write(as<typename Isa::Words>(as<Uints>(values[v]) >> 16 | as<Uints>(values[v + 1])));
+    } while ((codes += Isa::kBytes) != end);
   }
   return true;
 }

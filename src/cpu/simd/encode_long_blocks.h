@@ -87,7 +87,8 @@ TB_INLINE int64_t encode_long_blocks(const uint16_t* x, Stretch stretch, const S
       bytes = max_of(bytes, typename Isa::Chars{});
       if (__builtin_expect(Isa::any_top_bit(as<Bytes>(is_subnormal)), 0))
         bytes = Isa::pack_bytes(encoder.words(first, divisor), encoder.words(second, divisor));
-      Isa::template store_packed<F::kCodeBits>(codes, encoder.codes(bytes, Isa::pack_bytes(a, b)));
+      Isa::template store_packed<F::kCodeBits>(codes, encoder.codes(bytes, Isa::pack_bytes(a, b)),
+                                               stretch.streams);
       codes += 2 * kWords;
     } while ((x += 2 * kWords) != end);
   }

@@ -184,7 +184,8 @@ TB_INLINE int64_t encode_with(Encoder encoder, const uint16_t* x, Stretch stretc
     const auto a = load<Shorts>(x);
     const auto b = load<Shorts>(x + kWords);
     const auto bytes = Isa::pack_bytes(first(a), second(b));
-    Isa::template store_packed<F::kCodeBits>(codes, encoder.codes(bytes, Isa::pack_bytes(a, b)));
+    Isa::template store_packed<F::kCodeBits>(codes, encoder.codes(bytes, Isa::pack_bytes(a, b)),
+                                             stretch.streams);
     x += 2 * kWords;
     codes += 2 * kWords / kCodesInByte<F>;
   };

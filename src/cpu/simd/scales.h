@@ -93,6 +93,10 @@ TB_INLINE int64_t measure_short(const void* values, int64_t count, Int mask, Ran
   const auto* x = static_cast<const Int*>(values);
   int64_t first = 0;
   for (; (first + Isa::kLanes) * kBlock <= count; first += Isa::kLanes) {
+    // Short blocks take so long to measure that memory would idle. So this prefetches some of
+    // the lines that encoding does.
+    for (int line = 0; line < kBlock * Isa::kLanes * int{sizeof(Int)}; line += 4 * kLineBytes)
+      prefetch(x, kConversionLookahead + line);
     Ints blocks[Isa::kLanes];
     TB_UNROLL
     for (Ints& block : blocks) {

@@ -190,7 +190,9 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
   }
 
   int64_t fetched = 0;
-  for (int64_t entry = channel; x != x_end; entry += kGroupChannels, tokens += segment_stride) {
+  for (int64_t segment = 0; x != x_end; ++segment, tokens += segment_stride) {
+    const int64_t entry =
+        (Decode::kIsExpanded ? segment : segment >> w.table_shift) * kGroupChannels + channel;
     Sum sums[Tokens][kVectors];
     TB_UNROLL
     for (int t = 0; t < Tokens; ++t) {

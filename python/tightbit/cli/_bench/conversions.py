@@ -62,6 +62,9 @@ def time_conversion(case: Case, device: torch.device) -> Measurement:
     floats = len(inputs) + reads_twice + (residual is not None)
     baselines: Baselines = {"copy floor": _copy_floor(floats * x.nbytes + codes.nbytes, device)}
     if case.group == "dequantize":
+        if device.type == "cpu":
+            # The floor writes to memory that is mapped already. This, like ours, writes to new.
+            baselines["clone"] = Entry(Contender(torch.clone, rotation(x, device)))
         ours = Entry(Contender(decode, rotation(codes, device)), is_right)
         return measure(case, device, ours, baselines)
     copies = rotation(inputs, device)

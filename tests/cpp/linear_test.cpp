@@ -335,15 +335,25 @@ TEST_P(Linear, OneTokenOfAnyRangeIsNotRounded) {
   Random random(15);
   for (const Kind& w : weights_that_split_a_token()) {
     SCOPED_TRACE(w.format);
-    for (const auto& [x, least, binades] : {std::tuple{kBf16, 0, 1},
-                                            {kBf16, -12, 24},
-                                            {kBf16, -80, 8},
-                                            {kBf16, 70, 8},
-                                            {kFp16, -26, 36}}) {
-      Product product = random_product(x, w, {1, 70, 600}, random);
+    // One value in `every` has an exponent from this range. Many strays are left to fp32.
+    struct Spread {
+      Kind x;
+      int every;
+      int least;
+      int binades;
+    };
+    for (const Spread& spread : {Spread{kBf16, 1, 0, 1},
+                                 {kBf16, 12, -24, 36},
+                                 {kBf16, 12, -100, 8},
+                                 {kBf16, 1, -12, 24},
+                                 {kBf16, 1, -58, 1},
+                                 {kBf16, 1, 70, 8},
+                                 {kFp16, 24, -26, 36}}) {
+      Product product = random_product(spread.x, w, {1, 70, 600}, random);
       product.out_dtype = DType::float32;
-      std::get<Matrix>(product.x).fill([&random, least = least, binades = binades] {
-        return std::ldexp(random.normal(), least + static_cast<int>(random.below(binades)));
+      std::get<Matrix>(product.x).fill([&] {
+        const int exponent = spread.least + static_cast<int>(random.below(spread.binades));
+        return std::ldexp(random.normal(), random.below(spread.every) == 0 ? exponent : 0);
       });
       check_every_kernel(product);
     }
@@ -363,11 +373,11 @@ TEST_P(Linear, EachValueOfOneTokenIsExact) {
     }
     for (const DType dtype : {DType::bfloat16, DType::float16}) {
       const Matrix x(dtype, {1, 1, kColumns});
-      // Every bf16 significand of both signs, at the top of the digits' range and around its foot.
+      // Every bf16 significand of both signs at the top of the digits' range, and some at its foot.
       for (const int exponent : {-7, -14, -15}) {
         for (int i = 0; i < kColumns; ++i) {
           const int significand = (128 + i / 4) * (i % 2 == 0 ? 1 : -1);
-          x.set(i, std::ldexp(significand, i % 4 < 2 ? -7 : exponent));
+          x.set(i, std::ldexp(significand, i % 4 < 2 || i % 3 != 0 ? -7 : exponent));
         }
         check_every_kernel({x, w});
       }

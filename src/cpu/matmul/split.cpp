@@ -20,8 +20,9 @@ SplitToken::SplitToken(const Matmul& floats, Arena& arena)
       .block_scale = {View::matrix(scales_, DType::float32, kDigits, count_), {1, kSplitColumns}}};
 }
 
-void SplitToken::fill(const Kernels& kernels) const {
+int64_t SplitToken::fill(const Kernels& kernels) const {
   const Operand& x = floats_.x;
+  int64_t strays = 0;
   for (int64_t index = 0; index < count_; ++index) {
     const int64_t first = index * kSplitColumns;
     SplitChunk& chunk = chunks_[index];
@@ -32,7 +33,9 @@ void SplitToken::fill(const Kernels& kernels) const {
       std::memcpy(codes_ + digit * digits_.x.stride + first, chunk.digits[digit], kSplitColumns);
       scales_[digit * count_ + index] = digit == 0 ? chunk.unit * kDigitBase : chunk.unit;
     }
+    strays += chunk.stray_count;
   }
+  return strays;
 }
 
 }  // namespace tightbit::cpu

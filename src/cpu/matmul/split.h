@@ -13,7 +13,8 @@ class SplitToken {
   /// Only takes its memory. `floats` must outlive it.
   SplitToken(const Matmul& floats, Arena& arena);
 
-  void fill(const Kernels& kernels) const;
+  /// Returns the number of strays.
+  [[nodiscard]] int64_t fill(const Kernels& kernels) const;
 
   /// The product of the digits. The true sums are those of both its tokens and of the strays.
   [[nodiscard]] const Matmul& digits() const { return digits_; }

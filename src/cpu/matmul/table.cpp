@@ -170,6 +170,9 @@ struct Entry {
 /// Its scratch holds a SplitToken, and then what the product of the digits needs.
 struct SplitEntry {
   using Digits = Entry<Int8Products, Form::decode>;
+  using Floats = Entry<Fp32Products, Form::decode>;
+  /// With more strays than one in this many columns, decoding all the weights to fp32 is faster.
+  static constexpr int kColumnsPerStray = 7;
   static constexpr MatmulConfig kConfig{.tokens = kDigits, .channels = kGroupChannels};
 
   static bool accepts(const Matmul& product, const Target& target) {
@@ -181,22 +184,24 @@ struct SplitEntry {
            Digits::decode_tokens(product, target) > 0;
   }
 
-  static int64_t scratch_bytes(const Matmul& product, const MatmulConfig& /*config*/,
+  static int64_t scratch_bytes(const Matmul& product, const MatmulConfig& config,
                                const Target& target) {
     Arena counter;
     const SplitToken token(product, counter);
-    return static_cast<int64_t>(counter.required_bytes()) +
-           Digits::visit_plan(
-               token.digits(), kConfig, target,
-               [](const auto& plan) { return scratch_bytes_of(plan); }, &token);
+    const int64_t for_digits = Digits::visit_plan(
+        token.digits(), kConfig, target, [](const auto& plan) { return scratch_bytes_of(plan); },
+        &token);
+    return max_of(static_cast<int64_t>(counter.required_bytes()) + for_digits,
+                  Floats::scratch_bytes(product, config, target));
   }
 
-  static void launch(const Matmul& product, const MatmulConfig& /*config*/, std::byte* scratch,
+  static void launch(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
                      const Queue& queue) {
     const std::size_t bytes = bytes_of<SplitToken>(product);
     Arena arena({scratch, bytes});
     const SplitToken token(product, arena);
-    token.fill(kernels_at(queue.target.level));
+    if (token.fill(kernels_at(queue.target.level)) * kColumnsPerStray > product.k)
+      return Floats::launch(product, config, scratch, queue);
     Digits::visit_plan(
         token.digits(), kConfig, queue.target,
         [&](const auto& plan) { run(plan, scratch + bytes, *queue.executor); }, &token);

@@ -25,13 +25,15 @@ struct alignas(16) EpilogueTerms {
   TB_DEVICE void fetch_of_weight(const Matmul& product, const Tile& tile, int thread, int threads) {
 #pragma unroll 1
     for (int i = thread; i < tile.channels; i += threads)
-      start_factor(product.w, min_of<int64_t>(tile.first_channel + i, product.n - 1), channel_factor[i]);
+      start_factor(product.w, min_of<int64_t>(tile.first_channel + i, product.n - 1),
+                   channel_factor[i]);
   }
 
   TB_DEVICE void fetch_rest(const Matmul& product, const Tile& tile, int thread, int threads) {
 #pragma unroll 1
     for (int i = thread; i < tile.tokens; i += threads)
-      start_factor(product.x, min_of<int64_t>(tile.first_token + i, product.m - 1), token_factor[i]);
+      start_factor(product.x, min_of<int64_t>(tile.first_token + i, product.m - 1),
+                   token_factor[i]);
     const auto bias_at = [&](int i) {
       return product.bias.at(min_of<int64_t>(tile.first_channel + i, product.n - 1));
     };
@@ -46,11 +48,12 @@ struct alignas(16) EpilogueTerms {
   /// There may be only one warp for all the terms, so the usual kind, a single float32, is copied
   /// without a wait.
   TB_DEVICE static void start_factor(const Operand& operand, int64_t row, float& to) {
-    const ScaleTable& table = operand.row_scale.present() ? operand.row_scale : operand.global_scale;
+    const ScaleTable& table =
+        operand.row_scale.present() ? operand.row_scale : operand.global_scale;
     if (operand.row_scale.present() != operand.global_scale.present() &&
         table.entries.coding == ScaleCoding::float32) {
-      ptx::copy_async(&to, static_cast<const float*>(table.data) +
-                               table.row_offset(table.block_row(row)));
+      ptx::copy_async(
+          &to, static_cast<const float*>(table.data) + table.row_offset(table.block_row(row)));
     } else {
       to = operand.factor(row);
     }

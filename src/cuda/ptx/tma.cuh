@@ -85,12 +85,11 @@ struct BoxOrigin {
 
 // Operands 0 to 3 are the policy, the destination, the map and the barrier.
 #define TB_LOAD(dimensions, options, operands, ...)                                   \
-  if (reuse == Reuse::none) {                                                         \
+  if (reuse == Reuse::none)                                                           \
     TB_LOAD_AS(dimensions, options ".L2::cache_hint " operands ", %0", evict_first(), \
                __VA_ARGS__);                                                          \
-  } else {                                                                            \
-    TB_LOAD_AS(dimensions, options " " operands, uint64_t{0}, __VA_ARGS__);           \
-  }
+  else                                                                                \
+    TB_LOAD_AS(dimensions, options " " operands, uint64_t{0}, __VA_ARGS__)
 #define TB_LOAD_AS(dimensions, rest, policy, ...)                                             \
   asm volatile("cp.async.bulk.tensor." dimensions                                             \
                ".shared::cluster.global.mbarrier::complete_tx::bytes" rest ";" ::"l"(policy), \
@@ -98,19 +97,23 @@ struct BoxOrigin {
                : "memory")
 
 TB_DEVICE void load_box(SharedAddress to, const CUtensorMap& map, BoxOrigin at, Barrier& landed,
-                        Reuse reuse = Reuse::likely){
-    TB_LOAD("2d", "", "[%1], [%2, {%4, %5}], [%3]", "r"(at.byte), "r"(at.row))}
+                        Reuse reuse = Reuse::likely) {
+  TB_LOAD("2d", "", "[%1], [%2, {%4, %5}], [%3]", "r"(at.byte), "r"(at.row));
+}
 
 /// From a map made by `line_map`.
 TB_DEVICE void load_lines(SharedAddress to, const CUtensorMap& map, int line, int row,
-                          Barrier& landed, Reuse reuse){
-    TB_LOAD("3d", "", "[%1], [%2, {0, %4, %5}], [%3]", "r"(line), "r"(row))}
+                          Barrier& landed, Reuse reuse) {
+  TB_LOAD("3d", "", "[%1], [%2, {0, %4, %5}], [%3]", "r"(line), "r"(row));
+}
 
 /// Lands at the same address, and on the same barrier, in the first `blocks` blocks of the cluster.
 TB_DEVICE void broadcast_box(SharedAddress to, const CUtensorMap& map, BoxOrigin at,
-                             Barrier& landed, int blocks, Reuse reuse){
-    TB_LOAD("2d", ".multicast::cluster", "[%1], [%2, {%4, %5}], [%3], %6", "r"(at.byte),
-            "r"(at.row), "h"(static_cast<uint16_t>((1U << blocks) - 1)))}
+                             Barrier& landed, int blocks, Reuse reuse) {
+  TB_LOAD("2d", ".multicast::cluster", "[%1], [%2, {%4, %5}], [%3], %6", "r"(at.byte), "r"(at.row),
+          "h"(static_cast<uint16_t>((1U << blocks) - 1)));
+}
+
 #undef TB_LOAD
 #undef TB_LOAD_AS
 

@@ -81,9 +81,7 @@ class Stretches {
 /// The entry of `block` if those of the blocks after it in its row follow it, or else null.
 template <class Void>
 Void* consecutive_entries(const BlockTable<ScaleEntries, Void>& table, const Position& block) {
-  using Byte = std::conditional_t<std::is_const_v<Void>, const uint8_t, uint8_t>;
-  if (table.strides.column != 1) return nullptr;
-  return static_cast<Byte*>(table.data) + table.offset(block) * table.entries.bytes();
+  return table.strides.column == 1 ? table.address(block) : nullptr;
 }
 
 /// Calls `body(first element, stretch, scalings)` for all of an Encode or a Dequantize.

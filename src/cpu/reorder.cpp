@@ -39,15 +39,13 @@ void copy(const View& from, const MutableView& to, const Queue& queue) {
   }
   const Shape& shape = from.shape;
   const int64_t size = size_of(from.dtype);
-  parallel_for(
-      *queue.executor, shape.batch * shape.rows, shape.columns, [&](int64_t begin, int64_t end) {
-        for (int64_t row = begin; row < end; ++row) {
-          const Position at = row_position(shape, row);
-          std::memcpy(static_cast<std::byte*>(to.data) + offset_of(to.strides, at) * size,
-                      static_cast<const std::byte*>(from.data) + offset_of(from.strides, at) * size,
-                      shape.columns * size);
-        }
-      });
+  parallel_for(*queue.executor, shape.batch * shape.rows, shape.columns,
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t row = begin; row < end; ++row) {
+                   const Position at = row_position(shape, row);
+                   std::memcpy(byte_address(to, at), byte_address(from, at), shape.columns * size);
+                 }
+               });
 }
 
 void sum_rows(const View& codes, int32_t* sums, const Queue& queue) {

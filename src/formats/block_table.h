@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 #include <optional>
+#include <type_traits>
 
 #include "base/views.h"
 #include "formats/scale_coding.h"
@@ -94,6 +95,10 @@ struct BlockTable {
   }
 
   /// By the block's position among the blocks.
+  [[nodiscard]] TB_HD Void* address(const Position& block) const {
+    using Byte = std::conditional_t<std::is_const_v<Void>, const uint8_t, uint8_t>;
+    return static_cast<Byte*>(data) + offset(block) * entries.bytes();
+  }
   [[nodiscard]] TB_HD Value of_block(const Position& block) const {
     return entries.load(data, offset(block));
   }

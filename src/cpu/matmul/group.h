@@ -45,8 +45,8 @@ class GroupTable {
       const auto entry = table_.present() ? table_.of_block({0, first_row_, block}) : kIsScale;
       return void(std::fill_n(out, kGroupChannels, static_cast<float>(entry)));
     }
-    if (entry_bytes() == 1) return gather<uint8_t>(block, out);
-    if (entry_bytes() == 2) return gather<uint16_t>(block, out);
+    if (table_.entries.bytes() == 1) return gather<uint8_t>(block, out);
+    if (table_.entries.bytes() == 2) return gather<uint16_t>(block, out);
     gather<typename Entries::Value>(block, out);
   }
 
@@ -99,17 +99,8 @@ class GroupTable {
   /// Where the channels' entries lie.
   enum class Spread : uint8_t { shared, adjacent, scattered };
 
-  [[nodiscard]] int entry_bytes() const {
-    if constexpr (kIsScale) {
-      return table_.entries.bytes();
-    } else {
-      return table_.entries.in_bytes ? 1 : sizeof(int32_t);
-    }
-  }
-
   [[nodiscard]] const void* address(int64_t row, int64_t block) const {
-    return static_cast<const std::byte*>(table_.data) +
-           table_.offset({0, row, block}) * entry_bytes();
+    return table_.address({0, row, block});
   }
 
   template <class Entry>
@@ -129,7 +120,7 @@ class GroupTable {
     if constexpr (kIsScale) {
       kernels_.of(table_.entries).widen(entries, count, out, ahead);
     } else {
-      for (int i = 0; i < count * entry_bytes(); i += kLineBytes)
+      for (int i = 0; i < count * table_.entries.bytes(); i += kLineBytes)
         __builtin_prefetch(static_cast<const std::byte*>(ahead) + i);
       kernels_.widen_zero_points(table_.entries, entries, count, out);
     }

@@ -1,4 +1,4 @@
-// How a product is divided among tasks, whatever its weight's format.
+// How a product is divided among tasks, whatever its weight's format. M, N and K are positive.
 #pragma once
 
 #include <atomic>

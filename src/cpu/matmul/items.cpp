@@ -36,7 +36,6 @@ class Task {
   int64_t run(int64_t index, UntakenItems& untaken) const {
     const Item item = plan_.item(index);
     const Group& group = item.group;
-    int64_t next_item = product_.k == 0 ? untaken.take() : index;
     const ChunkTables tables{{product_.w.block_scale, group, plan_.kernels},
                              {product_.w.zero_point, group, plan_.kernels}};
     const Tiling tiling(item.tokens, plan_.tiles.max_tokens);
@@ -49,8 +48,8 @@ class Task {
     for (int64_t column = 0; column < product_.k; column += plan_.chunk_columns) {
       if (scratch_.staged != nullptr && column % Plan::kStagedColumns == 0) stage(group, column);
       const bool is_last = column + plan_.chunk_columns >= product_.k;
-      if (is_last) next_item = untaken.take();
-      const Group next_group = is_last ? plan_.item(next_item).group : group;
+      if (is_last) index = untaken.take();
+      const Group next_group = is_last ? plan_.item(index).group : group;
       const Position next{0, next_group.first, is_last ? 0 : column + plan_.chunk_columns};
       locate(next_group, next.column, tile.ahead);
       tile.w = chunk(group, tables, column, next);
@@ -64,7 +63,7 @@ class Task {
       segments += product_.m * chunk_segments_;
     }
     plan_.finish(item, scratch_.sums);
-    return next_item;
+    return index;
   }
 
  private:

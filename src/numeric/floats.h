@@ -65,9 +65,11 @@ TB_HD void store_float(void* data, DType dtype, int64_t index, float value) {
   }
 }
 
+/// Adding this leaves the nearest integer in the low bits, for magnitudes below 2^22.
+inline constexpr float kRounder = 0x1.8p23F;
+
 /// Nearest integer, ties to even, for a magnitude below 2^22.
 TB_HD int32_t round_to_int(float value) {
-  constexpr float kRounder = 0x1.8p23F;
   return static_cast<int32_t>(bits_of(value + kRounder) - bits_of(kRounder));
 }
 

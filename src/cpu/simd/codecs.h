@@ -101,9 +101,6 @@ TB_INLINE void store_pairs(uint16_t* to, typename Isa::Floats even, typename Isa
   }
 }
 
-/// Adding this leaves the nearest integer in the low bits, for magnitudes below 2^22.
-inline constexpr float kRounder = 0x1.8p23F;
-
 /// Rounds magnitudes to a small float's precision, saturating. A NaN saturates too.
 template <class Isa, class Element>
 struct Rounding {

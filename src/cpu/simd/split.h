@@ -19,7 +19,6 @@ TB_INLINE int32_t reduce_lanes(Ints lanes, const Combine& combine) {
 template <class Isa>
 TB_INLINE float choose_unit(const float (&values)[kSplitColumns]) {
   using Ints = typename Isa::Ints;
-  constexpr int kBias = 127;
   constexpr int kAboveMean = 4;
   /// Within this many binades of one, a unit times any usual scale is a normal number.
   constexpr int kReach = 60;
@@ -40,7 +39,7 @@ TB_INLINE float choose_unit(const float (&values)[kSplitColumns]) {
   const int mean = (reduce_lanes(sums, add) + count / 2) / count;
   const int top = min_of(reduce_lanes(largest, [](int32_t a, int32_t b) { return max_of(a, b); }),
                          mean + kAboveMean);
-  return float_of((clamped(top, kBias - kReach, kBias + kReach) - kLowerBits)
+  return float_of((clamped(top, kFloatBias - kReach, kFloatBias + kReach) - kLowerBits)
                   << kFloatMantissaBits);
 }
 

@@ -64,9 +64,6 @@ TB_HD typename L::Floats inverse_or_zero(typename L::Floats value) {
   return is_usable ? 1.0F / (is_usable ? value : all<Floats>(1.0F)) : Floats{};
 }
 
-/// Adding this leaves the nearest integer in the low bits, for magnitudes below 2^22.
-inline constexpr float kRounder = 0x1.8p23F;
-
 /// The levels of a Code, which ascend with its bits if they are uneven.
 template <class Code, class L>
 struct Levels {

@@ -3,7 +3,7 @@
 // the scales' own bytes, and keeps the sums in registers while the tokens' scales stay the same.
 #pragma once
 
-#include "cpu/simd/scales.h"
+#include "cpu/simd/scale_entries.h"
 #include "cpu/simd/tile.h"
 
 namespace tightbit::cpu {

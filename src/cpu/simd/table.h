@@ -5,7 +5,10 @@
 
 #include "cpu/simd/coded_tile.h"
 #include "cpu/simd/epilogue.h"
+#include "cpu/simd/measure.h"
 #include "cpu/simd/reorder.h"
+#include "cpu/simd/scale_entries.h"
+#include "cpu/simd/scales.h"
 #include "cpu/simd/split.h"
 
 namespace tightbit::cpu {

@@ -11,11 +11,4 @@ struct ProducerKernels {
   void (*rows[kFloatTypes])(const Production& job, const Position& row, float* values) = {};
 };
 
-// Each is the only symbol that its file exports.
-extern const ProducerKernels kPortableProducers;
-extern const ProducerKernels kAvx2Producers;
-extern const ProducerKernels kAvx512VnniProducers;
-
-const ProducerKernels& producers_at(int level);
-
 }  // namespace tightbit::cpu

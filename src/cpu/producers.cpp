@@ -3,7 +3,7 @@
 
 #include "base/parallel.h"
 #include "cpu/convert.h"
-#include "cpu/producer_kernels.h"
+#include "cpu/isa/levels.h"
 #include "formats/table_rows.h"
 #include "reference/producers.h"
 

@@ -1,6 +1,6 @@
 // Products with GGUF's blocks, on AVX2.
 #include "cpu/isa/avx2_base.h"
-#include "cpu/isa/block_tables.h"
+#include "cpu/isa/tables.h"
 #include "cpu/simd/block_table.h"
 
 namespace tightbit::cpu {

@@ -1,5 +1,6 @@
 // The fused producers on AVX2.
 #include "cpu/isa/avx2_base.h"
+#include "cpu/isa/tables.h"
 #include "cpu/simd/producers.h"
 
 namespace tightbit::cpu {

@@ -1,6 +1,6 @@
 // Products with GGUF's blocks, on BF16 dot products.
 #include "cpu/isa/avx512_bf16_base.h"
-#include "cpu/isa/block_tables.h"
+#include "cpu/isa/tables.h"
 #include "cpu/simd/block_table.h"
 
 namespace tightbit::cpu {

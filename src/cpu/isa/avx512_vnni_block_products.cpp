@@ -1,6 +1,6 @@
 // Products with GGUF's blocks, on both AVX-512 levels.
 #include "cpu/isa/avx512_base.h"
-#include "cpu/isa/block_tables.h"
+#include "cpu/isa/tables.h"
 #include "cpu/simd/block_table.h"
 
 namespace tightbit::cpu {

@@ -1,5 +1,6 @@
 // The fused producers on both AVX-512 levels.
 #include "cpu/isa/avx512_base.h"
+#include "cpu/isa/tables.h"
 #include "cpu/simd/producers.h"
 
 namespace tightbit::cpu {

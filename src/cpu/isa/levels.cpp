@@ -4,9 +4,7 @@
 #include <array>
 #include <cstring>
 
-#include "cpu/isa/block_tables.h"
 #include "cpu/isa/tables.h"
-#include "cpu/producer_kernels.h"
 
 #ifdef TIGHTBIT_WITH_AVX
 #include <cpuid.h>

@@ -7,6 +7,7 @@
 #include "cpu/block_conversions.h"
 #include "cpu/block_kernels.h"
 #include "cpu/kernels.h"
+#include "cpu/producer_kernels.h"
 
 namespace tightbit::cpu {
 
@@ -16,6 +17,7 @@ int best_level();
 const Kernels& kernels_at(int level);
 const BlockProducts& block_products_at(int level);
 const BlockConversions& block_conversions_at(int level);
+const ProducerKernels& producers_at(int level);
 
 std::string processor_name();
 

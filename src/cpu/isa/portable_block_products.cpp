@@ -1,6 +1,6 @@
 // Products with GGUF's blocks, on any processor.
-#include "cpu/isa/block_tables.h"
 #include "cpu/isa/portable_base.h"
+#include "cpu/isa/tables.h"
 #include "cpu/simd/block_table.h"
 
 namespace tightbit::cpu {

@@ -1,5 +1,6 @@
 // The fused producers on any processor.
 #include "cpu/isa/portable_base.h"
+#include "cpu/isa/tables.h"
 #include "cpu/simd/producers.h"
 
 namespace tightbit::cpu {

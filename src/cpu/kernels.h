@@ -1,5 +1,5 @@
 // The inner loops, as a table with one copy for each instruction set. Everything outside isa/ and
-// simd/ is built for the baseline processor, and reaches vector code only through this table.
+// simd/ is built for the baseline processor, and reaches vector code only through such tables.
 #pragma once
 
 #include "backend/matmul.h"

@@ -15,8 +15,7 @@
 
 namespace tightbit {
 
-/// What the file of a format provides whose codes and scales are apart. For the other kind, see
-/// gguf/block.h.
+/// What a format provides if its codes and scales are apart. For the other kind, see gguf/block.h.
 ///   kFormat                       its entry in `formats()`, less the id
 ///   kTop                          the code value that a block's largest magnitude maps to
 ///   kIsInteger                    whether codes are integers, from kMinCode to kMaxCode

@@ -54,7 +54,7 @@ struct ScaleEntries {
 /// The stored nibble, or zero point of a nibble, that stands for zero.
 inline constexpr int kNibbleOrigin = 8;
 
-/// The same for zero points: int32, or bytes that count from kNibbleOrigin.
+/// Reads and writes zero points: int32, or bytes that count from kNibbleOrigin.
 struct ZeroPointEntries {
   using Value = int32_t;
 

@@ -1,5 +1,5 @@
-// The main loops of every product. A tile's sums stay in registers for a whole segment of K: one
-// vector for each token and each kLanes channels.
+// The main loops of products whose scales are in tables. A tile's sums stay in registers for a
+// whole segment of K: one vector for each token and each kLanes channels.
 #pragma once
 
 #include "cpu/simd/nibbles.h"

@@ -42,9 +42,12 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   add_word_products(sum, words, b) if not: adds that sum times b, which has one number twice
 ///   repeat_word(ints, word)          if not: each lane's low or high word, twice
 ///   repeat_byte(ints, byte)          if kHasPairDot: one unsigned byte of each lane, as both words
-///   dot_bf16, ByteTable              if kHasBf16Dot
-///   index_or_none, any_top_bit       if kDecodesByBytes, and load_unsigned_bytes
-///   order_for_zip, zip_bytes         if either
+///   round_to_ints                    if kHasPairDot or kPacksHalves
+///   any_top_bit                      if either of those, or kDecodesByBytes
+///   load_unsigned_bytes              if kHasPairDot or kDecodesByBytes
+///   index_or_none                    if kDecodesByBytes
+///   dot_bf16, ByteTable, abs         if kHasBf16Dot
+///   order_for_zip, zip_bytes         if either of the last two
 ///   fold, pack_words, pack_bytes     if kPacksHalves, with the rest that *_words.h call
 ///   look_up(table, nibbles)          if kHasByteLookup
 ///   look_up_lanes, look_up_words     if kHasWideLookup: by the low nibble of each lane or word

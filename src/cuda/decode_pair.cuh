@@ -1,5 +1,5 @@
-// Two codes to a pair of 16-bit floats. Every code of every format is
-// exact in both float16 and bfloat16.
+// Codes and narrow scales to floats, two at a time. Every code of every format is exact in both
+// float16 and bfloat16.
 #pragma once
 
 #include "cuda/ptx/arithmetic.cuh"

@@ -197,6 +197,15 @@ struct Encoder {
   }
 };
 
+/// The formats whose blocks may have any shape.
+using FreeFormats = FormatList<Fp8E4m3, Int8, Int4, Fp8E5m2, Fp8E4m3Fnuz, Fp8E5m2Fnuz>;
+
+/// `choose_scaling`, for a job in any of those.
+TB_DEVICE Scaling scaling_for(const Quantize& job, const Range& range) {
+  return visit_format(job.format, FreeFormats{},
+                      [&]<class F>(F) { return choose_scaling<F>(range, job.policy); });
+}
+
 /// The symmetric scales of `choose_scaling`, for any of ByteFormats with no branch on which.
 class ByteScaleRule {
  public:

@@ -217,7 +217,6 @@ void encode_blocks(const Quantize& job, const Queue& queue) {
   const bool goes_down = blocks.rows > 1 && job.x.strides.row == 1 && job.x.strides.column != 1;
   const Params params{.x = job.x,
                       .codes = job.codes,
-
                       .blocks = blocks.count(),
                       .goes_down = goes_down,
                       .line_blocks = goes_down ? blocks.batch * blocks.rows : blocks.columns,

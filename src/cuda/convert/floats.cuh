@@ -107,7 +107,7 @@ TB_DEVICE float largest_magnitude(const FloatChunk<Float> (&chunks)[Count]) {
 }
 
 /// The largest of the threads' magnitudes, in a block of one dimension. The bits of magnitudes, NaN
-/// among them, are in the order of their values.
+/// among them, are in the order of their values, so one instruction does the work of `merge_lanes`.
 TB_DEVICE float largest_in_block(float magnitude) {
   __shared__ uint32_t of_warp[kWarpSize];
   const unsigned lane = threadIdx.x % kWarpSize;

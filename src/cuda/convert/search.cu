@@ -2,14 +2,13 @@
 // again every time: the cache has it.
 #include "cuda/convert/floats.cuh"
 #include "cuda/convert/steps.h"
+#include "cuda/convert/teams.h"
 #include "formats/scale_search.h"
 #include "reference/elements.h"
 
 namespace tightbit::cuda {
 namespace {
 
-constexpr int kMaxTeam = 1024;
-constexpr int kSmallTeamsThreads = 128;
 constexpr int kValuesPerThread = 16;
 
 /// The lanes of this thread's team within its warp. Teams that share a warp may part ways.
@@ -37,7 +36,6 @@ TB_DEVICE uint64_t sum_over_team(uint64_t sum) {
   return sum;
 }
 
-/// threadIdx.y is the team and threadIdx.x its member. A team of more than a warp is alone.
 template <class F>
 __global__ void __launch_bounds__(kMaxTeam) search_in_teams(const __grid_constant__ Quantize job) {
   const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
@@ -72,11 +70,8 @@ __global__ void __launch_bounds__(kMaxTeam) search_in_teams(const __grid_constan
 
 void search_scales(const Quantize& job, const Queue& queue) {
   const int team = power_of_two_for(ceil_div(job.block.count(), kValuesPerThread), kMaxTeam);
-  const int teams = team > kWarpSize ? 1 : kSmallTeamsThreads / team;
-  visit_format(job.format, [&]<class F>(F) {
-    launch<search_in_teams<F>>({ceil_div(job.blocks.count(), teams), dim3(team, teams)}, job,
-                               queue);
-  });
+  const Grid grid = grid_of_teams(job.blocks.count(), team);
+  visit_format(job.format, [&]<class F>(F) { launch<search_in_teams<F>>(grid, job, queue); });
 }
 
 }  // namespace tightbit::cuda

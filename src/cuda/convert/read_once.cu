@@ -1,29 +1,14 @@
-// Quantization under scales that are chosen from the values.
-//
-// A block that fits in the registers of one thread block is read once: a team of threads loads it,
-// agrees on its range, and encodes it. A larger one is read twice: to measure it, in parts, and
-// then to encode it.
+// Scales and codes for blocks that fit in the registers of one thread block. A team of threads
+// loads a block, agrees on its range, and encodes it.
 #include "cuda/convert/codec.cuh"
 #include "cuda/convert/steps.h"
+#include "cuda/convert/teams.h"
 #include "cuda/ptx/schedule.cuh"
 
 namespace tightbit::cuda {
 namespace {
 
 constexpr int kTeamChunks = 4;
-constexpr int kMaxTeam = 1024;
-/// Teams of a warp or less share a thread block of this size.
-constexpr int kSmallTeamsThreads = 128;
-/// Enough thread blocks to keep any GPU's memory busy.
-constexpr int64_t kMeasuringBlocks = 1024;
-
-/// Those whose blocks may have any shape.
-using FreeFormats = FormatList<Fp8E4m3, Int8, Int4, Fp8E5m2, Fp8E4m3Fnuz, Fp8E5m2Fnuz>;
-
-TB_DEVICE Scaling scaling_for(const Quantize& job, const Range& range) {
-  return visit_format(job.format, FreeFormats{},
-                      [&]<class F>(F) { return choose_scaling<F>(range, job.policy); });
-}
 
 struct TeamParams {
   Quantize job;
@@ -190,7 +175,6 @@ class TileChunks {
   uint8_t* codes_;
 };
 
-/// threadIdx.y is the team and threadIdx.x its member. A team of more than a warp is alone.
 template <class Float, class Chunks>
 __global__ void __maxnreg__(Chunks::kRegisters)
     quantize_in_teams(const __grid_constant__ TeamParams p) {
@@ -216,81 +200,24 @@ __global__ void __maxnreg__(Chunks::kRegisters)
                           [&](int i, const CodeChunk& codes) { mine.store(i, codes); });
 }
 
-struct PartParams {
-  Quantize job;
-  /// Over one full block.
-  Walk walk;
-  int parts;
-  /// [block][part]
-  Range* ranges;
-  int64_t first_block = 0;
-};
-
-/// Goes from the last tile to the first, which the encoder then finds in the cache.
-template <class Float>
-__global__ void __launch_bounds__(Walk::kThreads)
-    measure_parts(const __grid_constant__ PartParams p) {
-  const int64_t index = p.first_block + blockIdx.x;
-  const Region region = p.job.region(p.job.block_position(index / p.parts));
-  View x = p.job.x;
-  x.data = element<typename Float::Storage>(x, region.first);
-  x.shape = region.shape;
-  ptx::follow_predecessor();
-
-  Extremes<Float> extremes;
-  for (int64_t tile = p.walk.tiles() - 1 - index % p.parts; tile >= 0; tile -= p.parts) {
-    const Position start = p.walk.start(tile);
-    if (start.row >= x.shape.rows) continue;
-    FloatChunk<Float> chunks[Walk::kChunksPerThread];
-#pragma unroll
-    for (int i = 0; i < Walk::kChunksPerThread; ++i) {
-      chunks[i] = FloatChunk<Float>::load(x, p.walk.chunk(start, i));
-    }
-#pragma unroll
-    for (const FloatChunk<Float>& chunk : chunks) extremes.include(chunk);
-  }
-  extremes.merge_block();
-  if (threadIdx.x == 0 && threadIdx.y == 0) p.ranges[index] = extremes.range();
-}
-
-/// One thread block for each block of values, and one thread for each part.
-__global__ void __launch_bounds__(kMaxTeam) scale_from_parts(const __grid_constant__ PartParams p) {
-  const int64_t block = p.first_block + blockIdx.x;
-  ptx::follow_predecessor();
-  Extremes<Float32> extremes;
-  if (threadIdx.x < p.parts) {
-    const Range part = p.ranges[block * p.parts + threadIdx.x];
-    extremes = {bits_of(part.lowest), bits_of(part.highest)};
-  }
-  extremes.merge_block();
-  if (threadIdx.x == 0) {
-    p.job.store(p.job.block_position(block), scaling_for(p.job, extremes.range()));
-  }
-}
-
 int64_t team_size(const Shape& block) {
   return ceil_div(block.batch * block.rows * ceil_div(block.columns, kChunk), kTeamChunks);
 }
 
-/// Two teams must not share a byte of 4-bit codes.
+}  // namespace
+
 bool fits_a_team(const Quantize& job) {
   const Shape& block = job.block;
+  // Two teams must not share a byte of 4-bit codes.
   return block.count() == 0 || (block.batch == 1 && team_size(block) <= kMaxTeam &&
                                 block.columns * code_bits(job.format) % 8 == 0);
-}
-
-int parts_for(const Quantize& job) {
-  static_assert(kMeasuringBlocks <= kMaxTeam);
-  return static_cast<int>(
-      min_of(ceil_div(kMeasuringBlocks, job.blocks.count()), Walk(job.block).tiles()));
 }
 
 void quantize_once(const Quantize& job, const Queue& queue) {
   const int64_t needed = team_size(job.block);
   const int team = needed > kWarpSize ? static_cast<int>(round_up(needed, kWarpSize))
                                       : power_of_two_for(needed, kWarpSize);
-  const int teams = team > kWarpSize ? 1 : kSmallTeamsThreads / team;
-  const Grid grid{ceil_div(job.blocks.count(), teams), dim3(team, teams)};
+  const Grid grid = grid_of_teams(job.blocks.count(), team);
   const int row_chunks = needed == 0 ? 1 : static_cast<int>(ceil_div(job.block.columns, kChunk));
   const TeamParams params{job, Encoder(job.format, queue.target), row_chunks};
   visit_float(job.x.dtype, [&]<class Float>(Float) {
@@ -304,42 +231,6 @@ void quantize_once(const Quantize& job, const Queue& queue) {
       launch<quantize_in_teams<Float, AnyChunks<Float>>>(grid, params, queue);
     }
   });
-}
-
-void quantize_twice(const Quantize& job, Range* ranges, const Queue& queue) {
-  const PartParams params{job, Walk(job.block), parts_for(job), ranges};
-  const Grid grid{job.blocks.count() * params.parts, params.walk.grid().threads};
-  visit_float(job.x.dtype, [&]<class Float>(Float) {
-    launch_in_pieces<measure_parts<Float>>(grid, params, queue);
-  });
-  launch_in_pieces<scale_from_parts>({job.blocks.count(), round_up(params.parts, kWarpSize)},
-                                     params, queue);
-  encode(job.encode, queue);
-}
-
-}  // namespace
-
-int64_t quantize_scratch_bytes(const Quantize& job) {
-  if (is_gguf(job.format)) return 0;
-  if (formats()[job.format].has_global_scale) return kGlobalScaleScratchBytes;
-  if (job.blocks.count() == 0 || job.policy.rule == ScaleRule::mse || fits_a_team(job)) return 0;
-  return max_of<int64_t>(job.blocks.count() * parts_for(job) * int64_t{sizeof(Range)},
-                         kWholeTensorScratchBytes);
-}
-
-void quantize(const Quantize& job, std::byte* scratch, const Queue& queue) {
-  if (is_gguf(job.format)) return encode_blocks(job, queue);
-  if (job.new_global_scale != nullptr) choose_global_scale(job, scratch, queue);
-  if (job.blocks.count() == 0) return;
-  if (job.policy.rule == ScaleRule::mse) {
-    search_scales(job, queue);
-    if (job.x.shape.count() > 0) encode(job.encode, queue);
-    return;
-  }
-  if (formats()[job.format].has_fixed_block) return quantize_fixed_blocks(job, queue);
-  if (fits_a_team(job)) return quantize_once(job, queue);
-  if (is_whole_tensor(job)) return quantize_whole_tensor(job, scratch, queue);
-  quantize_twice(job, reinterpret_cast<Range*>(scratch), queue);
 }
 
 }  // namespace tightbit::cuda

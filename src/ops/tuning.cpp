@@ -19,75 +19,29 @@ namespace {
 using detail::TuningSlot;
 using ops::Choice;
 
-struct OperandKey {
-  int format = Operand::kFloats;
-  DType dtype = DType::float32;
-  /// The columns that share a scale, or zero if the scales do not change along K.
-  int64_t block_columns = 0;
-  bool has_zero_points = false;
-};
+// The text below is stored in tuning files: a change to it orphans their entries.
 
-/// A slot, in numbers.
-struct Key {
-  int64_t n = 0;
-  int64_t k = 0;
-  int64_t bucket = 0;
-  OperandKey x;
-  OperandKey w;
-  /// The rows of the weight that share a block scale, or zero if there are none or all do.
-  int64_t block_rows = 0;
-  /// The packed order, or zeros for the standard layout.
-  int panel_rows = 0;
-  int run_bytes = 0;
-  bool rounds_weight = false;
-  DType out = DType::float32;
-  Device::Kind kind = Device::Kind::cpu;
-  int index = 0;
-  int level = 0;
-  int processors = 0;
-  const MatmulKernel* untuned = nullptr;
-};
-
+/// Zero for an axis that has a single block.
 int64_t divided(int64_t extent) { return extent == ScaleTable::kUndivided ? 0 : extent; }
 
-OperandKey key_of(const Operand& operand) {
-  return {operand.format, operand.dtype, divided(operand.block_scale.block_columns),
-          operand.zero_point.present()};
-}
-
-Key key_of(const Matmul& product, const MatmulKernel& untuned, const Queue& queue) {
-  const bool packed = product.weight_is_packed;
-  return {.n = product.n,
-          .k = product.k,
-          .bucket = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(product.m))),
-          .x = key_of(product.x),
-          .w = key_of(product.w),
-          .block_rows = divided(product.w.block_scale.block_rows),
-          .panel_rows = packed ? product.w.order.panel_rows : 0,
-          .run_bytes = packed ? product.w.order.run_bytes : 0,
-          .rounds_weight = product.may_round_weight && product.w.is<Nvfp4>() &&
-                           product.w.order.fragments == Fragments::e2m1_quads,
-          .out = product.out.dtype,
-          .kind = queue.device.kind,
-          .index = queue.device.index,
-          .level = queue.target.level,
-          .processors = queue.target.processors,
-          .untuned = &untuned};
-}
-
-std::string describe(const OperandKey& operand, int64_t block_rows) {
-  if (operand.format == Operand::kFloats) return join(operand.dtype);
+std::string describe(const Operand& operand, int64_t block_rows) {
+  if (!operand.is_quantized()) return join(operand.dtype);
   std::string text(formats()[operand.format].name);
-  if (operand.block_columns != 0) text += join(' ', block_rows, 'x', operand.block_columns);
-  return operand.has_zero_points ? text + " with zero points" : text;
+  const ScaleTable& scale = operand.block_scale;
+  if (scale.varies_along_rows()) text += join(' ', block_rows, 'x', scale.block_columns);
+  return operand.zero_point.present() ? text + " with zero points" : text;
 }
 
-std::string describe_product(const Key& key) {
-  const std::string layout =
-      key.panel_rows == 0 ? "unpacked" : join("packed ", key.panel_rows, 'x', key.run_bytes);
-  return join(describe(key.x, 1), " by ", describe(key.w, key.block_rows),
-              key.rounds_weight ? " rounded" : "", " to ", key.out, ", ", layout, ", N=", key.n,
-              " K=", key.k, ", in place of ", key.untuned->name);
+std::string describe(const Matmul& product, const MatmulKernel& untuned) {
+  const Operand& w = product.w;
+  const bool rounds_weight =
+      product.may_round_weight && w.is<Nvfp4>() && w.order.fragments == Fragments::e2m1_quads;
+  const std::string layout = product.weight_is_packed
+                                 ? join("packed ", w.order.panel_rows, 'x', w.order.run_bytes)
+                                 : "unpacked";
+  return join(describe(product.x, 1), " by ", describe(w, divided(w.block_scale.block_rows)),
+              rounds_weight ? " rounded" : "", " to ", product.out.dtype, ", ", layout,
+              ", N=", product.n, " K=", product.k, ", in place of ", untuned.name);
 }
 
 class Table {
@@ -158,19 +112,16 @@ Table& table() {
   return *instance;
 }
 
-TuningSlot slot_of(const Key& key, const Backend& backend) {
-  return {.device = join(
-              table().device_name(backend, key.index), ", ", backend.target_names()[key.level],
-              key.kind == Device::Kind::cpu ? ", threads=" : ", multiprocessors=", key.processors),
-          .product = describe_product(key),
-          .bucket = key.bucket};
-}
-
 }  // namespace
 
 TuningSlot ops::tuning_slot(const Matmul& product, const MatmulKernel& untuned,
                             const Backend& backend, const Queue& queue) {
-  return slot_of(key_of(product, untuned, queue), backend);
+  const bool is_cpu = queue.device.kind == Device::Kind::cpu;
+  return {.device = join(table().device_name(backend, queue.device.index), ", ",
+                         backend.target_names()[queue.target.level],
+                         is_cpu ? ", threads=" : ", multiprocessors=", queue.target.processors),
+          .product = describe(product, untuned),
+          .bucket = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(product.m)))};
 }
 
 std::optional<Choice> ops::find_tuning(const Matmul& product, const MatmulKernel& untuned,

@@ -18,7 +18,7 @@ class Executor {
 
   virtual ~Executor() = default;
 
-  /// The most tasks that are worth running at once.
+  /// The most tasks that are worth running at once: one or more.
   [[nodiscard]] virtual int threads() const = 0;
 
   /// Calls `task(state, i)` once for each i below `count`, and returns when all have returned.

@@ -82,7 +82,10 @@ const Backend& ops::backend_for(const char* op, Device::Kind kind) {
 Queue ops::queue_for(const char* op, const Device& device, const Context& context) {
   require(device.kind != Device::Kind::cpu || context.executor != nullptr, op,
           "a call on the CPU needs an executor, got null");
-  return {device, capped_target(op, device, context.executor), context.stream, context.executor};
+  const Target target = capped_target(op, device, context.executor);
+  require(target.processors > 0, op, "the executor must have at least one thread, got ",
+          target.processors);
+  return {device, target, context.stream, context.executor};
 }
 
 Queue ops::queue_on(const char* op, std::string_view target) {

@@ -250,7 +250,9 @@ void unpack(const PackedView& w, const MutableQuantizedView& out, const Context&
   constexpr const char* kOp = "unpack";
   const ops::PackedSections sections = ops::sections_of(kOp, w);
   check_match(kOp, out, w);
-  ops::Validator(kOp, w.device).writable("out.data", out.data);
+  const ops::Validator check(kOp, w.device);
+  check.writable(out);
+  if (out.global_scale) check.writable("out.global_scale", *out.global_scale);
   const Backend& backend = ops::backend_for(kOp, w.device.kind);
   const Queue queue = ops::queue_for(kOp, w.device, context);
   if (out.data.shape.count() > 0) {

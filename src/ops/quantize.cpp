@@ -40,9 +40,7 @@ Quantize ops::checked_quantize(const char* op, const View& x, const MutableQuant
   if (out.global_scale && !options.keep_global_scale) {
     check.view("out.", "global_scale", *out.global_scale, DType::float32, {1, 1, 1});
   }
-  check.writable("out.data", out.data);
-  check.writable("out.scale", out.scale);
-  if (out.zero_point) check.writable("out.zero_point", *out.zero_point);
+  check.writable(out);
   check.require(options.scale_rule <= ScaleRule::mse,
                 "scale_rule must be absmax, ceil or mse, got ",
                 static_cast<int>(options.scale_rule));

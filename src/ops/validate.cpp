@@ -39,6 +39,12 @@ void Validator::writable(const char* name, const MutableView& view) const {
           "overlap, got shape ", view.shape, " with strides ", view.strides);
 }
 
+void Validator::writable(const MutableQuantizedView& out) const {
+  writable("out.data", out.data);
+  writable("out.scale", out.scale);
+  if (out.zero_point) writable("out.zero_point", *out.zero_point);
+}
+
 void Validator::format(const char* owner, const Format* format) const {
   const std::span<const Format> known = formats();
   require(format != nullptr && format->id >= 0 && format->id < std::ssize(known) &&

@@ -25,6 +25,8 @@ class Validator {
   void on_device(const char* owner, const char* name, const Device& device) const;
   /// No two elements may share an address through a zero stride.
   void writable(const char* name, const MutableView& view) const;
+  /// The same for the codes, scales and zero points of the argument `out`.
+  void writable(const MutableQuantizedView& out) const;
 
   void format(const char* owner, const Format* format) const;
   void block(const char* owner, const Format& format, const Block& block) const;

@@ -75,6 +75,9 @@ TEST_F(Errors, PackedBuffers) {
                   {"pack", "33"});
   const Quantized other(format_named("fp8_e5m2"), {1, 5, 24}, Block::row(), false);
   expect_rejected([&] { unpack(packed.view, other.view()); }, {"unpack", "int8", "fp8_e5m2"});
+  MutableQuantizedView overlapping = w_.view();
+  overlapping.scale.strides.row = 0;
+  expect_rejected([&] { unpack(packed.view, overlapping); }, {"unpack", "out.scale", "overlap"});
 }
 
 TEST_F(Errors, Conversions) {
@@ -104,6 +107,8 @@ TEST_F(Errors, Settings) {
   expect_rejected([&] { run_linear(arguments_, default_executor(), {.choice = 99}); },
                   {"choice", "99"});
   expect_rejected([&] { linear(arguments_, {.executor = nullptr}); }, {"executor"});
+  const Threads none(0);
+  expect_rejected([&] { linear(arguments_, {.executor = &none}); }, {"executor", "got 0"});
 }
 
 TEST(CpuOnlyBuild, SaysWhatToDoWithGpuData) {

@@ -150,7 +150,7 @@ std::string explain_query(std::string target, Tensor x, Integers x_spec, Tensor 
                          {"target", choice.target},
                          {"configuration", choice.configuration},
                          {"reason", choice.reason},
-                         {"tuned", choice.tuned},
+                         {"generic", choice.generic},
                          {"workspace_bytes", choice.workspace_bytes}});
   };
   const auto [slot, measured] =

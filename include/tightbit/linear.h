@@ -44,8 +44,8 @@ struct Explanation {
   std::string target;
   std::string configuration;
   std::string reason;
-  /// False for the generic kernel, which is correct for every pair of operands but slow.
-  bool tuned = false;
+  /// Whether this is the generic kernel, which is correct for every pair of operands but slow.
+  bool generic = false;
   std::size_t workspace_bytes = 0;
 };
 

@@ -23,8 +23,8 @@ class Explanation:
     """The instruction set."""
     configuration: str
     reason: str
-    tuned: bool
-    """False for the generic kernel, which is correct for every pair of operands but slow."""
+    generic: bool
+    """True for the generic kernel, which is correct for every pair of operands but slow."""
     workspace_bytes: int
     measured: bool = False
     """True if `tune` found this choice, in this process or an earlier one."""

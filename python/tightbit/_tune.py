@@ -129,7 +129,7 @@ def _tune_call(
     """`calls` are one product's arguments, each on its own copy of the weight."""
     before = plan(calls[0])
     choices = before.choices
-    indexes = [i for i, choice in enumerate(choices) if choice.tuned or not choices[_DEFAULT].tuned]
+    indexes = [i for i, one in enumerate(choices) if not one.generic or choices[_DEFAULT].generic]
     trial = _Trial(calls, choices, x_spreads.max() * w_norms)
     winner, untuned_seconds, seconds = trial.final(trial.heats(trial.screen(indexes)))
 

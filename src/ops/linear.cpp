@@ -107,7 +107,7 @@ class Planner {
             .reason = join(product.x.dtype, ' ', Shape{1, product.m, product.k}, " by ",
                            product.w.dtype, ' ', Shape{1, product.n, product.k}, ": ",
                            is_empty() ? "there is nothing to multiply" : choice.kernel->purpose),
-            .tuned = choice.kernel->tuned,
+            .generic = !choice.kernel->tuned,
             .workspace_bytes = workspace_bytes(choice)};
   }
 

@@ -160,7 +160,7 @@ void check_every_kernel(const Product& product) {
     ASSERT_TRUE(answer.admits(out));
 
     for (const bool is_packed : {false, true}) {
-      if (!is_packed && !choices[choice].tuned) continue;
+      if (!is_packed && choices[choice].generic) continue;
       const Matrix again = product.new_output();
       LinearArguments arguments = product.arguments(again);
       if (is_packed) arguments.w = packed.view;

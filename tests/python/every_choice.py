@@ -33,7 +33,7 @@ def run_choices(x, w, bias, dtype):
     choices = {
         index: choice
         for index, choice in enumerate(_choices.choices(arguments))
-        if index == 0 or choice.tuned or small
+        if index == 0 or not choice.generic or small
     }
     outputs = samples.poisoned((2, len(choices), x.shape[0], w.shape[0]), dtype, x.device)
     for slot, index in enumerate(choices):

@@ -189,7 +189,7 @@ def last_choice_wins(monkeypatch, tuning_file):
 
     def final(trial, challenger):
         tuned.append(trial._expected.shape[0])
-        worthy = [i for i, c in enumerate(trial._choices) if c.tuned == trial._choices[0].tuned]
+        worthy = [i for i, c in enumerate(trial._choices) if c.generic == trial._choices[0].generic]
         return worthy[-1], 1.0, 1.0
 
     monkeypatch.setattr(tb._tune._Trial, "screen", lambda *_: [])

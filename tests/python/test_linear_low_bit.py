@@ -79,7 +79,7 @@ def test_int4_with_float32_scales(backend, w_kind):
             context = f"{x_kind} M={m} {weight}"
             check_choices(x, weight, None, torch.float32, expected, is_right, context)
         assert_same_bits(packed.unpack().scale, w.scale)
-        assert x_kind == torch.float32 or tb.explain(x, packed).tuned, context
+        assert x_kind == torch.float32 or not tb.explain(x, packed).generic, context
 
 
 def test_int4_quantizes_under_float32_scales(backend):

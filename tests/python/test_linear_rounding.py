@@ -25,7 +25,7 @@ def hopper():
 def every_tuned_output(x, w, **options):
     arguments = _operands.product_arguments(x, w, out_dtype=torch.float32, **options)
     for index, choice in enumerate(_choices.choices(arguments)):
-        if choice.tuned:
+        if not choice.generic:
             yield choice, _choices.run_choice(arguments, index)
 
 
@@ -104,7 +104,7 @@ def test_nvfp4_that_fp8_cannot_hold_is_never_rounded(hopper, odd_scale):
     x = tb.quantize(torch.eye(128, device=hopper), FP8, scale=1.0)
     packed = tb.pack(w, activations=FP8)
     out = tb.linear(x, packed, round_weights=True, out_dtype=torch.float32)
-    assert tb.explain(x, packed, round_weights=True).tuned
+    assert not tb.explain(x, packed, round_weights=True).generic
     assert torch.equal(out.double(), oracle.exact_values(w).T)
 
 

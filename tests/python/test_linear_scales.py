@@ -137,9 +137,9 @@ def test_weights_within_reach_stay_on_the_fast_kernels(gpu_backend, m):
         return tb.explain(one_hot(torch.arange(m), x_kind, "cuda"), packed)
 
     for kind in ("int4", "int4+zp", "mxfp4"):
-        assert explain(kind, torch.float16, FLOAT16_REACH).tuned, kind
-        assert explain(kind, torch.bfloat16, BFLOAT16_REACH).tuned, kind
+        assert not explain(kind, torch.float16, FLOAT16_REACH).generic, kind
+        assert not explain(kind, torch.bfloat16, BFLOAT16_REACH).generic, kind
     flat, within, beyond = (explain("mxfp4", "fp8_e4m3", r) for r in (0, FP8_REACH, FP8_REACH + 1))
-    assert within.tuned and beyond.tuned and within.kernel == flat.kernel
+    assert not within.generic and not beyond.generic and within.kernel == flat.kernel
     if gpu_backend.target == "sm_90a" and m == K:
         assert within.kernel != beyond.kernel

@@ -24,7 +24,7 @@ def w():
 @pytest.fixture
 def x(w):
     x = torch.randn(2, K, dtype=torch.bfloat16)
-    assert plan(x, w).choices[1].tuned, "these tests need a second tuned choice"
+    assert not plan(x, w).choices[1].generic, "these tests need a second tuned choice"
     return x
 
 
@@ -111,7 +111,7 @@ def test_hopeless_and_generic_choices_get_no_time(clock, x, w):
     tb.tune(w, [2])
     choices = plan(x, w).choices
     assert clock.calls.count(1) == 2 < clock.calls.count(0)
-    assert not choices[-1].tuned and len(choices) - 1 not in clock.calls
+    assert choices[-1].generic and len(choices) - 1 not in clock.calls
 
 
 @pytest.mark.parametrize("sound_calls", [0, 3])

@@ -56,7 +56,7 @@ def test_a_version_1_file_opens(tuning_file, encoding):
     write(tuning_file, version_1_from_here().replace("\n", "\r\n").encode(encoding))
     restart()
     explanation = tb.explain(X, W.unpack())
-    assert explanation.measured and not explanation.tuned
+    assert explanation.measured and explanation.generic
 
 
 @pytest.mark.parametrize("field", ["build", "device"])

@@ -50,7 +50,7 @@ def test_an_entry_runs_as_a_valid_choice_at_every_m_of_its_bucket(backend):
     for timed, others in [(8, (5, 7)), (17, (32,)), (64, (33, 50)), (256, (129, 200))]:
         x = tokens(timed, backend.device)
         for index, choice in enumerate(plan(x, w).choices):
-            if not choice.tuned:
+            if choice.generic:
                 continue
             force(x, w, index)
             for other in (tokens(m, backend.device) for m in others):

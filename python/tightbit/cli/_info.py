@@ -83,10 +83,10 @@ def _print(facts: dict[str, Any]) -> None:
         table = new_table(["operands", *(f"{phase}, M={m}" for phase, m in PHASES.items())])
         for row in device["kernels"]:
             kernels = (row[phase] for phase in PHASES)
-            table.add_row(row["operands"], *(k["kernel"] + "*" * (not k["tuned"]) for k in kernels))
+            table.add_row(row["operands"], *(k["kernel"] + "*" * k["generic"] for k in kernels))
         heading = f"{device['device']}: {device['name']}, running {device['target']}"
         show("", heading, device.get("error", table))
-        if not all(row[phase]["tuned"] for row in device["kernels"] for phase in PHASES):
-            show("* Not tuned: correct, but slow.")
+        if any(row[phase]["generic"] for row in device["kernels"] for phase in PHASES):
+            show("* The generic kernel: correct, but slow.")
     if len(facts["devices"]) == 1:
         show("", f"No GPU: {missing_gpu_reason()}.")

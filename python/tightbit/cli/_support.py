@@ -87,7 +87,9 @@ def _activations(format: Format, x: torch.Tensor) -> dict[str, Activations]:
 
 
 def _cell(calls: dict[str, tuple[Any, ...]], target: str) -> str:
-    tuned = [phase for phase, arguments in calls.items() if choices(arguments, target)[0].tuned]
+    tuned = [
+        phase for phase, arguments in calls.items() if not choices(arguments, target)[0].generic
+    ]
     return "yes" if len(tuned) == len(calls) else ", ".join(tuned) or "no"
 
 

@@ -157,7 +157,7 @@ class FP4GemmRunner:
         return {
             Winner(choice.kernel, choice.configuration): index
             for index, choice in enumerate(choices)
-            if choice.tuned or not choices[0].tuned
+            if not choice.generic or choices[0].generic
         }
 
     def _meet(self, shape: Shape) -> None:

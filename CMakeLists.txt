@@ -1,5 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
-project(tightbit VERSION 0.1.0 LANGUAGES CXX)
+
+set(version_header ${CMAKE_CURRENT_SOURCE_DIR}/include/tightbit/version.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${version_header})
+file(STRINGS ${version_header} version_lines REGEX "^#define TIGHTBIT_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version_numbers "${version_lines}")
+list(JOIN version_numbers . version)
+project(tightbit VERSION ${version} LANGUAGES CXX)
 
 option(TIGHTBIT_CUDA "Build the GPU kernels, if nvcc is there" ON)
 option(TIGHTBIT_AVX512 "Build the AVX-512 kernels, on x86-64" ON)

@@ -11,6 +11,11 @@ namespace {
 
 Device::Kind kind_of(bool cuda) { return cuda ? Device::Kind::cuda : Device::Kind::cpu; }
 
+std::string version_query() {
+  return std::to_string(TIGHTBIT_VERSION_MAJOR) + '.' + std::to_string(TIGHTBIT_VERSION_MINOR) +
+         '.' + std::to_string(TIGHTBIT_VERSION_PATCH);
+}
+
 std::string formats_query() {
   const auto describe = [](const Format& format) {
     const std::array block{format.default_block.rows, format.default_block.columns};
@@ -54,6 +59,7 @@ void set_tuning(std::string device, std::string product, std::int64_t bucket, st
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
+  m.impl("_version", TORCH_BOX(&version_query));
   m.impl("_formats", TORCH_BOX(&formats_query));
   m.impl("_devices", TORCH_BOX(&devices_query));
   m.impl("_targets", TORCH_BOX(&targets_query));

@@ -9,4 +9,5 @@
 #include "tightbit/pack.h"
 #include "tightbit/producers.h"
 #include "tightbit/quantize.h"
+#include "tightbit/version.h"
 #include "tightbit/view.h"

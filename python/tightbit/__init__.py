@@ -1,6 +1,6 @@
 """Quantize, dequantize and multiply low-precision tensors on NVIDIA GPUs and CPUs."""
 
-from tightbit import _fakes, _tuning_file, compat, nn  # noqa: F401
+from tightbit import _fakes, _ops, _tuning_file, compat, nn  # noqa: F401
 from tightbit._choices import Explanation, explain
 from tightbit._formats import formats
 from tightbit._linear import linear
@@ -13,7 +13,7 @@ from tightbit._tune import Tuning, tune
 from tightbit.checkpoints._load import load
 from tightbit.checkpoints._save import save
 
-__version__ = "0.1.0"
+__version__: str = _ops.ops._version()
 
 __all__ = [
     "Explanation",

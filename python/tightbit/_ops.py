@@ -43,6 +43,7 @@ _OPS = (
 )
 # Questions to the library, which never appear in a graph.
 _QUERIES = (
+    "_version() -> str",
     "_formats() -> str",
     "_devices() -> str",
     "_targets(bool cuda) -> str",

@@ -71,9 +71,9 @@ def test_the_library_exports_nothing():
     assert output_of("nm", "--dynamic", "--defined-only", "--demangle", LIBRARY_PATH) == ""
 
 
-def test_every_statement_of_the_version_agrees():
-    assert f'\nversion = "{tb.__version__}"' in (ROOT / "pyproject.toml").read_text()
-    assert f"project(tightbit VERSION {tb.__version__} " in (ROOT / "CMakeLists.txt").read_text()
+def test_the_version_is_that_of_the_header():
+    header = (ROOT / "include/tightbit/version.h").read_text()
+    assert ".".join(re.findall(r"#define TIGHTBIT_VERSION_\w+ (\d+)", header)) == tb.__version__
 
 
 def test_the_cpp_in_the_manual_is_that_of_the_example():
@@ -120,6 +120,7 @@ def test_a_cpu_only_build_says_what_to_do_with_a_cuda_tensor():
 
 def test_the_wheel_is_small_and_serves_every_python(wheel):
     assert re.fullmatch(r"tightbit-[\d.]+-py3-none-manylinux_[\w.]+\.whl", wheel.name)
+    assert wheel.name.split("-")[1] == tb.__version__
     assert wheel.stat().st_size <= 30_000_000
 
 

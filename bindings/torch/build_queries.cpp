@@ -1,5 +1,6 @@
 // What this build holds and finds, and its settings. The schemas are in python/tightbit/_ops.py.
 #include <array>
+#include <functional>
 
 #include "call.h"
 #include "json.h"

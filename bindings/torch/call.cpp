@@ -7,8 +7,8 @@
 
 #include <algorithm>
 #include <array>
-
 #include <memory>
+
 #include "tightbit/detail/extras.h"
 
 namespace tightbit::binding {

@@ -47,6 +47,11 @@ def top(format):
     return float(ml_dtypes.finfo(_element(format)).max)
 
 
+def epsilon(format):
+    """The step above one. torch 2.10's `finfo` gives half of it for `float8_e5m2fnuz`."""
+    return float(ml_dtypes.finfo(_element(format)).eps)
+
+
 @functools.cache
 @_quietly
 def code_values(format):

@@ -83,9 +83,10 @@ def test_opcheck(device):
 def compiler():
     """`torch.compile` with no graph breaks, and with undeclared aliases fatal."""
     torch._dynamo.reset()
-    with torch._functorch.config.patch(
-        check_custom_op_aliasing=True, error_on_custom_op_aliasing=True
-    ):
+    config = torch._functorch.config
+    # torch 2.10 has no such check. There, only `opcheck` finds an undeclared alias.
+    strict = {"check_custom_op_aliasing": True, "error_on_custom_op_aliasing": True}
+    with config.patch(strict if hasattr(config, "check_custom_op_aliasing") else {}):
         yield lambda function, **options: torch.compile(
             function, **{"fullgraph": True, "backend": "inductor", **options}
         )

@@ -154,5 +154,5 @@ def test_a_round_trip_is_within_half_a_step(format):
     if format == "int8":
         step = q.scale
     else:
-        step = x.abs() * torch.finfo(q.data.dtype).eps + q.scale * oracle.code_values(format)[1]
+        step = x.abs() * oracle.epsilon(format) + q.scale * oracle.code_values(format)[1]
     assert ((q.dequantize() - x).abs() <= step / 2 + x.abs() * 2.0**-22).all()

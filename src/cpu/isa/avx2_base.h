@@ -14,7 +14,7 @@ struct Avx2Base : Register<32> {
   static constexpr bool kHasByteLookup = true;
   static constexpr bool kHasPairDot = true;
   static constexpr bool kDecodesByBytes = true;
-  static constexpr bool kPacksHalves = true;
+  static constexpr bool kPacks = true;
 
   template <class V>
   TB_INLINE static __m256i raw(V vector) {
@@ -163,18 +163,14 @@ struct Avx2Base : Register<32> {
   TB_INLINE static Words shuffle_words(Words tables, Words indices) {
     return as<Words>(_mm256_shuffle_epi8(raw(tables), raw(indices)));
   }
-  TB_INLINE static Words in_each_half(const uint16_t (&words)[8]) {
+  TB_INLINE static Words repeated(const uint16_t (&words)[8]) {
     return as<Words>(_mm256_broadcastsi128_si256(load<__m128i>(words)));
   }
-  struct ByteTables {
-    Uchars low;
-    Uchars high;
-  };
-  /// For `shuffle_bytes`: the two bytes of the high word of each lane of a, and then of b.
-  TB_INLINE static ByteTables tables_of_high_words(Uints a, Uints b) {
-    const Words order = in_each_half({0x0602, 0x0E0A, 0x0703, 0x0F0B});
-    const __m256i both = _mm256_unpacklo_epi64(raw(shuffle_words(as<Words>(a), order)),
-                                               raw(shuffle_words(as<Words>(b), order)));
+  /// For `shuffle_bytes`: the two bytes of the high word of each lane.
+  TB_INLINE static ByteTables tables_of_high_words(const Uints (&lanes)[2]) {
+    const Words order = repeated({0x0602, 0x0E0A, 0x0703, 0x0F0B});
+    const __m256i both = _mm256_unpacklo_epi64(raw(shuffle_words(as<Words>(lanes[0]), order)),
+                                               raw(shuffle_words(as<Words>(lanes[1]), order)));
     const Ints lows{0, 4, 2, 6, 0, 4, 2, 6};
     return {as<Uchars>(_mm256_permutevar8x32_epi32(both, raw(lows))),
             as<Uchars>(_mm256_permutevar8x32_epi32(both, raw(lows + 1)))};
@@ -197,9 +193,10 @@ struct Avx2Base : Register<32> {
     return as<HalfWords>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
 
-  TB_INLINE static Ints dot_words(Ints sum, Ints a, Ints b) {
-    return sum + as<Ints>(_mm256_madd_epi16(raw(a), raw(b)));
+  TB_INLINE static Ints word_products(Ints a, Ints b) {
+    return as<Ints>(_mm256_madd_epi16(raw(a), raw(b)));
   }
+  TB_INLINE static Ints dot_words(Ints sum, Ints a, Ints b) { return sum + word_products(a, b); }
   TB_INLINE static Ints add_word_products(Ints sum, Words a, Ints b) {
     return dot_words(sum, as<Ints>(a), b);
   }

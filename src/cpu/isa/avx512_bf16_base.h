@@ -28,16 +28,6 @@ struct Avx512Bf16Base : Avx512Base {
   };
 
   TB_INLINE static Chars abs(Chars bytes) { return as<Chars>(_mm512_abs_epi8(raw(bytes))); }
-
-  /// After `order_for_zip`, `zip_bytes` makes words of each lane's first or second pair of bytes.
-  TB_INLINE static Chars order_for_zip(Ints runs) {
-    const __m512i order = _mm512_set4_epi32(0x0F0E0B0A, 0x07060302, 0x0D0C0908, 0x05040100);
-    return as<Chars>(_mm512_shuffle_epi8(raw(runs), order));
-  }
-  TB_INLINE static Ints zip_bytes(Chars low, Chars high, int pair) {
-    return as<Ints>(pair == 0 ? _mm512_unpacklo_epi8(raw(low), raw(high))
-                              : _mm512_unpackhi_epi8(raw(low), raw(high)));
-  }
 };
 
 }  // namespace tightbit::cpu

@@ -31,7 +31,7 @@ consteval BlockKernels block_kernels() {
       .direct = block_tiles<DirectSlab<Dot, F>, kDirectTokens>(),
       .expand = expand_blocks<Dot, F>,
       .expanded = block_tiles<ExpandedSlab<Sums>, kTokens>()};
-  if constexpr (Isa::kHasPairDot && Dot::kIsShort) kernels.add_stray = add_block_stray<Dot, F>;
+  if constexpr (kHasFastBytes<Isa> && Dot::kIsUnsigned) kernels.add_stray = add_block_stray<Dot, F>;
   return kernels;
 }
 

@@ -62,7 +62,7 @@ class BlockStrip {
     Segment segments[Tokens][kVectors] = {};
     // These integer products are so few that decoding counts. Unrolled, it knows its shifts.
     if constexpr (Slab::kSlabsDiffer && !Dot::kHasFloatWeights &&
-                  (Tokens == 1 || (Dot::kIsShort && Isa::kHasPairDot))) {
+                  (Tokens == 1 || (Dot::kIsUnsigned && kHasFastBytes<Isa>))) {
       TB_UNROLL
       for (int slab = 0; slab < kChunkSlabs; ++slab) {
         add_slab(slab, kChunkSlabs, segments);

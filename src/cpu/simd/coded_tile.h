@@ -35,7 +35,7 @@ class CodedStrip {
   using Dot = typename Decode::Dot;
   using Isa = typename Dot::Isa;
   using Floats = typename Isa::Floats;
-  static constexpr int kVectors = 4 / Tokens;
+  static constexpr int kVectors = Isa::kRegisters >= 32 ? 4 : 4 / Tokens;
   static constexpr int kPanelVectors = kPanelChannels / Isa::kLanes;
   static constexpr int kPanels = kVectors / kPanelVectors;
   static constexpr int kBlockRuns = F::kFormat.unit_values / kRunNibbles;

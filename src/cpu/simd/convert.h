@@ -109,8 +109,8 @@ void encode(const void* values, Stretch stretch, const Scalings& scalings, uint8
   const auto* x = static_cast<const typename T::Storage*>(values);
   int64_t i = 0;
   if constexpr (sizeof(*x) == 2) {
-    if constexpr (Isa::kPacksHalves) {
-      if constexpr (T::kDType == DType::bfloat16 && F::kCodeBits == 8 && !F::kIsInteger)
+    if constexpr (Isa::kPacks) {
+      if constexpr (kGainsByCells<Isa, F, T>)
         i = encode_long_blocks<Isa, F>(x, stretch, scalings, codes);
       if (i == 0) i = encode_words<Isa, F, T>(x, stretch, scalings, codes);
     }
@@ -181,7 +181,7 @@ void dequantize(const uint8_t* codes, Stretch stretch, const Scalings& scalings,
     });
   }
   int64_t paired = 0;
-  if constexpr (Isa::kPacksHalves && T::kDType == DType::bfloat16) {
+  if constexpr (Isa::kPacks && T::kDType == DType::bfloat16) {
     paired = dequantize_words<Isa, F>(codes, stretch, scalings, global_scale, out);
   }
   if constexpr (sizeof(Storage) == 2) {

@@ -86,8 +86,7 @@ TB_INLINE bool scale_bytes(const uint8_t* codes, int64_t block, int64_t blocks,
   return true;
 }
 
-/// E2M1 has two mantissas, whose products are made for many blocks at once. A vector of words takes
-/// eight bytes of codes.
+/// E2M1 has two mantissas, whose products are made for many blocks at once.
 template <class Isa>
 TB_INLINE void look_up_nibbles(const uint8_t* codes, int64_t block, int64_t blocks,
                                const Scalings& scalings, float global_scale, WordWriter<Isa> out) {
@@ -108,20 +107,27 @@ TB_INLINE void look_up_nibbles(const uint8_t* codes, int64_t block, int64_t bloc
   constexpr uint16_t kMore = kOne + kNext;
   constexpr uint16_t kTwice = 1 << kBf16MantissaBits;
   constexpr auto kHalf = static_cast<uint16_t>(-kTwice);
-  const Words mantissas = Isa::in_each_half({kNone, kOne, kOne, kMore, kOne, kMore, kOne, kMore});
+  const Words mantissas = Isa::repeated({kNone, kOne, kOne, kMore, kOne, kMore, kOne, kMore});
   const Words exponents =
-      Isa::in_each_half({0, kHalf, 0, 0, kTwice, kTwice, 2 * kTwice, 2 * kTwice});
-  for (int64_t i = 0; i < blocks; ++i) {
-    const auto both = as<Words>(splat<typename Isa::Uints>(load<uint32_t>(products + 2 * i)));
-    const Words magnitudes = Isa::shuffle_words(both, mantissas) + exponents;
-    const uint8_t* const end = codes + block / 2;
+      Isa::repeated({0, kHalf, 0, 0, kTwice, kTwice, 2 * kTwice, 2 * kTwice});
+  const auto write = [&](typename Isa::Ints both, int64_t values) TB_INLINE_LAMBDA {
+    const Words magnitudes = Isa::shuffle_words(as<Words>(both), mantissas) + exponents;
+    const uint8_t* const end = codes + values / 2;
     do {
       prefetch(codes, kDequantizeLookahead);
       const Words nibbles = Isa::load_top_nibbles(codes);
       out.write(Isa::shuffle_words(magnitudes, (nibbles >> 12) * kNext + kOne) |
                 (nibbles & 0x8000));
     } while ((codes += kWords / 2) != end);
+  };
+  if constexpr (kHasHalfBlocks<Isa>) {
+    if (block < kWords) {
+      for (int64_t i = 0; i < blocks; i += 2) write(Isa::load_to_halves(products + 2 * i), kWords);
+      return;
+    }
   }
+  for (int64_t i = 0; i < blocks; ++i)
+    write(splat<typename Isa::Ints>(load<int32_t>(products + 2 * i)), block);
 }
 
 /// A block of FP8 has a table of the first 16 codes, which hold the subnormals and the least
@@ -132,17 +138,19 @@ TB_INLINE bool look_up_bytes(const uint8_t* codes, int64_t block, int64_t blocks
   using Bytes = typename Isa::Uchars;
   using Words = typename Isa::Words;
   constexpr uint8_t kLeastNormal = Element::kMinNormalCode;
-  typename Isa::Floats values[2];
+  constexpr int kTableVectors = kNibbles / Isa::kLanes;
+  typename Isa::Floats values[kTableVectors];
   TB_UNROLL
-  for (int i = 0; i < 2 * Isa::kLanes; ++i)
+  for (int i = 0; i < kNibbles; ++i)
     values[i / Isa::kLanes][i % Isa::kLanes] = Element::decode(i);
 
   Bytes largest{};
   for (int64_t i = 0; i < blocks; ++i) {
-    const auto products = [&](int half) TB_INLINE_LAMBDA {
-      return round_to_bf16<Isa>(values[half] * scalings.scales[i] * global_scale);
-    };
-    const auto [low_bytes, high_bytes] = Isa::tables_of_high_words(products(0), products(1));
+    typename Isa::Uints products[kTableVectors];
+    TB_UNROLL
+    for (int v = 0; v < kTableVectors; ++v)
+      products[v] = round_to_bf16<Isa>(values[v] * scalings.scales[i] * global_scale);
+    const auto [low_bytes, high_bytes] = Isa::tables_of_high_words(products);
     const uint8_t* const end = codes + block;
     do {
       prefetch(codes, kDequantizeLookahead);
@@ -169,11 +177,11 @@ template <class Isa, class F>
 TB_INLINE int64_t dequantize_words(const uint8_t* codes, Stretch stretch, const Scalings& scalings,
                                    float global_scale, uint16_t* values) {
   const int64_t block = min_of(stretch.block, stretch.count);
-  const int64_t blocks = stretch.count / block;
-  if (block % (Isa::kBytes / kCodesInByte<F>) != 0 ||
-      !cannot_underflow(scalings, blocks, global_scale)) {
+  constexpr int kStep = Isa::kBytes / kCodesInByte<F>;
+  const bool is_half = kHasHalfBlocks<Isa> && F::kCodeBits == 4 && block == kStep / 2;
+  const int64_t blocks = is_half ? stretch.count / kStep * 2 : stretch.count / block;
+  if ((!is_half && block % kStep != 0) || !cannot_underflow(scalings, blocks, global_scale))
     return 0;
-  }
   const WordWriter<Isa> out(values, stretch.streams);
   bool is_done = false;
   if constexpr (F::kIsInteger) {

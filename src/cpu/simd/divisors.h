@@ -55,6 +55,12 @@ class Divisors {
     return {splat<Floats>(highs_[block]), splat<Floats>(lows_[block])};
   }
 
+  /// This block's in the first half of each vector, and the next one's in the second.
+  [[nodiscard]] TB_INLINE Divisor<Isa> halves(int64_t block) const {
+    return {as<Floats>(Isa::load_to_halves(highs_ + block)),
+            as<Floats>(Isa::load_to_halves(lows_ + block))};
+  }
+
  private:
   float highs_[kMaxBlocks];
   float lows_[kMaxBlocks];

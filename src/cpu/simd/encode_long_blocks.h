@@ -12,6 +12,11 @@
 
 namespace tightbit::cpu {
 
+/// Wider vectors keep up with memory without it.
+template <class Isa, class F, class T>
+inline constexpr bool kGainsByCells =
+    Isa::kBytes == 32 && T::kDType == DType::bfloat16 && F::kCodeBits == 8 && !F::kIsInteger;
+
 template <class Isa, class F>
 class CellTable {
   using Shorts = typename Isa::Shorts;

@@ -24,6 +24,7 @@ class IntegerEncoder {
  public:
   using Shorts = typename Isa::Shorts;
   using Chars = typename Isa::Chars;
+  static constexpr bool kNeedsOnlyDivisor = false;
 
   /// No such zero point brings a saturated word back among the codes.
   TB_INLINE static bool takes(Scaling scaling) {
@@ -62,6 +63,7 @@ class FloatEncoder {
   using Ints = typename Isa::Ints;
   using Shorts = typename Isa::Shorts;
   using Chars = typename Isa::Chars;
+  static constexpr bool kNeedsOnlyDivisor = true;
 
   /// Under such a scale, a quotient has its value's sign.
   TB_INLINE static bool takes(Scaling scaling) { return suits_divisor(scaling.scale); }
@@ -109,7 +111,7 @@ class FloatEncoder {
     const Ints binade = max_of(as<Ints>(quotients) & int32_t{kFloatInfinityBits},
                                splat<Ints>(int32_t{Element::kMinNormalBits}));
     const Floats sum = Isa::fma(as<Floats>(binade), splat<Floats>(factor), quotients);
-    return Isa::dot_words(Ints{}, as<Ints>(sum), splat<Ints>(1 << 16 | 1 << kShift));
+    return Isa::word_products(as<Ints>(sum), splat<Ints>(1 << 16 | 1 << kShift));
   }
 
   Shorts largest_{};
@@ -123,6 +125,7 @@ class QuarterEncoder {
   using Shorts = typename Isa::Shorts;
   using Chars = typename Isa::Chars;
   using Bytes = typename Isa::Uchars;
+  static constexpr bool kNeedsOnlyDivisor = false;
 
   /// The scale must make zero of every subnormal.
   TB_INLINE static bool takes(Scaling scaling) {
@@ -168,8 +171,10 @@ TB_INLINE int64_t encode_with(Encoder encoder, const uint16_t* x, Stretch stretc
     return Scaling{scalings.scales[i], scalings.zero_points[i]};
   };
   const int64_t block = min_of(stretch.block, stretch.count);
-  if (block != kWords && block % (2 * kWords) != 0) return 0;
-  const int64_t blocks = block == kWords ? stretch.count / (2 * kWords) * 2 : stretch.count / block;
+  constexpr bool kTakesHalves = kHasHalfBlocks<Isa> && Encoder::kNeedsOnlyDivisor;
+  const bool is_short = block == kWords || (kTakesHalves && block == kWords / 2);
+  if (!is_short && block % (2 * kWords) != 0) return 0;
+  const int64_t blocks = (stretch.count - (is_short ? stretch.count % (2 * kWords) : 0)) / block;
   int refused = 0;
   for (int64_t i = 0; i < blocks; ++i) refused |= !encoder.takes(scaling(i));
   if (refused != 0) return 0;
@@ -191,6 +196,14 @@ TB_INLINE int64_t encode_with(Encoder encoder, const uint16_t* x, Stretch stretc
   };
   if (block == kWords) {
     for (int64_t i = 0; i < blocks; i += 2) step(words_of(i), words_of(i + 1));
+  } else if (is_short) {
+    if constexpr (kTakesHalves) {
+      const auto words_of_two = [&](int64_t i) TB_INLINE_LAMBDA {
+        return [&encoder, divisor = divisors.halves(i)](Shorts values)
+                   TB_INLINE_LAMBDA { return encoder.words(values, {}, divisor); };
+      };
+      for (int64_t i = 0; i < blocks; i += 4) step(words_of_two(i), words_of_two(i + 2));
+    }
   } else if (block == 2 * kWords) {
     for (int64_t i = 0; i < blocks; ++i) step(words_of(i), words_of(i));
   } else {

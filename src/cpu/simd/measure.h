@@ -33,12 +33,10 @@ TB_INLINE typename Isa::Ints maxima(const Int* x, int64_t count, Int mask) {
   return as<typename Isa::Ints>(best);
 }
 
-/// Lane i is the float whose bits, read as an Int, are the largest in `blocks[i]`, which is spent.
+/// Each lane becomes the float whose bits, read as an Int, are the largest in it.
 template <class Isa, class T, class Int>
-TB_INLINE typename Isa::Floats largest_in_each(typename Isa::Ints (&blocks)[Isa::kLanes]) {
+TB_INLINE typename Isa::Floats largest_in_lanes(typename Isa::Ints best) {
   using Ints = typename Isa::Ints;
-  const Ints best =
-      reduce_each<Isa>(blocks, [](Ints a, Ints b) TB_INLINE_LAMBDA { return larger<Int>(a, b); });
   if constexpr (T::kDType == DType::bfloat16) {
     const auto raised = as<Ints>(as<typename Isa::Uints>(best) << 16);
     return as<typename Isa::Floats>(larger<Int>(best, raised) & ~0xFFFF);
@@ -46,6 +44,27 @@ TB_INLINE typename Isa::Floats largest_in_each(typename Isa::Ints (&blocks)[Isa:
     return Isa::widen_fp16(Isa::unzip(larger<Int>(best, best >> 16)).low);
   } else {
     return as<typename Isa::Floats>(best);
+  }
+}
+
+/// Lane i is that float of all `blocks[i]`, which is spent.
+template <class Isa, class T, class Int>
+TB_INLINE typename Isa::Floats largest_in_each(typename Isa::Ints (&blocks)[Isa::kLanes]) {
+  using Ints = typename Isa::Ints;
+  return largest_in_lanes<Isa, T, Int>(
+      reduce_each<Isa>(blocks, [](Ints a, Ints b) TB_INLINE_LAMBDA { return larger<Int>(a, b); }));
+}
+
+/// Each lane has the largest masked elements of `Vectors` neighbouring lanes from `x` on.
+template <class Isa, int Vectors, class Int>
+TB_INLINE typename Isa::Ints largest_of_neighbours(const Int* x, Int mask) {
+  if constexpr (Vectors == 1) {
+    return as<typename Isa::Ints>(load<Vector<Int, Isa::kBytes>>(x) & mask);
+  } else {
+    constexpr int kHalf = Vectors / 2 * Isa::kBytes / sizeof(Int);
+    const auto a = largest_of_neighbours<Isa, Vectors / 2>(x, mask);
+    const auto b = largest_of_neighbours<Isa, Vectors / 2>(x + kHalf, mask);
+    return larger<Int>(Isa::every_other(a, b, 0), Isa::every_other(a, b, 1));
   }
 }
 
@@ -82,14 +101,14 @@ TB_INLINE typename Isa::Floats largest(const void* x, Stretch stretch, int64_t f
   return largest_in_each<Isa, T, Int>(blocks);
 }
 
-/// Measures the magnitudes of blocks that are `Vectors` wide, kLanes blocks at a time. Returns the
-/// number of blocks that it has measured.
-template <class Isa, class T, int Vectors, class Int>
+/// Measures the magnitudes of blocks that are `Halves` of a vector wide, kLanes blocks at a time.
+/// Returns the number of blocks that it has measured.
+template <class Isa, class T, int Halves, class Int>
 TB_INLINE int64_t measure_short(const void* values, int64_t count, Int mask, Ranges& ranges) {
   using Ints = typename Isa::Ints;
   using V = Vector<Int, Isa::kBytes>;
   constexpr int kCount = Isa::kBytes / sizeof(Int);
-  constexpr int kBlock = Vectors * kCount;
+  constexpr int kBlock = Halves * kCount / 2;
   const auto* x = static_cast<const Int*>(values);
   int64_t first = 0;
   for (; (first + Isa::kLanes) * kBlock <= count; first += Isa::kLanes) {
@@ -97,15 +116,21 @@ TB_INLINE int64_t measure_short(const void* values, int64_t count, Int mask, Ran
     // the lines that encoding does.
     for (int line = 0; line < kBlock * Isa::kLanes * int{sizeof(Int)}; line += 4 * kLineBytes)
       prefetch(x, kConversionLookahead + line);
-    Ints blocks[Isa::kLanes];
-    TB_UNROLL
-    for (Ints& block : blocks) {
-      block = as<Ints>(load<V>(x) & mask);
-      if constexpr (Vectors == 2) block = larger<Int>(block, as<Ints>(load<V>(x + kCount) & mask));
-      x += kBlock;
+    typename Isa::Floats found;
+    if constexpr (Halves == 1) {
+      found = largest_in_lanes<Isa, T, Int>(largest_of_neighbours<Isa, Isa::kLanes / 2>(x, mask));
+      x += kBlock * Isa::kLanes;
+    } else {
+      Ints blocks[Isa::kLanes];
+      TB_UNROLL
+      for (Ints& block : blocks) {
+        block = as<Ints>(load<V>(x) & mask);
+        if constexpr (Halves == 4) block = larger<Int>(block, as<Ints>(load<V>(x + kCount) & mask));
+        x += kBlock;
+      }
+      found = largest_in_each<Isa, T, Int>(blocks);
     }
-    store(ranges.highest + first, max_of(load<Ints>(ranges.highest + first),
-                                         as<Ints>(largest_in_each<Isa, T, Int>(blocks))));
+    store(ranges.highest + first, max_of(load<Ints>(ranges.highest + first), as<Ints>(found)));
   }
   return first;
 }
@@ -122,8 +147,11 @@ void measure(const void* x, Stretch stretch, bool symmetric, Ranges& ranges) {
   int64_t i = 0;
   if (symmetric) {
     constexpr int kCount = Isa::kBytes / sizeof(Signed);
-    if (stretch.block == kCount) i = measure_short<Isa, T, 1>(x, stretch.count, mask, ranges);
-    if (stretch.block == 2 * kCount) i = measure_short<Isa, T, 2>(x, stretch.count, mask, ranges);
+    if constexpr (kHasHalfBlocks<Isa> && sizeof(Signed) == 2) {
+      if (stretch.block == kCount / 2) i = measure_short<Isa, T, 1>(x, stretch.count, mask, ranges);
+    }
+    if (stretch.block == kCount) i = measure_short<Isa, T, 2>(x, stretch.count, mask, ranges);
+    if (stretch.block == 2 * kCount) i = measure_short<Isa, T, 4>(x, stretch.count, mask, ranges);
   }
   for (; i * stretch.block < stretch.count; i += Isa::kLanes) {
     // Follows Range::include.

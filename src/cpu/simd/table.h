@@ -39,7 +39,8 @@ consteval ProductKernels product_kernels() {
                          .expand = expand<Decode>,
                          .expanded = tile_kernels<Reread, kMaxTileTokens>()};
   if constexpr (Dot::kIsUnsigned) kernels.start_segments = start_segments<Decode>;
-  if constexpr (Decode::Isa::kHasPairDot && Dot::kIsShort) kernels.add_stray = add_stray<Decode>;
+  if constexpr (kHasFastBytes<typename Dot::Isa> && Dot::kIsUnsigned && Decode::kRunValues == kRunNibbles)
+    kernels.add_stray = add_stray<Decode>;
   return kernels;
 }
 
@@ -69,7 +70,7 @@ consteval void add_product_kernels(Kernels& kernels) {
   using ForNibbles = std::conditional_t<Isa::kHasByteDot, ByteDot<Isa>, PairDot<Isa>>;
   add_products<ForBytes>(kernels.int8, FormatList<Int8>{});
   add_products<ForNibbles>(kernels.int8, FormatList<Int4, Nvfp4, Mxfp4>{});
-  if constexpr (Isa::kHasPairDot) add_coded_products<ForNibbles, Nvfp4, Mxfp4>(kernels.int8);
+  if constexpr (kHasFastBytes<Isa>) add_coded_products<ForNibbles, Nvfp4, Mxfp4>(kernels.int8);
   add_products_with_zero_points<ForNibbles, Int4>(kernels.int8);
   add_products<Fp32Dot<Isa>>(kernels.fp32, VectorFormats{});
   add_products_with_zero_points<Fp32Dot<Isa>, Int8, Int4>(kernels.fp32);
@@ -80,7 +81,7 @@ template <class Isa, class T, class... Fs>
 consteval void add_float_kernels(Kernels& kernels, FormatList<Fs...> /*formats*/) {
   FloatKernels& table = kernels.floats[static_cast<int>(T::kDType)];
   table = {.measure = measure<Isa, T>, .widen = widen<Isa, T>, .finish = finish<Isa, T>};
-  if constexpr (Isa::kHasPairDot && T::kDType != DType::float32) table.split = split<Isa, T>;
+  if constexpr (kHasFastBytes<Isa> && T::kDType != DType::float32) table.split = split<Isa, T>;
   ((table.codecs[kFormatId<Fs>] = {encode<Isa, CodesOf<Fs>, T>, dequantize<Isa, CodesOf<Fs>, T>,
                                    add_errors<Isa, CodesOf<Fs>, T>}),
    ...);

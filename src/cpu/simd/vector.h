@@ -42,13 +42,15 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   add_word_products(sum, words, b) if not: adds that sum times b, which has one number twice
 ///   repeat_word(ints, word)          if not: each lane's low or high word, twice
 ///   repeat_byte(ints, byte)          if kHasPairDot: one unsigned byte of each lane, as both words
-///   round_to_ints                    if kHasPairDot or kPacksHalves
+///   round_to_ints                    if kHasFastBytes or kPacks
 ///   any_top_bit                      if either of those, or kDecodesByBytes
-///   load_unsigned_bytes              if kHasPairDot or kDecodesByBytes
+///   load_unsigned_bytes              if kHasFastBytes or kDecodesByBytes
 ///   index_or_none                    if kDecodesByBytes
 ///   dot_bf16, ByteTable, abs         if kHasBf16Dot
-///   order_for_zip, zip_bytes         if either of the last two
-///   fold, pack_words, pack_bytes     if kPacksHalves, with the rest that *_words.h call
+///   order_for_zip, zip_bytes         if either of the last two, or kPacks
+///   pack_words, pack_bytes           if kPacks, with the rest that *_words.h call
+///   fold                             if that, and 32 bytes wide
+///   every_other, load_to_halves      if that, and 64 bytes wide
 ///   look_up(table, nibbles)          if kHasByteLookup
 ///   look_up_lanes, look_up_words     if kHasWideLookup: by the low nibble of each lane or word
 template <int Bytes>
@@ -57,13 +59,12 @@ struct Register {
   static constexpr int kLanes = Bytes / 4;
   static constexpr bool kHasByteLookup = false;
   static constexpr bool kHasWideLookup = false;
-  /// Whether `dot_byte_pairs` is one instruction. Few tokens are then bound by the instructions
-  /// around it, and have loops of their own.
+  /// Whether `dot_byte_pairs` is one instruction.
   static constexpr bool kHasPairDot = false;
   /// Whether floats are best built from bytes that are looked up.
   static constexpr bool kDecodesByBytes = false;
-  /// Whether lanes narrow with saturation, and move fastest, within each half of a vector.
-  static constexpr bool kPacksHalves = false;
+  /// Whether lanes narrow with saturation, and move fastest, within each 16 bytes.
+  static constexpr bool kPacks = false;
 
   using Floats = Vector<float, Bytes>;
   using Ints = Vector<int32_t, Bytes>;
@@ -80,6 +81,10 @@ struct Register {
     HalfWords low;
     HalfWords high;
   };
+  struct ByteTables {
+    Uchars low;
+    Uchars high;
+  };
 
   /// One byte of each lane.
   TB_INLINE static Ints unsigned_byte(Ints lanes, int byte) { return lanes >> (8 * byte) & 0xFF; }
@@ -90,6 +95,15 @@ struct Register {
     return sum;
   }
 };
+
+/// Whether bytes are multiplied so fast that few tokens are bound by the instructions around that,
+/// and gain by loops of their own.
+template <class Isa>
+inline constexpr bool kHasFastBytes = Isa::kHasByteDot || Isa::kHasPairDot;
+
+/// Whether NVFP4's block fills only half a vector of 16-bit words.
+template <class Isa>
+inline constexpr bool kHasHalfBlocks = Isa::kPacks && Isa::kBytes == 64;
 
 /// The same bits as another type.
 template <class To, class From>
@@ -150,7 +164,7 @@ TB_INLINE typename Isa::Ints reduce_each(typename Isa::Ints (&vectors)[Isa::kLan
   for (int i = 0; i < Half; ++i) {
     const auto a = vectors[i];
     const auto b = vectors[i + Half];
-    if constexpr (Isa::kPacksHalves) {
+    if constexpr (Isa::kPacks && Isa::kBytes == 32) {
       constexpr bool kIsFirst = 2 * Half == Isa::kLanes;
       vectors[i] = combine(Isa::fold(a, b, kIsFirst, 0), Isa::fold(a, b, kIsFirst, 1));
     } else {

@@ -90,6 +90,14 @@ Tensor dequantize_op(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
   return out;
 }
 
+void dequantize_into_op(Tensor out, Tensor data, MaybeTensor scale, MaybeTensor zero_point,
+                        MaybeTensor global_scale, Integers spec) {
+  Call call("dequantize", data);
+  const QuantizedView q = call.quantized({data, scale, zero_point, global_scale}, spec);
+  dequantize(q, call.output(out), call.context());
+  call.finish();
+}
+
 /// The packed spec, followed by the buffer's size.
 Integers packed_spec_query(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
                            MaybeTensor global_scale, Integers spec,
@@ -150,6 +158,7 @@ STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
   m.impl("quantize_static", TORCH_BOX(&quantize_static_op));
   m.impl("quantize_static_into", TORCH_BOX(&quantize_static_into_op));
   m.impl("dequantize", TORCH_BOX(&dequantize_op));
+  m.impl("dequantize_into", TORCH_BOX(&dequantize_into_op));
   m.impl("_pack", TORCH_BOX(&pack_query));
   m.impl("unpack_into", TORCH_BOX(&unpack_into_op));
   m.impl("read_floor", TORCH_BOX(&read_floor_op));

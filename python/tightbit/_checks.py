@@ -1,6 +1,6 @@
 """Argument checks that several functions share. None of them reads a tensor's values."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 
 import torch
@@ -69,6 +69,42 @@ def check_companion(
     if tensor.device != device:
         raise ValueError(f"tightbit.{op}: {name} must be on {device}, got {tensor.device}")
     return tensor
+
+
+def check_output(
+    op: str,
+    out: object,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    inputs: Collection[torch.Tensor],
+) -> None:
+    """A tensor that is to be overwritten with a result. The inputs are on one device."""
+    tensor = check_companion(op, "out", out, dtype, next(iter(inputs)).device)
+    if list(tensor.shape) != list(shape):
+        raise ValueError(
+            f"tightbit.{op}: out must have shape {list(shape)}, got {list(tensor.shape)}"
+        )
+    if any(size > 1 and step == 0 for size, step in zip(shape, tensor.stride(), strict=True)):
+        raise ValueError(
+            f"tightbit.{op}: out's elements must not overlap, got strides {tensor.stride()}"
+        )
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"tightbit.{op}: out must not require a gradient, outside torch.no_grad()")
+    if not torch.compiler.is_compiling() and any(_may_overlap(tensor, each) for each in inputs):
+        raise ValueError(f"tightbit.{op}: out must not share memory with the codes or their scales")
+
+
+def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def span(tensor: torch.Tensor) -> tuple[int, int]:
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        elements = 1 + sum((size - 1) * stride for size, stride in axes) if tensor.numel() else 0
+        first = tensor.storage_offset() * tensor.element_size()
+        return int(first), int(first + elements * tensor.element_size())
+
+    if a.untyped_storage() is not b.untyped_storage():
+        return False
+    starts, ends = zip(span(a), span(b), strict=True)
+    return bool(max(starts) < min(ends))
 
 
 def check_whole_units(op: str, format: Format, shape: Sequence[int]) -> None:

@@ -121,6 +121,7 @@ _FAKES: dict[str, Any] = {
     "quantize_into": _nothing,
     "quantize_static_into": _nothing,
     "fused_quantize_into": _nothing,
+    "dequantize_into": _nothing,
     "unpack_into": _nothing,
 }
 for _name, _fake in _FAKES.items():

@@ -34,6 +34,7 @@ _OPS = (
     "Tensor? up, Tensor? weight, float epsilon, int[] spec, Tensor? given_scale, "
     "Tensor? amax_ceiling, bool rounds_sum, bool rounds_product) -> ()",
     f"dequantize(Tensor data, {_TABLES}, int[] spec, ScalarType dtype) -> Tensor",
+    f"dequantize_into(Tensor(a!) out, Tensor data, {_TABLES}, int[] spec) -> ()",
     "unpack_into(Tensor(a!) data, Tensor(b!)? scale, Tensor(c!)? zero_point, "
     "Tensor(d!)? global_scale, Tensor buffer, int[] spec) -> ()",
     f"linear({_PRODUCT}, Tensor? w_sums=None, int? choice=None, bool swizzled=False) -> Tensor",

@@ -16,6 +16,7 @@ from tightbit._checks import (
     check_float_dtype,
     check_global_scale,
     check_integers,
+    check_output,
     check_scales,
     check_tensor,
     check_whole_blocks,
@@ -149,13 +150,26 @@ class QuantizedTensor:
         """The bytes of all its tensors."""
         return sum(tensor.numel() * tensor.element_size() for tensor in self._tensors().values())
 
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """The values, as float32, float16 or bfloat16. One that `dtype` cannot hold saturates."""
+    def dequantize(
+        self, dtype: torch.dtype = torch.float32, *, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The values, as float32, float16 or bfloat16. One that `dtype` cannot hold saturates.
+
+        They are written to `out` if it is given, which on a CPU saves the time to map new memory.
+        """
         check_float_dtype("dequantize", "dtype", dtype)
-        values = self._stored_values(dtype)
-        if self.column_order is None:
-            return values
-        return values.index_select(-1, self.column_order.argsort())
+        if out is not None:
+            check_output("dequantize", out, dtype, self.shape, self._tensors().values())
+        if self.column_order is not None:
+            values = self._stored_values(dtype).index_select(-1, self.column_order.argsort())
+            return values if out is None else out.copy_(values)
+        if out is None:
+            return self._stored_values(dtype)
+        ops.dequantize_into.default(out, *self._operands(), self._spec())
+        if not torch.compiler.is_compiling():
+            # Autograd must notice if it has saved the old values.
+            torch.autograd.graph.increment_version(out)
+        return out
 
     def to(self, device: torch.device | str | int) -> QuantizedTensor:
         """The same bytes on another device."""

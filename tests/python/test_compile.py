@@ -53,6 +53,7 @@ def op_calls(device):
             (bits(fp8.data), fp8.scale, None, one, fp8._spec(), torch.float16),
             (*nvfp4._operands(), nvfp4._spec(), torch.float32),
         ],
+        "dequantize_into": [(torch.zeros_like(x), *nvfp4._operands(), nvfp4._spec())],
         "unpack_into": [(*w._operands(), packed._buffer, packed._layout.spec)],
         "linear": [
             product(x, packed, one.repeat(24), activations="int8"),
@@ -105,6 +106,7 @@ def public_api(x, w, packed, scale):
         tb.cast(x.T, torch.float8_e5m2),
         q,
         q.dequantize(torch.bfloat16),
+        q.dequantize(out=x.new_empty(x.shape, dtype=torch.float32)),
         tb.quantize(x.T, "int8", symmetric=False),
         tb.quantize(x, "int8", scale=scale).data,
         tb.linear(x, packed, activations="int8"),

@@ -59,6 +59,47 @@ def test_a_shard_never_splits_a_block_or_a_byte(kind, columns, block):
         samples.operand(kind, (4, columns), block).shard(1, 0, 2)
 
 
+@pytest.mark.parametrize("format", ["fp8_e4m3", "int4", "nvfp4", "q4_k"])
+def test_dequantize_fills_out(device, format):
+    stored = tb.quantize(torch.randn(2, 3, 512, device=device), format)
+    tensors = [stored, samples.with_column_order(stored)] if format == "int4" else [stored]
+    for q, dtype in itertools.product(tensors, [torch.float32, torch.bfloat16]):
+        frame = torch.full((3, 4, 1030), 7.0, dtype=dtype, device=device)
+        for out in (frame[1:, 1:, 3:515], frame[:2, :3, :1024:2], frame[:, :2, :512].swapaxes(0, 1)):
+            assert q.dequantize(dtype, out=out) is out
+            assert_same_bits(out, q.dequantize(dtype))
+            out.fill_(7.0)
+            assert frame.eq(7.0).all()
+
+
+def test_dequantize_refuses_a_bad_out(device):
+    memory = torch.ones(6, 64, device=device)
+    codes = torch.ones(2, 64, dtype=torch.int8, device=device)
+    q = tb.QuantizedTensor("int8", (2, 64), codes, memory[:2, :1])
+    for out, message in [
+        (memory[2:4].half(), "out must be torch.float32"),
+        (memory[2:], r"out must have shape \[2, 64\], got \[4, 64\]"),
+        (memory[2:4].to("meta"), "out must be on"),
+        (memory[2].expand(2, 64), "must not overlap"),
+        (memory[2:4].clone().requires_grad_(), "must not require a gradient"),
+        (memory[1:3], "must not share memory"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            q.dequantize(out=out)
+    with pytest.raises(TypeError, match="out must be a tensor"):
+        q.dequantize(out=[])
+    assert memory.eq(1).all()
+    assert q.dequantize(out=memory[2:4]).eq(1).all()
+
+
+def test_autograd_notices_that_dequantize_overwrote_a_saved_tensor():
+    q, out = tb.quantize(torch.randn(2, 8), "int8"), torch.zeros(2, 8)
+    loss = (torch.ones(2, 8, requires_grad=True) * out).sum()
+    q.dequantize(out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_column_order(device):
     stored = samples.operand("int4+zp", (2, 6, 64), (1, 32), device=device)
     q = samples.with_column_order(stored)

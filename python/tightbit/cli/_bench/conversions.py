@@ -61,6 +61,10 @@ def time_conversion(case: Case, device: torch.device) -> Measurement:
     reads_twice = case.group == "quantize" and case.pair.w.reads_twice
     floats = len(inputs) + reads_twice + (residual is not None)
     baselines: Baselines = {"copy floor": _copy_floor(floats * x.nbytes + codes.nbytes, device)}
+    if case.into_out:
+        pairs = [(each, torch.zeros_like(x)) for each in rotation(codes, device)]
+        filler = Contender(lambda pair: pair[0].dequantize(x.dtype, out=pair[1]), pairs)
+        return measure(case, device, Entry(filler, is_right), baselines)
     if case.group == "dequantize":
         if device.type == "cpu":
             # The floor writes to memory that is mapped already. This, like ours, writes to new.

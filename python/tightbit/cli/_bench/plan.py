@@ -186,6 +186,8 @@ class Case:
     """One of VIEWS, for `quantize`."""
     to_float16: bool = False
     """For `dequantize`, in place of bf16."""
+    into_out: bool = False
+    """For `dequantize` on a CPU, to memory that is mapped already."""
     on_one_thread: bool = False
     """For `quantize` on a CPU, to be beside ggml's encoder."""
     producer: str | None = None
@@ -207,6 +209,8 @@ class Case:
             return f"{self.pair.w} from {self.view}"
         if self.on_one_thread:
             return f"{self.pair.w} on one thread"
+        if self.into_out:
+            return f"{self.pair.w} into out"
         if self.to_float16:
             return f"{self.pair.w} to fp16"
         return str(self.pair.w if self.tokens is None else self.pair)
@@ -225,7 +229,10 @@ def all_cases(
     """Cases that share a weight are neighbours. Given token counts leave out the conversions."""
     sizes = SIZES[device_type]
     if not tokens:
-        yield from _conversions(formats, shapes, sizes.conversion)
+        for case in _conversions(formats, shapes, sizes.conversion):
+            yield case
+            if device_type == "cpu" and case.group == "dequantize" and not case.to_float16:
+                yield replace(case, into_out=True)
     if not tokens and device_type == "cpu":
         yield from _on_one_thread(formats, shapes or [sizes.conversion])
     for shape in shapes or sizes.weights:

@@ -10,6 +10,11 @@
 #include "formats/scale_search.h"
 #include "reference/kernels.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
 namespace tightbit::cpu {
 namespace {
 
@@ -17,12 +22,18 @@ namespace {
 constexpr int64_t kMaxColumns = 1 << 14;
 /// Narrower blocks would leave most of each vector empty.
 constexpr int64_t kMinBlockColumns = 4;
-/// What is measured in one go is still in the second-level cache when it is encoded.
-constexpr int64_t kCachedElements = 1 << 17;
 /// A whole tensor is measured in at most this many shares.
 constexpr int64_t kMaxShares = 64;
 /// An output of this size would not stay in the caches, so reading it in to write it is a waste.
 constexpr int64_t kStreamedBytes = 16 << 20;
+
+/// What is measured in one go is still in the second-level cache when it is encoded, beside the
+/// next lot, which is being prefetched.
+int64_t cached_elements() {
+  constexpr int64_t kLeast = 1 << 17;
+  constexpr int64_t kCacheBytesPerElement = 8;
+  return max_of(second_level_cache_bytes() / kCacheBytesPerElement, kLeast);
+}
 
 /// The byte that holds the code of the value at `at`.
 template <class Void>
@@ -30,11 +41,33 @@ auto* code_address(const BasicView<Void>& codes, int format, const Position& at)
   return byte_address(codes, {at.batch, at.row, at.column * code_bits(format) / 8});
 }
 
-/// See Stretch::streams. `first` is where a stretch of `out` starts.
-bool streams_to(const MutableView& out, const void* first) {
-  return out.shape.count() * size_of(out.dtype) >= kStreamedBytes &&
-         reinterpret_cast<std::uintptr_t>(first) % kLineBytes == 0;
+/// Whether the system has yet to find a page for this address.
+bool is_unmapped([[maybe_unused]] void* address) {
+#ifdef __linux__
+  const auto offset = reinterpret_cast<std::uintptr_t>(address) % sysconf(_SC_PAGESIZE);
+  unsigned char state = 0;
+  return mincore(static_cast<std::byte*>(address) - offset, 1, &state) == 0 && (state & 1) == 0;
+#else
+  return false;
+#endif
 }
+
+/// Decides Stretch::streams for one output. A new page is cleared just before it is written, and so
+/// is in the caches already.
+class Streaming {
+ public:
+  explicit Streaming(const MutableView& out)
+      : pays_(out.shape.count() * size_of(out.dtype) >= kStreamedBytes &&
+              !is_unmapped(byte_address(
+                  out, {out.shape.batch / 2, out.shape.rows / 2, out.shape.columns / 2}))) {}
+
+  [[nodiscard]] bool suits(const void* first) const {
+    return pays_ && reinterpret_cast<std::uintptr_t>(first) % kLineBytes == 0;
+  }
+
+ private:
+  bool pays_;
+};
 
 void finish_streams() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
@@ -128,7 +161,8 @@ class Quantizer {
         queue_(queue),
         kernels_(kernels_at(queue.target.level)),
         floats_(kernels_.of(job.x.dtype)),
-        codec_(floats_.codecs[job.format]) {}
+        codec_(floats_.codecs[job.format]),
+        streaming_(job.codes) {}
 
   void choose_global_scale() const {
     const Range range = measure_all([&](const Position& at, Stretch stretch) {
@@ -151,7 +185,7 @@ class Quantizer {
 
   /// Measures a band of blocks that lie side by side, and encodes it while it is in the cache.
   void quantize_bands() const {
-    const int64_t band_blocks = clamped<int64_t>(kCachedElements / job_.block.count(), 1,
+    const int64_t band_blocks = clamped<int64_t>(cached_elements() / job_.block.count(), 1,
                                                  min_of<int64_t>(kMaxBlocks, job_.blocks.columns));
     const int64_t in_row = ceil_div(job_.blocks.columns, band_blocks);
     const auto run = [&](int64_t begin, int64_t end) {
@@ -224,7 +258,7 @@ class Quantizer {
     choose(block, ranges, count, scalings);
     for (Position at = first; at.row < end_row; ++at.row) {
       uint8_t* const codes = code_address(job_.codes, job_.format, at);
-      stretch.streams = streams_to(job_.codes, codes);
+      stretch.streams = streaming_.suits(codes);
       codec_.encode(byte_address(job_.x, at), stretch, scalings, codes);
     }
   }
@@ -280,6 +314,7 @@ class Quantizer {
   const Kernels& kernels_;
   const FloatKernels& floats_;
   const CodecKernels& codec_;
+  Streaming streaming_;
 };
 
 }  // namespace
@@ -288,13 +323,14 @@ void encode(const Encode& job, const Queue& queue) {
   const CodecKernels* codec =
       codec_for(job.format, job.x, job.codes, job.scale.block_columns, queue);
   if (codec == nullptr) return reference::encode(job, *queue.executor);
+  const Streaming streaming(job.codes);
   for_each_scaled_stretch(
       job, job.x.shape, queue, [&](const Position& at, Stretch stretch, Scalings& scalings) {
         const float global_scale = job.global_scale.at(at, 1.0F);
         for (int64_t i = 0; i * stretch.block < stretch.count; ++i)
           scalings.scales[i] = Encode::divisor(scalings.scales[i], global_scale);
         uint8_t* const codes = code_address(job.codes, job.format, at);
-        stretch.streams = streams_to(job.codes, codes);
+        stretch.streams = streaming.suits(codes);
         codec->encode(byte_address(job.x, at), stretch, scalings, codes);
       });
 }
@@ -315,9 +351,10 @@ void dequantize(const Dequantize& job, const Queue& queue) {
   const CodecKernels* codec =
       codec_for(job.format, job.out, job.codes, job.scale.block_columns, queue);
   if (codec == nullptr) return reference::dequantize(job, *queue.executor);
+  const Streaming streaming(job.out);
   for_each_scaled_stretch(job, job.out.shape, queue,
                           [&](const Position& at, Stretch stretch, const Scalings& scalings) {
-                            stretch.streams = streams_to(job.out, byte_address(job.out, at));
+                            stretch.streams = streaming.suits(byte_address(job.out, at));
                             codec->dequantize(code_address(job.codes, job.format, at), stretch,
                                               scalings, job.global_scale.at(at, 1.0F),
                                               byte_address(job.out, at));

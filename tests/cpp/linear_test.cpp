@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "cpu/isa/levels.h"
 #include "formats/registry.h"
 #include "product.h"
 
@@ -434,12 +435,14 @@ TEST_P(Linear, TheUsualPairsRunOnTunedKernels) {
     const Product product = random_product(x, w, {m, 16, 256}, random);
     return explain(product.arguments(product.new_output()), context_).kernel;
   };
-  const std::string bf16 = GetParam() == "avx512" ? "cpu_bf16" : "cpu_fp32";
-  const bool splits = GetParam() == "avx2";
+  const bool has_bf16 = GetParam() == "avx512";
+  const std::string bf16 = has_bf16 && !cpu::has_slow_bf16_dots() ? "cpu_bf16" : "cpu_fp32";
+  const bool splits = GetParam() != "portable";
   const std::string one_token = splits ? "cpu_split_decode" : bf16 + "_decode";
   EXPECT_EQ(kernel(kInt8, kInt8, 1), "cpu_int8_decode");
   EXPECT_EQ(kernel({"int8", {1, 32}}, {"int8", {1, 32}}, 64), "cpu_int8_prefill");
   EXPECT_EQ(kernel(kBf16, kInt8, 1), bf16 + "_decode");
+  EXPECT_EQ(kernel(kBf16, kFp8, 1), has_bf16 ? "cpu_bf16_decode" : "cpu_fp32_decode");
   EXPECT_EQ(kernel({"fp8_e4m3", {1, 128}}, {"fp8_e4m3", {128, 128}}, 64), bf16 + "_prefill");
   for (const Kind& w : {kInt4, kNvfp4, kMxfp4}) {
     EXPECT_EQ(kernel(kInt8, w, 1), "cpu_int8_decode");
@@ -453,14 +456,15 @@ TEST_P(Linear, TheUsualPairsRunOnTunedKernels) {
     EXPECT_EQ(kernel(kInt8, w, 1), "cpu_int8_decode");
     EXPECT_EQ(kernel({"int8", {1, 32}}, w, 64), "cpu_int8_prefill");
     const bool has_small_levels = format.name != "q8_0" && !format.name.starts_with("iq4");
-    EXPECT_EQ(kernel(kBf16, w, 1), has_small_levels ? one_token : bf16 + "_decode");
+    EXPECT_EQ(kernel(kBf16, w, 1),
+              has_small_levels || GetParam() != "avx2" ? one_token : bf16 + "_decode");
     EXPECT_EQ(kernel(kBf16, w, 2), bf16 + "_decode");
     EXPECT_EQ(kernel(kFp8, w, 64), bf16 + "_prefill");
     EXPECT_EQ(kernel({"int8", {1, 7}, true}, w, 1), "cpu_fp32_decode");
   }
   EXPECT_EQ(kernel(kInt8, {"int4", {1, 32}, true}, 1), "cpu_int8_decode");
   EXPECT_EQ(kernel(kBf16, {"int4", {1, 32}, true}, 1), splits ? one_token : "cpu_fp32_decode");
-  EXPECT_EQ(kernel(kBf16, {"mxfp8"}, 1), bf16 + "_decode");
+  EXPECT_EQ(kernel(kBf16, {"mxfp8"}, 1), kernel(kBf16, kFp8, 1));
   EXPECT_EQ(kernel(kFp16, kFp8, 1), "cpu_fp32_decode");
   EXPECT_EQ(kernel(kBf16, {"int8", Block::row(), true}, 64), "cpu_fp32_prefill");
   EXPECT_EQ(kernel(kBf16, {"int8", {1, 7}}, 1), "cpu_generic");

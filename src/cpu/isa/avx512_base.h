@@ -161,7 +161,8 @@ struct Avx512Base : Register<64> {
   }
   /// For `shuffle_bytes`: the two bytes of the high word of each lane.
   TB_INLINE static ByteTables tables_of_high_words(const Uints (&lanes)[1]) {
-    const __m512i both = raw(shuffle_words(as<Words>(lanes[0]), repeated({0x0602, 0x0E0A, 0x0703, 0x0F0B})));
+    const __m512i both =
+        raw(shuffle_words(as<Words>(lanes[0]), repeated({0x0602, 0x0E0A, 0x0703, 0x0F0B})));
     const __m512i lows = _mm512_set4_epi32(12, 8, 4, 0);
     return {as<Uchars>(_mm512_permutexvar_epi32(lows, both)),
             as<Uchars>(_mm512_permutexvar_epi32(raw(as<Ints>(lows) + 1), both))};

@@ -67,6 +67,16 @@ int detect_level() {
   return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") ? 3 : 2;
 }
 
+int64_t detect_cache_bytes() {
+  constexpr unsigned kCacheLeaf = 0x80000006;
+  return int64_t{cpuid(kCacheLeaf)[2] >> 16} * 1024;
+}
+
+bool is_intel() {
+  __builtin_cpu_init();
+  return __builtin_cpu_is("intel");
+}
+
 std::string brand_string() {
   constexpr unsigned kFirstLeaf = 0x80000002;
   const std::array registers{cpuid(kFirstLeaf), cpuid(kFirstLeaf + 1), cpuid(kFirstLeaf + 2)};
@@ -78,6 +88,8 @@ std::string brand_string() {
 #else
 
 int detect_level() { return 0; }
+int64_t detect_cache_bytes() { return 0; }
+bool is_intel() { return false; }
 std::string brand_string() { return {}; }
 
 #endif
@@ -91,12 +103,22 @@ int best_level() {
   return level;
 }
 
+bool has_slow_bf16_dots() {
+  static const bool is_slow = is_intel();
+  return is_slow;
+}
+
 const Kernels& kernels_at(int level) { return *kLevels[level].kernels; }
 const BlockProducts& block_products_at(int level) { return kLevels[level].block_products; }
 const BlockConversions& block_conversions_at(int level) {
   return *kLevels[level].block_conversions;
 }
 const ProducerKernels& producers_at(int level) { return *kLevels[level].producers; }
+
+int64_t second_level_cache_bytes() {
+  static const int64_t bytes = detect_cache_bytes();
+  return bytes;
+}
 
 std::string processor_name() {
   const std::string brand = brand_string();

@@ -52,7 +52,7 @@ class Task {
       const Group next_group = is_last ? plan_.item(index).group : group;
       const Position next{0, next_group.first, is_last ? 0 : column + plan_.chunk_columns};
       locate(next_group, next.column, tile.ahead);
-      tile.w = chunk(group, tables, column, next);
+      read_chunk(group, tables, column, next, tile.w);
       if (plan_.reads_scale_codes)
         tile.scales_ahead = static_cast<const uint8_t*>(tables.scales.address_of(next));
       tile.x = steps;
@@ -100,15 +100,16 @@ class Task {
     for (int p = 0; p < kGroupPanels; ++p) panels[p] = first + min_of(p, group.panels - 1) * stride;
   }
 
-  [[nodiscard]] WeightChunk chunk(const Group& group, const ChunkTables& tables, int64_t column,
-                                  const Position& next) const {
+  /// It is filled in where the tiles read it: to copy it there would stall on these stores.
+  void read_chunk(const Group& group, const ChunkTables& tables, int64_t column,
+                  const Position& next, WeightChunk& chunk) const {
     const int columns = static_cast<int>(min_of<int64_t>(plan_.chunk_columns, product_.k - column));
     const bool is_whole = columns == plan_.chunk_columns;
-    WeightChunk chunk{.runs = is_whole ? chunk_runs_ : ceil_div(columns, loops_.run_values),
-                      .segment_runs = segment_runs_,
-                      .scales = scratch_.scales,
-                      .zero_points = scratch_.zero_points,
-                      .table_shift = plan_.table_shift};
+    chunk.runs = is_whole ? chunk_runs_ : ceil_div(columns, loops_.run_values);
+    chunk.segment_runs = segment_runs_;
+    chunk.scales = scratch_.scales;
+    chunk.zero_points = scratch_.zero_points;
+    chunk.table_shift = plan_.table_shift;
     locate(group, column, chunk.panels);
     if (plan_.reads_scale_codes) {
       const int blocks = is_whole ? chunk_segments_ : columns / plan_.segment_columns;
@@ -124,10 +125,10 @@ class Task {
     };
     read(tables.scales, scratch_.scales);
     read(tables.zero_points, scratch_.zero_points);
-    return plan_.expands ? expanded(chunk) : chunk;
+    if (plan_.expands) expand(chunk);
   }
 
-  [[nodiscard]] WeightChunk expanded(WeightChunk chunk) const {
+  void expand(WeightChunk& chunk) const {
     const float* scales = chunk.scales;
     if (!plan_.folds_scales) chunk.scales = nullptr;
     loops_.expand(chunk, scratch_.expanded);
@@ -136,7 +137,6 @@ class Task {
     for (int p = 0; p < kGroupPanels; ++p) {
       chunk.panels[p] = scratch_.expanded + p * kExpandedPanelBytes;
     }
-    return chunk;
   }
 
   /// `chunk` starts at `column`.

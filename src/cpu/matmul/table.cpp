@@ -126,6 +126,12 @@ struct Entry {
   }
 
   static bool suits(const Matmul& product, const Target& target) {
+    if (std::is_same_v<Products, Bf16Products> && has_slow_bf16_dots()) {
+      // All that they still save is the decoding of FP8 to fp32, where that counts.
+      const Operand& w = product.w;
+      const bool is_fp8 = !w.is_gguf() && code_bits(w.format) == 8 && !w.is<Int8>();
+      if (kForm == Form::prefill || !is_fp8) return false;
+    }
     return kForm == Form::prefill || product.m <= decode_tokens(product, target);
   }
 

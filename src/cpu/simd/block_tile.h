@@ -100,6 +100,15 @@ class BlockStrip {
     });
   }
 
+  /// One slab's share of the next tile's activations. In a burst they would stall the loop.
+  TB_INLINE void prefetch_tokens(int64_t slab) const {
+    constexpr int kTileBytes = Tokens * Sums::kTokenBytes;
+    constexpr int kShare = ceil_div(kTileBytes * kChannels, kGroupChannels * kChunkSlabs);
+    const int64_t first = kTileBytes + (channel_ / kChannels * kChunkSlabs + slab) * kShare;
+    TB_UNROLL
+    for (int i = 0; i < kShare; i += kLineBytes) prefetch(x_, first + i);
+  }
+
   template <int Turns, class Body>
   TB_INLINE static void for_share(int run, const Body& body) {
     TB_UNROLL
@@ -109,6 +118,7 @@ class BlockStrip {
 
   TB_INLINE void add_slab(int64_t slab, int64_t slabs,
                           Segment (&segments)[Tokens][kVectors]) const {
+    if constexpr (Slab::kIsExpanded) prefetch_tokens(slab);
     TB_UNROLL
     for (int span = 0; span < Sums::kSlabSpans; ++span) add_span(slab, span, segments);
     if (((slab + 1) & (segment_slabs_ - 1)) == 0 || slab + 1 == slabs) end_segment(slab, segments);
@@ -203,6 +213,8 @@ class BlockStrip {
         segments[t][v] = Segment{};
       }
     }
+    // Or else the compiler keeps the totals on the stack.
+    if constexpr (Slab::kIsExpanded) forget_memory();
   }
 
   [[nodiscard]] TB_INLINE int64_t channel(int vector) const {
@@ -260,17 +272,11 @@ template <class Slab, int Tokens>
 void multiply_blocks(const BlockTile& tile) {
   using Sums = typename Slab::Sums;
   using Strip = BlockStrip<Slab, Tokens>;
-  constexpr int kTileBytes = Tokens * Sums::kTokenBytes;
   constexpr int kStrips = kGroupChannels / Strip::kChannels;
-  constexpr int kStripLines = ceil_div(kTileBytes, kStrips * kLineBytes);
   TB_NO_UNROLL
   for (int strip = 0; strip < kStrips; ++strip) {
     const int channel = strip * Strip::kChannels;
-    if constexpr (Slab::kIsExpanded) {
-      // The next tile's activations.
-      for (int line = 0; line < kStripLines; ++line)
-        prefetch(tile.x, kTileBytes + (strip * kStripLines + line) * kLineBytes);
-    } else {
+    if constexpr (!Slab::kIsExpanded) {
       // Not all at once, so that prefetching never pauses for long.
       for (int lane = 0; lane < Strip::kChannels; lane += Sums::Isa::kLanes)
         read_scales<typename Sums::Dot, typename Slab::Format>(tile.w, channel + lane);

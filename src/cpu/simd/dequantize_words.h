@@ -108,8 +108,7 @@ TB_INLINE void look_up_nibbles(const uint8_t* codes, int64_t block, int64_t bloc
   constexpr uint16_t kTwice = 1 << kBf16MantissaBits;
   constexpr auto kHalf = static_cast<uint16_t>(-kTwice);
   const Words mantissas = Isa::repeated({kNone, kOne, kOne, kMore, kOne, kMore, kOne, kMore});
-  const Words exponents =
-      Isa::repeated({0, kHalf, 0, 0, kTwice, kTwice, 2 * kTwice, 2 * kTwice});
+  const Words exponents = Isa::repeated({0, kHalf, 0, 0, kTwice, kTwice, 2 * kTwice, 2 * kTwice});
   const auto write = [&](typename Isa::Ints both, int64_t values) TB_INLINE_LAMBDA {
     const Words magnitudes = Isa::shuffle_words(as<Words>(both), mantissas) + exponents;
     const uint8_t* const end = codes + values / 2;
@@ -141,8 +140,7 @@ TB_INLINE bool look_up_bytes(const uint8_t* codes, int64_t block, int64_t blocks
   constexpr int kTableVectors = kNibbles / Isa::kLanes;
   typename Isa::Floats values[kTableVectors];
   TB_UNROLL
-  for (int i = 0; i < kNibbles; ++i)
-    values[i / Isa::kLanes][i % Isa::kLanes] = Element::decode(i);
+  for (int i = 0; i < kNibbles; ++i) values[i / Isa::kLanes][i % Isa::kLanes] = Element::decode(i);
 
   Bytes largest{};
   for (int64_t i = 0; i < blocks; ++i) {

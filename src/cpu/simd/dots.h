@@ -140,21 +140,14 @@ void start_segments(const uint8_t* steps, int count, int segment_steps, TokenSeg
   using Isa = typename Decode::Isa;
   using Shorts = typename Isa::Shorts;
   using Uints = typename Isa::Uints;
-  // Each step's two pairs of activations are summed, as first + 2^16 * second, and then all the
-  // steps up to each. A segment's sums are the difference of two of those.
-  uint32_t sums[1 + kChunkSteps];
-  sums[0] = 0;
-  for (int step = 0; step < count; step += Isa::kLanes) {
+  // The sums of each step's two pairs of activations, as first + 2^16 * second.
+  const auto pairs_from = [&](int step) TB_INLINE_LAMBDA {
     const auto bytes =
         load_up_to<typename Isa::Words>(steps + step * kStepBytes, (count - step) * kStepBytes);
     const auto pairs = as<Uints>((as<Shorts>(bytes << 8) >> 8) + (as<Shorts>(bytes) >> 8));
-    store(sums + 1 + step, pairs - ((pairs & 0x8000) << 1));
-  }
-  uint32_t running = 0;
-  for (int step = 1; step <= count; ++step) sums[step] = running += sums[step];
-
-  for (int step = 0; step < count; step += segment_steps, out += stride) {
-    const uint32_t both = sums[min_of(step + segment_steps, count)] - sums[step];
+    return pairs - ((pairs & 0x8000) << 1);
+  };
+  const auto write = [&](uint32_t both) TB_INLINE_LAMBDA {
     const int32_t first = static_cast<int16_t>(both);
     const int32_t second = static_cast<int16_t>((both - first) >> 16);
     const auto half = [](int32_t sum) -> uint32_t {
@@ -163,7 +156,26 @@ void start_segments(const uint8_t* steps, int count, int segment_steps, TokenSeg
     out->start = Decode::Dot::kIsShort ? static_cast<int32_t>(half(first) | half(second) << 16)
                                        : -Decode::kOffset * (first + second);
     out->per_zero_point = static_cast<float>(first + second) * (-1.0F / Decode::kUnit);
+    out += stride;
+  };
+
+  if (segment_steps % Isa::kLanes == 0) {
+    for (int step = 0; step < count;) {
+      Uints sums{};
+      for (const int end = min_of(step + segment_steps, count); step < end; step += Isa::kLanes)
+        sums += pairs_from(step);
+      write(reduce_lanes(sums, [](auto a, auto b) TB_INLINE_LAMBDA { return a + b; }));
+    }
+    return;
   }
+  // A shorter segment's sums are the difference of two running ones.
+  uint32_t sums[1 + kChunkSteps];
+  sums[0] = 0;
+  for (int step = 0; step < count; step += Isa::kLanes) store(sums + 1 + step, pairs_from(step));
+  uint32_t running = 0;
+  for (int step = 1; step <= count; ++step) sums[step] = running += sums[step];
+  for (int step = 0; step < count; step += segment_steps)
+    write(sums[min_of(step + segment_steps, count)] - sums[step]);
 }
 
 }  // namespace tightbit::cpu

@@ -20,6 +20,8 @@ template <class Isa, class T>
 void finish(const Matmul& product, const Epilogue& epilogue) {
   using Floats = typename Isa::Floats;
   using Storage = typename T::Storage;
+  // A row has so little of the output that the processor sees no stream in it.
+  constexpr int kRowsAhead = 8;
   const Epilogue e = epilogue;
   const bool corrects = product.has_integer_sums() && product.has_zero_points();
   const bool converts = product.has_integer_sums() && !corrects;
@@ -28,6 +30,8 @@ void finish(const Matmul& product, const Epilogue& epilogue) {
     float* sums = static_cast<float*>(e.sums) + t * kGroupChannels;
     Storage* out =
         static_cast<Storage*>(product.out.data) + token * product.out.stride + e.first_channel;
+    for (int c = 0; c < kGroupChannels; c += kLineBytes / sizeof(Storage))
+      prefetch(out, (kRowsAhead * product.out.stride + c) * int64_t{sizeof(Storage)});
     const float token_factor = product.x.factor(token);
     if (corrects) correct_sums(product, token, e.offsets, sums);
     for (int c = 0; c < e.channels; c += Isa::kLanes) {

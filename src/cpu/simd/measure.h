@@ -115,7 +115,7 @@ TB_INLINE int64_t measure_short(const void* values, int64_t count, Int mask, Ran
     // Short blocks take so long to measure that memory would idle. So this prefetches some of
     // the lines that encoding does.
     for (int line = 0; line < kBlock * Isa::kLanes * int{sizeof(Int)}; line += 4 * kLineBytes)
-      prefetch(x, kConversionLookahead + line);
+      prefetch_far(x, kConversionLookahead + line);
     typename Isa::Floats found;
     if constexpr (Halves == 1) {
       found = largest_in_lanes<Isa, T, Int>(largest_of_neighbours<Isa, Isa::kLanes / 2>(x, mask));

@@ -5,15 +5,6 @@
 
 namespace tightbit::cpu {
 
-template <class Ints, class Combine>
-TB_INLINE int32_t reduce_lanes(Ints lanes, const Combine& combine) {
-  int32_t all = lanes[0];
-  TB_UNROLL
-  for (int i = 1; i < static_cast<int>(sizeof(Ints) / sizeof(all)); ++i)
-    all = combine(all, lanes[i]);
-  return all;
-}
-
 /// The unit under which most values are 16-bit integers. Those reach up to the largest value,
 /// unless that is so far above the mean exponent that it is better left a stray.
 template <class Isa>
@@ -34,11 +25,12 @@ TB_INLINE float choose_unit(const float (&values)[kSplitColumns]) {
     sums += exponents;
     counts -= exponents > 0;
   }
-  const auto add = [](int32_t a, int32_t b) { return a + b; };
+  const auto add = [](auto a, auto b) TB_INLINE_LAMBDA { return a + b; };
   const int count = max_of(reduce_lanes(counts, add), 1);
   const int mean = (reduce_lanes(sums, add) + count / 2) / count;
-  const int top = min_of(reduce_lanes(largest, [](int32_t a, int32_t b) { return max_of(a, b); }),
-                         mean + kAboveMean);
+  const int top =
+      min_of(reduce_lanes(largest, [](auto a, auto b) TB_INLINE_LAMBDA { return max_of(a, b); }),
+             mean + kAboveMean);
   return float_of((clamped(top, kFloatBias - kReach, kFloatBias + kReach) - kLowerBits)
                   << kFloatMantissaBits);
 }

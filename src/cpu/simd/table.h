@@ -39,7 +39,8 @@ consteval ProductKernels product_kernels() {
                          .expand = expand<Decode>,
                          .expanded = tile_kernels<Reread, kMaxTileTokens>()};
   if constexpr (Dot::kIsUnsigned) kernels.start_segments = start_segments<Decode>;
-  if constexpr (kHasFastBytes<typename Dot::Isa> && Dot::kIsUnsigned && Decode::kRunValues == kRunNibbles)
+  if constexpr (kHasFastBytes<typename Dot::Isa> && Dot::kIsUnsigned &&
+                Decode::kRunValues == kRunNibbles)
     kernels.add_stray = add_stray<Decode>;
   return kernels;
 }

@@ -156,6 +156,24 @@ TB_INLINE void add_segment(const Sum (&sums)[Tokens][Vectors], const WeightChunk
   }
 }
 
+/// One run's share of the next chunk. Wide vectors outrun memory, so that the requests for it
+/// count: tiles that share a chunk ask for each line only once, and a chunk of bytes waits in the
+/// second-level cache, since the first cannot hold two.
+template <class Decode, int Tokens, int Panels>
+TB_INLINE void prefetch_weights(const uint8_t* const (&ahead)[Panels], int64_t fetched,
+                                int64_t pace) {
+  constexpr bool kIsWide = Decode::Isa::kBytes == kLineBytes;
+  if (kIsWide && Tokens > 2 && (fetched & (kLineBytes - 1)) >= pace) return;
+  TB_UNROLL
+  for (const uint8_t* panel : ahead) {
+    if constexpr (kIsWide && Decode::kRunValues == kRunBytes) {
+      prefetch_far(panel, fetched);
+    } else {
+      prefetch(panel, fetched);
+    }
+  }
+}
+
 template <class Decode, int Tokens>
 TB_INLINE void multiply_strip(const Tile& tile, int channel) {
   using Dot = typename Decode::Dot;
@@ -203,8 +221,7 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
 
     const uint8_t* const end = x + min_of(segment_bytes, x_end - x);
     do {
-      TB_UNROLL
-      for (int p = 0; p < kPanels; ++p) prefetch(ahead[p], fetched);
+      prefetch_weights<Decode, Tokens>(ahead, fetched, pace);
       fetched += pace;
       if constexpr (Decode::kIsExpanded) {
         for (int i = 0; i < Tokens * kRunStepBytes / kStrips; i += kLineBytes) prefetch(next_x, i);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 
 #include "base/bits.h"
 
@@ -156,6 +157,21 @@ TB_INLINE typename Isa::Floats signed_byte(typename Isa::Ints lanes, int byte) {
                         24);
 }
 
+/// All the lanes, combined: first by halves, as vectors.
+template <class V, class Combine>
+TB_INLINE auto reduce_lanes(V lanes, const Combine& combine) {
+  using Lane = std::remove_cvref_t<decltype(lanes[0])>;
+  if constexpr (sizeof(V) == 2 * sizeof(Lane)) {
+    return combine(Lane{lanes[0]}, Lane{lanes[1]});
+  } else {
+    struct Halves {
+      Vector<Lane, sizeof(V) / 2> low, high;
+    };
+    const auto halves = as<Halves>(lanes);
+    return reduce_lanes(combine(halves.low, halves.high), combine);
+  }
+}
+
 /// The result's lane i is all the lanes of `vectors[i]`, combined. `vectors` is spent.
 template <class Isa, int Half = Isa::kLanes / 2, class Combine>
 TB_INLINE typename Isa::Ints reduce_each(typename Isa::Ints (&vectors)[Isa::kLanes],
@@ -176,13 +192,18 @@ TB_INLINE typename Isa::Ints reduce_each(typename Isa::Ints (&vectors)[Isa::kLan
 }
 
 /// `bytes` past `base` may lie outside any object: a prefetch never faults.
+template <int Locality = 3>
 TB_INLINE void prefetch(const void* base, int64_t bytes) {
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + bytes;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Locality);
 }
 
-/// The same, kept in its place among unrolled code. Left alone, GCC gathers prefetches into
-/// bursts, between which memory idles.
+/// The same, but only as far as the second-level cache.
+TB_INLINE void prefetch_far(const void* base, int64_t bytes) { prefetch<2>(base, bytes); }
+
+/// A prefetch that is kept in its place among unrolled code. Left alone, GCC gathers prefetches
+/// into bursts, between which memory idles.
 TB_INLINE void prefetch_here(const void* base, int64_t bytes) {
   prefetch(base, bytes);
   asm volatile("");

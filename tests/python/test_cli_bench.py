@@ -62,7 +62,7 @@ def test_the_floor_counts_both_reads_for_a_chosen_global_scale(monkeypatch):
     monkeypatch.setattr(conversions, "_copy_floor", spy)
     run_json(*TINY, "--formats", "nvfp4", "--groups", "quantize,dequantize")
     floats, codes = 128 * 256 * 2, 128 * (128 + 16) + 4
-    assert moved == [floats + codes, 2 * floats + codes, *[floats + codes] * 3]
+    assert moved == [floats + codes, 2 * floats + codes, *[floats + codes] * 4]
 
 
 def test_the_floor_counts_what_a_producer_moves(monkeypatch):

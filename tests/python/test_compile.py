@@ -53,7 +53,7 @@ def op_calls(device):
             (bits(fp8.data), fp8.scale, None, one, fp8._spec(), torch.float16),
             (*nvfp4._operands(), nvfp4._spec(), torch.float32),
         ],
-        "dequantize_into": [(torch.zeros_like(x), *nvfp4._operands(), nvfp4._spec())],
+        "dequantize_into": [(nvfp4.dequantize(), *nvfp4._operands(), nvfp4._spec())],
         "unpack_into": [(*w._operands(), packed._buffer, packed._layout.spec)],
         "linear": [
             product(x, packed, one.repeat(24), activations="int8"),

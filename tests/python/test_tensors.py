@@ -65,7 +65,11 @@ def test_dequantize_fills_out(device, format):
     tensors = [stored, samples.with_column_order(stored)] if format == "int4" else [stored]
     for q, dtype in itertools.product(tensors, [torch.float32, torch.bfloat16]):
         frame = torch.full((3, 4, 1030), 7.0, dtype=dtype, device=device)
-        for out in (frame[1:, 1:, 3:515], frame[:2, :3, :1024:2], frame[:, :2, :512].swapaxes(0, 1)):
+        for out in (
+            frame[1:, 1:, 3:515],
+            frame[:2, :3, :1024:2],
+            frame[:, :2, :512].swapaxes(0, 1),
+        ):
             assert q.dequantize(dtype, out=out) is out
             assert_same_bits(out, q.dequantize(dtype))
             out.fill_(7.0)

@@ -123,7 +123,7 @@ def test_every_fake_kernel_reports_the_real_layout(device):
             tb.quantize(x, format).dequantize()
             tb.linear(x, tb.quantize(x.flatten(end_dim=-2), format))
         views.write_into(as_views(views.targets(5, device), "transposed").get)
-        packed["q4_k"].unpack()
+        packed["q4_k"].unpack().dequantize(out=torch.zeros(packed["q4_k"].shape, device=device))
         torch.ops.tightbit.read_floor(packed["q4_k"]._buffer)
     names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
     assert check.seen == {

@@ -26,6 +26,8 @@ DEPTH = 1024
 """More than the prefill kernels' rings hold."""
 MANY_CHANNELS = 17_500
 """More tiles than a GPU has multiprocessors."""
+MANY_COLUMNS = 2304
+"""More than the decode kernel quantizes of a dozen tokens at once."""
 
 PRODUCTS = {
     "8bit": [("int8+zp", "row", "int8", "row"), (FP8, "row", FP8, "row")],
@@ -64,6 +66,10 @@ def products(cases):
         if activations is not None:
             floats = torch.randn(3, DEPTH, device=DEVICE).bfloat16()
             run_each_kernel(floats, packed, activations=activations, round_weights=True)
+            deep = samples.operand(w_kind, (CHANNELS, MANY_COLUMNS), w_block, device=DEVICE)
+            floats = torch.randn(12, MANY_COLUMNS, device=DEVICE).bfloat16()
+            deep = tb.pack(deep, activations=activations)
+            run_each_kernel(floats, deep, activations=activations, round_weights=True)
     wide = samples.operand(w_kind, (MANY_CHANNELS, 256), w_block, device=DEVICE)
     x = samples.operand(x_kind, (260, 256), x_block, device=DEVICE)
     tb.linear(x, tb.pack(wide, activations=activations), round_weights=True)

@@ -38,7 +38,16 @@ def test_few_activations_get_the_codes_of_quantize(hopper, format, w_kind):
     static = torch.tensor(0.05, device=hopper)
     rules = [("row", None), ("tensor", None), ((1, 128), None), ("tensor", static)]
     dtypes = itertools.cycle([torch.bfloat16, torch.float16, torch.bfloat16])
-    sizes = [(1, 4128), (2, 96), (3, 1312), (8, 576), (13, 608), (16, 256)]
+    sizes = [
+        (1, 4128),
+        (1, 16_512),
+        (2, 96),
+        (3, 1312),
+        (5, 4640),
+        (8, 576),
+        (13, 2336),
+        (16, 4128),
+    ]
     for (block, scale), (m, k) in itertools.product(rules, sizes):
         w_block = (128, 128) if block == (1, 128) and m % 2 else "row"
         w = tb.pack(samples.operand(w_kind, (136, k), w_block, device=hopper), activations=format)

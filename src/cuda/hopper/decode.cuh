@@ -8,8 +8,8 @@
 //   takes so long that one warp could not keep up with both operands.
 // - Each 64 channels have one warpgroup, or several that take the stages in turn.
 // - K is split over a cluster, whose blocks add their sums in a fixed order through shared memory.
-// - A kernel that `Rounds` gets x as floats. Its warpgroups quantize them first, and its stages
-//   have only the weight.
+// - A kernel that `Rounds` gets x as floats. Its warpgroups quantize a stretch of them before they
+//   sum it, and its stages have only the weight.
 // - A block fills its ring with a packed weight while the kernel before it finishes.
 #pragma once
 
@@ -67,6 +67,16 @@ struct Control {
   TablesOf<From> tables;
 };
 
+/// The depth blocks that are summed with no pause, counted within a thread block's share of K: all
+/// of them, unless the kernel rounds x.
+struct Stretch {
+  int first;
+  int end;
+  /// A warpgroup's next block, and its place in the ring.
+  int next;
+  RingCursor ring;
+};
+
 template <class Math, int Tokens, bool Rounds>
 class DecodeBlock {
  public:
@@ -105,12 +115,19 @@ class DecodeBlock {
     Total totals[kSums] = {};
     if (warp < summing_warps) {
       sum(row, turn, totals);
-    } else if (warp == summing_warps) {
-      load_weight();
-      __syncwarp();
-      fetch_terms();
     } else {
-      load_activations();
+      // These warps have no part in measuring x, but its barrier counts them.
+      const bool cluster_measures = Rounds && p_.rounded.measurers > 1;
+      if (cluster_measures) ptx::arrive_in_cluster();
+      if (warp == summing_warps) {
+        load_weight();
+        __syncwarp();
+        fetch_terms();
+      } else {
+        load_activations();
+      }
+      __syncwarp();
+      if (cluster_measures) ptx::wait_for_cluster();
     }
 
     __syncwarp();
@@ -138,19 +155,19 @@ class DecodeBlock {
     return address(stage, kWeightOffset);
   }
   [[nodiscard]] TB_DEVICE RoundedActivations<Element, Tokens> rounded() const {
-    return {product_, p_.rounded, memory_ + p_.rounded_offset, depth_};
+    return {product_, p_.rounded, memory_ + p_.rounded_offset, p_.config.groups * kGroupThreads};
   }
-  /// The 8-bit codes of x in one depth block.
-  [[nodiscard]] TB_DEVICE auto x_codes(int block, int stage) const {
+  /// The 8-bit codes of x in a stretch's `index`th depth block.
+  [[nodiscard]] TB_DEVICE auto x_codes(int index, int stage) const {
     if constexpr (Rounds) {
-      return rounded().codes(block);
+      return rounded().codes(index);
     } else {
       return x_tile(stage, 0);
     }
   }
-  [[nodiscard]] TB_DEVICE const float* x_scales(int block, int stage) const {
+  [[nodiscard]] TB_DEVICE const float* x_scales(int index, int stage) const {
     if constexpr (Rounds) {
-      if (product_.x.block_scale.present()) return rounded().scales(block);
+      if (product_.x.block_scale.present()) return rounded().scales(index);
     }
     return scales(stage) + tile_.channels;
   }
@@ -235,15 +252,36 @@ class DecodeBlock {
     control_.terms.fetch_rest(product_, tile, lane_index(), kWarpSize);
   }
 
-  /// Calls `body(block, stage)` for each of this warpgroup's depth blocks, once it has landed.
+  /// Calls `body(index, stage)` for each of this warpgroup's depth blocks in a stretch, once it has
+  /// landed.
   template <class Body>
-  TB_DEVICE void for_each_block(int turn, const Body& body) const {
-    RingCursor ring{.stage = turn};
+  TB_DEVICE void for_each_block(Stretch& stretch, const Body& body) const {
+    RingCursor& ring = stretch.ring;
 #pragma unroll 1
-    for (int block = turn; block < depth_.count; block += p_.turns) {
+    for (; stretch.next < stretch.end; stretch.next += p_.turns) {
       control_.full[ring.stage].wait(ring.full_parity());
-      body(depth_.first + block, ring.stage);
+      body(stretch.next - stretch.first, ring.stage);
       ring.advance(p_.config.stages, p_.turns);
+    }
+  }
+
+  /// Calls `body(stretch)` for each stretch, with its activations ready.
+  template <class Body>
+  TB_DEVICE void for_each_stretch(int turn, const Body& body) const {
+    Stretch stretch{.first = 0, .end = depth_.count, .next = turn, .ring = {.stage = turn}};
+    if constexpr (!Rounds) {
+      body(stretch);
+    } else {
+      ptx::wait_for_predecessor();
+      const float measured = rounded().measure(depth_);
+#pragma unroll 1
+      for (; stretch.first < depth_.count; stretch.first = stretch.end) {
+        stretch.end = min(stretch.first + p_.rounded.stretch, depth_.count);
+        if (stretch.first > 0) rounded().sync();
+        rounded().round(p_.encoder, depth_.first + stretch.first, stretch.end - stretch.first,
+                        measured, control_.terms.token_factor);
+        body(stretch);
+      }
     }
   }
 
@@ -259,77 +297,77 @@ class DecodeBlock {
     // All else that these warps read comes through the ring, and they write after a barrier.
     if (!product_.weight_is_packed) ptx::wait_for_predecessor();
 
-    const auto round_activations = [&] {
-      if constexpr (Rounds) {
-        ptx::wait_for_predecessor();
-        rounded().round(p_.encoder, p_.config.groups * kGroupWarps, control_.terms.token_factor);
-      }
-    };
-
     if constexpr (Math::kSource == Source::direct) {
-      round_activations();
-      sum_blocks(row, turn, totals, [&](int block, int stage, auto& sums) {
-        start_product<Element>(
-            sums, tile_at(stage, kWeightOffset + row / kGroupRows * kGroupRows * kRowBytes),
-            x_codes(block, stage), kAccumulates);
+      for_each_stretch(turn, [&](Stretch& stretch) {
+        sum_blocks(row, stretch, totals, [&](int index, int stage, auto& sums) {
+          start_product<Element>(
+              sums, tile_at(stage, kWeightOffset + row / kGroupRows * kGroupRows * kRowBytes),
+              x_codes(index, stage), kAccumulates);
+        });
       });
     } else if constexpr (Math::kSource == Source::quads) {
       const QuadDecoder decoder(product_, place, control_.tables);
-      round_activations();
-      decoder.visit<2>([&](auto variant) {
-        sum_blocks(row, turn, totals, [&](int block, int stage, auto& sums) {
-          QuadDecoder::Slice weights[kSlices];
+      for_each_stretch(turn, [&](Stretch& stretch) {
+        decoder.visit<2>([&](auto variant) {
+          sum_blocks(row, stretch, totals, [&](int index, int stage, auto& sums) {
+            QuadDecoder::Slice weights[kSlices];
 #pragma unroll
-          for (int batch = 0; batch < kSlices * variant.kTerms; ++batch) {
-            const int slice = batch % kSlices;
-            QuadDecoder::Raw raw;
-            decoder.load(variant, w_tile(stage), slice, raw);
-            if (batch >= kSlices) ptx::wait_for_batches<1>();
-            decoder.decode(variant, raw, batch / kSlices, weights[slice]);
-            start_product<Element>(sums, weights[slice], x_codes(block, stage), batch > 0,
-                                   slice * QuadDecoder::kSliceSteps);
-          }
+            for (int batch = 0; batch < kSlices * variant.kTerms; ++batch) {
+              const int slice = batch % kSlices;
+              QuadDecoder::Raw raw;
+              decoder.load(variant, w_tile(stage), slice, raw);
+              if (batch >= kSlices) ptx::wait_for_batches<1>();
+              decoder.decode(variant, raw, batch / kSlices, weights[slice]);
+              start_product<Element>(sums, weights[slice], x_codes(index, stage), batch > 0,
+                                     slice * QuadDecoder::kSliceSteps);
+            }
+          });
         });
       });
       decoder.restore(totals, place);
     } else {
       DecoderOf<Math, kDepthBlock> decoder(product_, place);
-
-      decoder.visit([&](auto variant) {
-        sum_blocks(row, turn, totals, [&](int block, int stage, auto& sums) {
-          // One slice is decoded while the tensor cores have the other.
-          uint32_t weights[kSlices][kSteps][4];
-          decoder.decode(variant, w_tile(stage), 0, block * kSlices + 1, weights[0]);
-          start_product<Element>(sums, weights[0], x_tile(stage, 0), kAccumulates);
-          if constexpr (kAccumulates) ptx::wait_for_batches<1>();
-          decoder.decode(variant, w_tile(stage), 1, (block + p_.turns) * kSlices, weights[1]);
-          start_product<Element>(sums, weights[1], x_tile(stage, 1), /*accumulate=*/true);
+      for_each_stretch(turn, [&](Stretch& stretch) {
+        decoder.visit([&](auto variant) {
+          sum_blocks(row, stretch, totals, [&](int index, int stage, auto& sums) {
+            const int block = depth_.first + index;
+            // One slice is decoded while the tensor cores have the other.
+            uint32_t weights[kSlices][kSteps][4];
+            decoder.decode(variant, w_tile(stage), 0, block * kSlices + 1, weights[0]);
+            start_product<Element>(sums, weights[0], x_tile(stage, 0), kAccumulates);
+            if constexpr (kAccumulates) ptx::wait_for_batches<1>();
+            decoder.decode(variant, w_tile(stage), 1, (block + p_.turns) * kSlices, weights[1]);
+            start_product<Element>(sums, weights[1], x_tile(stage, 1), /*accumulate=*/true);
+          });
         });
       });
       decoder.restore(totals);
     }
   }
 
-  /// `start(block, stage, sums)` starts the matrix instructions of one depth block. If the sums run
-  /// the whole length of K, its last batch stays in flight, and the stage before is released.
+  /// `start(index, stage, sums)` starts the matrix instructions of the stretch's `index`th depth
+  /// block. If the sums run the whole length of K, its last batch stays in flight, and the stage
+  /// before is released.
   template <class Start>
-  TB_DEVICE void sum_blocks(int row, int turn, Total (&totals)[kSums], const Start& start) const {
+  TB_DEVICE void sum_blocks(int row, Stretch& stretch, Total (&totals)[kSums],
+                            const Start& start) const {
     if constexpr (kAccumulates) {
       int previous = -1;
-      for_each_block(turn, [&](int block, int stage) {
-        start(block, stage, totals);
+      for_each_block(stretch, [&](int index, int stage) {
+        start(index, stage, totals);
         ptx::wait_for_batches<1>();
         if (previous >= 0) release(previous);
         previous = stage;
       });
       await_products(totals);
+      if (Rounds && previous >= 0) release(previous);
     } else {
-      for_each_block(turn, [&](int block, int stage) {
+      for_each_block(stretch, [&](int index, int stage) {
         typename Math::Partial partials[kSums];
-        start(block, stage, partials);
+        start(index, stage, partials);
         await_products(partials);
         if (scaled_) {
-          add_scaled(totals, partials, scales(stage) + row, x_scales(block, stage));
+          add_scaled(totals, partials, scales(stage) + row, x_scales(index, stage));
         } else {
 #pragma unroll
           for (int i = 0; i < kSums; ++i) totals[i] += static_cast<float>(partials[i]);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -149,9 +150,20 @@ int stage_bytes(const MatmulConfig& config, Source source, const Matmul& product
 }
 
 RoundedLayout rounded_layout(const Matmul& product, const MatmulConfig& config) {
-  const auto blocks = static_cast<int>(ceil_div(ceil_div(product.k, kDepthBlock), config.splits));
+  // A longer stretch holds up the first sums, and a shorter one has more barriers. To measure more
+  // than one takes longer than a cluster's barrier.
+  constexpr int kStretchValues = 8192;
+  constexpr int kLeastStretch = 8;
+  const int token_bits = std::bit_width(static_cast<unsigned>(product.m - 1));
+  const int64_t depth = ceil_div(product.k, kDepthBlock);
+  const int longest = max_of(kStretchValues / kDepthBlock >> token_bits, kLeastStretch);
+  const auto blocks = static_cast<int>(min_of<int64_t>(ceil_div(depth, config.splits), longest));
   const int per_token = config.tokens * static_cast<int>(sizeof(float));
-  RoundedLayout layout{.piece_bytes = static_cast<int>(product.m | 1) * kPieceBytes};
+  RoundedLayout layout{.token_bits = token_bits,
+                       .stretch = blocks,
+                       .piece_bytes = static_cast<int>(product.m | 1) * kPieceBytes};
+  if (product.rounding.is_dynamic && !product.x.block_scale.present())
+    layout.measurers = depth > longest ? config.splits : 1;
   layout.scales =
       blocks * (kDepthBlock / kPieceBytes) * layout.piece_bytes + config.tokens * kPieceBytes;
   layout.largest = layout.scales + (product.x.block_scale.present() ? blocks * per_token : 0);
@@ -171,13 +183,14 @@ bool rounds_activations(const Matmul& product, const MatmulConfig& config, const
       product.rounding.dtype == DType::float32 || product.has_zero_points()) {
     return false;
   }
-  // Each thread block encodes its own share, and a dynamic row's scale costs a look at all of it.
-  // Beyond this many values on a multiprocessor, that takes longer than the launch that it saves.
-  constexpr int64_t kMostValues = 20'000;
+  // Each thread block encodes its own share of K for itself. Beyond this many values on a
+  // multiprocessor, that takes longer than the launch that it saves.
+  constexpr int64_t kMostValues = 32'768;
+  constexpr int64_t kMostMeasuredValues = 30'000;
   const bool measures_rows = product.rounding.is_dynamic && !x.block_scale.present();
-  const int64_t values = product.k / config.splits + (measures_rows ? product.k / 3 : 0);
   const int64_t neighbours = ceil_div(thread_blocks(product, config), target.processors);
-  return neighbours * product.m * values <= kMostValues;
+  return neighbours * product.m * (product.k / config.splits) <=
+         (measures_rows ? kMostMeasuredValues : kMostValues);
 }
 
 int turns_of(const MatmulConfig& config) {
@@ -197,11 +210,18 @@ MatmulConfig choose(Source source, const Matmul& product, const Target& target) 
     least = time;
     best = config;
   });
+  // Where the share of K is short, a longer ring of a decoded weight is up to 8% slower on an H100.
+  constexpr int kShortShare = 32;
+  constexpr int kShortShareStages = 10;
+  if (source != Source::direct && best.tokens <= 16 &&
+      product.k <= int64_t{kShortShare} * kDepthBlock * best.splits) {
+    best.stages = min_of(best.stages, kShortShareStages);
+  }
   return best;
 }
 
 std::vector<MatmulConfig> candidates(Source source, const Matmul& product, const Target& target) {
-  std::vector<MatmulConfig> configs;
+  std::vector<MatmulConfig> configs{choose(source, product, target)};
   for_each_config(source, product, target, /*crowded=*/true, [&](const MatmulConfig& config) {
     if (std::ranges::find(configs, config) == configs.end()) configs.push_back(config);
   });

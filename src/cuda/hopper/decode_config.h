@@ -35,6 +35,12 @@ constexpr int registers(Source source, int tokens) {
 
 /// Activations that the kernel has quantized for itself, as RoundedActivations describes them.
 struct RoundedLayout {
+  /// The tokens, rounded up to two to this power.
+  int token_bits = 0;
+  /// The depth blocks that are held at once.
+  int stretch = 0;
+  /// The thread blocks that share the search for a scale that spans all of K. 0 if there is none.
+  int measurers = 0;
   /// Of all tokens, padded so that neighbouring pieces fall in different banks.
   int piece_bytes = 0;
   // Offsets from the codes.

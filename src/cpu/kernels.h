@@ -147,6 +147,9 @@ struct Arithmetic {
 
 /// The finished sums of some tokens by one group.
 struct Epilogue {
+  /// A row has so little of the output that the processor sees no stream in it.
+  static constexpr int kRowsAhead = 16;
+
   /// [token][kGroupChannels]. They are left at zero.
   void* sums = nullptr;
   int64_t first_token = 0;

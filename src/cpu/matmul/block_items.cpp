@@ -31,6 +31,7 @@ class Task {
         locate(item.group, column + kBlockChunkColumns, tile.ahead);
       } else {
         index = untaken.take();
+        plan_.prefetch_ending(item);
         locate(plan_.item(index).group, 0, tile.ahead);
       }
       read(item.group, column, tile.w);

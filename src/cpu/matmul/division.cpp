@@ -35,6 +35,23 @@ Division::Division(const Matmul& product, const Kernels& kernels, bool expands, 
       items(groups * ceil_div(product.m, block_tokens)),
       tasks(worthwhile_tasks(product, items, max_of(threads, 1))) {}
 
+void Division::prefetch_ending(const Item& item) const {
+  const auto prefetch_group = [&](const void* first, int64_t entry_bytes) {
+    for (int64_t i = 0; i < item.group.channels * entry_bytes; i += kLineBytes)
+      __builtin_prefetch(static_cast<const std::byte*>(first) + i);
+  };
+  const ScaleTable& scale = product.w.row_scale;
+  if (scale.present() && scale.block_rows == 1 && scale.order == TableOrder::strided && scale.strides.row == 1)
+    prefetch_group(scale.address({0, item.group.first, 0}), scale.entries.bytes());
+  const int64_t size = size_of(product.out.dtype);
+  const int tokens = split != nullptr ? 1 : min_of(item.tokens, Epilogue::kRowsAhead);
+  for (int64_t token = item.first_token; token < item.first_token + tokens; ++token) {
+    prefetch_group(static_cast<const std::byte*>(product.out.data) +
+                       (token * product.out.stride + item.group.first) * size,
+                   size);
+  }
+}
+
 void Division::finish(const Item& item, float* sums) const {
   for (int row = kGroupChannels; split != nullptr && row <= kStraySums; row += kGroupChannels) {
     for (int c = 0; c < kGroupChannels; ++c) sums[c] += std::exchange(sums[row + c], 0.0F);

@@ -57,6 +57,8 @@ struct Division {
   }
   static constexpr int kStraySums = kDigits * kGroupChannels;
 
+  /// Prefetches what `finish` first reads and writes.
+  void prefetch_ending(const Item& item) const;
   /// Writes an item's outputs from its sums, and leaves those at zero.
   void finish(const Item& item, float* sums) const;
 

@@ -48,7 +48,10 @@ class Task {
     for (int64_t column = 0; column < product_.k; column += plan_.chunk_columns) {
       if (scratch_.staged != nullptr && column % Plan::kStagedColumns == 0) stage(group, column);
       const bool is_last = column + plan_.chunk_columns >= product_.k;
-      if (is_last) index = untaken.take();
+      if (is_last) {
+        index = untaken.take();
+        plan_.prefetch_ending(item);
+      }
       const Group next_group = is_last ? plan_.item(index).group : group;
       const Position next{0, next_group.first, is_last ? 0 : column + plan_.chunk_columns};
       locate(next_group, next.column, tile.ahead);

@@ -116,7 +116,7 @@ struct Entry {
     if (kernels.expand == nullptr) return 0;
     if (segment_columns(product, kernels.run_values) != kernels.run_values) return 0;
     // Each further tile decodes the weights again, which only one step to a run makes cheap.
-    return (kernels.step_values == kernels.run_values ? 4 : 1) * kernels.direct.max_tokens;
+    return (kernels.step_values == kernels.run_values ? 6 : 1) * kernels.direct.max_tokens;
   }
 
   static bool accepts(const Matmul& product, const Target& target) {

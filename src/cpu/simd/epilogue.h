@@ -20,8 +20,6 @@ template <class Isa, class T>
 void finish(const Matmul& product, const Epilogue& epilogue) {
   using Floats = typename Isa::Floats;
   using Storage = typename T::Storage;
-  // A row has so little of the output that the processor sees no stream in it.
-  constexpr int kRowsAhead = 8;
   const Epilogue e = epilogue;
   const bool corrects = product.has_integer_sums() && product.has_zero_points();
   const bool converts = product.has_integer_sums() && !corrects;
@@ -30,8 +28,10 @@ void finish(const Matmul& product, const Epilogue& epilogue) {
     float* sums = static_cast<float*>(e.sums) + t * kGroupChannels;
     Storage* out =
         static_cast<Storage*>(product.out.data) + token * product.out.stride + e.first_channel;
-    for (int c = 0; c < kGroupChannels; c += kLineBytes / sizeof(Storage))
-      prefetch(out, (kRowsAhead * product.out.stride + c) * int64_t{sizeof(Storage)});
+    if (t + Epilogue::kRowsAhead < e.tokens) {
+      const Storage* ahead = out + Epilogue::kRowsAhead * product.out.stride;
+      for (int i = 0; i < kGroupChannels * int{sizeof(Storage)}; i += kLineBytes) prefetch(ahead, i);
+    }
     const float token_factor = product.x.factor(token);
     if (corrects) correct_sums(product, token, e.offsets, sums);
     for (int c = 0; c < e.channels; c += Isa::kLanes) {

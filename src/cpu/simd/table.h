@@ -28,8 +28,8 @@ consteval ProductKernels product_kernels() {
   using Plain = Expanded<Dot, Decode::kRunValues>;
   using Reread =
       std::conditional_t<Decode::kHasZeroPoints && Dot::kIsUnsigned, WithZeroPoints<Plain>, Plain>;
-  // Decoding needs registers of its own, unless it is a single instruction.
-  constexpr int kDirectTokens = Decode::kSteps == 1 ? kMaxTileTokens : 4;
+  // Decoding needs registers of its own.
+  constexpr int kDirectTokens = 4;
   ProductKernels kernels{.step_values = Dot::kStepValues,
                          .run_values = Decode::kRunValues,
                          .max_segment_columns = Decode::kMaxSegmentColumns,

@@ -156,21 +156,14 @@ TB_INLINE void add_segment(const Sum (&sums)[Tokens][Vectors], const WeightChunk
   }
 }
 
-/// One run's share of the next chunk. Wide vectors outrun memory, so that the requests for it
-/// count: tiles that share a chunk ask for each line only once, and a chunk of bytes waits in the
-/// second-level cache, since the first cannot hold two.
-template <class Decode, int Tokens, int Panels>
-TB_INLINE void prefetch_weights(const uint8_t* const (&ahead)[Panels], int64_t fetched,
-                                int64_t pace) {
-  constexpr bool kIsWide = Decode::Isa::kBytes == kLineBytes;
-  if (kIsWide && Tokens > 2 && (fetched & (kLineBytes - 1)) >= pace) return;
-  TB_UNROLL
-  for (const uint8_t* panel : ahead) {
-    if constexpr (kIsWide && Decode::kRunValues == kRunBytes) {
-      prefetch_far(panel, fetched);
-    } else {
-      prefetch(panel, fetched);
-    }
+/// A chunk of bytes waits in the second-level cache if the vectors are so wide that they outrun
+/// memory: the first cannot hold two chunks.
+template <class Decode>
+TB_INLINE void prefetch_weights(const uint8_t* panel, int64_t bytes) {
+  if constexpr (Decode::Isa::kBytes == kLineBytes && Decode::kRunValues == kRunBytes) {
+    prefetch_far(panel, bytes);
+  } else {
+    prefetch(panel, bytes);
   }
 }
 
@@ -207,6 +200,9 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
     ahead[p] = tile.ahead[channel / kPanelChannels + p];
   }
 
+  // Where a line a run is enough, the panels take turns. Memory is faster without bursts.
+  const bool by_turns = kStrips == 1 && Tokens > 2 && pace * kGroupPanels <= kLineBytes;
+  uint64_t turn = 0;
   int64_t fetched = 0;
   for (int64_t segment = 0; x != x_end; ++segment, tokens += segment_stride) {
     const int64_t entry =
@@ -221,7 +217,12 @@ TB_INLINE void multiply_strip(const Tile& tile, int channel) {
 
     const uint8_t* const end = x + min_of(segment_bytes, x_end - x);
     do {
-      prefetch_weights<Decode, Tokens>(ahead, fetched, pace);
+      if (by_turns) {
+        prefetch_weights<Decode>(tile.ahead[turn++ % kGroupPanels], fetched);
+      } else {
+        TB_UNROLL
+        for (const uint8_t* panel : ahead) prefetch_weights<Decode>(panel, fetched);
+      }
       fetched += pace;
       if constexpr (Decode::kIsExpanded) {
         for (int i = 0; i < Tokens * kRunStepBytes / kStrips; i += kLineBytes) prefetch(next_x, i);

@@ -90,8 +90,7 @@ Tensor linear_op(Tensor x, Integers x_spec, Tensor w, Integers w_spec, MaybeTens
   return out;
 }
 
-/// The spec of a packed weight and then that of a float `x`, from integers that each end in a
-/// space.
+/// The spec of a packed weight and then that of `x`, from integers that each end in a space.
 class DirectSpecs {
  public:
   DirectSpecs(const Call& call, std::string_view text) {
@@ -116,7 +115,8 @@ class DirectSpecs {
   std::size_t count_ = 0;
 };
 
-/// `linear` of floats and a packed weight, in the arguments that torch passes on fastest.
+/// `linear` by a packed weight, in the arguments that torch passes on fastest. The output has the
+/// type of a float `x`, or is bfloat16.
 Tensor direct_linear_op(Tensor x, Tensor w, std::string text, MaybeTensor bias, MaybeTensor x_scale,
                         bool round_weights) {
   Call call("linear", x);
@@ -124,8 +124,13 @@ Tensor direct_linear_op(Tensor x, Tensor w, std::string text, MaybeTensor bias, 
   const DirectSpecs specs(call, text);
   LinearArguments arguments{
       .w = call.packed(w, specs.w()), .bias = call.view(bias), .round_weights = round_weights};
-  read_floats(call, x, specs.x(), x_scale, arguments);
-  Tensor out = attach_output(call, arguments, x, x.scalar_type());
+  const bool is_quantized = holds_codes(call, x);
+  if (is_quantized) {
+    arguments.x = QuantizedView(call.quantized({x, x_scale, {}, {}}, specs.x(), Fold::into_rows));
+  } else {
+    read_floats(call, x, specs.x(), x_scale, arguments);
+  }
+  Tensor out = attach_output(call, arguments, x, is_quantized ? ScalarType::BFloat16 : x.scalar_type());
   run(call, arguments, {});
   return out;
 }

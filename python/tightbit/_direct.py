@@ -1,4 +1,4 @@
-"""The short way to the kernels, for an eager product of floats and a packed weight.
+"""The short way to the kernels, for an eager product by a packed weight.
 
 Decoding is bound by the host, and torch spends longer on the arguments of the general op than the
 library spends on the call. This op has few, and takes its integers as one string that is made once.
@@ -11,7 +11,8 @@ import torch
 from tightbit._checks import find_activations
 from tightbit._formats import FLOAT_DTYPES, Block, extents_of, spec_of
 from tightbit._ops import ops, public_error
-from tightbit._packed import Layout
+from tightbit._packed import Layout, PackedWeight
+from tightbit._tensor import QuantizedTensor
 
 _overload = ops._direct_linear.default
 # Only a compiler needs the Python wrapper around the dispatcher's own function.
@@ -48,6 +49,26 @@ def direct_linear(
         return None
     try:
         out: torch.Tensor = _product(x, buffer, specs, bias, scale, round_weights)
+    except RuntimeError as error:
+        raise public_error(error) from None
+    return out
+
+
+def direct_quantized_linear(
+    x: QuantizedTensor, w: PackedWeight, bias: torch.Tensor | None, round_weights: bool
+) -> torch.Tensor | None:
+    """The same for codes that have nothing but scales. The product is bfloat16."""
+    if (
+        x.scale is None
+        or x.zero_point is not None
+        or x.global_scale is not None
+        or x.column_order is not None
+        or (bias is not None and bias.requires_grad and _is_grad_enabled())
+        or (specs := direct_specs(w._layout, x.format, x.block)) is None
+    ):
+        return None
+    try:
+        out: torch.Tensor = _product(x.data, w._buffer, specs, bias, x.scale, round_weights)
     except RuntimeError as error:
         raise public_error(error) from None
     return out

@@ -85,7 +85,8 @@ def _linear(
 
 
 def _direct_linear(x: Tensor, w: Tensor, specs: str, *others: Any, **named: Any) -> Tensor:
-    return x.new_empty([*x.shape[:-1], int(specs.split()[_PACKED_ROWS])])
+    dtype = torch.bfloat16 if x.element_size() == 1 else x.dtype
+    return x.new_empty([*x.shape[:-1], int(specs.split()[_PACKED_ROWS])], dtype=dtype)
 
 
 def _read_floor(bytes: Tensor) -> Tensor:

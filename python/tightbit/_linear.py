@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from tightbit._checks import find_activations
-from tightbit._direct import direct_linear, direct_specs
+from tightbit._direct import direct_linear, direct_quantized_linear, direct_specs
 from tightbit._formats import FLOAT_DTYPES, Block, check_format_block
 from tightbit._operands import BIAS, Activations, in_stored_order, product_arguments
 from tightbit._ops import ops, public_error
 from tightbit._packed import PackedWeight, Weight
+from tightbit._tensor import QuantizedTensor
 
 _OP = "linear"
 _linear = ops.linear.default
@@ -45,20 +46,28 @@ def linear(
     if (
         not torch.compiler.is_compiling()
         and isinstance(w, PackedWeight)
-        and isinstance(x, torch.Tensor)
-        and x.layout is torch.strided
         and (bias is None or _is_float_vector(bias))
         and (activations is None or isinstance(activations, str))
         and (activation_block is None or activations is not None)
         and activation_scale is None
         and isinstance(round_weights, bool)
-        and (out_dtype is None or out_dtype is x.dtype)
     ):
-        if activations is not None and activation_block is not None:
-            info = find_activations(_OP, activations)
-            activation_block = check_format_block(_OP, info, activation_block, "activation_block")
-        specs = direct_specs(w._layout, activations, activation_block)
-        direct = direct_linear(x, w._buffer, specs, bias, None, round_weights)
+        direct = None
+        if isinstance(x, QuantizedTensor):
+            if activations is None and (out_dtype is None or out_dtype is torch.bfloat16):
+                direct = direct_quantized_linear(x, w, bias, round_weights)
+        elif (
+            isinstance(x, torch.Tensor)
+            and x.layout is torch.strided
+            and (out_dtype is None or out_dtype is x.dtype)
+        ):
+            if activations is not None and activation_block is not None:
+                info = find_activations(_OP, activations)
+                activation_block = check_format_block(
+                    _OP, info, activation_block, "activation_block"
+                )
+            specs = direct_specs(w._layout, activations, activation_block)
+            direct = direct_linear(x, w._buffer, specs, bias, None, round_weights)
         if direct is not None:
             return direct
     arguments = product_arguments(

@@ -28,7 +28,8 @@ class GroupTable {
     } else if (table.order == TableOrder::grouped || is_dense) {
       spread_ = Spread::adjacent;
     }
-    if (table.present() && table.order != TableOrder::grouped) {
+    const bool may_gather = spread_ == Spread::scattered || table.entries.bytes() == 1;
+    if (table.present() && table.order != TableOrder::grouped && may_gather) {
       for (int c = 0; c < kGroupChannels; ++c) {
         rows_[c] = table.row_offset(table.block_row(group.first + min_of(c, group.channels - 1)));
       }
@@ -130,7 +131,7 @@ class GroupTable {
   const Kernels& kernels_;
   int64_t first_row_;
   Spread spread_ = Spread::scattered;
-  /// Not set for a grouped table.
+  /// Set only if entries are gathered.
   PerChannel<int64_t> rows_;
 };
 

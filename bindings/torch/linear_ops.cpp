@@ -130,7 +130,8 @@ Tensor direct_linear_op(Tensor x, Tensor w, std::string text, MaybeTensor bias, 
   } else {
     read_floats(call, x, specs.x(), x_scale, arguments);
   }
-  Tensor out = attach_output(call, arguments, x, is_quantized ? ScalarType::BFloat16 : x.scalar_type());
+  Tensor out =
+      attach_output(call, arguments, x, is_quantized ? ScalarType::BFloat16 : x.scalar_type());
   run(call, arguments, {});
   return out;
 }

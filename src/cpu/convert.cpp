@@ -233,7 +233,7 @@ class Quantizer {
           ranges[begin] = range;
         });
     Range whole;
-    for (const Range& range : ranges) whole.include(range);
+    for (const Range& range : std::span(ranges).first(shares)) whole.include(range);
     return whole;
   }
 

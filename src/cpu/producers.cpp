@@ -37,12 +37,14 @@ struct Bands {
         count(shape.batch * in_matrix),
         tasks(static_cast<int>(clamped<int64_t>(shape.count() / kElementsPerThread, 1,
                                                 min_of<int64_t>(target.processors, count)))),
-        task_bytes(round_up(rows * shape.columns * int64_t{sizeof(float)}, Arena::kAlignment)) {}
+        task_bytes(round_up(rows * shape.columns * int64_t{sizeof(float)}, Arena::kAlignment) +
+                   (tasks > 1 ? kConversionLookahead : 0)) {}
 
   int64_t rows;
   int64_t in_matrix;
   int64_t count;
   int tasks;
+  /// With a gap after the floats, so that encoding prefetches none that another task writes.
   int64_t task_bytes;
 };
 

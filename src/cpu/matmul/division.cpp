@@ -41,7 +41,8 @@ void Division::prefetch_ending(const Item& item) const {
       __builtin_prefetch(static_cast<const std::byte*>(first) + i);
   };
   const ScaleTable& scale = product.w.row_scale;
-  if (scale.present() && scale.block_rows == 1 && scale.order == TableOrder::strided && scale.strides.row == 1)
+  if (scale.present() && scale.block_rows == 1 && scale.order == TableOrder::strided &&
+      scale.strides.row == 1)
     prefetch_group(scale.address({0, item.group.first, 0}), scale.entries.bytes());
   const int64_t size = size_of(product.out.dtype);
   const int tokens = split != nullptr ? 1 : min_of(item.tokens, Epilogue::kRowsAhead);

@@ -106,24 +106,33 @@ std::size_t bytes_of(const AnyPlan& plan) {
   return counter.required_bytes();
 }
 
+/// What lies before each task's own memory. A processor prefetches to the end of a page, and would
+/// take lines from under the thread that writes them.
+inline std::size_t gap_before_task(const Division& division) {
+  constexpr std::size_t kPageBytes = 4096;
+  return division.tasks > 1 ? kPageBytes : 0;
+}
+
 /// A plan is a Division that names two parts of scratch memory, `Shared` by all tasks and each
 /// task's `Own`, and has overloads of `prepare_activations` and `multiply_items`.
 template <class AnyPlan>
 int64_t scratch_bytes_of(const AnyPlan& plan) {
   return static_cast<int64_t>(bytes_of<typename AnyPlan::Shared>(plan) +
-                              plan.tasks * bytes_of<typename AnyPlan::Own>(plan));
+                              plan.tasks *
+                                  (gap_before_task(plan) + bytes_of<typename AnyPlan::Own>(plan)));
 }
 
 template <class AnyPlan>
 void run(const AnyPlan& plan, std::byte* scratch, const Executor& executor) {
   const std::size_t shared_bytes = bytes_of<typename AnyPlan::Shared>(plan);
   const std::size_t task_bytes = bytes_of<typename AnyPlan::Own>(plan);
+  const std::size_t gap = gap_before_task(plan);
   Arena shared({scratch, shared_bytes});
   const typename AnyPlan::Shared x(plan, shared);
   prepare_activations(plan, x, executor);
   UntakenItems untaken(plan);
   run_tasks(executor, plan.tasks, [&](int task) {
-    Arena own({scratch + shared_bytes + task * task_bytes, task_bytes});
+    Arena own({scratch + shared_bytes + task * (gap + task_bytes) + gap, task_bytes});
     multiply_items(plan, x, typename AnyPlan::Own(plan, own), task, untaken);
   });
 }

@@ -56,10 +56,11 @@ TB_INLINE RunBytes read_run(const uint8_t* block, const gguf::Field& field) {
   const auto& [low, high] = field;
   if constexpr (has_neighbouring_high_bits<F>()) {
     using Longs = Vector<uint64_t, kCodeRun>;
-    constexpr uint64_t kEveryByte = 0x0101010101010101U;
+    constexpr uint32_t kEveryByte = 0x01010101U;
     const auto own_bit = as<RunBytes>(splat<Longs>(uint64_t{0x8040201008040201U}));
-    const auto repeated =
-        as<RunBytes>(Longs{block[high.byte] * kEveryByte, block[high.byte + 1] * kEveryByte});
+    const uint32_t first = block[high.byte] * kEveryByte;
+    const uint32_t second = block[high.byte + 1] * kEveryByte;
+    const auto repeated = as<RunBytes>(Vector<uint32_t, kCodeRun>{first, first, second, second});
     const auto is_set = as<RunBytes>((repeated & own_bit) == own_bit);
     const auto top_bit = static_cast<uint8_t>(1 << low.count);
     return piece(low, 0) | (is_set & top_bit);

@@ -30,7 +30,8 @@ void finish(const Matmul& product, const Epilogue& epilogue) {
         static_cast<Storage*>(product.out.data) + token * product.out.stride + e.first_channel;
     if (t + Epilogue::kRowsAhead < e.tokens) {
       const Storage* ahead = out + Epilogue::kRowsAhead * product.out.stride;
-      for (int i = 0; i < kGroupChannels * int{sizeof(Storage)}; i += kLineBytes) prefetch(ahead, i);
+      for (int i = 0; i < kGroupChannels * int{sizeof(Storage)}; i += kLineBytes)
+        prefetch(ahead, i);
     }
     const float token_factor = product.x.factor(token);
     if (corrects) correct_sums(product, token, e.offsets, sums);

@@ -42,7 +42,13 @@ struct Division {
   [[nodiscard]] Item item(int64_t index) const {
     const int64_t first_token = index / groups * block_tokens;
     return {first_token, static_cast<int>(min_of<int64_t>(block_tokens, product.m - first_token)),
-            Group(product, index % groups)};
+            Group(product, group_in_turn(index % groups))};
+  }
+
+  /// Items that run at the same time lie far apart, or they would contend for the output's lines.
+  [[nodiscard]] int64_t group_in_turn(int64_t turn) const {
+    const int64_t part = turn % tasks;
+    return part * (groups / tasks) + min_of(part, groups % tasks) + turn / tasks;
   }
 
   /// Those of the chunk that starts at `column`.

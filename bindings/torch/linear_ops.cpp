@@ -66,12 +66,12 @@ Tensor attach_output(Call& call, LinearArguments& arguments, const Tensor& x, Sc
 
 void run(Call& call, const LinearArguments& arguments, const detail::LinearExtras& extras) {
   // A CPU product that needs no more than this is so short that an allocation would show.
-  constexpr std::size_t kStackBytes = 16 * 1024;
-  std::array<std::byte, kStackBytes> stack;
-  const std::span<std::byte> at_hand(stack.data(),
-                                     arguments.out.device == Device::cpu() ? kStackBytes : 0);
+  constexpr std::size_t kKeptBytes = 256 * 1024;
   detail::tuned_linear(arguments, extras, call.context(), [&](std::size_t bytes) {
-    return bytes <= at_hand.size() ? at_hand : call.workspace(bytes);
+    if (bytes > kKeptBytes || arguments.out.device != Device::cpu()) return call.workspace(bytes);
+    thread_local std::vector<std::byte> kept;
+    if (kept.size() < bytes) kept = std::vector<std::byte>(bytes);
+    return std::span(kept).first(bytes);
   });
 }
 

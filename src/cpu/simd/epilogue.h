@@ -15,36 +15,49 @@ TB_INLINE void correct_sums(const Matmul& product, int64_t token, const IntegerO
   }
 }
 
-/// Follows `finish_sum`.
-template <class Isa, class T>
-void finish(const Matmul& product, const Epilogue& epilogue) {
+/// Follows `finish_sum`. `Count` is the number of channels, or 0 for the fewer of a last group.
+template <class Isa, class T, bool Converts, int Count>
+TB_INLINE void finish_tokens(const Matmul& product, const Epilogue e) {
   using Floats = typename Isa::Floats;
   using Storage = typename T::Storage;
-  const Epilogue e = epilogue;
-  const bool corrects = product.has_integer_sums() && product.has_zero_points();
-  const bool converts = product.has_integer_sums() && !corrects;
-  for (int t = 0; t < e.tokens; ++t) {
-    const int64_t token = e.first_token + t;
-    float* sums = static_cast<float*>(e.sums) + t * kGroupChannels;
-    Storage* out =
-        static_cast<Storage*>(product.out.data) + token * product.out.stride + e.first_channel;
+  constexpr int64_t kSize = sizeof(Storage);
+  const int channels = Count > 0 ? Count : e.channels;
+  const int64_t stride = product.out.stride;
+  Storage* out = static_cast<Storage*>(product.out.data) + e.first_token * stride + e.first_channel;
+  auto* sums = static_cast<float*>(e.sums);
+  for (int t = 0; t < e.tokens; ++t, sums += kGroupChannels) {
     if (t + Epilogue::kRowsAhead < e.tokens) {
-      const Storage* ahead = out + Epilogue::kRowsAhead * product.out.stride;
-      for (int i = 0; i < kGroupChannels * int{sizeof(Storage)}; i += kLineBytes)
-        prefetch(ahead, i);
+      for (int i = 0; i < kGroupChannels * kSize; i += kLineBytes)
+        prefetch(out + (t + Epilogue::kRowsAhead) * stride, i);
     }
-    const float token_factor = product.x.factor(token);
-    if (corrects) correct_sums(product, token, e.offsets, sums);
-    for (int c = 0; c < e.channels; c += Isa::kLanes) {
+    const float token_factor = product.x.factor(e.first_token + t);
+    TB_UNROLL
+    for (int c = 0; c < kGroupChannels; c += Isa::kLanes) {
       const Floats sum =
-          converts ? to_floats<Isa>(load<typename Isa::Ints>(sums + c)) : load<Floats>(sums + c);
+          Converts ? to_floats<Isa>(load<typename Isa::Ints>(sums + c)) : load<Floats>(sums + c);
+      store(sums + c, Floats{});
+      if (c >= channels) continue;
       const Floats value =
           sum * token_factor * load<Floats>(e.factors + c) + load<Floats>(e.bias + c);
-      store_up_to(out + c, narrow<Isa, T>(value), (e.channels - c) * int64_t{sizeof(Storage)});
+      store_up_to(out + t * stride + c, narrow<Isa, T>(value), (channels - c) * kSize);
     }
-    TB_UNROLL
-    for (int c = 0; c < kGroupChannels; c += Isa::kLanes) store(sums + c, Floats{});
   }
+}
+
+template <class Isa, class T>
+void finish(const Matmul& product, const Epilogue& e) {
+  const bool corrects = product.has_integer_sums() && product.has_zero_points();
+  for (int t = 0; corrects && t < e.tokens; ++t) {
+    correct_sums(product, e.first_token + t, e.offsets,
+                 static_cast<float*>(e.sums) + t * kGroupChannels);
+  }
+  const auto finish_as = [&]<bool Converts>() TB_INLINE_LAMBDA {
+    if (e.channels == kGroupChannels)
+      return finish_tokens<Isa, T, Converts, kGroupChannels>(product, e);
+    finish_tokens<Isa, T, Converts, 0>(product, e);
+  };
+  if (product.has_integer_sums() && !corrects) return finish_as.template operator()<true>();
+  finish_as.template operator()<false>();
 }
 
 }  // namespace tightbit::cpu

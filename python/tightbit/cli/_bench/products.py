@@ -68,6 +68,10 @@ class Weights:
         return rotation(quantize(self.dense[0], "fp8_e4m3", block="tensor"), self.device)
 
     @cached_property
+    def int8_by_row(self) -> list[QuantizedTensor]:
+        return rotation(quantize(self.dense[0], "int8"), self.device)
+
+    @cached_property
     def plain_bytes(self) -> list[torch.Tensor]:
         return rotation(random_bytes(self.quantized.nbytes, self.device), self.device)
 
@@ -118,6 +122,8 @@ def time_product(case: Case, weights: Weights) -> Measurement:
     )
     if case.pair.peer is not None and isinstance(x, QuantizedTensor):
         baselines[case.pair.peer] = PEERS[case.pair.peer](x, weights, reference)
+    elif weights.device.type == "cpu" and (case.group, case.activations) == ("prefill", "int8"):
+        baselines["_int_mm"] = _int8_by_row(floats, weights)
     if case.group == "mid" and case.pair.peer and case.pair.w.block == "row":
         baselines[_PER_TENSOR] = _per_tensor(floats, weights)
     for rival in weights.rivals:
@@ -169,12 +175,25 @@ def _swizzled(values: torch.Tensor, like: QuantizedTensor) -> tuple[torch.Tensor
 
 
 def _int_mm(x: QuantizedTensor, weights: Weights, reference: _Reference) -> Entry | str:
-    """It is timed as it is, with int32 output. Only the check applies the scales."""
     if x.device.type == "cuda" and x.shape[0] <= 16:
         return "it needs M above 16"
+    return _integer_product(x, weights.standard, reference)
+
+
+def _int8_by_row(floats: torch.Tensor, weights: Weights) -> Entry:
+    """The rate of INT8 products on these cores, for formats that torch lacks."""
+    x, w = quantize(floats, "int8"), weights.int8_by_row
+    reference = _Reference(x.dequantize(), w[0].dequantize()[weights.channels], weights.channels)
+    return _integer_product(x, w, reference)
+
+
+def _integer_product(
+    x: QuantizedTensor, copies: list[QuantizedTensor], reference: _Reference
+) -> Entry:
+    """It is timed as it is, with int32 output. Only the check applies the scales."""
     return Entry(
-        Contender(lambda w: torch._int_mm(x.data, w.data.t()), weights.standard),
-        lambda sums: reference(sums * _scale(x) * _scale(weights.quantized).t()),
+        Contender(lambda w: torch._int_mm(x.data, w.data.t()), copies),
+        lambda sums: reference(sums * _scale(x) * _scale(copies[0]).t()),
     )
 
 

@@ -64,6 +64,17 @@ def test_few_activations_get_the_codes_of_quantize(hopper, format, w_kind):
             assert_same_bits(fused, expected, f"{block} {scale} {m} {k} {choice}")
 
 
+@pytest.mark.parametrize("format", ["int8", FP8])
+@pytest.mark.parametrize("m", [1, 3, 32])
+def test_a_static_scale_of_zero_leaves_the_bias(backend, format, m):
+    w = tb.pack(tb.quantize(torch.randn(64, 256).to(backend.device), format), activations=format)
+    x, bias = torch.randn(m, 256).bfloat16().to(w.device), torch.randn(64).bfloat16().to(w.device)
+    x[:, ::2] = 0
+    scale = torch.zeros(1, device=w.device)
+    out = tb.linear(x, w, bias, activations=format, activation_scale=scale)
+    assert_same_bits(out, bias.repeat(m, 1))
+
+
 def nvfp4_under(scale_bytes, device):
     """Each block has all sixteen codes."""
     rows, blocks = scale_bytes.shape

@@ -156,6 +156,7 @@ class RoundedActivations {
     if (!product_.rounding.is_dynamic && has_token)
       scaling.scale = product_.x.row_scale.at({0, token(), 0}, 1.0F);
     if (has_token && threadIdx.x == token() * kSharers) factors[token()] = scaling.scale;
+    if (!product_.rounding.is_dynamic) scaling.scale = Encode::divisor(scaling.scale, 1.0F);
 
     uint8_t* const own = memory_ + sharer() * kChunk / kPieceBytes * layout_.piece_bytes +
                          token() * kPieceBytes + sharer() * kChunk % kPieceBytes;

@@ -10,7 +10,7 @@ import oracle
 import samples
 import tightbit as tb
 from comparisons import assert_product, assert_same_bits, assert_same_quantized
-from tightbit import _targets
+from tightbit import _direct, _operands, _targets
 from tightbit._ops import ops
 
 K, N = 200, 24
@@ -69,6 +69,24 @@ def test_the_direct_op_has_a_fake_kernel(device):
     arguments = (x, layer._packed, layer._specs, layer.bias.detach(), None, False)
     results = torch.library.opcheck(ops._direct_linear, arguments, test_utils="test_faketensor")
     assert results == {"test_faketensor": "SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    ("format", "block"),
+    [("int8", "row"), ("int8", "tensor"), ("fp8_e4m3", (1, 128)), ("mxfp4", None)],
+)
+def test_quantized_activations_take_the_direct_op(device, format, block):
+    w = tb.pack(tb.quantize(torch.randn(24, 256, device=device), format), activations=format)
+    x = tb.quantize(torch.randn(3, 2, 256, device=device).transpose(0, 1), format, block=block)
+    bias = torch.randn(24, device=device)
+    expected = ops.linear(*_operands.product_arguments(x, w, bias))
+    assert_same_bits(_direct.direct_quantized_linear(x, w, bias, False), expected)
+    specs = _direct.direct_specs(w._layout, x.format, x.block)
+    arguments = (x.data, w._buffer, specs, bias, x.scale, False)
+    results = torch.library.opcheck(ops._direct_linear, arguments, test_utils="test_faketensor")
+    assert results == {"test_faketensor": "SUCCESS"}
+    tb.linear(x, w, bias.requires_grad_()).sum().backward()
+    assert bias.grad.eq(6).all()
 
 
 @pytest.mark.parametrize("specs", ["", "1 2 ", "1", "x ", "1  ", "9" * 20 + " ", "0 " * 13])

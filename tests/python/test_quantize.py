@@ -260,3 +260,18 @@ def test_defaults_and_given_scales():
     assert q.scale is scale and q.block == "tensor"
     assert torch.equal(bits(tb.quantize(x, "int8", scale=0.5).data), bits(q.data))
     assert not tb.quantize(x.requires_grad_(), "fp8_e4m3").scale.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("format", "block"), [("int8", (1, 128)), ("fp8_e4m3", "row"), ("fp8_e4m3", "tensor")]
+)
+def test_large_outputs_are_the_same_in_used_memory_as_in_new(backend, format, block):
+    """A CPU writes 16 MiB or more past the caches, if their pages are mapped already."""
+    x = torch.randn(65, 4096).bfloat16().to(backend.device)
+    few = tb.quantize(x, format, block=block)
+    q = tb.quantize(x.repeat(64, 1), format, block=block)
+    bits(q.data).fill_(1)
+    torch.ops.tightbit.quantize_into(q.data, q.scale, x.repeat(64, 1), q._spec())
+    assert torch.equal(bits(q.data), bits(few.data).repeat(64, 1))
+    out = q.dequantize(torch.bfloat16, out=torch.ones(q.shape, dtype=x.dtype, device=x.device))
+    assert torch.equal(out, few.dequantize(torch.bfloat16).repeat(64, 1))

@@ -185,7 +185,9 @@ TB_INLINE int64_t encode_with(Encoder encoder, const uint16_t* x, Stretch stretc
                TB_INLINE_LAMBDA { return encoder.words(values, own, divisor); };
   };
   const auto step = [&](const auto& first, const auto& second) TB_INLINE_LAMBDA {
-    prefetch_far(x, stretch.lookahead);
+    TB_UNROLL
+    for (int line = 0; line < 2 * Isa::kBytes; line += kLineBytes)
+      prefetch_far(x, stretch.lookahead + line);
     const auto a = load<Shorts>(x);
     const auto b = load<Shorts>(x + kWords);
     const auto bytes = Isa::pack_bytes(first(a), second(b));

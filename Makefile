@@ -87,7 +87,7 @@ test-build: build
 $(VENV)/tools:
 	PYTHON=$(PYTHON) scripts/system-packages compiler venv
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet scikit-build-core cmake ninja
+	$(BIN)/pip install --quiet 'scikit-build-core>=1.0' cmake ninja
 	touch $@
 
 # The package is installed as a link to python/, and `make build` puts the library there.

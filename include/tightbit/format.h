@@ -24,7 +24,7 @@ struct Block {
   bool operator==(const Block&) const = default;
 };
 
-/// One entry of the registry.
+/// One entry of the registry. Ops know it by its address: hold a reference, never a copy.
 struct Format {
   /// The position in `formats()`. Store the name, not this.
   int id = 0;

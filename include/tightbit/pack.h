@@ -10,7 +10,8 @@
 
 namespace tightbit {
 
-/// All that there is to know about a packed buffer. Get it from `packed_layout`.
+/// All that there is to know about a packed buffer. `packed_layout` gives the one to pass to
+/// `pack`. Every later call needs the one that `pack` returns.
 struct PackedLayout {
   /// Names the order of the bytes. Every call checks it against the device.
   int id = 0;

@@ -29,7 +29,8 @@ struct QuantizeOptions {
 };
 
 std::size_t quantize_workspace_bytes(const View& x, const MutableQuantizedView& out,
-                                     const QuantizeOptions& options = {});
+                                     const QuantizeOptions& options = {},
+                                     const Context& context = {});
 
 /// Chooses scales from `x` and writes all of `out`: asymmetric if it has a `zero_point`. It has a
 /// `global_scale`, of one element unless that is kept, exactly if its format `has_global_scale`.

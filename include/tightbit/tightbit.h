@@ -1,5 +1,6 @@
 // tightbit: quantize, dequantize and multiply low-precision matrices on NVIDIA GPUs and CPUs.
 // This header is the whole public API. Nothing under tightbit/detail/ is part of it.
+// An output must not overlap an input, except where a header says that it may.
 #pragma once
 
 #include "tightbit/context.h"

@@ -42,8 +42,8 @@ struct MatmulConfig {
   bool operator==(const MatmulConfig&) const = default;
 };
 
-/// One row of a back end's table of matmul kernels. All but `launch` see a product whose pointers
-/// and strides are not set yet, so that a view runs as its dense copy would.
+/// One row of a back end's table of matmul kernels. Only `launch` may depend on an address or a
+/// stride: a view runs as its dense copy would, and choices are remembered without them.
 struct MatmulKernel {
   const char* name = nullptr;
   /// What it is for: the reason that `explain` gives.
@@ -99,6 +99,8 @@ struct Survey {
   float* units = nullptr;
 };
 
+class Producers;
+
 /// Except for `quantize`, no function is given empty work.
 class Backend {
  public:
@@ -136,10 +138,14 @@ class Backend {
   /// Whether packed weights get a `survey` if their scales are inline, or are narrower than fp32
   /// and vary along a row. That waits for its answer.
   [[nodiscard]] virtual bool surveys() const { return false; }
+  /// The narrowest span that a survey finds on this target.
+  [[nodiscard]] virtual Span narrowest_span(const Target& /*target*/) const {
+    return Span::unknown;
+  }
   [[nodiscard]] virtual Span survey(const Survey& /*job*/, const Queue& /*queue*/) const {
     return Span::unknown;
   }
-  /// The packed bytes start as zeros.
+  /// The packed bytes start as zeros, except for a `packs_weight_to` order.
   virtual void pack_codes(const Reorder& job, const Queue& queue) const = 0;
   virtual void unpack_codes(const Reorder& job, const Queue& queue) const = 0;
 
@@ -149,6 +155,7 @@ class Backend {
 
   /// In order of preference. The last accepts every product.
   [[nodiscard]] virtual std::span<const MatmulKernel* const> matmul_kernels() const = 0;
+  [[nodiscard]] virtual const Producers& producers() const = 0;
 };
 
 }  // namespace tightbit

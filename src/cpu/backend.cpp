@@ -7,6 +7,7 @@
 #include "cpu/convert.h"
 #include "cpu/isa/levels.h"
 #include "cpu/matmul/table.h"
+#include "cpu/producers.h"
 #include "cpu/read_floor.h"
 #include "cpu/reorder.h"
 
@@ -77,6 +78,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::span<const MatmulKernel* const> matmul_kernels() const override {
     return cpu::matmul_kernels();
   }
+  [[nodiscard]] const Producers& producers() const override { return cpu::producers(); }
 };
 
 }  // namespace

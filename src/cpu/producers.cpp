@@ -4,7 +4,6 @@
 #include "base/parallel.h"
 #include "cpu/convert.h"
 #include "cpu/isa/levels.h"
-#include "formats/table_rows.h"
 #include "reference/producers.h"
 
 namespace tightbit::cpu {
@@ -56,11 +55,11 @@ Quantize band_of(Quantize job, const Position& first, const View& values) {
   job.codes = codes;
   job.x = job.encode.x = values;
   job.blocks = {1, values.shape.rows, job.blocks.columns};
-  start_at(job.scale, first);
-  start_at(job.zero_point, first);
-  start_at(job.encode.scale, first);
-  start_at(job.encode.zero_point, first);
-  start_at(job.encode.global_scale, first);
+  job.scale.start_at(first);
+  job.zero_point.start_at(first);
+  job.encode.scale.start_at(first);
+  job.encode.zero_point.start_at(first);
+  job.encode.global_scale.start_at(first);
   return job;
 }
 

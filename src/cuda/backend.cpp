@@ -6,6 +6,7 @@
 #include "base/check.h"
 #include "cuda/kernels.h"
 #include "cuda/matmul/pairings.h"
+#include "cuda/producers.h"
 #include "cuda/runtime.h"
 #include "cuda/tensor_map.h"
 
@@ -148,9 +149,12 @@ class CudaBackend final : public Backend {
     return static_cast<int>(choose_fragments(weight, activations, span));
   }
   [[nodiscard]] bool surveys() const override { return true; }
+  [[nodiscard]] Span narrowest_span(const Target& target) const override {
+    return target.level == kHopper ? Span::fp8 : Span::float16;
+  }
   [[nodiscard]] Span survey(const Survey& job, const Queue& queue) const override {
     const Span span = cuda::survey(job, queue);
-    return span == Span::fp8 && queue.target.level != kHopper ? Span::float16 : span;
+    return span == Span::fp8 ? narrowest_span(queue.target) : span;
   }
   void pack_codes(const Reorder& job, const Queue& queue) const override {
     if (job.order.planes != Planes::none) return pack_planes(job, queue);
@@ -178,6 +182,7 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::span<const MatmulKernel* const> matmul_kernels() const override {
     return kKernels;
   }
+  [[nodiscard]] const Producers& producers() const override { return cuda::producers(); }
 };
 
 }  // namespace

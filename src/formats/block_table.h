@@ -99,6 +99,10 @@ struct BlockTable {
     using Byte = std::conditional_t<std::is_const_v<Void>, const uint8_t, uint8_t>;
     return static_cast<Byte*>(data) + offset(block) * entries.bytes();
   }
+  /// Drops the entries before those of `row`, which must be the first row of its blocks.
+  void start_at(const Position& row) {
+    if (present()) data = address({row.batch, block_row(row.row), 0});
+  }
   [[nodiscard]] TB_HD Value of_block(const Position& block) const {
     return entries.load(data, offset(block));
   }

@@ -199,7 +199,7 @@ Explanation detail::explain_on(std::string_view target, const LinearArguments& a
   const PackedLayout layout =
       packed != nullptr ? packed->layout : packed_layout(std::get<QuantizedView>(arguments.w));
   // The weights of real models have the narrowest span.
-  product.w.span = backend.surveys() ? Span::fp8 : Span::unknown;
+  product.w.span = backend.narrowest_span(queue.target);
   product.w.order =
       backend.packed_orders()[backend.choose_order(layout, activations, product.w.span)];
   const Planner planner(call, queue);

@@ -2,7 +2,6 @@
 // where this call needs it.
 #include <utility>
 
-#include "formats/table_rows.h"
 #include "ops/jobs.h"
 #include "ops/linear_call.h"
 
@@ -126,10 +125,10 @@ int64_t tokens_in_a_pass(const Matmul& product, const Choice& choice, const Targ
 /// Drops the first tokens of the product, and of its activations `x`.
 void skip_tokens(int64_t tokens, Matmul& product, View& x) {
   const Position first{0, tokens, 0};
-  start_at(product.x.block_scale, first);
-  start_at(product.x.row_scale, first);
-  start_at(product.x.global_scale, first);
-  start_at(product.x.zero_point, first);
+  product.x.block_scale.start_at(first);
+  product.x.row_scale.start_at(first);
+  product.x.global_scale.start_at(first);
+  product.x.zero_point.start_at(first);
   Output& out = product.out;
   out.data = static_cast<std::byte*>(out.data) + tokens * out.stride * size_of(out.dtype);
   x.data = static_cast<const std::byte*>(x.data) + tokens * x.strides.row * size_of(x.dtype);

@@ -26,7 +26,16 @@ struct PackedSections {
   std::size_t bytes = 0;
 };
 
+/// The id of a weight that is yet to be packed, and its id once a survey has found its span.
+int first_layout_id(const char* op, const PackedLayout& layout, Device::Kind kind,
+                    const Format* activations);
+int surveyed_layout_id(const Backend& backend, const PackedLayout& layout, Span span);
+
+std::size_t bytes_of(const char* op, const PackedLayout& layout);
+
 /// Checks the layout and the buffer, and finds the sections.
+PackedSections sections_to_fill(const char* op, const PackedView& packed);
+/// The same for a weight that has been packed.
 PackedSections sections_of(const char* op, const PackedView& packed);
 
 }  // namespace tightbit::ops

@@ -1,29 +1,17 @@
 #include "tightbit/producers.h"
 
-#include "cpu/producers.h"
+#include "backend/producer.h"
 #include "formats/registry.h"
 #include "ops/dispatch.h"
 #include "ops/quantize_checks.h"
 #include "ops/validate.h"
 #include "tightbit/detail/producers.h"
 
-#ifdef TIGHTBIT_WITH_CUDA
-#include "cuda/producers.h"
-#endif
-
 namespace tightbit {
 namespace {
 
 const char* name_of(Production::Kind kind) {
   return kind == Production::Kind::rms_norm ? "rms_norm_quantize" : "silu_mul_quantize";
-}
-
-/// For a kind of device that has a queue.
-const Producers& producers_for([[maybe_unused]] Device::Kind kind) {
-#ifdef TIGHTBIT_WITH_CUDA
-  if (kind == Device::Kind::cuda) return cuda::producers();
-#endif
-  return cpu::producers();
 }
 
 Production checked(const RmsNorm& norm) {
@@ -102,7 +90,7 @@ class Plan {
         op_(name_of(job.values.kind)),
         queue_(ops::queue_for(op_, job.values.x.device, context)),
         backend_(ops::backend_for(op_, queue_.device.kind)),
-        producers_(producers_for(queue_.device.kind)) {
+        producers_(backend_.producers()) {
     const int64_t count = job.values.x.shape.count();
     const auto fused = count > 0 ? producers_.scratch_bytes(job, queue_.target) : std::nullopt;
     is_fused_ = fused.has_value();

@@ -94,7 +94,7 @@ void cast(const View& x, const MutableView& out, const Context& context) {
 }
 
 std::size_t quantize_workspace_bytes(const View& x, const MutableQuantizedView& out,
-                                     const QuantizeOptions& options) {
+                                     const QuantizeOptions& options, const Context& /*context*/) {
   Arena counter;
   take_scratch(ops::checked_quantize(kQuantize, x, out, options, {}), counter);
   return counter.required_bytes();

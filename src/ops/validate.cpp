@@ -49,7 +49,7 @@ void Validator::format(const char* owner, const Format* format) const {
   const std::span<const Format> known = formats();
   require(format != nullptr && format->id >= 0 && format->id < std::ssize(known) &&
               format == &known[format->id],
-          owner, "format must point to an entry of formats(), got ",
+          owner, "format must point to an entry of formats(), not to a copy, got ",
           static_cast<const void*>(format));
 }
 

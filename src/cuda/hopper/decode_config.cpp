@@ -11,7 +11,6 @@ namespace {
 
 constexpr int kGroupChannels = 64;
 constexpr int kMaxGroups = 4;
-constexpr int kStageAlignment = 1024;
 constexpr std::array kSplits{1, 2, 3, 4, 6, 8};
 
 /// What the rings on one multiprocessor may take if the next kernel's are to fit too, and if not.
@@ -125,7 +124,7 @@ float predict(const MatmulConfig& config, Source source, const Matmul& product,
   // How much of a multiprocessor its thread blocks ask for. Beyond all of it, they take turns.
   const float fullness =
       neighbours *
-      max_of(config.stages * stage / (2 * kHalfOfSharedMemory + kStageAlignment * 2),
+      max_of(config.stages * stage / (2 * kHalfOfSharedMemory + kTileAlignment * 2),
              (4.0F * config.groups + kFetchingWarps) / resident_warps(source, config.tokens));
   constexpr float kSecondWave = 10.0F;
   const bool leaves_no_room = fullness > 0.5F && 2 * blocks > target.processors;
@@ -146,7 +145,7 @@ float predict(const MatmulConfig& config, Source source, const Matmul& product,
 int stage_bytes(const MatmulConfig& config, Source source, const Matmul& product) {
   return round_up(config.tokens * kDepthBlock * activation_bytes(source) +
                       weight_stage_bytes(source, product.w, config.channels, kDepthBlock),
-                  kStageAlignment);
+                  kTileAlignment);
 }
 
 RoundedLayout rounded_layout(const Matmul& product, const MatmulConfig& config) {
@@ -215,7 +214,7 @@ MatmulConfig choose(Source source, const Matmul& product, const Target& target) 
   constexpr int kShortShareStages = 10;
   if (source != Source::direct && best.tokens <= 16 &&
       product.k <= int64_t{kShortShare} * kDepthBlock * best.splits) {
-    best.stages = min_of(best.stages, kShortShareStages);
+    best.stages = min_of(best.stages, round_up(kShortShareStages, turns_of(best)));
   }
   return best;
 }

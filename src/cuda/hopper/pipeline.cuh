@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/matmul/fragments.cuh"
+#include "cuda/matmul/tiles.h"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -11,8 +12,6 @@ namespace tightbit::cuda {
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 inline constexpr int kGroupRows = kGroupWarps * kWarpRows;
-/// Swizzled tiles start at multiples of this.
-inline constexpr int kTileAlignment = 1024;
 
 /// In a form that the compiler knows to be the same across the warp.
 TB_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }

@@ -8,6 +8,8 @@ namespace tightbit::cuda {
 /// Tuned kernels walk K in blocks of this many elements. Block scales, and the promotion of
 /// Hopper's short FP8 sums to fp32, apply between blocks.
 inline constexpr int kDepthBlock = 128;
+/// Swizzled tiles start at multiples of this in shared memory.
+inline constexpr int kTileAlignment = 1024;
 
 /// The outputs that one thread block computes. It may reach past the edges of the product.
 struct Tile {

@@ -381,15 +381,19 @@ class DecodeBlock {
   TB_DEVICE void finish() const {
     const int splits = p_.config.splits;
     if (splits > 1) ptx::arrive_in_cluster();
-    const int thread = split_ * blockDim.x + threadIdx.x;
-    const TileWriter writer(product_, tile_, control_.terms,
-                            {thread, splits * static_cast<int>(blockDim.x)});
+    // Where x is rounded, the loader warps leave the writing to the rest. They sat out the
+    // warpgroups' own barrier, and `compute-sanitizer` then misses the block's barrier below.
+    const int writers = Rounds ? p_.config.groups * kGroupThreads : blockDim.x;
+    const bool writes = !Rounds || threadIdx.x < writers;
+    const int thread = split_ * writers + threadIdx.x;
+    const TileWriter writer(product_, tile_, control_.terms, {thread, splits * writers});
     const int parts = splits * p_.turns;
     // Few tokens leave a thread one at most, and many leave few parts.
     constexpr int kTokensAtOnce = Tokens >= 64 ? 4 : 1;
     constexpr int kPartsAtOnce = Tokens >= 64 ? 2 : 4;
     if (splits == 1) {
       __syncthreads();
+      if (!writes) return;
       writer.template write<Total, kTokensAtOnce, kPartsAtOnce>(parts, [&](int turn) {
         return
             [sums = sum_tile(turn)](int token, int channel) { return sums.quad(token, channel); };
@@ -397,6 +401,7 @@ class DecodeBlock {
       return;
     }
     ptx::wait_for_cluster();
+    if (!writes) return ptx::meet_cluster();
     writer.template write<Total, kTokensAtOnce, kPartsAtOnce>(parts, [&](int index) {
       const int rank = index * p_.inverse_turns >> kInverseBits;
       const SharedAddress first =

@@ -10,7 +10,7 @@ namespace {
 void run_quantize(Call& call, const View& x, const MutableQuantizedView& out,
                   const QuantizeOptions& options, const detail::QuantizeExtras& extras) {
   detail::quantize(x, out, options, extras,
-                   call.context(quantize_workspace_bytes(x, out, options)));
+                   call.context(quantize_workspace_bytes(x, out, options, call.context())));
 }
 
 Tensor cast_op(Tensor x, std::int64_t format) {

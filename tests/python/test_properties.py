@@ -48,7 +48,7 @@ def for_examples(request):
         @seed(request.node.name)
         @given(st.data())
         def each(data):
-            check(data.draw)
+            check(lambda strategy, label=None: data.draw(strategy, label=label))
 
         each()
 

@@ -91,7 +91,8 @@ def test_quantized_activations_take_the_direct_op(device, format, block):
 
 @pytest.mark.parametrize("specs", ["", "1 2 ", "1", "x ", "1  ", "9" * 20 + " ", "0 " * 13])
 def test_the_direct_op_refuses_bad_specs(specs):
-    with pytest.raises(RuntimeError, match=r"tightbit\.linear: .*spec.* got"):
+    # torch 2.10 passes the library's error on as a ValueError, and later ones as a RuntimeError.
+    with pytest.raises((RuntimeError, ValueError), match=r"tightbit\.linear: .*spec.* got"):
         ops._direct_linear(torch.ones(1, K), make_layer()._packed, specs, None, None, False)
 
 

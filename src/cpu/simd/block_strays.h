@@ -24,7 +24,7 @@ void add_block_stray(const BlockChunk& chunk, Stray stray, float* sums) {
     const Ints levels = (raised - Rules::kOrigin) * Rules::kUnit;
     Floats weights;
     if constexpr (Rules::kScaled == Scaled::by_sub_scales) {
-      const Ints steps = Isa::dot_words(Ints{}, levels & 0xFFFF, load<Ints>(multipliers + channel));
+      const Ints steps = Isa::word_products(levels & 0xFFFF, load<Ints>(multipliers + channel));
       weights = to_floats<Isa>(steps) * load<Floats>(&w.scales->scales[channel]);
     } else {
       weights = to_floats<Isa>(levels) * load<Floats>(multipliers + channel);

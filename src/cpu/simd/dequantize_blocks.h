@@ -147,8 +147,8 @@ float unpack_blocks(const uint8_t* bytes, int blocks, Unpacked& out) {
     }
     bounds = max_of(bounds, magnitudes_of<Isa>(bound));
   }
-  int32_t bound = 0;
-  for (int lane = 0; lane < Isa::kLanes; ++lane) bound = max_of(bound, bounds[lane]);
+  const int32_t bound =
+      reduce_lanes(bounds, [](auto a, auto b) TB_INLINE_LAMBDA { return max_of(a, b); });
   return float_of(static_cast<uint32_t>(bound));
 }
 

@@ -26,8 +26,9 @@ DEPTH = 1024
 """More than the prefill kernels' rings hold."""
 MANY_CHANNELS = 17_500
 """More tiles than a GPU has multiprocessors."""
-MANY_COLUMNS = 2304
-"""More than the decode kernel quantizes of a dozen tokens at once."""
+DEEP_SHAPE = (250, 3328)
+"""The decode kernel quantizes a dozen tokens of it in several stretches, and can put several of its
+tiles in one cluster."""
 
 PRODUCTS = {
     "8bit": [("int8+zp", "row", "int8", "row"), (FP8, "row", FP8, "row")],
@@ -43,13 +44,14 @@ def run_each_kernel(x, w, **options):
     """One configuration of each kernel for each way in which its thread blocks cooperate."""
     bias = torch.randn(w.shape[0], device=DEVICE)
     arguments = _operands.product_arguments(x, w, bias, **options)
+    sharing = "splits=[12] |cluster=1" if "activations" in options else "splits=1 |cluster=1"
     seen = set()
     for index, choice in enumerate(_choices.choices(arguments)):
-        kind = choice.kernel, bool(re.search("splits=1 |cluster=1", choice.configuration + " "))
+        kind = choice.kernel, *re.findall(sharing, choice.configuration + " ")
         if kind not in seen:
             seen.add(kind)
             _choices.run_choice(arguments, index)
-    return {kernel for kernel, _ in seen}
+    return {kernel for kernel, *_ in seen}
 
 
 def products(cases):
@@ -66,8 +68,8 @@ def products(cases):
         if activations is not None:
             floats = torch.randn(3, DEPTH, device=DEVICE).bfloat16()
             run_each_kernel(floats, packed, activations=activations, round_weights=True)
-            deep = samples.operand(w_kind, (CHANNELS, MANY_COLUMNS), w_block, device=DEVICE)
-            floats = torch.randn(12, MANY_COLUMNS, device=DEVICE).bfloat16()
+            deep = samples.operand(w_kind, DEEP_SHAPE, w_block, device=DEVICE)
+            floats = torch.randn(12, DEEP_SHAPE[1], device=DEVICE).bfloat16()
             deep = tb.pack(deep, activations=activations)
             run_each_kernel(floats, deep, activations=activations, round_weights=True)
     wide = samples.operand(w_kind, (MANY_CHANNELS, 256), w_block, device=DEVICE)

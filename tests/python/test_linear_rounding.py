@@ -8,7 +8,7 @@ import torch
 import oracle
 import samples
 import tightbit as tb
-from comparisons import assert_everywhere, assert_same_bits
+from comparisons import assert_everywhere, assert_product, assert_same_bits
 from tightbit import _choices, _operands, _targets
 from tightbit.cli._bench.rounded_weights import rounded_values
 
@@ -29,6 +29,10 @@ def every_tuned_output(x, w, **options):
             yield choice, _choices.run_choice(arguments, index)
 
 
+def name_of(choice):
+    return choice.kernel, choice.configuration
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("format", "w_kind"),
@@ -38,30 +42,63 @@ def test_few_activations_get_the_codes_of_quantize(hopper, format, w_kind):
     static = torch.tensor(0.05, device=hopper)
     rules = [("row", None), ("tensor", None), ((1, 128), None), ("tensor", static)]
     dtypes = itertools.cycle([torch.bfloat16, torch.float16, torch.bfloat16])
+    # The tiles of 1000 channels can be shared out evenly among clusters.
     sizes = [
-        (1, 4128),
-        (1, 16_512),
-        (2, 96),
-        (3, 1312),
-        (5, 4640),
-        (8, 576),
-        (13, 2336),
-        (16, 4128),
+        (1, 136, 4128),
+        (1, 136, 16_512),
+        (2, 136, 96),
+        (3, 136, 1312),
+        (5, 136, 4640),
+        (7, 1000, 9248),
+        (8, 136, 576),
+        (13, 136, 2336),
+        (16, 136, 4128),
+        (16, 1000, 5152),
     ]
-    for (block, scale), (m, k) in itertools.product(rules, sizes):
+    for (block, scale), (m, n, k) in itertools.product(rules, sizes):
         w_block = (128, 128) if block == (1, 128) and m % 2 else "row"
-        w = tb.pack(samples.operand(w_kind, (136, k), w_block, device=hopper), activations=format)
+        w = tb.pack(samples.operand(w_kind, (n, k), w_block, device=hopper), activations=format)
         x = samples.varied((m, k), next(dtypes)).to(hopper)
         x[m // 2, : k // 2] = 0
         if m == 13:
             x[3, 5], x[7, -1], x[9] = torch.nan, torch.inf, 0
         options = {"activations": format, "activation_block": block, "activation_scale": scale}
         assert tb.explain(x, w, **options).workspace_bytes == 0, (block, m, k)
-        apart = every_tuned_output(tb.quantize(x, format, block=block, scale=scale), w)
-        for (choice, fused), (_, expected) in zip(
-            every_tuned_output(x, w, **options), apart, strict=True
-        ):
-            assert_same_bits(fused, expected, f"{block} {scale} {m} {k} {choice}")
+        codes = tb.quantize(x, format, block=block, scale=scale)
+        apart = {name_of(choice): out for choice, out in every_tuned_output(codes, w)}
+        for choice, fused in every_tuned_output(x, w, **options):
+            assert_same_bits(fused, apart[name_of(choice)], f"{block} {scale} {m} {k} {choice}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["int8", FP8])
+def test_each_stretch_of_a_row_is_searched_for_its_scale(hopper, format):
+    """Every depth block has a token's largest value in turn."""
+    m, blocks = 16, 48
+    w = tb.pack(samples.operand(format, (1024, blocks * 128), device=hopper), activations=format)
+    for first in range(0, blocks, m):
+        x = torch.randn(m, blocks, 128, device=hopper).bfloat16()
+        x[range(m), range(first, first + m), 77] = 50
+        x = x.flatten(1)
+        apart = {
+            name_of(choice): out for choice, out in every_tuned_output(tb.quantize(x, format), w)
+        }
+        for choice, fused in every_tuned_output(x, w, activations=format):
+            assert_same_bits(fused, apart[name_of(choice)], choice)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "block"), [("int8", "row"), (FP8, "row"), (FP8, (128, 128))])
+def test_a_decode_of_8_bit_weights_is_one_launch(hopper, format, block):
+    """Codes that another kernel wrote would need a workspace."""
+    for n, k in [(4096, 4096), (28_672, 4096), (4096, 14_336), (8192, 8192)]:
+        w = tb.quantize(torch.randn(n, k, device=hopper).bfloat16(), format, block=block)
+        packed = tb.pack(w, activations=format)
+        for m in (1, 5, 16):
+            x = samples.varied((m, k), torch.bfloat16).to(hopper)
+            assert tb.explain(x, packed, activations=format).workspace_bytes == 0, (m, n, k)
+            codes = tb.quantize(x, format, block="row" if block == "row" else (1, 128))
+            assert_product(tb.linear(x, packed, activations=format), codes, w)
 
 
 @pytest.mark.parametrize("format", ["int8", FP8])

@@ -165,10 +165,8 @@ struct Encoder {
       return run(encode_e2m1);
     } else if constexpr (ptx::kHasFp8 &&
                          (std::is_base_of_v<Floating<E4m3>, F> || std::is_same_v<F, Fp8E5m2>)) {
-      return use_fp8_unit && run([](float a, float b, float c, float d) {
-               using Element = typename F::Element;
-               return __byte_perm(ptx::encode_fp8<Element>(a, b), ptx::encode_fp8<Element>(c, d),
-                                  0x5410);
+      return use_fp8_unit && run([](auto... quotients) {
+               return ptx::encode_fp8<typename F::Element>(quotients...);
              });
     } else {
       return false;

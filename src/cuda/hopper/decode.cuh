@@ -9,7 +9,8 @@
 // - Each 64 channels have one warpgroup, or several that take the stages in turn.
 // - K is split over a cluster, whose blocks add their sums in a fixed order through shared memory.
 // - A kernel that `Rounds` gets x as floats. Its warpgroups quantize a stretch of them before they
-//   sum it, and its stages have only the weight.
+//   sum it, and its stages have only the weight. Its cluster may hold several tiles of channels,
+//   called peers, which share the search for the scales of x.
 // - A block fills its ring with a packed weight while the kernel before it finishes.
 #pragma once
 
@@ -44,8 +45,9 @@ struct Params {
   int row_warp_bits;
   /// The warpgroups that share the same channels.
   int turns;
-  /// 1 / turns, rounded up, with kInverseBits after the point.
+  /// 1 / turns and 1 / splits, rounded up, with kInverseBits after the point.
   int inverse_turns;
+  int inverse_splits;
   int stage_bytes;
   /// The ring's memory, which the sums take over at the end.
   int ring_bytes;
@@ -89,10 +91,13 @@ class DecodeBlock {
         product_(params.product),
         memory_(memory),
         control_(*reinterpret_cast<Control<Math::kSource, Tokens>*>(memory + params.ring_bytes)),
-        split_(ptx::cluster_rank()),
+        rounded_(product_, params.rounded, memory + params.rounded_offset,
+                 params.config.groups * kGroupThreads),
+        peer_(Rounds ? ptx::cluster_rank() * p_.inverse_splits >> kInverseBits : 0),
+        split_(ptx::cluster_rank() - peer_ * p_.config.splits),
         depth_(product_.k, split_, p_.config.splits),
         scaled_(Math::kInBlocks && p_.scaled) {
-    const uint32_t index = ptx::cluster_index();
+    const uint32_t index = ptx::cluster_index() * peers() + peer_;
     const uint32_t channel_tile = p_.token_tiles == 1 ? index : index / p_.token_tiles;
     tile_ = {first_token_of(index - channel_tile * p_.token_tiles, Tokens, product_.m),
              static_cast<int>(channel_tile) * p_.config.channels, Tokens, p_.config.channels};
@@ -106,7 +111,7 @@ class DecodeBlock {
     const int row = (warp & (row_warps - 1)) * kWarpRows;
     const int turn = warp >> p_.row_warp_bits;
     if (warp == summing_warps) prepare_ring(row_warps);
-    if constexpr (Rounds) rounded().prepare();
+    if constexpr (Rounds) rounded_.prepare();
     if constexpr (Math::kSource == Source::quads) {
       if (product_.w.is<Nvfp4>()) control_.tables.fill(threadIdx.x, blockDim.x);
     }
@@ -154,20 +159,18 @@ class DecodeBlock {
   [[nodiscard]] TB_DEVICE SharedAddress w_tile(int stage) const {
     return address(stage, kWeightOffset);
   }
-  [[nodiscard]] TB_DEVICE RoundedActivations<Element, Tokens> rounded() const {
-    return {product_, p_.rounded, memory_ + p_.rounded_offset, p_.config.groups * kGroupThreads};
-  }
+  [[nodiscard]] TB_DEVICE int peers() const { return Rounds ? p_.rounded.peers : 1; }
   /// The 8-bit codes of x in a stretch's `index`th depth block.
   [[nodiscard]] TB_DEVICE auto x_codes(int index, int stage) const {
     if constexpr (Rounds) {
-      return rounded().codes(index);
+      return rounded_.codes(index);
     } else {
       return x_tile(stage, 0);
     }
   }
   [[nodiscard]] TB_DEVICE const float* x_scales(int index, int stage) const {
     if constexpr (Rounds) {
-      if (product_.x.block_scale.present()) return rounded().scales(index);
+      if (product_.x.block_scale.present()) return rounded_.scales(index);
     }
     return scales(stage) + tile_.channels;
   }
@@ -267,19 +270,18 @@ class DecodeBlock {
 
   /// Calls `body(stretch)` for each stretch, with its activations ready.
   template <class Body>
-  TB_DEVICE void for_each_stretch(int turn, const Body& body) const {
+  TB_DEVICE void for_each_stretch(int turn, const Body& body) {
     Stretch stretch{.first = 0, .end = depth_.count, .next = turn, .ring = {.stage = turn}};
     if constexpr (!Rounds) {
       body(stretch);
     } else {
       ptx::wait_for_predecessor();
-      const float measured = rounded().measure(depth_);
+      rounded_.start(depth_, peer_, control_.terms.token_factor);
 #pragma unroll 1
       for (; stretch.first < depth_.count; stretch.first = stretch.end) {
         stretch.end = min(stretch.first + p_.rounded.stretch, depth_.count);
-        if (stretch.first > 0) rounded().sync();
-        rounded().round(p_.encoder, depth_.first + stretch.first, stretch.end - stretch.first,
-                        measured, control_.terms.token_factor);
+        if (stretch.first > 0) rounded_.sync();
+        rounded_.round(p_.encoder, depth_.first + stretch.first, depth_.first + depth_.count);
         body(stretch);
       }
     }
@@ -291,7 +293,7 @@ class DecodeBlock {
     if (scaled_ || lane_index() == 0) control_.empty[stage].arrive();
   }
 
-  TB_DEVICE void sum(int row, int turn, Total (&totals)[kSums]) const {
+  TB_DEVICE void sum(int row, int turn, Total (&totals)[kSums]) {
     const WarpPlace place{tile_.first_channel, tile_.channels, row,
                           (depth_.first + turn) * kSlices};
     // All else that these warps read comes through the ring, and they write after a barrier.
@@ -377,10 +379,11 @@ class DecodeBlock {
     }
   }
 
-  /// Each block of the cluster finishes its share of the tile.
+  /// The blocks that split a tile's K each finish a share of it.
   TB_DEVICE void finish() const {
     const int splits = p_.config.splits;
-    if (splits > 1) ptx::arrive_in_cluster();
+    const bool is_alone = splits * peers() == 1;
+    if (!is_alone) ptx::arrive_in_cluster();
     // Where x is rounded, the loader warps leave the writing to the rest. They sat out the
     // warpgroups' own barrier, and `compute-sanitizer` then misses the block's barrier below.
     const int writers = Rounds ? p_.config.groups * kGroupThreads : blockDim.x;
@@ -391,7 +394,7 @@ class DecodeBlock {
     // Few tokens leave a thread one at most, and many leave few parts.
     constexpr int kTokensAtOnce = Tokens >= 64 ? 4 : 1;
     constexpr int kPartsAtOnce = Tokens >= 64 ? 2 : 4;
-    if (splits == 1) {
+    if (is_alone) {
       __syncthreads();
       if (!writes) return;
       writer.template write<Total, kTokensAtOnce, kPartsAtOnce>(parts, [&](int turn) {
@@ -404,8 +407,8 @@ class DecodeBlock {
     if (!writes) return ptx::meet_cluster();
     writer.template write<Total, kTokensAtOnce, kPartsAtOnce>(parts, [&](int index) {
       const int rank = index * p_.inverse_turns >> kInverseBits;
-      const SharedAddress first =
-          ptx::in_block(ptx::shared_address(&sum_tile(index - rank * p_.turns).quad(0, 0)), rank);
+      const SharedAddress own = ptx::shared_address(&sum_tile(index - rank * p_.turns).quad(0, 0));
+      const SharedAddress first = ptx::in_block(own, peer_ * splits + rank);
       return [&, first](int token, int channel) {
         const int offset = SumTile<Total>::bytes(token, tile_.channels) + channel * sizeof(Total);
         return __builtin_bit_cast(Quad<Total>, ptx::load_from_cluster(first + offset));
@@ -418,6 +421,9 @@ class DecodeBlock {
   const Matmul& product_;
   uint8_t* memory_;
   Control<Math::kSource, Tokens>& control_;
+  RoundedActivations<Element, Tokens> rounded_;
+  // A block's rank in its cluster is peer_ * splits + split_.
+  int peer_;
   int split_;
   DepthRange depth_;
   bool scaled_;
@@ -425,7 +431,7 @@ class DecodeBlock {
 };
 
 template <class Math, int Tokens, bool Rounds>
-__global__ void __maxnreg__(registers(Math::kSource, Tokens))
+__global__ void __maxnreg__(registers(Math::kSource, Tokens, Rounds))
     hopper_decode(const __grid_constant__ Params params) {
   extern __shared__ __align__(kTileAlignment) uint8_t memory[];
   DecodeBlock<Math, Tokens, Rounds>(params, memory).run();

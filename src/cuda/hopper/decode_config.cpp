@@ -11,7 +11,8 @@ namespace {
 
 constexpr int kGroupChannels = 64;
 constexpr int kMaxGroups = 4;
-constexpr std::array kSplits{1, 2, 3, 4, 6, 8};
+constexpr int kGroupThreads = 128;
+constexpr std::array kSplits{1, 2, 3, 4, 6, kMaxCluster};
 
 /// What the rings on one multiprocessor may take if the next kernel's are to fit too, and if not.
 constexpr int kHalfOfSharedMemory = 104 * 1024;
@@ -82,13 +83,65 @@ void for_each_config(Source source, const Matmul& product, const Target& target,
 /// The warps for which a multiprocessor has registers. Each quarter of it has its own.
 int resident_warps(Source source, int tokens) {
   constexpr int kRegistersPerLane = 512;
-  return 4 * (kRegistersPerLane / registers(source, tokens));
+  return 4 * (kRegistersPerLane / registers(source, tokens, /*rounds=*/false));
+}
+
+/// The most depth blocks that fall to one thread block.
+int64_t share_of(const Matmul& product, const MatmulConfig& config) {
+  return ceil_div(ceil_div(product.k, kDepthBlock), config.splits);
+}
+
+/// The thread blocks on the busiest multiprocessor. Clusters of more than two cannot use them all.
+int64_t neighbours_of(int64_t blocks, int cluster, const Target& target) {
+  return ceil_div(blocks,
+                  cluster <= 2 ? target.processors : max_of(target.processors * 17 / 20, 1));
+}
+
+/// Whether the product has a pending rounding of a kind that the kernel knows.
+bool can_round(const Matmul& product) {
+  const Operand& x = product.x;
+  const ScaleTable& scale = x.block_scale.present() ? x.block_scale : x.row_scale;
+  const bool is_by_token = scale.block_rows == 1 || product.m == 1;
+  const bool has_plain_blocks =
+      x.block_scale.present()
+          ? product.rounding.is_dynamic && is_by_token && scale.block_columns == kDepthBlock
+          : is_by_token || scale.block_rows == ScaleTable::kUndivided;
+  return product.rounding.is_pending && has_plain_blocks && product.m <= kMaxRoundedTokens &&
+         product.k % kPieceBytes == 0 && product.rounding.dtype != DType::float32 &&
+         !product.has_zero_points();
+}
+
+int token_bits(const Matmul& product) {
+  return std::bit_width(static_cast<unsigned>(product.m - 1));
+}
+
+int stretch_of(const Matmul& product, const MatmulConfig& config) {
+  return config.groups * kGroupThreads / kSharers >> token_bits(product);
+}
+
+int64_t stretches_of(const Matmul& product, const MatmulConfig& config) {
+  return ceil_div(share_of(product, config), stretch_of(product, config));
+}
+
+/// Every cluster reads all of x to find its scales, so the fewer clusters the better. They grow
+/// while each peer has a stretch to search, and no multiprocessor gets more thread blocks for it.
+int peers_of(const Matmul& product, const MatmulConfig& config, const Target& target) {
+  const int64_t blocks = thread_blocks(product, config);
+  const auto serves = [&](int peers) {
+    const int cluster = peers * config.splits;
+    return cluster <= kMaxCluster && blocks % cluster == 0 &&
+           peers < stretches_of(product, config) &&
+           neighbours_of(blocks, cluster, target) == neighbours_of(blocks, config.splits, target);
+  };
+  int peers = 1;
+  while (serves(2 * peers)) peers *= 2;
+  return peers;
 }
 
 /// A guess at the time, in microseconds. Its constants are fitted to an H100, on seven shapes and
 /// up to 256 tokens, where its choice is within 4% of the best on average.
 float predict(const MatmulConfig& config, Source source, const Matmul& product,
-              const Target& target) {
+              const Target& target, int cluster) {
   constexpr float kBytesPerMicrosecond = 3e6F;
   constexpr float kFeedPerByte = 1.3e-5F;
   /// By the bytes of an activation.
@@ -104,12 +157,9 @@ float predict(const MatmulConfig& config, Source source, const Matmul& product,
   /// Decoding barely outruns the memory, so it never makes up for a start with an empty ring.
   constexpr float kColdStart = 0.083F;
   const int64_t blocks = thread_blocks(product, config);
-  // Clusters of more than two cannot use every multiprocessor.
-  const int usable =
-      config.splits <= 2 ? target.processors : max_of(target.processors * 17 / 20, 1);
-  const auto neighbours = static_cast<float>(ceil_div(blocks, usable));
+  const auto neighbours = static_cast<float>(neighbours_of(blocks, cluster, target));
   const auto turns = static_cast<float>(turns_of(config));
-  const auto depth = static_cast<float>(ceil_div(ceil_div(product.k, kDepthBlock), config.splits));
+  const auto depth = static_cast<float>(share_of(product, config));
   const auto stage = static_cast<float>(stage_bytes(config, source, product));
 
   const float memory = static_cast<float>(product.n) * static_cast<float>(product.k) *
@@ -135,9 +185,26 @@ float predict(const MatmulConfig& config, Source source, const Matmul& product,
                          (fullness > 1.0F ? kSecondWave : 0.0F) + (starts_cold ? kColdStart : 0.0F);
   const float per_sum = kPerSum * turns + (config.splits > 1 ? kPerSharedSum : 0.0F);
   return busy * (1.0F + slowdown) + kPerSplit * config.splits +
-         (config.splits > 2 ? kLargeCluster : 0.0F) +
+         (cluster > 2 ? kLargeCluster : 0.0F) +
          per_sum * neighbours * config.tokens * config.channels +
          (leaves_no_room ? kNoRoomForSuccessor : 0.0F);
+}
+
+/// The same for a kernel that rounds x for an 8-bit weight. This only ranks: on 23 shapes its
+/// choice is within 4% of the best on average.
+float predict_rounding(const MatmulConfig& config, const Matmul& product, const Target& target) {
+  constexpr float kPerStretch = 2.0F;
+  /// Four warpgroups have long stretches, but leave no registers for the next kernel.
+  constexpr float kFourGroups = 20.0F;
+  /// Where a few multiprocessors encode for two thread blocks, the others wait for them.
+  constexpr float kLopsided = 1.3F;
+  const int cluster = config.splits * rounded_layout(product, config, target).peers;
+  const int64_t extra = thread_blocks(product, config) - target.processors;
+  const bool is_lopsided = cluster <= 2 && extra > 0 && 3 * extra <= target.processors;
+  return predict(config, Source::direct, product, target, cluster) *
+             (is_lopsided ? kLopsided : 1.0F) +
+         kPerStretch * static_cast<float>(stretches_of(product, config)) +
+         (config.groups == kMaxGroups ? kFourGroups : 0.0F);
 }
 
 }  // namespace
@@ -148,21 +215,18 @@ int stage_bytes(const MatmulConfig& config, Source source, const Matmul& product
                   kTileAlignment);
 }
 
-RoundedLayout rounded_layout(const Matmul& product, const MatmulConfig& config) {
-  // A longer stretch holds up the first sums, and a shorter one has more barriers. To measure more
-  // than one takes longer than a cluster's barrier.
-  constexpr int kStretchValues = 8192;
-  constexpr int kLeastStretch = 8;
-  const int token_bits = std::bit_width(static_cast<unsigned>(product.m - 1));
-  const int64_t depth = ceil_div(product.k, kDepthBlock);
-  const int longest = max_of(kStretchValues / kDepthBlock >> token_bits, kLeastStretch);
-  const auto blocks = static_cast<int>(min_of<int64_t>(ceil_div(depth, config.splits), longest));
-  const int per_token = config.tokens * static_cast<int>(sizeof(float));
-  RoundedLayout layout{.token_bits = token_bits,
-                       .stretch = blocks,
+RoundedLayout rounded_layout(const Matmul& product, const MatmulConfig& config,
+                             const Target& target) {
+  RoundedLayout layout{.token_bits = token_bits(product),
+                       .stretch = stretch_of(product, config),
                        .piece_bytes = static_cast<int>(product.m | 1) * kPieceBytes};
-  if (product.rounding.is_dynamic && !product.x.block_scale.present())
-    layout.measurers = depth > longest ? config.splits : 1;
+  if (product.rounding.is_dynamic && !product.x.block_scale.present()) {
+    layout.peers = peers_of(product, config, target);
+    layout.holds_row = product.k <= int64_t{layout.stretch} * kDepthBlock;
+    layout.measurers = layout.holds_row ? 1 : config.splits * layout.peers;
+  }
+  const auto blocks = static_cast<int>(min_of<int64_t>(share_of(product, config), layout.stretch));
+  const int per_token = config.tokens * static_cast<int>(sizeof(float));
   layout.scales =
       blocks * (kDepthBlock / kPieceBytes) * layout.piece_bytes + config.tokens * kPieceBytes;
   layout.largest = layout.scales + (product.x.block_scale.present() ? blocks * per_token : 0);
@@ -170,26 +234,15 @@ RoundedLayout rounded_layout(const Matmul& product, const MatmulConfig& config) 
   return layout;
 }
 
-bool rounds_activations(const Matmul& product, const MatmulConfig& config, const Target& target) {
-  const Operand& x = product.x;
-  const ScaleTable& scale = x.block_scale.present() ? x.block_scale : x.row_scale;
-  const bool is_by_token = scale.block_rows == 1 || product.m == 1;
-  const bool has_plain_blocks =
-      x.block_scale.present()
-          ? product.rounding.is_dynamic && is_by_token && scale.block_columns == kDepthBlock
-          : is_by_token || scale.block_rows == ScaleTable::kUndivided;
-  if (!has_plain_blocks || product.m > kMaxRoundedTokens || product.k % kPieceBytes != 0 ||
-      product.rounding.dtype == DType::float32 || product.has_zero_points()) {
-    return false;
-  }
-  // Each thread block encodes its own share of K for itself. Beyond this many values on a
-  // multiprocessor, that takes longer than the launch that it saves.
+bool rounds_activations(Source source, const Matmul& product, const MatmulConfig& config,
+                        const Target& target) {
+  if (source == Source::direct) return can_round(product);
+  // Decoding a weight leaves no time to spare. Beyond this many values on a multiprocessor,
+  // encoding them takes longer than the launch that it saves.
   constexpr int64_t kMostValues = 32'768;
-  constexpr int64_t kMostMeasuredValues = 30'000;
-  const bool measures_rows = product.rounding.is_dynamic && !x.block_scale.present();
   const int64_t neighbours = ceil_div(thread_blocks(product, config), target.processors);
-  return neighbours * product.m * (product.k / config.splits) <=
-         (measures_rows ? kMostMeasuredValues : kMostValues);
+  return can_round(product) && (neighbours * share_of(product, config) * kDepthBlock
+                                << token_bits(product)) <= kMostValues;
 }
 
 int turns_of(const MatmulConfig& config) {
@@ -203,8 +256,10 @@ int64_t thread_blocks(const Matmul& product, const MatmulConfig& config) {
 MatmulConfig choose(Source source, const Matmul& product, const Target& target) {
   MatmulConfig best;
   float least = std::numeric_limits<float>::infinity();
+  const bool rounds = source == Source::direct && can_round(product);
   for_each_config(source, product, target, /*crowded=*/false, [&](const MatmulConfig& config) {
-    const float time = predict(config, source, product, target);
+    const float time = rounds ? predict_rounding(config, product, target)
+                              : predict(config, source, product, target, config.splits);
     if (time >= least) return;
     least = time;
     best = config;

@@ -8,23 +8,36 @@
 
 namespace tightbit::cuda::decode {
 
+/// How far a thread block's shared memory can grow, with as many still fitting on a multiprocessor.
+constexpr int shared_slack(int bytes) {
+  constexpr int kReserved = 1024;
+  constexpr int kOfProcessor = kHopperSharedBytes + kReserved;
+  constexpr int kMostResidents = 4;
+  const int residents = clamped(kOfProcessor / (bytes + kReserved), 1, kMostResidents);
+  return kOfProcessor / residents - kReserved - bytes;
+}
+
 template <class Math, int Tokens, bool Rounds>
 void launch_tiles(const Matmul& product, MatmulConfig config, const Queue& queue) {
   const int channels = config.channels;
   const int turns = turns_of(config);
   int stage = stage_bytes(config, Math::kSource, product);
+  const bool scaled = scales_partial_sums(product);
+  const auto control_bytes = [&] {
+    const int scales = scaled ? config.stages * (channels + Tokens) : 0;
+    return static_cast<int>(sizeof(Control<Math::kSource, Tokens>) + scales * sizeof(float));
+  };
   RoundedLayout rounded;
   if constexpr (Rounds) {
-    // The activations take their room from the ring.
-    rounded = rounded_layout(product, config);
-    const int room = config.stages * stage - rounded.bytes;
+    // The activations take their room from the ring only where there is no other.
+    rounded = rounded_layout(product, config, queue.target);
+    const int ring = config.stages * stage;
+    const int room = ring + shared_slack(ring + control_bytes()) - rounded.bytes;
     stage -= Tokens * kRowBytes;
     config.stages = turns * clamped(room / stage / turns, kMinStagesPerTurn, config.stages / turns);
   }
-  const bool scaled = scales_partial_sums(product);
   const int ring_bytes =
       max_of(config.stages * stage, turns * SumTile<float>::bytes(Tokens, channels));
-  const int scales = scaled ? config.stages * (channels + Tokens) : 0;
   const auto x_rows = static_cast<int>(min_of<int64_t>(Tokens, product.m));
   const Params params{
       .w = {product.w, product.n, product.k, channels, kDepthBlock},
@@ -36,12 +49,12 @@ void launch_tiles(const Matmul& product, MatmulConfig config, const Queue& queue
       .row_warp_bits = std::countr_zero(static_cast<unsigned>(channels / kWarpRows)),
       .turns = turns,
       .inverse_turns = ceil_div(1 << kInverseBits, turns),
+      .inverse_splits = ceil_div(1 << kInverseBits, config.splits),
       .stage_bytes = stage,
       .ring_bytes = ring_bytes,
       .scaled = scaled,
       .encoder = {Rounds ? product.x.format : kFormatId<Int8>, queue.target},
-      .rounded_offset = static_cast<int>(ring_bytes + sizeof(Control<Math::kSource, Tokens>) +
-                                         scales * sizeof(float)),
+      .rounded_offset = ring_bytes + control_bytes(),
       .rounded = rounded,
       .product = product,
   };
@@ -49,7 +62,7 @@ void launch_tiles(const Matmul& product, MatmulConfig config, const Queue& queue
       .blocks = thread_blocks(product, config),
       .threads = config.groups * kGroupThreads + kFetchingThreads,
       .shared_bytes = params.rounded_offset + rounded.bytes,
-      .cluster = config.splits,
+      .cluster = config.splits * rounded.peers,
   };
   launch<hopper_decode<Math, Tokens, Rounds>>(grid, params, queue);
 }
@@ -83,7 +96,12 @@ constexpr MatmulKernel describe(const char* name, const char* purpose) {
   kernel.candidates = [](const Matmul& product, const Target& target) {
     return candidates(From, product, target);
   };
-  if (activation_bytes(From) == 1) kernel.rounds_activations = rounds_activations;
+  if constexpr (activation_bytes(From) == 1) {
+    kernel.rounds_activations = [](const Matmul& product, const MatmulConfig& config,
+                                   const Target& target) {
+      return rounds_activations(From, product, config, target);
+    };
+  }
   kernel.launch = [](const Matmul& product, const MatmulConfig& config, std::byte*,
                      const Queue& queue) {
     visit_element<From>(product, [&]<class Element>(Element) {

@@ -17,7 +17,7 @@ inline constexpr bool kHasFp8 = false;
 
 /// Two codes, the first one low: nearest, ties to even, saturating.
 template <class Element>
-TB_DEVICE uint32_t encode_fp8(float first, float second) {
+TB_DEVICE uint16_t encode_fp8(float first, float second) {
   uint16_t codes = 0;
   if constexpr (std::is_same_v<Element, E4m3>) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
@@ -25,6 +25,16 @@ TB_DEVICE uint32_t encode_fp8(float first, float second) {
     static_assert(std::is_same_v<Element, E5m2>);
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
   }
+  return codes;
+}
+
+/// Four. Joined in this way, the halves take no instruction beyond their conversions.
+template <class Element>
+TB_DEVICE uint32_t encode_fp8(float a, float b, float c, float d) {
+  uint32_t codes = 0;
+  asm("mov.b32 %0, {%1, %2};"
+      : "=r"(codes)
+      : "h"(encode_fp8<Element>(a, b)), "h"(encode_fp8<Element>(c, d)));
   return codes;
 }
 

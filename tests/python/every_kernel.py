@@ -54,6 +54,15 @@ def run_each_kernel(x, w, **options):
     return {kernel for kernel, *_ in seen}
 
 
+def run_each_way_of_scales(x_kind, w_kind, w_block):
+    """Three rounds of the prefill kernel's scales, in both orders, by the copy engine or not."""
+    for m, blocks in [(132, 20), (130, 19)]:
+        w = samples.operand(w_kind, (CHANNELS, blocks * 128), w_block, device=DEVICE)
+        x = samples.operand(x_kind, (m, blocks * 128), (1, 128), device=DEVICE)
+        for scale in (x.scale, x.scale.T.contiguous().T):
+            run_each_kernel(samples.with_fields(x, scale=scale), w)
+
+
 def products(cases):
     kernels = set()
     for x_kind, x_block, w_kind, w_block in cases:
@@ -72,6 +81,8 @@ def products(cases):
             floats = torch.randn(12, DEEP_SHAPE[1], device=DEVICE).bfloat16()
             deep = tb.pack(deep, activations=activations)
             run_each_kernel(floats, deep, activations=activations, round_weights=True)
+        if x_block == (1, 128):
+            run_each_way_of_scales(x_kind, w_kind, w_block)
     wide = samples.operand(w_kind, (MANY_CHANNELS, 256), w_block, device=DEVICE)
     x = samples.operand(x_kind, (260, 256), x_block, device=DEVICE)
     tb.linear(x, tb.pack(wide, activations=activations), round_weights=True)

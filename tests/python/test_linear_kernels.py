@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import oracle
+import samples
 import tightbit as tb
 from comparisons import assert_everywhere
 from every_choice import check_case, pair_name, run_choices
@@ -94,6 +95,33 @@ def test_tiles_of_tokens_that_share_block_scales(gpu_backend, m):
     draw = random.Random(m)
     for layout in [((128, 128), (128, 128)), ((256, 256), (384, 128))]:
         check_case(gpu_backend, draw, MAIN_PAIRS[1], layout, (m, 520, 1536), True, ["packed"])
+
+
+def laid_out(table, order, padding, offset):
+    """The same entries, `order` being the axes from the outermost in."""
+    outer, inner = table.permute(order).shape
+    memory = table.new_full((offset + outer * (inner + padding),), torch.nan)
+    view = memory[offset:].view(outer, -1)[:, :inner].permute(order)
+    return view.copy_(table)
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8_e4m3"])
+@pytest.mark.parametrize("m", [68, 128, 300, 387])
+def test_scales_of_x_in_any_order_and_alignment(gpu_backend, format, m):
+    """From part of one round of the prefill kernel's scales to several, over more than one wave."""
+    for blocks, n in [(3, 17_500), (8, 264), (12, 17_500), (17, 264), (28, 264)]:
+        shape = (m, blocks * 128)
+        x = samples.operand(format, shape, (1, 128), exact=True, device="cuda")
+        w = samples.operand(format, (n, shape[1]), (128, 128), exact=True, device="cuda")
+        expected = oracle.product(x, w)
+        for order, (padding, offset) in itertools.product(
+            [(0, 1), (1, 0)], [(0, 0), (1, 0), (3, 0), (4, 1)]
+        ):
+            moved = samples.with_fields(x, scale=laid_out(x.scale, order, padding, offset))
+            choices, outputs = run_choices(moved, w, None, torch.float32)
+            for choice, out in zip(choices, outputs[0], strict=True):
+                context = f"{blocks} {order} {padding} {offset} {choice}"
+                assert_everywhere(out == expected, out, expected, context)
 
 
 @pytest.mark.parametrize("m", [1, 33, 130])

@@ -26,7 +26,7 @@ enum ServingWarp : int { kWeightWarp, kActivationWarp, kOutputWarp, kScaleWarp }
 /// block scales need some left for the warp that feeds them.
 template <class Shape>
 inline constexpr int kSummingRegisters = [] {
-  if (Shape::kScaled) return Shape::kParts == 1 ? 208 : 224;
+  if (Shape::kScaled) return 224;
   return Shape::kSource == Source::quads ? 240 : 232;
 }();
 inline constexpr int kRegistersAtLaunch = 168;
@@ -113,7 +113,8 @@ TB_DEVICE void drain_slabs(const Params& p, Memory<Shape>& memory, const Tile& t
   }
 }
 
-/// Block scales take a warp's whole time, and the terms then fall to the one that drains the slabs.
+/// The warp that asks for block scales runs ahead, so the terms then fall to the one that drains
+/// the slabs.
 template <class Main, class Shape>
 TB_DEVICE void serve(const Params& p, Memory<Shape>& memory, int warp) {
   // A packed weight fills the ring while the kernel before this one finishes.
@@ -122,10 +123,10 @@ TB_DEVICE void serve(const Params& p, Memory<Shape>& memory, int warp) {
   if (warp == kActivationWarp) return load_tiles</*IsWeight=*/false>(p, memory);
   RingCursor terms;
   if (warp == kScaleWarp) {
-    RingCursor ring;
+    RingCursor round;
     return for_each_tile<Shape>(p, [&](const Tile& tile) {
       if constexpr (Shape::kScaled) {
-        typename Main::Feed(p, tile).run(memory, ring);
+        typename Main::Feed(p, tile).run(memory.scales, round);
       } else {
         fetch_terms(p, memory, tile, terms);
       }
@@ -144,9 +145,14 @@ template <class Shape>
 TB_DEVICE void prepare_barriers(const Params& p, Memory<Shape>& memory) {
   const int lane = lane_index();
   if (lane < Memory<Shape>::kStages) {
-    memory.full[lane].init(2 + (Shape::kScaled ? kWarpSize : 0));
+    memory.full[lane].init(2);
     memory.empty[lane].init(kSummingWarps * p.cluster);
-    if constexpr (Shape::kScaled) memory.scales.empty[lane].init(kSummingWarps * kWarpSize);
+  }
+  if constexpr (Shape::kScaled) {
+    if (lane < kHeldRounds) {
+      memory.scales.full[lane].init(1 + kWarpSize);
+      memory.scales.empty[lane].init(kSummingWarps * kWarpSize);
+    }
   }
   if (lane < Memory<Shape>::kSlabs) {
     memory.slab_full[lane].init(kGroupWarps);
@@ -170,7 +176,9 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill(const __grid_const
     p.rows.prefetch_maps();
     ptx::prefetch_map(p.columns);
     if (p.has_out_map) ptx::prefetch_map(p.out);
+    if (Shape::kScaled && p.scales.has_map) ptx::prefetch_map(p.scales.map);
   }
+  if constexpr (Shape::kScaled) memory.scales.fill_absent(p.product, threadIdx.x, kThreads);
   if constexpr (Shape::kSource == Source::quads) memory.tables.fill(threadIdx.x, kThreads);
   ptx::sync_cluster();
 
@@ -215,6 +223,7 @@ void launch_prefill(const Matmul& product, const MatmulConfig& config, const Que
       .out = has_out_map ? tensor_map({out.data, product.m, out_row_bytes, out_stride},
                                       {kSlabColumns, kRowBytes})
                          : CUtensorMap{},
+      .scales = Shape::kScaled ? ScaleRoute(product) : ScaleRoute(),
       .product = product,
       .order = {rows, columns, Shape::kColumns, config.cluster},
       .cluster = config.cluster,
@@ -222,8 +231,6 @@ void launch_prefill(const Matmul& product, const MatmulConfig& config, const Que
       .has_out_map = has_out_map,
       .has_token_factors = product.x.row_scale.present() || product.x.global_scale.present(),
       .has_channel_factors = product.w.row_scale.present() || product.w.global_scale.present(),
-      .x_scale_blocks = SmallDivisor(product.x.block_scale.block_columns / kDepthBlock),
-      .w_scale_blocks = SmallDivisor(product.w.block_scale.block_columns / kDepthBlock),
   };
   const int64_t clusters =
       clamped<int64_t>(queue.target.processors / config.cluster, 1, params.order.count());

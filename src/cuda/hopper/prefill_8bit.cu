@@ -57,19 +57,20 @@ struct Main8Bit {
   TB_DEVICE static void sum_in_blocks(Summer<Shape>& summer, float (&totals)[kSums]) {
     constexpr int kParts = Shape::kParts;
     constexpr int kPartSums = kSums / kParts;
-    SharedAddress own_scales = 0;
-    if constexpr (Scaled) {
-      const auto* first =
-          &summer.memory.scales.of_stage[0][summer.warp * kWarpTokenPairs + sum_row(0)];
-      // The shuffle keeps it in a register.
-      own_scales = __shfl_sync(kAllLanes, ptx::shared_address(first), lane_index());
-    }
+    auto scales = [&] {
+      if constexpr (Scaled) {
+        return ScaleReader<kParts>(summer.params.scales, summer.memory.scales, summer.scale_round,
+                                   summer.place(0).x);
+      } else {
+        return nullptr;
+      }
+    }();
 
     int next = summer.acquire();
 #pragma unroll 1
     for (int left = summer.params.depth; left > 0; --left) {
       const int stage = next;
-      uint32_t scales[2 * kParts];
+      float factors[kParts][2];
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         typename Math::Partial partials[kPartSums];
@@ -77,10 +78,7 @@ struct Main8Bit {
                                summer.columns(stage, part * Channels / kParts),
                                /*accumulate=*/false);
         if constexpr (Scaled) {
-          auto& fed = summer.memory.scales;
-          if (part == 0)
-            ptx::load_shared_words(scales, own_scales + stage * sizeof(fed.of_stage[0]));
-          if (part == kParts - 1) fed.empty[stage].arrive();
+          if (part == 0) scales.next(factors, /*is_last=*/left == 1);
         }
         if (part == kParts - 1 && left > 1) next = summer.acquire();
         await_products(partials);
@@ -89,11 +87,11 @@ struct Main8Bit {
         for (int i = 0; i < kPartSums; ++i) {
           float& total = totals[part * kPartSums + i];
           const auto partial = static_cast<float>(partials[i]);
-          total = Scaled ? fmaf(partial, float_of(scales[2 * part + i / 2 % 2]), total)
-                         : total + partial;
+          total = Scaled ? fmaf(partial, factors[part][i / 2 % 2], total) : total + partial;
         }
       }
     }
+    if constexpr (Scaled) scales.leave_round();
   }
 
   /// For the batch that starts at sums[first].

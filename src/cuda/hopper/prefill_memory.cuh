@@ -4,6 +4,7 @@
 #include "cuda/hopper/operand_feed.cuh"
 #include "cuda/hopper/pipeline.cuh"
 #include "cuda/hopper/prefill_config.h"
+#include "cuda/hopper/prefill_rounds.cuh"
 #include "cuda/matmul/epilogue.cuh"
 #include "cuda/tensor_map.h"
 #include "cuda/weights/quads.cuh"
@@ -21,7 +22,7 @@ static_assert(kSlabColumns == kGroupRows);
 /// The channels that must share their block scales.
 inline constexpr int kScaledChannels = 128;
 
-/// `Scaled` tiles are given the block scales of each stage.
+/// `Scaled` tiles are given block scales.
 template <Source From, int Columns, bool Scaled = false>
 struct TileShape {
   static constexpr Source kSource = From;
@@ -40,19 +41,12 @@ TB_DEVICE int2 oriented(int row, int column) {
   return Shape::kTokensAreRows ? int2{row, column} : int2{column, row};
 }
 
-/// The products of a stage's block scales for a lane's two tokens, in each part of a tile.
-template <int Parts>
-struct alignas(2 * Parts * sizeof(float)) LaneScales {
-  float of_part[Parts][2];
-};
-
-/// The lanes of a warp that have different tokens.
-inline constexpr int kWarpTokenPairs = kWarpRows / 2;
-
 struct Params {
   OperandFeed rows;
   CUtensorMap columns;
   CUtensorMap out;
+  /// Set if the shape is scaled.
+  ScaleRoute scales;
   Matmul product;
   TileOrder order;
   int cluster;
@@ -62,9 +56,6 @@ struct Params {
   bool has_out_map;
   bool has_token_factors;
   bool has_channel_factors;
-  /// The depth blocks that share a block scale.
-  SmallDivisor x_scale_blocks;
-  SmallDivisor w_scale_blocks;
 };
 
 template <class Shape>
@@ -79,15 +70,10 @@ struct Memory {
   static constexpr int kSlabs = Shape::kScaled ? 3 : 4;
 
   struct NoScales {};
-  struct Scales {
-    LaneScales<Shape::kParts> of_stage[kStages][kSummingWarps * kWarpTokenPairs];
-    /// Each lane speaks for its own reads: `compute-sanitizer` follows nothing less direct.
-    ptx::Barrier empty[kStages];
-  };
 
   uint8_t ring[kStages][kStageBytes];
   uint8_t slabs[kSlabs][kSlabBytes];
-  std::conditional_t<Shape::kScaled, Scales, NoScales> scales;
+  std::conditional_t<Shape::kScaled, ScaleRounds<Shape::kParts>, NoScales> scales;
   EpilogueTerms<kTokens, kChannels> terms;
   TablesOf<Shape::kSource> tables;
   ptx::Barrier full[kStages];

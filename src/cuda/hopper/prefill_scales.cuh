@@ -1,9 +1,8 @@
-// The warp that gives each stage of the 8-bit prefill kernel its block scales, so that a summing
-// lane finds all that it needs in one load.
+// The two ends of the block scales' way through the 8-bit prefill kernel: the warp that asks for
+// each round, and the summing lanes that read it.
 //
-// The summing warps have no cycle to spare, and each instruction here takes one from them. So does
-// each line that a load touches. The scales are therefore read in rounds of four depth blocks, with
-// one load for each row where their layout allows.
+// The summing warps have no cycle to spare. Each instruction of the other warp takes one from them,
+// and so does each line that it touches, while the copy engine's work is free.
 #pragma once
 
 #include "cuda/hopper/prefill_memory.cuh"
@@ -11,124 +10,143 @@
 
 namespace tightbit::cuda::prefill {
 
-inline constexpr int kRoundBlocks = 4;
-
-/// Some rows of one operand's block scales. An operand that has none has ones.
-template <int Rows>
-class ScaleRows {
- public:
-  struct Round {
-    float of_row[Rows][kRoundBlocks];
-  };
-
-  /// `row_of(i)` is the `i`th of them, among the operand's `rows`.
-  template <class RowOf>
-  TB_DEVICE ScaleRows(const ScaleTable& table, int64_t rows, int depth, const RowOf& row_of)
-      : table_(table),
-        is_dense_(table.block_columns == kDepthBlock && table.strides.column == 1 &&
-                  (depth | table.strides.row) % kRoundBlocks == 0 &&
-                  is_aligned(table.data, sizeof(float4))) {
-#pragma unroll
-    for (int i = 0; i < Rows; ++i) first_[i] = first_block_scale(table, row_of(i), rows);
-  }
-
-  /// The round that starts at depth block `first`, of `depth`.
-  [[nodiscard]] TB_DEVICE Round read(int first, int depth,
-                                     const SmallDivisor& blocks_to_a_scale) const {
-    Round round;
-    if (is_dense_) {
-#pragma unroll
-      for (int i = 0; i < Rows; ++i) {
-        const float4 loaded = *reinterpret_cast<const float4*>(first_[i] + first);
-        memcpy(round.of_row[i], &loaded, sizeof(loaded));
-      }
-      return round;
-    }
-#pragma unroll
-    for (int block = 0; block < kRoundBlocks; ++block) {
-      const int64_t offset =
-          blocks_to_a_scale.divide(min(first + block, depth - 1)) * table_.strides.column;
-#pragma unroll
-      for (int i = 0; i < Rows; ++i)
-        round.of_row[i][block] = table_.present() ? first_[i][offset] : 1.0F;
-    }
-    return round;
-  }
-
- private:
-  const ScaleTable& table_;
-  bool is_dense_;
-  const float* first_[Rows];
-};
-
 template <class Shape>
 class ScaleFeed {
  public:
   TB_DEVICE ScaleFeed(const Params& params, const Tile& tile)
-      : p_(params),
-        x_(params.product.x.block_scale, params.product.m, params.depth,
-           [&](int i) {
-             const int pair = pair_of(i / 2);
-             return tile.first_token + pair / kWarpTokenPairs * kWarpRows + pair % kWarpTokenPairs +
-                    i % 2 * kWarpTokenPairs;
-           }),
-        w_(params.product.w.block_scale, params.product.n, params.depth,
-           [&](int part) { return tile.first_channel + part * kScaledChannels; }) {}
+      : p_(params), route_(params.scales), x_(params.product.x.block_scale), tile_(tile) {}
 
-  /// A narrow tile's stages pass too quickly to wait for a load, but it leaves the registers to
-  /// read a round ahead.
-  TB_DEVICE void run(Memory<Shape>& memory, RingCursor& ring) const {
-    constexpr bool kReadsAhead = kParts == 1;
-    Round next;
-    if constexpr (kReadsAhead) next = read(0);
+  /// Each lane has one depth block of a round. A short round repeats its last.
+  TB_DEVICE void run(ScaleRounds<Shape::kParts>& rounds, RingCursor& held) const {
+    const ScaleTable& w = p_.product.w.block_scale;
+    const int own_block = lane_index() % kRoundBlocks;
+    const int part = lane_index() / kRoundBlocks;
+    const float* of_part =
+        first_block_scale(w, tile_.first_channel + part * kScaledChannels, p_.product.n);
 #pragma unroll 1
-    for (int first = 0; first < p_.depth; first += kRoundBlocks) {
-      const Round round = kReadsAhead ? next : read(first);
-      if (kReadsAhead && first + kRoundBlocks < p_.depth) next = read(first + kRoundBlocks);
-#pragma unroll
-      for (int block = 0; block < kRoundBlocks; ++block) {
-        if (block > 0 && first + block == p_.depth) break;
-        memory.scales.empty[ring.stage].wait(ring.empty_parity());
-        write(round, block, memory.scales.of_stage[ring.stage]);
-        memory.full[ring.stage].arrive();
-        ring.advance(Memory<Shape>::kStages);
+    for (int first = 0; first < p_.depth; first += kRoundBlocks, held.advance(kHeldRounds)) {
+      ptx::Barrier& full = rounds.full[held.stage];
+      float* const of_x = rounds.of_x[held.stage];
+      const int block = min(first + own_block, p_.depth - 1);
+      rounds.empty[held.stage].wait(held.empty_parity());
+      if (ptx::elect_one()) {
+        full.arrive_expecting(route_.has_map ? sizeof(rounds.of_x[0]) : 0);
+        if (route_.has_map) ptx::load_box(ptx::shared_address(of_x), route_.map, box(first), full);
       }
+      if (!route_.has_map && x_.present()) {
+        if (route_.by_tokens) {
+          copy_by_tokens(block, of_x);
+        } else {
+          copy_by_blocks(first, of_x);
+        }
+      }
+      if (w.present() && part < Shape::kParts) {
+        ptx::copy_async(&rounds.of_weight[held.stage][own_block * Shape::kParts + part],
+                        of_part + route_.weight_blocks.divide(block) * w.strides.column);
+      }
+      full.arrive_after_copies();
     }
   }
 
  private:
-  static constexpr int kParts = Shape::kParts;
-  /// The pairs of tokens that fall to a lane.
-  static constexpr int kPairs = kSummingWarps * kWarpTokenPairs / kWarpSize;
-
-  struct Round {
-    typename ScaleRows<2 * kPairs>::Round x;
-    typename ScaleRows<kParts>::Round w;
-  };
-
-  TB_DEVICE static int pair_of(int index) { return index * kWarpSize + lane_index(); }
-
-  [[nodiscard]] TB_DEVICE Round read(int first) const {
-    return {x_.read(first, p_.depth, p_.x_scale_blocks),
-            w_.read(first, p_.depth, p_.w_scale_blocks)};
+  [[nodiscard]] TB_DEVICE ptx::BoxOrigin box(int first) const {
+    if (route_.by_tokens) return {first * kScaleBytes, tile_.first_token};
+    return {tile_.first_token * kScaleBytes / kPlainBoxElement, first};
   }
 
-  TB_DEVICE static void write(const Round& round, int block, LaneScales<kParts>* scales) {
+  /// Four tokens at a time, in a tile that has all its tokens.
+  TB_DEVICE void copy_by_tokens(int block, float* to) const {
+    constexpr int kTokens = kWarpSize / kRoundBlocks;
+    const int lane = lane_index();
+    const float* from = static_cast<const float*>(x_.data) + route_.x_blocks.divide(block) +
+                        (tile_.first_token + lane / kRoundBlocks) * x_.strides.row;
 #pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      LaneScales<kParts> products;
+    for (int i = 0; i < kRows / kTokens; ++i, from += kTokens * x_.strides.row)
+      ptx::copy_async(to + i * kWarpSize + (lane ^ (i % 2 * kRoundBlocks / 2)), from);
+  }
+
+  /// Any table.
+  TB_DEVICE void copy_by_blocks(int first, float* to) const {
+    int64_t offsets[kRoundBlocks];
 #pragma unroll
-      for (int i = 0; i < 2 * kParts; ++i) {
-        products.of_part[i / 2][i % 2] =
-            round.w.of_row[i / 2][block] * round.x.of_row[2 * pair + i % 2][block];
-      }
-      scales[pair_of(pair)] = products;
+    for (int i = 0; i < kRoundBlocks; ++i)
+      offsets[i] = route_.x_blocks.divide(min(first + i, p_.depth - 1)) * x_.strides.column;
+#pragma unroll 1
+    for (int token = lane_index(); token < kRows; token += kWarpSize) {
+      const float* from = first_block_scale(x_, tile_.first_token + token, p_.product.m);
+#pragma unroll
+      for (int i = 0; i < kRoundBlocks; ++i)
+        ptx::copy_async(to + i * kRows + token, from + offsets[i]);
     }
   }
 
   const Params& p_;
-  ScaleRows<2 * kPairs> x_;
-  ScaleRows<kParts> w_;
+  const ScaleRoute& route_;
+  const ScaleTable& x_;
+  Tile tile_;
+};
+
+/// A summing lane's scales through one tile. It reads them a depth block ahead: the tensor cores
+/// leave too little time for a load and the products that wait for it.
+template <int Parts>
+class ScaleReader {
+ public:
+  /// The lane's two tokens are `token` and the eighth after it.
+  TB_DEVICE ScaleReader(const ScaleRoute& route, ScaleRounds<Parts>& rounds, RingCursor& held,
+                        int token)
+      : route_(route),
+        rounds_(rounds),
+        held_(held),
+        // The shuffle keeps it in a register.
+        token_byte_(__shfl_sync(kAllLanes, route.token_byte(token), lane_index())) {
+    enter_round();
+    load();
+  }
+
+  /// Gives the next depth block's factors, for each token in each part.
+  TB_DEVICE void next(float (&factors)[Parts][2], bool is_last) {
+#pragma unroll
+    for (int i = 0; i < 2 * Parts; ++i)
+      factors[i / 2][i % 2] = float_of(of_weight_[i / 2]) * float_of(of_x_[i % 2]);
+    if (__builtin_expect(++block_ == kRoundBlocks, 0)) {
+      block_ = 0;
+      if (!is_last) {
+        leave_round();
+        enter_round();
+      }
+    }
+    load();
+  }
+
+  TB_DEVICE void leave_round() {
+    rounds_.empty[held_.stage].arrive();
+    held_.advance(kHeldRounds);
+  }
+
+ private:
+  TB_DEVICE void enter_round() {
+    rounds_.full[held_.stage].wait(held_.full_parity());
+    x_round_ = ptx::shared_address(rounds_.of_x[held_.stage]);
+    weight_round_ = ptx::shared_address(rounds_.of_weight[held_.stage]);
+  }
+
+  TB_DEVICE void load() {
+    const uint32_t byte = token_byte_ ^ (block_ * route_.block_bytes);
+    of_x_[0] = ptx::load_shared<uint32_t>(x_round_ + byte);
+    of_x_[1] = ptx::load_shared<uint32_t>(x_round_ + route_.eight_tokens + byte);
+    ptx::load_shared_words(of_weight_, weight_round_ + block_ * Parts * kScaleBytes);
+  }
+
+  const ScaleRoute& route_;
+  ScaleRounds<Parts>& rounds_;
+  RingCursor& held_;
+  uint32_t token_byte_;
+  SharedAddress x_round_ = 0;
+  SharedAddress weight_round_ = 0;
+  /// The next depth block within its round, and the bits of its scales.
+  uint32_t block_ = 0;
+  uint32_t of_x_[2];
+  uint32_t of_weight_[Parts];
 };
 
 }  // namespace tightbit::cuda::prefill

@@ -25,6 +25,7 @@ struct Summer {
   SharedAddress released;
   RingCursor ring;
   RingCursor terms;
+  RingCursor scale_round;
   /// The warpgroups take the slabs in turn.
   RingCursor slab{.stage = warp / kGroupWarps};
 

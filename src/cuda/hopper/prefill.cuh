@@ -178,7 +178,9 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill(const __grid_const
     if (p.has_out_map) ptx::prefetch_map(p.out);
     if (Shape::kScaled && p.scales.has_map) ptx::prefetch_map(p.scales.map);
   }
-  if constexpr (Shape::kScaled) memory.scales.fill_absent(p.product, threadIdx.x, kThreads);
+  if constexpr (Shape::kScaled) {
+    if (!p.product.x.block_scale.present()) memory.scales.fill_with_ones(threadIdx.x, kThreads);
+  }
   if constexpr (Shape::kSource == Source::quads) memory.tables.fill(threadIdx.x, kThreads);
   ptx::sync_cluster();
 

@@ -33,6 +33,8 @@ struct Main8Bit {
   }
 
  private:
+  using Factors = BlockFactors<Shape::kParts>;
+
   TB_DEVICE static StageTile x_tile(const Summer<Shape>& summer, int stage) {
     return summer.tile_at(stage, summer.warp / kGroupWarps * kGroupRows * kRowBytes);
   }
@@ -52,46 +54,49 @@ struct Main8Bit {
     summer.release(previous);
   }
 
-  /// While one warpgroup adds its partial sums to its totals, the other has the tensor cores. That
-  /// leaves no time to spare, so all else is done while its own instructions run.
   TB_DEVICE static void sum_in_blocks(Summer<Shape>& summer, float (&totals)[kSums]) {
+    int stage = summer.acquire();
+    const auto add = [&](const Factors& factors, bool is_last) {
+      stage = add_block(summer, stage, factors, is_last, totals);
+    };
+    if constexpr (Scaled) {
+      const auto run = [&](auto with_weight) {
+        for_each_scaled_block<with_weight.value>(summer.params, summer.memory.scales,
+                                                 summer.scale_round, summer.place(0).x, add);
+      };
+      if (summer.params.product.w.block_scale.present()) return run(std::true_type{});
+      run(std::false_type{});
+    } else {
+#pragma unroll 1
+      for (int left = summer.params.depth; left > 0; --left) add({}, left <= 1);
+    }
+  }
+
+  /// While one warpgroup adds its partial sums to its totals, the other has the tensor cores. That
+  /// leaves no time to spare, so it waits for the next stage, which it returns, while its own
+  /// instructions run.
+  TB_DEVICE static int add_block(Summer<Shape>& summer, int stage, const Factors& factors,
+                                 bool is_last, float (&totals)[kSums]) {
     constexpr int kParts = Shape::kParts;
     constexpr int kPartSums = kSums / kParts;
-    auto scales = [&] {
-      if constexpr (Scaled) {
-        return ScaleReader<kParts>(summer.params.scales, summer.memory.scales, summer.scale_round,
-                                   summer.place(0).x);
-      } else {
-        return nullptr;
-      }
-    }();
-
-    int next = summer.acquire();
-#pragma unroll 1
-    for (int left = summer.params.depth; left > 0; --left) {
-      const int stage = next;
-      float factors[kParts][2];
+    int next = stage;
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        typename Math::Partial partials[kPartSums];
-        start_product<Element>(partials, x_tile(summer, stage),
-                               summer.columns(stage, part * Channels / kParts),
-                               /*accumulate=*/false);
-        if constexpr (Scaled) {
-          if (part == 0) scales.next(factors, /*is_last=*/left == 1);
-        }
-        if (part == kParts - 1 && left > 1) next = summer.acquire();
-        await_products(partials);
-        if (part == kParts - 1) summer.release(stage);
+    for (int part = 0; part < kParts; ++part) {
+      typename Math::Partial partials[kPartSums];
+      start_product<Element>(partials, x_tile(summer, stage),
+                             summer.columns(stage, part * Channels / kParts),
+                             /*accumulate=*/false);
+      if (part == kParts - 1 && !is_last) next = summer.acquire();
+      await_products(partials);
+      if (part == kParts - 1) summer.release(stage);
 #pragma unroll
-        for (int i = 0; i < kPartSums; ++i) {
-          float& total = totals[part * kPartSums + i];
-          const auto partial = static_cast<float>(partials[i]);
-          total = Scaled ? fmaf(partial, factors[part][i / 2 % 2], total) : total + partial;
-        }
+      for (int i = 0; i < kPartSums; ++i) {
+        float& total = totals[part * kPartSums + i];
+        const auto partial = static_cast<float>(partials[i]);
+        total = Scaled ? fmaf(partial, factors.of_part[part][i / 2 % 2], total) : total + partial;
       }
     }
-    if constexpr (Scaled) scales.leave_round();
+    return next;
   }
 
   /// For the batch that starts at sums[first].

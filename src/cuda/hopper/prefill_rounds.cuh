@@ -27,14 +27,11 @@ struct ScaleRounds {
   /// Each lane speaks for its own reads: `compute-sanitizer` follows nothing less direct.
   ptx::Barrier empty[kHeldRounds];
 
-  /// An operand without block scales has ones, which are written once.
-  TB_DEVICE void fill_absent(const Matmul& product, int thread, int threads) {
-    const auto fill = [&](auto& rounds) {
-      for (int i = thread; i < int{sizeof(rounds) / kScaleBytes}; i += threads)
-        reinterpret_cast<float*>(rounds)[i] = 1.0F;
-    };
-    if (!product.x.block_scale.present()) fill(of_x);
-    if (!product.w.block_scale.present()) fill(of_weight);
+  /// For an x without block scales. They are written once.
+  TB_DEVICE void fill_with_ones(int thread, int threads) {
+    for (auto& round : of_x) {
+      for (int i = thread; i < kRows * kRoundBlocks; i += threads) round[i] = 1.0F;
+    }
   }
 };
 

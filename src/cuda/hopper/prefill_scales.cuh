@@ -86,67 +86,58 @@ class ScaleFeed {
   Tile tile_;
 };
 
-/// A summing lane's scales through one tile. It reads them a depth block ahead: the tensor cores
-/// leave too little time for a load and the products that wait for it.
+/// A depth block's factors for a lane's two tokens, in each part of a tile.
 template <int Parts>
-class ScaleReader {
- public:
-  /// The lane's two tokens are `token` and the eighth after it.
-  TB_DEVICE ScaleReader(const ScaleRoute& route, ScaleRounds<Parts>& rounds, RingCursor& held,
-                        int token)
-      : route_(route),
-        rounds_(rounds),
-        held_(held),
-        // The shuffle keeps it in a register.
-        token_byte_(__shfl_sync(kAllLanes, route.token_byte(token), lane_index())) {
-    enter_round();
-    load();
-  }
-
-  /// Gives the next depth block's factors, for each token in each part.
-  TB_DEVICE void next(float (&factors)[Parts][2], bool is_last) {
-#pragma unroll
-    for (int i = 0; i < 2 * Parts; ++i)
-      factors[i / 2][i % 2] = float_of(of_weight_[i / 2]) * float_of(of_x_[i % 2]);
-    if (__builtin_expect(++block_ == kRoundBlocks, 0)) {
-      block_ = 0;
-      if (!is_last) {
-        leave_round();
-        enter_round();
-      }
-    }
-    load();
-  }
-
-  TB_DEVICE void leave_round() {
-    rounds_.empty[held_.stage].arrive();
-    held_.advance(kHeldRounds);
-  }
-
- private:
-  TB_DEVICE void enter_round() {
-    rounds_.full[held_.stage].wait(held_.full_parity());
-    x_round_ = ptx::shared_address(rounds_.of_x[held_.stage]);
-    weight_round_ = ptx::shared_address(rounds_.of_weight[held_.stage]);
-  }
-
-  TB_DEVICE void load() {
-    const uint32_t byte = token_byte_ ^ (block_ * route_.block_bytes);
-    of_x_[0] = ptx::load_shared<uint32_t>(x_round_ + byte);
-    of_x_[1] = ptx::load_shared<uint32_t>(x_round_ + route_.eight_tokens + byte);
-    ptx::load_shared_words(of_weight_, weight_round_ + block_ * Parts * kScaleBytes);
-  }
-
-  const ScaleRoute& route_;
-  ScaleRounds<Parts>& rounds_;
-  RingCursor& held_;
-  uint32_t token_byte_;
-  SharedAddress x_round_ = 0;
-  SharedAddress weight_round_ = 0;
-  /// The next depth block within its round, and the bits of its scales.
-  uint32_t block_ = 0;
-  uint32_t of_x_[2];
-  uint32_t of_weight_[Parts];
+struct BlockFactors {
+  float of_part[Parts][2];
 };
+
+/// Calls `body(factors, is_last)` for each depth block of a tile, in a summing lane whose tokens
+/// are `token` and the eighth after it.
+///
+/// The inner loop has no branch of its own and its addresses are ready a block ahead, so that the
+/// loads go before the matrix instructions. Whatever comes after those holds up the sums.
+template <bool WithWeight, int Parts, class Body>
+TB_DEVICE void for_each_scaled_block(const Params& p, ScaleRounds<Parts>& rounds, RingCursor& held,
+                                     int token, const Body& body) {
+  const ScaleRoute& route = p.scales;
+  // The shuffle keeps it in a register.
+  const uint32_t token_byte = __shfl_sync(kAllLanes, route.token_byte(token), lane_index());
+  int left = p.depth;
+#pragma unroll 1
+  while (left > 0) {
+    const int round = held.stage;
+    rounds.full[round].wait(held.full_parity());
+    held.advance(kHeldRounds);
+    const SharedAddress x_round = ptx::shared_address(rounds.of_x[round]);
+    SharedAddress weight_at = ptx::shared_address(rounds.of_weight[round]);
+    SharedAddress x_at[2] = {x_round + token_byte, x_round + token_byte + route.eight_tokens};
+    uint32_t block_byte = 0;
+    const int beyond_round = max(left - kRoundBlocks, 0);
+#pragma unroll 1
+    do {
+      const uint32_t of_x[2] = {ptx::load_shared<uint32_t>(x_at[0]),
+                                ptx::load_shared<uint32_t>(x_at[1])};
+      uint32_t of_weight[Parts];
+      if constexpr (WithWeight) ptx::load_shared_words(of_weight, weight_at);
+      weight_at += Parts * kScaleBytes;
+      block_byte += route.block_bytes;
+      x_at[0] = x_round + (token_byte ^ block_byte);
+      x_at[1] = x_at[0] + route.eight_tokens;
+      ptx::pin(x_at);
+
+      BlockFactors<Parts> factors;
+#pragma unroll
+      for (int i = 0; i < 2 * Parts; ++i) {
+        float& factor = factors.of_part[i / 2][i % 2];
+        factor = float_of(of_x[i % 2]);
+        if constexpr (WithWeight) factor *= float_of(of_weight[i / 2]);
+      }
+      --left;
+      body(factors, left <= 0);
+    } while (left > beyond_round);
+    rounds.empty[round].arrive();
+  }
+}
 
 }  // namespace tightbit::cuda::prefill

@@ -6,6 +6,8 @@
 // column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
 
+#include <concepts>
+
 #include "cuda/ptx/control.cuh"
 #include "formats/registry.h"
 #include "numeric/floats.h"
@@ -39,8 +41,8 @@ TB_DEVICE void pin(float (&sums)[Count]) {
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-template <int Count>
-TB_DEVICE void pin(int32_t (&sums)[Count]) {
+template <std::integral Word, int Count>
+TB_DEVICE void pin(Word (&sums)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
 }

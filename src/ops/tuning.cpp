@@ -32,16 +32,21 @@ std::string describe(const Operand& operand, int64_t block_rows) {
   return operand.zero_point.present() ? text + " with zero points" : text;
 }
 
-std::string describe(const Matmul& product, const MatmulKernel& untuned) {
+std::string describe(const Matmul& product, const MatmulKernel& untuned, const Target& target) {
+  // Such a kernel has other work to divide than one that is given codes.
+  const bool quantizes_x =
+      untuned.rounds_activations != nullptr && product.rounding.is_pending &&
+      untuned.rounds_activations(product, untuned.choose(product, target), target);
   const Operand& w = product.w;
   const bool rounds_weight =
       product.may_round_weight && w.is<Nvfp4>() && w.order.fragments == Fragments::e2m1_quads;
   const std::string layout = product.weight_is_packed
                                  ? join("packed ", w.order.panel_rows, 'x', w.order.run_bytes)
                                  : "unpacked";
-  return join(describe(product.x, 1), " by ", describe(w, divided(w.block_scale.block_rows)),
-              rounds_weight ? " rounded" : "", " to ", product.out.dtype, ", ", layout,
-              ", N=", product.n, " K=", product.k, ", in place of ", untuned.name);
+  return join(describe(product.x, 1), quantizes_x ? " from floats by " : " by ",
+              describe(w, divided(w.block_scale.block_rows)), rounds_weight ? " rounded" : "",
+              " to ", product.out.dtype, ", ", layout, ", N=", product.n, " K=", product.k,
+              ", in place of ", untuned.name);
 }
 
 class Table {
@@ -120,7 +125,7 @@ TuningSlot ops::tuning_slot(const Matmul& product, const MatmulKernel& untuned,
   return {.device = join(table().device_name(backend, queue.device.index), ", ",
                          backend.target_names()[queue.target.level],
                          is_cpu ? ", threads=" : ", multiprocessors=", queue.target.processors),
-          .product = describe(product, untuned),
+          .product = describe(product, untuned, queue.target),
           .bucket = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(product.m)))};
 }
 

@@ -124,6 +124,16 @@ def test_scales_of_x_in_any_order_and_alignment(gpu_backend, format, m):
                 assert_everywhere(out == expected, out, expected, context)
 
 
+def test_scales_of_x_that_are_broadcast(gpu_backend):
+    x = samples.operand("fp8_e4m3", (260, 1536), (1, 128), exact=True, device="cuda")
+    w = samples.operand("fp8_e4m3", (264, 1536), (128, 128), exact=True, device="cuda")
+    for part in (x.scale[:1], x.scale[:, :1], x.scale[:1, :1]):
+        shared = samples.with_fields(x, scale=part.expand_as(x.scale))
+        expected = oracle.product(shared, w)
+        _, outputs = run_choices(shared, w, None, torch.float32)
+        assert_everywhere(outputs == expected, outputs, expected, part.shape)
+
+
 @pytest.mark.parametrize("m", [1, 33, 130])
 def test_fp8_sums_keep_their_precision_at_length(backend, m):
     """Hopper's short accumulator would lose over a tenth of these sums without promotion."""

@@ -11,6 +11,7 @@ import tightbit as tb
 from comparisons import assert_everywhere, assert_product, assert_same_bits
 from tightbit import _choices, _operands, _targets
 from tightbit.cli._bench.rounded_weights import rounded_values
+from tuning_support import plan
 
 FP8 = "fp8_e4m3"
 
@@ -99,6 +100,15 @@ def test_a_decode_of_8_bit_weights_is_one_launch(hopper, format, block):
             assert tb.explain(x, packed, activations=format).workspace_bytes == 0, (m, n, k)
             codes = tb.quantize(x, format, block="row" if block == "row" else (1, 128))
             assert_product(tb.linear(x, packed, activations=format), codes, w)
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_rounds_is_tuned_apart_from_one_given_codes(hopper):
+    w = tb.pack(tb.quantize(torch.randn(256, 1024, device=hopper), FP8), activations=FP8)
+    for m, is_shared in [(1, False), (16, False), (17, True)]:
+        x = torch.randn(m, 1024, device=hopper).bfloat16()
+        slots = plan(x, w, activations=FP8).slot, plan(tb.quantize(x, FP8), w).slot
+        assert (slots[0] == slots[1]) == is_shared, slots
 
 
 @pytest.mark.parametrize("format", ["int8", FP8])

@@ -29,7 +29,8 @@ constexpr int max_groups(Source source, int tokens) {
   return tokens <= (is_lean ? 64 : 32) ? 4 : 2;
 }
 
-/// For each thread. With 72, two thread blocks of three warpgroups fit on a multiprocessor.
+/// For each thread. With 72, two thread blocks of three warpgroups fit on a multiprocessor. A
+/// kernel that both decodes the weight and holds floats of x would spill with so few.
 constexpr int registers(Source source, int tokens, bool rounds) {
   if (max_groups(source, tokens) < 4) return 168;
   if (source == Source::bytes || source == Source::scaled_rows || tokens > 32) return 96;

@@ -206,6 +206,7 @@ template <class Main>
 void launch_prefill(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
   using Shape = typename Main::Shape;
   static_assert(sizeof(Memory<Shape>) <= kHopperSharedBytes);
+  static_assert(offsetof(Memory<Shape>, scales) % kSwizzlePeriod == 0);
   const Operand& row_operand = Shape::kTokensAreRows ? product.x : product.w;
   const Operand& column_operand = Shape::kTokensAreRows ? product.w : product.x;
   const int64_t rows = Shape::kTokensAreRows ? product.m : product.n;

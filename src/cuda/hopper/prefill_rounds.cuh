@@ -3,7 +3,8 @@
 // They come in rounds of eight depth blocks, of which two are held. A round of x's scales keeps the
 // order of their table, so that the copy engine can bring it:
 //
-//   by tokens  [token][depth block], with the halves of a token swapped in every other four tokens
+//   by tokens  [token][depth block], in the copy engine's 32-byte swizzle: the halves of a token
+//              change places in every other four tokens
 //   by blocks  [depth block][token]
 //
 // The weight's are [depth block][part of the tile].
@@ -18,6 +19,9 @@ namespace tightbit::cuda::prefill {
 inline constexpr int kRoundBlocks = 8;
 inline constexpr int kHeldRounds = 2;
 inline constexpr int kScaleBytes = sizeof(float);
+
+/// The swizzle repeats after this many bytes.
+inline constexpr int kSwizzlePeriod = 256;
 
 template <int Parts>
 struct ScaleRounds {
@@ -59,6 +63,7 @@ struct ScaleRoute {
     const int64_t depth = ceil_div(product.k, kDepthBlock);
     if (table.block_rows == 1 && table.strides.column == 1) {
       try_map(table, {product.m, depth, table.strides.row}, {kRows, kTokenBytes});
+      // Without a map, that order is copied with no check for the last token.
       by_tokens = has_map || product.m >= kRows;
     } else if (table.block_rows == 1 && table.strides.row == 1 && is_whole(product.m)) {
       // The last tile starts a whole tile before the last token, and its box must be aligned too.

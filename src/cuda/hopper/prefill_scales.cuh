@@ -16,7 +16,7 @@ class ScaleFeed {
   TB_DEVICE ScaleFeed(const Params& params, const Tile& tile)
       : p_(params), route_(params.scales), x_(params.product.x.block_scale), tile_(tile) {}
 
-  /// Each lane has one depth block of a round. A short round repeats its last.
+  /// Each lane has one depth block of a round. Lanes beyond a short round copy its last block.
   TB_DEVICE void run(ScaleRounds<Shape::kParts>& rounds, RingCursor& held) const {
     const ScaleTable& w = p_.product.w.block_scale;
     const int own_block = lane_index() % kRoundBlocks;

@@ -1,9 +1,9 @@
 // A few tokens, which a thread block of the decode kernel quantizes for itself, to save a launch.
 // The bytes and scales are those that `quantize` gives.
 //
-// It takes its share of K a stretch at a time. Four neighbouring threads share one token's depth
-// block. The next fours have the other tokens, and then the next depth block, until the threads run
-// out: that is a stretch.
+// The block takes its share of K a stretch at a time. Four neighbouring threads share one token's
+// depth block. The next fours have the other tokens, and then the next depth block, until the
+// threads run out: that is a stretch.
 //
 // A load of x queues behind all the weight that the ring has asked for. So each thread asks for its
 // floats a whole stretch before it needs them, and holds them in registers.
@@ -125,7 +125,7 @@ class RoundedActivations {
   }
 
   /// The bits of the largest magnitude in what this thread holds, and in its part of the later
-  /// stretches. Those go to the peers in turn.
+  /// stretches. Every peer holds the first stretch anyway, and the rest go to them in turn.
   [[nodiscard]] TB_DEVICE uint32_t measure(int peer, int end) const {
     int block = block_ + (1 + peer) * layout_.stretch;
     Quarter floats;

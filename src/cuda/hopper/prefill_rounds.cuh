@@ -43,7 +43,7 @@ struct ScaleRounds {
 struct ScaleRoute {
   static constexpr int kTokenBytes = kRoundBlocks * kScaleBytes;
 
-  /// Set if the route `has_map`. Otherwise a warp copies them one by one, which costs 4%.
+  /// Set if the route `has_map`. Otherwise a warp copies them one by one, which is slower.
   CUtensorMap map{};
   bool has_map = false;
   bool by_tokens = false;

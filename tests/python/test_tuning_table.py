@@ -94,7 +94,8 @@ def test_calls_with_different_untuned_kernels_share_no_slot(backend):
 
 
 def test_rounding_on_the_fly_and_beforehand_share_a_slot(device):
-    x, w = tokens(4, device), weight(device)
+    """Hopper's decode kernel rounds up to 16 tokens itself, and is then tuned apart."""
+    x, w = tokens(17, device), weight(device)
     assert slot(x, w, activations="int8") == slot(tb.quantize(x, "int8"), w)
     assert slot(x, w, activations="int8") != slot(tb.quantize(x, "int8", block=(1, 128)), w)
 

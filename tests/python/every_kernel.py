@@ -6,7 +6,8 @@
             python tests/python/every_kernel.py
     done
 
-Arguments name the parts to run, so that several processes can share the work.
+Arguments name the parts to run, so that several processes can share the work. Under racecheck a
+part can take minutes.
 """
 
 import itertools
@@ -31,7 +32,8 @@ DEEP_SHAPE = (250, 3328)
 tiles in one cluster."""
 
 PRODUCTS = {
-    "8bit": [("int8+zp", "row", "int8", "row"), (FP8, "row", FP8, "row")],
+    "int8": [("int8+zp", "row", "int8", "row")],
+    "fp8": [(FP8, "row", FP8, "row")],
     "blockwise": [(FP8, (1, 128), FP8, (128, 128)), (torch.bfloat16, None, FP8, (128, 128))],
     "16bit": [(torch.bfloat16, None, "int8", "row"), (torch.float16, None, "mxfp8", None)],
     "packed": [(torch.bfloat16, None, "nvfp4", None), (torch.float16, None, "int4+zp", (1, 128))],

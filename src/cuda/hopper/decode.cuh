@@ -122,8 +122,7 @@ class DecodeBlock {
       sum(row, turn, totals);
     } else {
       // These warps have no part in measuring x, but its barrier counts them.
-      const bool cluster_measures = Rounds && p_.rounded.measurers > 1;
-      if (cluster_measures) ptx::arrive_in_cluster();
+      if (cluster_measures()) ptx::arrive_in_cluster();
       if (warp == summing_warps) {
         load_weight();
         __syncwarp();
@@ -131,8 +130,7 @@ class DecodeBlock {
       } else {
         load_activations();
       }
-      __syncwarp();
-      if (cluster_measures) ptx::wait_for_cluster();
+      if (depth_.count <= p_.config.stages) await_measuring();
     }
 
     __syncwarp();
@@ -160,6 +158,9 @@ class DecodeBlock {
     return address(stage, kWeightOffset);
   }
   [[nodiscard]] TB_DEVICE int peers() const { return Rounds ? p_.rounded.peers : 1; }
+  [[nodiscard]] TB_DEVICE bool cluster_measures() const {
+    return Rounds && p_.rounded.measurers > 1;
+  }
   /// The 8-bit codes of x in a stretch's `index`th depth block.
   [[nodiscard]] TB_DEVICE auto x_codes(int index, int stage) const {
     if constexpr (Rounds) {
@@ -194,6 +195,14 @@ class DecodeBlock {
     ptx::publish_barriers();
   }
 
+  /// A loader warp does this once, and before it waits for any stage to come back. Arriving would
+  /// do for the hardware, but under racecheck the barrier holds until every warp waits at it.
+  TB_DEVICE void await_measuring() const {
+    if (!cluster_measures()) return;
+    __syncwarp();
+    ptx::wait_for_cluster();
+  }
+
   /// Calls `body(block, stage)` for each of the thread block's depth blocks, once its stage is
   /// free.
   template <class Body>
@@ -201,6 +210,7 @@ class DecodeBlock {
     RingCursor ring;
 #pragma unroll 1
     for (int block = 0; block < depth_.count; ++block, ring.advance(p_.config.stages)) {
+      if (block == p_.config.stages) await_measuring();
       if (block >= p_.config.stages) control_.empty[ring.stage].wait(ring.empty_parity());
       body(depth_.first + block, ring.stage);
     }

@@ -33,6 +33,7 @@ tiles in one cluster."""
 
 PRODUCTS = {
     "int8": [("int8+zp", "row", "int8", "row")],
+    "int8_blocks": [("int8", (1, 128), "int8", "row"), ("int8", (1, 128), "int8", (128, 128))],
     "fp8": [(FP8, "row", FP8, "row")],
     "blockwise": [(FP8, (1, 128), FP8, (128, 128)), (torch.bfloat16, None, FP8, (128, 128))],
     "16bit": [(torch.bfloat16, None, "int8", "row"), (torch.float16, None, "mxfp8", None)],

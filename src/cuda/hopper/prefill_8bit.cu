@@ -22,7 +22,11 @@ struct Main8Bit {
   TB_DEVICE static void run(Summer<Shape>& summer, const Tile& tile) {
     typename Math::Total sums[kSums] = {};
     if constexpr (Math::kInBlocks) {
-      sum_in_blocks(summer, sums);
+      if constexpr (std::is_same_v<Element, Int8>) {
+        sum_converted_blocks(summer, sums);
+      } else {
+        sum_in_blocks(summer, sums);
+      }
       summer.write(tile, sums);
     } else {
       sum_exactly(summer, sums);
@@ -54,22 +58,27 @@ struct Main8Bit {
     summer.release(previous);
   }
 
-  TB_DEVICE static void sum_in_blocks(Summer<Shape>& summer, float (&totals)[kSums]) {
-    int stage = summer.acquire();
-    const auto add = [&](const Factors& factors, bool is_last) {
-      stage = add_block(summer, stage, factors, is_last, totals);
-    };
+  /// Calls `body(factors, is_last)` for each depth block.
+  template <class Body>
+  TB_DEVICE static void for_each_block(Summer<Shape>& summer, const Body& body) {
     if constexpr (Scaled) {
       const auto run = [&](auto with_weight) {
         for_each_scaled_block<with_weight.value>(summer.params, summer.memory.scales,
-                                                 summer.scale_round, summer.place(0).x, add);
+                                                 summer.scale_round, summer.place(0).x, body);
       };
       if (summer.params.product.w.block_scale.present()) return run(std::true_type{});
       run(std::false_type{});
     } else {
 #pragma unroll 1
-      for (int left = summer.params.depth; left > 0; --left) add({}, left <= 1);
+      for (int left = summer.params.depth; left > 0; --left) body(Factors{}, left <= 1);
     }
+  }
+
+  TB_DEVICE static void sum_in_blocks(Summer<Shape>& summer, float (&totals)[kSums]) {
+    int stage = summer.acquire();
+    for_each_block(summer, [&](const Factors& factors, bool is_last) {
+      stage = add_block(summer, stage, factors, is_last, totals);
+    });
   }
 
   /// While one warpgroup adds its partial sums to its totals, the other has the tensor cores. That
@@ -82,7 +91,7 @@ struct Main8Bit {
     int next = stage;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      typename Math::Partial partials[kPartSums];
+      float partials[kPartSums];
       start_product<Element>(partials, x_tile(summer, stage),
                              summer.columns(stage, part * Channels / kParts),
                              /*accumulate=*/false);
@@ -92,11 +101,41 @@ struct Main8Bit {
 #pragma unroll
       for (int i = 0; i < kPartSums; ++i) {
         float& total = totals[part * kPartSums + i];
-        const auto partial = static_cast<float>(partials[i]);
+        const float partial = partials[i];
         total = Scaled ? fmaf(partial, factors.of_part[part][i / 2 % 2], total) : total + partial;
       }
     }
     return next;
+  }
+
+  /// Converting integer sums takes all of the other warpgroup's turn. So a block's floats are held,
+  /// and are added to the totals while the next block's instructions run.
+  TB_DEVICE static void sum_converted_blocks(Summer<Shape>& summer, float (&totals)[kSums]) {
+    static_assert(Scaled && Shape::kParts == 1);
+    float held[kSums] = {};
+    Factors of_held{};
+    const auto add_held = [&] {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i)
+        totals[i] = fmaf(held[i], of_held.of_part[0][i / 2 % 2], totals[i]);
+    };
+    int next = summer.acquire();
+    for_each_block(summer, [&](const Factors& factors, bool is_last) {
+      const int stage = next;
+      int32_t partials[kSums];
+      start_product<Element>(partials, x_tile(summer, stage), summer.columns(stage, 0),
+                             /*accumulate=*/false);
+      add_held();
+      ptx::pin(totals);
+      if (!is_last) next = summer.acquire();
+      await_products(partials);
+      summer.release(stage);
+      of_held = factors;
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) held[i] = static_cast<float>(partials[i]);
+      ptx::pin(held);
+    });
+    add_held();
   }
 
   /// For the batch that starts at sums[first].
@@ -142,12 +181,16 @@ bool is_scaled(const Matmul& product) {
 constexpr int kFewestChannels = 64;
 /// Its parts would straddle the blocks of a weight's scales.
 constexpr int kUnscaledChannels = 192;
+/// Wider tiles leave no registers to hold a block's converted sums.
+constexpr int kMostConvertedChannels = 128;
 
 Tiling tiling_for(const Matmul& product) {
-  static constexpr std::array kChannels{256, 128, kFewestChannels, kUnscaledChannels};
-  return {.tokens_are_rows = true,
-          .columns = std::span(kChannels).first(kChannels.size() - is_scaled(product)),
-          .fixed_columns = 32};
+  static constexpr std::array kChannels{256, kMostConvertedChannels, kFewestChannels,
+                                        kUnscaledChannels};
+  std::span<const int> channels = kChannels;
+  if (is_scaled(product)) channels = channels.first(channels.size() - 1);
+  if (is_scaled(product) && product.w.is<Int8>()) channels = channels.subspan(1);
+  return {.tokens_are_rows = true, .columns = channels, .fixed_columns = 32};
 }
 
 bool accepts(const Matmul& product, const Target& target) {
@@ -165,8 +208,10 @@ void launch_8bit(const Matmul& product, const MatmulConfig& config, std::byte* /
     visit_arithmetic<Source::direct, Element>(product, [&]<class Math>(Math) {
       constexpr bool kMayScale = Math::kInBlocks;
       constexpr bool kMustScale = kMayScale && !std::is_same_v<Element, Fp8E4m3>;
+      constexpr int kMostScaled = std::is_same_v<Element, Int8> ? kMostConvertedChannels : 256;
       visit_size<256, kUnscaledChannels, 128, kFewestChannels>(config.channels, [&](auto channels) {
-        if constexpr (kMayScale && channels.value != kUnscaledChannels) {
+        if constexpr (kMayScale && channels.value != kUnscaledChannels &&
+                      channels.value <= kMostScaled) {
           if (is_scaled(product))
             return launch_prefill<Main8Bit<Math, channels.value, true>>(product, config, queue);
         }

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any
 
@@ -11,8 +10,6 @@ import typer
 
 from tightbit._formats import Block
 from tightbit._fusion import fused_groups
-from tightbit._tensor import QuantizedTensor
-from tightbit.checkpoints._convert import decoded_rows
 from tightbit.checkpoints._errors import CheckpointError, require_extra, short
 from tightbit.checkpoints._layer import Checkpoint, Entry, Layer
 from tightbit.checkpoints._location import Location
@@ -20,10 +17,9 @@ from tightbit.checkpoints._open import open_checkpoint
 from tightbit.checkpoints._skeleton import build_skeleton, check_shape, find_places
 from tightbit.cli._models import quiet_transformers
 from tightbit.cli._options import CheckpointArgument, JsonOption
+from tightbit.cli._suspicions import tensor_suspicions, weight_suspicions
 from tightbit.cli._terminal import block_name, new_table, plain, progress, show, show_json, size
 
-_PLAUSIBLE_AMAX = (1e-5, 1e3)
-"""Trained weights lie well within this, and those read under a scale's reciprocal far outside."""
 _LISTED_WARNINGS = 10
 
 
@@ -101,9 +97,7 @@ def _row(entry: Entry, slot: torch.Tensor | None) -> Row:
     value = entry.read()
     if not isinstance(value, Layer):
         row = Row(entry.name, short(value.dtype), list(value.shape), entry.nbytes)
-        is_checked = value.is_floating_point() and value.itemsize > 1 and value.numel() > 0
-        if is_checked and not torch.stack(value.aminmax()).isfinite().all():
-            row.warnings.append("it holds values that are not finite")
+        row.warnings += tensor_suspicions(value)
         return row
     w, rounding = value
     if slot is not None:
@@ -113,24 +107,8 @@ def _row(entry: Entry, slot: torch.Tensor | None) -> Row:
         row.activations = rounding.format + ("" if rounding.scale is None else " static")
     if w.global_scale is not None:
         row.global_scale = w.global_scale.item()
-    row.warnings += _suspicions(w)
+    row.warnings += weight_suspicions(w)
     return row
-
-
-def _suspicions(w: QuantizedTensor) -> Iterator[str]:
-    amax = float(torch.stack([values.abs_().max() for _, values in decoded_rows(w)]).max())
-    if not math.isfinite(amax):
-        yield "it holds values that are not finite"
-    elif amax == 0:
-        yield "all its values are zero"
-    elif not _PLAUSIBLE_AMAX[0] <= amax <= _PLAUSIBLE_AMAX[1]:
-        yield f"its largest value is {amax:.3g}: is a scale stored as its reciprocal?"
-    if w.scale is None or w.format.startswith("mx"):
-        return
-    if amax != 0 and (zeros := int((w.scale == 0).sum())):
-        yield f"{zeros} of its {w.scale.numel()} scales are zero"
-    if w.format != "nvfp4" and (w.scale == 1).all() and w.global_scale is None:
-        yield "all its scales are 1, as if they had never been set"
 
 
 def _totals(rows: list[Row]) -> dict[str, Any]:

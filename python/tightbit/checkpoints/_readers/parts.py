@@ -15,8 +15,19 @@ _E4M3_NAN, _E8M0_NAN = 0x7F, 0xFF
 
 
 class Parts:
-    def __init__(self, module: str, tensors: dict[str, Stored]) -> None:
+    def __init__(
+        self,
+        module: str,
+        tensors: dict[str, Stored],
+        *,
+        aliases: Sequence[str] = (),
+        classes: Sequence[str] = (),
+    ) -> None:
         self.module = module
+        self.names = (module, *aliases)
+        """Settings may spell the module's name as the file does, or as the model does."""
+        self.classes = tuple(classes)
+        """The names of the module's class and of its bases. Empty if they are not known."""
         self._left = dict(tensors)
 
     def __contains__(self, part: str) -> bool:

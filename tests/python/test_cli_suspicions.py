@@ -21,7 +21,6 @@ from cli_runner import run_json
         torch.float8_e4m3fn,
         torch.float8_e5m2,
         torch.float8_e8m0fnu,
-        torch.complex64,
     ],
 )
 def test_a_float_tensor_of_any_dtype_that_is_not_finite(tmp_path, dtype):

@@ -17,10 +17,7 @@ _NOT_FINITE = "it holds values that are not finite"
 
 def tensor_suspicions(values: torch.Tensor) -> Iterator[str]:
     """Of a tensor that is not quantized."""
-    if values.is_complex():
-        values = torch.view_as_real(values)
-    can_be_nan = values.is_floating_point() and values.dtype != torch.float4_e2m1fn_x2
-    if not can_be_nan or values.numel() == 0:
+    if not values.is_floating_point() or values.numel() == 0:
         return
     if values.itemsize == 1:
         values = values.bfloat16()  # torch cannot reduce FP8.

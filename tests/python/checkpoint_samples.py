@@ -93,6 +93,15 @@ def modelopt_fp8(n, k):
     return {name: tensor.squeeze() for name, tensor in tensors.items()}, values
 
 
+def inverse_fp8(n, k, rows=None, columns=None):
+    """As GPTQModel has it: the scales divide, and have no axes of length one."""
+    rows, columns = rows or n, columns or k
+    codes = (60 * torch.randn(n, k)).to(torch.float8_e4m3fn)
+    divisor = random_scales(500, n // rows, k // columns)
+    values = codes.double() / spread(divisor, rows, columns, (n, k))
+    return {"weight": codes, "weight_scale_inv": divisor.squeeze()}, values
+
+
 def int8(n, k):
     codes, scale = torch.randint(-128, 128, (n, k)), random_scales(1e-3, n, 1, dtype=torch.float16)
     return {"weight": codes.to(torch.int8), "weight_scale": scale}, codes * scale.double()
@@ -128,11 +137,11 @@ def mxfp4(n, k):
     return {"weight_packed": packed, "weight_scale": scale}, values * factors
 
 
-def int4(n, k, symmetric, ordered, dtype, least_zero=0):
+def int4(n, k, symmetric, ordered, dtype, group=GROUP):
     """Unsigned codes, zero points, scales, each column's group, and the values."""
-    codes, scale = torch.randint(16, (n, k)), random_scales(8e-3, n, k // GROUP, dtype=dtype)
-    zero = torch.full(scale.shape, 8) if symmetric else least_zero + torch.randint(16, scale.shape)
-    groups = (torch.randperm(k) if ordered else torch.arange(k)) // GROUP
+    codes, scale = torch.randint(16, (n, k)), random_scales(8e-3, n, k // group, dtype=dtype)
+    zero = torch.full(scale.shape, 8) if symmetric else torch.randint(16, scale.shape)
+    groups = (torch.randperm(k) if ordered else torch.arange(k)) // group
     return codes, zero, scale, groups.int(), (codes - zero[:, groups]) * scale.double()[:, groups]
 
 
@@ -145,19 +154,19 @@ def w4a16(n, k, symmetric=True, ordered=False, dtype=torch.bfloat16):
     return tensors | ({"weight_g_idx": groups} if ordered else {}), values
 
 
-def awq(n, k):
-    codes, zero, scale, _, values = int4(n, k, False, False, torch.float16)
+def awq(n, k, symmetric=False, group=GROUP):
+    codes, zero, scale, _, values = int4(n, k, symmetric, False, torch.float16, group)
     order = (torch.arange(0, n, 8)[:, None] + torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])).flatten()
     packed = {"qweight": words(codes[order].T), "qzeros": words(zero[order].T)}
     return packed | {"scales": scale.T}, values
 
 
-def gptq(n, k, symmetric=False, ordered=False, offset=1):
-    codes, zero, scale, groups, values = int4(n, k, symmetric, ordered, torch.float16, offset)
+def gptq(n, k, symmetric=False, ordered=False, offset=0x11111111, group=GROUP):
+    codes, zero, scale, groups, values = int4(n, k, symmetric, ordered, torch.float16, group)
     if symmetric:  # As AutoRound has them.
         signs = torch.randint(2, scale.shape) * 2 - 1
         scale, values = scale * signs, values * signs[:, groups]
-    packed = {"qweight": words(codes).T, "qzeros": words(zero.T - offset)}
+    packed = {"qweight": words(codes).T, "qzeros": (words(zero.T).long() - offset).int()}
     return packed | {"scales": scale.T, "g_idx": groups}, values
 
 
@@ -180,6 +189,7 @@ FP8, INT8 = partial(args, "float", 8), partial(args, "int", 8)
 NVFP4 = args("float", 4, "tensor_group", group_size=16)
 INT4 = args("int", 4, "group", group_size=GROUP)
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
+INVERSE_FP8 = {"quant_method": "fp8", "weight_scale_semantics": "inverse"}
 CONVENTIONS = {
     "fp8": (static_fp8, compressed("float-quantized", FP8("tensor"), FP8("tensor"))),
     "fp8-dynamic": (
@@ -222,6 +232,7 @@ CONVENTIONS = {
         partial(fp8, rows=32, columns=128, dtype=torch.float32, name="weight_scale_inv"),
         {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 128]},
     ),
+    "fp8-inverse": (partial(inverse_fp8, rows=1), INVERSE_FP8 | {"weight_scale_method": "row"}),
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "GEMM"}),
     "gptq": (gptq, GPTQ),
     "gptq-symmetric": (partial(gptq, symmetric=True), GPTQ | {"sym": True}),

@@ -18,6 +18,7 @@ _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or fal
 class Settings:
     def __init__(self, values: Mapping[str, Any], file: str, path: str = "") -> None:
         self.values, self.file, self._path = values, file, path
+        self._taken: set[str] = set()
 
     @classmethod
     def from_json(cls, file: Path) -> Settings:
@@ -59,6 +60,24 @@ class Settings:
     def section(self, key: str) -> Settings:
         return Settings(self.get(key, dict), self.file, f"{self._path}{key}.")
 
+    def item(self, key: str, values: Mapping[str, Any]) -> Settings:
+        """An object from the list under `key`."""
+        return Settings(values, self.file, f"{self._path}{key}.")
+
+    def over(self, base: Settings) -> Settings:
+        """These values, and those of `base` where they have none."""
+        return Settings({**base.values, **self.values}, self.file, self._path)
+
+    def finish(self, *harmless: str) -> None:
+        """Refuses any key that is set, but was neither taken nor listed as changing no value."""
+        for key, value in self.values.items():
+            is_set = value is not False and value not in (None, "", [], {})
+            if is_set and key not in self._taken and key not in harmless:
+                raise CheckpointError(
+                    f"{quote(self._path + key)} in {quote(self.file)} is {quote(value)}, and "
+                    "tightbit cannot apply that setting"
+                )
+
     def refusal(self, key: str, rule: str) -> CheckpointError:
         got = quote(self.values[key]) if key in self.values else "nothing"
         return CheckpointError(
@@ -66,6 +85,7 @@ class Settings:
         )
 
     def _value(self, key: str, default: object) -> Any:
+        self._taken.add(key)
         value = self.values.get(key)
         return default if value is None else value
 

@@ -10,6 +10,7 @@ from tightbit._tensor import QuantizedTensor
 from tightbit.checkpoints._errors import CheckpointError, blaming, quote
 from tightbit.checkpoints._layer import Layer, Rounding
 from tightbit.checkpoints._readers.parts import (
+    SKIP_LISTS,
     Parts,
     Reader,
     fp8_weight,
@@ -17,6 +18,7 @@ from tightbit.checkpoints._readers.parts import (
     mx_weight,
     nibbles,
     nvfp4_weight,
+    unlisted,
 )
 from tightbit.checkpoints._settings import Settings
 
@@ -32,6 +34,21 @@ _LAYOUTS = (
     "mixed-precision",
     "dense",
 )
+_ORDERS = (False, "weight", "static", True, "group", "dynamic")
+"""Of `actorder`. The first three leave the columns in place."""
+_HARMLESS = (
+    *("quant_method", "version", "provider", "quantization_status", "global_compression_ratio"),
+    # Attention and its cache stay in floats.
+    *("kv_cache_scheme", "attention_input_activations"),
+    # How transformers is to run it.
+    *("run_compressed", "dequantize", "use_optimized_inference"),
+)
+_HARMLESS_OF_ARGS = ("observer", "observer_kwargs", "zp_dtype", "group_size", "block_structure")
+"""The last two count only under the strategies that take them."""
+_HARMLESS_OF_SPARSITY = (
+    *("targets", "ignore", "global_sparsity", "sparsity_structure", "registry_requires_subclass"),
+)
+_HARMLESS_OF_TRANSFORM = ("type", "randomize", "requires_grad", "head_dim", "precision")
 
 
 class _Args(NamedTuple):
@@ -53,13 +70,17 @@ class _Group(NamedTuple):
 def reader(settings: Settings) -> Reader:
     settings.choice("format", _LAYOUTS, "dense")
     if settings.has("sparsity_config"):
-        settings.section("sparsity_config").choice("format", ["dense"])
-    _check_transforms(settings)
+        sparsity = settings.section("sparsity_config")
+        sparsity.choice("format", ["dense"])
+        sparsity.finish(*_HARMLESS_OF_SPARSITY)
+    if settings.has("transform_config"):
+        _check_transforms(settings.section("transform_config"))
     listed = Settings({}, settings.file)
     if settings.has("config_groups"):
         listed = settings.section("config_groups")
     schemes = map(listed.section, listed.values)
-    groups = [_group(scheme) for scheme in schemes if scheme.has("weights")]
+    groups = [group for group in map(_group, schemes) if group is not None]
+    settings.finish(*SKIP_LISTS, *_HARMLESS)
 
     def read(parts: Parts) -> Layer:
         group = _group_of(parts, groups, settings.file)
@@ -68,25 +89,33 @@ def reader(settings: Settings) -> Reader:
     return read
 
 
-def _check_transforms(settings: Settings) -> None:
+def _check_transforms(transforms: Settings) -> None:
     """A rotation that is not folded into the weights would have to run with the model."""
-    if not settings.has("transform_config"):
-        return
-    schemes = settings.section("transform_config").section("config_groups")
+    schemes = transforms.section("config_groups")
+    transforms.finish()
     for scheme in map(schemes.section, schemes.values):
         for step in scheme.get("apply", list, []):
-            if not isinstance(step, dict) or not str(step.get("location")).startswith("weight"):
+            location = step.get("location") if isinstance(step, dict) else None
+            if location not in ("weight_input", "weight_output"):
                 raise scheme.refusal("apply", "transforms of weights alone")
+            scheme.item("apply", step).finish("targets", "location", "inverse", "ignore")
+        scheme.finish(*_HARMLESS_OF_TRANSFORM)
 
 
-def _group(scheme: Settings) -> _Group:
+def _group(scheme: Settings) -> _Group | None:
+    """None if it leaves the weights in floats, as attention's does. Their inputs stay so too."""
+    if not scheme.has("weights"):
+        scheme.finish("targets", "format", "input_activations")
+        return None
     scheme.choice("format", _LAYOUTS, "dense")
     inputs = scheme.section("input_activations") if scheme.has("input_activations") else None
-    return _Group(
+    group = _Group(
         [str(target) for target in scheme.get("targets", list)],
         _args(scheme.section("weights")),
         None if inputs is None or inputs.count("num_bits", 8) > 8 else _args(inputs),
     )
+    scheme.finish()
+    return group
 
 
 def _args(args: Settings) -> _Args:
@@ -97,20 +126,24 @@ def _args(args: Settings) -> _Args:
         block = args.pair("block_structure")
     elif strategy.endswith("group"):
         block = (1, args.count("group_size"))
+    has_byte_scales = args.get("scale_dtype", str, "").endswith("uint8")
     if args.choice("type", ["int", "float"], "int") == "int":
         format = f"int{bits}"
     elif bits == 4:
         format = "nvfp4" if args.choice("group_size", [16, 32]) == 16 else "mxfp4"
     else:
-        has_byte_scales = str(args.values.get("scale_dtype")).endswith("uint8")
         format = "mxfp8" if block == (1, 32) and has_byte_scales else "fp8_e4m3"
-    return _Args(
+    if has_byte_scales and not format.startswith("mx"):
+        raise args.refusal("scale_dtype", "a float dtype, except in MXFP4 and MXFP8")
+    found = _Args(
         format,
         block,
         is_symmetric=args.get("symmetric", bool, True),
         is_static=args.choice("dynamic", [False, True, "local"], False) is not True,
-        is_ordered=args.values.get("actorder") in ("group", "dynamic", True),
+        is_ordered=args.choice("actorder", _ORDERS, False) in _ORDERS[3:],
     )
+    args.finish(*_HARMLESS_OF_ARGS)
+    return found
 
 
 def _group_of(parts: Parts, groups: list[_Group], file: str) -> _Group:
@@ -123,12 +156,12 @@ def _group_of(parts: Parts, groups: list[_Group], file: str) -> _Group:
     targets = {target: group for group in groups for target in group.targets}
     patterns = sorted(target for target in targets if target.startswith("re:"))
     with blaming(f"{quote(file)} has a target that is no regular expression"):
-        matching = [target for target in patterns if re.match(target[3:], parts.module)]
-    kind = "Embedding" if "embed_tokens" in parts.module else "Linear"
-    for target in (parts.module, *matching, kind):
+        matching = [p for p in patterns if any(re.match(p[3:], name) for name in parts.names)]
+    guess = "Embedding" if any("embed_tokens" in name for name in parts.names) else "Linear"
+    for target in (*parts.names, *matching, *sorted(parts.classes or [guess])):
         if target in targets:
             return targets[target]
-    raise CheckpointError(f"{quote(parts.module)} is quantized, but {quote(file)} does not say how")
+    raise unlisted(parts, file)
 
 
 def _weight(parts: Parts, args: _Args) -> QuantizedTensor:

@@ -1,12 +1,26 @@
 """NVIDIA's ModelOpt. Its NVFP4 global scales multiply, unlike those of compressed-tensors."""
 
-from tightbit.checkpoints._errors import CheckpointError, quote
 from tightbit.checkpoints._layer import Layer, Rounding
-from tightbit.checkpoints._readers.parts import Parts, Reader, fp8_weight, nvfp4_weight
+from tightbit.checkpoints._readers.parts import (
+    SKIP_LISTS,
+    Parts,
+    Reader,
+    fp8_weight,
+    nvfp4_weight,
+    unlisted,
+)
 from tightbit.checkpoints._settings import Settings
 
 SETTINGS_FILE = "hf_quant_config.json"
 _MIXED = "MIXED_PRECISION"
+_HARMLESS = (
+    *("quant_method", "quant_library", "producer", "packed_modules_mapping"),
+    # They say again, in the terms of compressed-tensors, what the algorithm does.
+    *("config_groups", "group_size"),
+    # The cache stays in floats.
+    *("kv_cache_quant_algo", "kv_cache_scheme", "kv_cache_quantized_layers"),
+    *("kv_cache_schema_version", "kv_cache_deployment_supported"),
+)
 
 
 def _fp8(parts: Parts) -> Layer:
@@ -37,16 +51,28 @@ _ALGORITHMS: dict[str, Reader] = {
 
 
 def reader(settings: Settings) -> Reader:
-    algorithm = settings.choice("quant_algo", [*_ALGORITHMS, _MIXED])
-    if algorithm != _MIXED:
-        return _ALGORITHMS[algorithm]
-    layers = settings.section("quantized_layers")
+    is_mixed = settings.choice("quant_algo", [*_ALGORITHMS, _MIXED]) == _MIXED
+    default = None if is_mixed else _algorithm(settings)
+    layers: dict[str, Reader] = {}
+    if is_mixed or settings.has("quantized_layers"):
+        listed = settings.section("quantized_layers")
+        for name in filter(listed.has, listed.values):
+            layer = listed.section(name)
+            layers[name] = _algorithm(layer)
+            layer.finish("group_size")
+    settings.finish(*SKIP_LISTS, *_HARMLESS)
 
     def read(parts: Parts) -> Layer:
-        if not layers.has(parts.module):
-            raise CheckpointError(
-                f"{quote(parts.module)} is quantized, but {quote(settings.file)} does not say how"
-            )
-        return _ALGORITHMS[layers.section(parts.module).choice("quant_algo", _ALGORITHMS)](parts)
+        algorithm = next((layers[name] for name in parts.names if name in layers), default)
+        if algorithm is None:
+            raise unlisted(parts, settings.file)
+        return algorithm(parts)
 
     return read
+
+
+def _algorithm(settings: Settings) -> Reader:
+    name = settings.choice("quant_algo", _ALGORITHMS)
+    if name.endswith("NVFP4"):
+        settings.choice("group_size", [16], 16)
+    return _ALGORITHMS[name]

@@ -11,6 +11,8 @@ from tightbit.checkpoints._errors import CheckpointError, quote, short
 from tightbit.checkpoints._layer import Layer
 from tightbit.checkpoints._shards import Stored
 
+SKIP_LISTS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
+"""Harmless settings in any convention, since a layer's tensors show whether it is quantized."""
 _E4M3_NAN, _E8M0_NAN = 0x7F, 0xFF
 
 
@@ -77,6 +79,21 @@ class Parts:
         self.require(part, factor.isfinite() & (factor > 0), stored, "finite and positive")
         return factor
 
+    def divisors(self, part: str, shape: Sequence[int], block: Block) -> Tensor:
+        """Scales that divide, as float32 that multiplies."""
+        stored = self.scales(part, shape, block)
+        factors = 1 / stored.float()
+        self.require(part, factors.isfinite(), stored, "finite when inverted")
+        return factors
+
+    def exponents(self, part: str, shape: Sequence[int], block: Block) -> Tensor:
+        """Scales that are powers of two, which may be stored as the bytes of E8M0."""
+        if self.header(part).dtype != torch.uint8:
+            return self.scales(part, shape, block)
+        table = self.take(part, scale_shape(shape, extents_of(block)), [torch.uint8])
+        self.require(part, table != _E8M0_NAN, table, "finite, so a byte below 255")
+        return table.view(torch.float8_e8m0fnu).float()
+
     def require(self, part: str, holds: Tensor, values: Tensor, rule: str) -> None:
         if not holds.all():
             at = (~holds).nonzero()[0].tolist()
@@ -94,9 +111,20 @@ class Parts:
 Reader = Callable[[Parts], Layer]
 
 
-def fp8_weight(parts: Parts, scale: str, block: Block) -> QuantizedTensor:
+def unlisted(parts: Parts, file: str) -> CheckpointError:
+    return CheckpointError(
+        f"{quote(parts.module)} is quantized, but {quote(file)} does not say how"
+    )
+
+
+def fp8_weight(
+    parts: Parts,
+    scale: str,
+    block: Block,
+    take: Callable[[Parts, str, Sequence[int], Block], Tensor] = Parts.scales,
+) -> QuantizedTensor:
     codes = parts.matrix("weight", BY_FP8_DTYPE)
-    scales = parts.scales(scale, codes.shape, block).float()
+    scales = take(parts, scale, codes.shape, block).float()
     return QuantizedTensor(BY_FP8_DTYPE[codes.dtype].name, codes.shape, codes, scales, block=block)
 
 

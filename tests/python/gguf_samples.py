@@ -12,12 +12,20 @@ import tightbit as tb
 gguf = pytest.importorskip("gguf")
 TYPES = gguf.GGMLQuantizationType
 MIXED = ("q4_k", "q6_k", "q5_0", "q8_0", "q2_k", "q3_k", "q5_k", "iq4_xs", "q4_1", "mxfp4", "f32")
-YARN_KEYS = {
-    "attention_factor": "yarn_attn_factor",
-    "beta_fast": "yarn_beta_fast",
-    "beta_slow": "yarn_beta_slow",
-}
 Q = "blk.0.attn_q.weight"
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+
+def tokenizer_keys(**values):
+    return {f"tokenizer.ggml.{name}": value for name, value in values.items()}
+
+
+def letters(*last, kind=CONTROL, **more):
+    """The keys of 64 tokens: letters from "A" on, then "ab", then these."""
+    plain = [*(chr(ord("A") + index) for index in range(63 - len(last))), "ab"]
+    types = [NORMAL] * len(plain) + [kind] * len(last)
+    values = {"model": "gpt2", "tokens": [*plain, *last], "token_type": types, "merges": ["a b"]}
+    return tokenizer_keys(**values | {"eos_token_id": 63} | more)
 
 
 def wide_model(family="llama", **changes):
@@ -32,7 +40,28 @@ def encoded(values, format):
     return tb.quantize(values, format).data.numpy()
 
 
-def write(path, model, formats=MIXED, *, extra=(), change=None, **options):
+def finish(writer, keys):
+    """`keys` go over the writer's own, and None removes one."""
+    for key, value in keys.items():
+        writer.kv_data[0].pop(key, None)
+        if value is not None:
+            kind = gguf.GGUFValueType
+            writer.add_key_value(
+                key, value, kind.UINT32 if type(value) is int else kind.get_type(value)
+            )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_vocabulary(path, keys):
+    """A header alone, which is all that a tokenizer needs."""
+    finish(gguf.GGUFWriter(path, "llama"), keys)
+    return path
+
+
+def write(path, model, formats=MIXED, *, keys=None, extra=(), without=(), change=None, **options):
     """As llama.cpp would. The model is left with the values that the file stands for."""
     config, family = model.config, model.config.model_type
     writer = gguf.GGUFWriter(path, family, **options)
@@ -50,14 +79,6 @@ def write(path, model, formats=MIXED, *, extra=(), change=None, **options):
         writer.add_rope_scaling_factor(rope["factor"])
     if rope["rope_type"] == "yarn":
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-        for name, key in YARN_KEYS.items():
-            if name in rope:
-                writer.add_float32(f"{family}.rope.scaling.{key}", rope[name])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_token_list([*(chr(ord("A") + index) for index in range(62)), "ab", "<end>"])
-    writer.add_token_merges(["a b"])
-    writer.add_token_types([1] * 63 + [3])
-    writer.add_eos_token_id(63)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     formats = cycle(formats)
     for name, values in model.named_parameters():
@@ -70,12 +91,9 @@ def write(path, model, formats=MIXED, *, extra=(), change=None, **options):
         name = names.get_name(name, (".weight", ".bias"))
         if change is not None and name == Q:
             data, kind = change(data.copy(), kind)
-        if data is not None:
+        if data is not None and name not in without:
             writer.add_tensor(name, data, raw_dtype=kind)
     for name, values in extra:
         writer.add_tensor(name, values.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer, letters("<end>") | (keys or {}))
     return model

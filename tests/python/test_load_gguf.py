@@ -62,19 +62,14 @@ def test_the_rotary_scaling_of_llama_3(path):
     model = wide_model(rope_parameters=rope | scaling, max_position_embeddings=2**17)
     scaled = model.model.rotary_emb.inv_freq
     write(path, model, extra=[("rope_freqs.weight", plain / scaled)])
-    torch.testing.assert_close(tb.load(path).model.rotary_emb.inv_freq, scaled, atol=0, rtol=1e-6)
-
-
-YARN = {"rope_type": "yarn", "original_max_position_embeddings": 1024}
+    loaded = tb.load(path)
+    assert loaded.config.rope_parameters == pytest.approx(rope | scaling)
+    torch.testing.assert_close(loaded.model.rotary_emb.inv_freq, scaled, atol=0, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
     "scaling",
-    [
-        {"rope_type": "linear"},
-        YARN,
-        YARN | {"attention_factor": 1.5, "beta_fast": 16.0, "beta_slow": 2.0},
-    ],
+    [{"rope_type": "linear"}, {"rope_type": "yarn", "original_max_position_embeddings": 1024}],
 )
 def test_linear_and_yarn_rotary_scaling(path, scaling):
     rope = {"rope_theta": 1e4, "factor": 4.0} | scaling
@@ -136,7 +131,9 @@ def test_every_field_that_makes_a_scale_infinite_is_found(path, format):
         ({"change": lambda data, _: (data[:, :66].copy(), TYPES.IQ2_XXS)}, "type IQ2_XXS, which"),
         ({"extra": [("blk.0.ffn_up_exps.weight", torch.ones(2, 2, 2))]}, "mixture-of-experts"),
         ({"extra": [("blk.0.attn_q.scale", torch.ones(1))]}, "'blk.0.attn_q.scale' is unused"),
-        ({"extra": [("rope_freqs.weight", torch.rand(32))]}, "rotary scaling of Llama 3"),
+        ({"extra": [("output.bias", torch.ones(64))]}, "'output.bias' is unused"),
+        ({"extra": [("blk.0.attn_qkv.weight", torch.ones(4, 4))]}, "attn_qkv.weight' is unused"),
+        ({"extra": [("rope_freqs.weight", torch.zeros(32))]}, "must be 32 finite, positive"),
     ],
 )
 def test_wrong_tensors(path, options, expected):

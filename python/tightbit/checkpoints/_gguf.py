@@ -10,8 +10,9 @@ import torch
 from tightbit._formats import BY_NAME
 from tightbit._tensor import QuantizedTensor
 from tightbit.checkpoints._errors import NO_EXPERTS, CheckpointError, quote, require_extra
-from tightbit.checkpoints._gguf_config import ROPE_FACTORS, model_config
+from tightbit.checkpoints._gguf_config import model_config, optional_biases
 from tightbit.checkpoints._gguf_file import GgufTensor, read_header
+from tightbit.checkpoints._gguf_rope import ROPE_FACTORS
 from tightbit.checkpoints._layer import Checkpoint, Entry, Layer, Rounding
 from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._settings import Settings
@@ -64,6 +65,13 @@ def open_gguf(location: Location, file: str) -> Checkpoint:
         shape = tensor.shape if tensor.type in _FLOATS else None
         entry = Entry(name, tensor.path.name, tensor.nbytes, shape, read)
         entries[f"{_module_name(module)}.{part}"] = entry
+    for module in optional_biases(config):
+        for name, tensor in tensors.items():
+            bias = name.removesuffix("weight") + "bias"
+            if name.endswith(f".{module}.weight") and bias not in tensors:
+                zeros = partial(torch.zeros, tensor.shape[0])
+                entry = Entry(bias, tensor.path.name, 0, tensor.shape[:1], zeros)
+                entries[f"{_module_name(name.removesuffix('.weight'))}.bias"] = entry
     return Checkpoint("gguf", config, entries)
 
 
@@ -83,6 +91,7 @@ def _read_splits(location: Location, file: str) -> tuple[Settings, dict[str, Ggu
     for tensor in found:
         if tensors.setdefault(tensor.name, tensor) is not tensor:
             raise CheckpointError(f"{quote(tensor.name)} is in {quote(file)} twice")
+    keys.choice("split.tensors.count", [len(tensors)], len(tensors))
     return keys, tensors
 
 

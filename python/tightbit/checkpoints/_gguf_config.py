@@ -1,66 +1,87 @@
 """A transformers configuration from the keys and tensors of a GGUF file."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from tightbit.checkpoints._errors import CheckpointError, quote
-from tightbit.checkpoints._gguf_file import GgufTensor
+from tightbit.checkpoints._errors import NO_EXPERTS, CheckpointError, quote
+from tightbit.checkpoints._gguf_file import GgufArray, GgufTensor, read_array
+from tightbit.checkpoints._gguf_rope import ROPE_FACTORS, ROPE_KEYS, rope_parameters
+from tightbit.checkpoints._gguf_vocabulary import Vocabulary
 from tightbit.checkpoints._settings import Settings
-
-ROPE_FACTORS = "rope_freqs.weight"
 
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _TABLE = "token_embd.weight"
-_SIZES = {
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "num_attention_heads": "attention.head_count",
-    "max_position_embeddings": "context_length",
+_WIDEST_HEAD = 2**16
+_QKV = ("attn_q", "attn_k", "attn_v")
+_BIASES = {
+    "attention_bias": (*_QKV, "attn_output"),
+    "mlp_bias": ("ffn_gate", "ffn_up", "ffn_down"),
 }
-_LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
+"""llama.cpp takes each bias alone. A flag of transformers stands for several, in every layer."""
+
+_APPLIED = {
+    "block_count",
+    "context_length",
+    "embedding_length",
+    "feed_forward_length",
+    "attention.head_count",
+    "attention.head_count_kv",
+    "attention.key_length",
+    "attention.layer_norm_rms_epsilon",
 }
-_YARN: dict[str, tuple[str, type]] = {
-    "attention_factor": ("yarn_attn_factor", float),
-    "beta_fast": ("yarn_beta_fast", float),
-    "beta_slow": ("yarn_beta_slow", float),
-    "truncate": ("yarn_truncate", bool),
+_EXPERT_COUNTS = ("expert_count", "expert_used_count", "expert_group_count")
+_HARMLESS = {
+    "vocab_size",
+    "pooling_type",
+    "tensor_data_layout",
+    "expert_group_used_count",
+    "attention.layer_norm_epsilon",
+    "attention.sliding_window",
+    "attention.sliding_window_pattern",
+    "attention.key_length_swa",
+    "attention.value_length_swa",
+    "rope.dimension_count_swa",
+    "rope.freq_base_swa",
+    "rope.scaling.alpha",
+    "rope.scaling.finetuned",
 }
+"""None of these changes llama.cpp's logits. It gives these architectures no sliding window."""
 
 
 def model_config(keys: Settings, tensors: Mapping[str, GgufTensor]) -> dict[str, Any]:
+    keys.choice("general.type", ["model"], "model")
     family = keys.choice("general.architecture", _ARCHITECTURES)
     if _TABLE not in tensors:
         raise CheckpointError(f"{quote(_TABLE)} is missing from {quote(keys.file)}")
-    config: dict[str, Any] = {name: keys.count(f"{family}.{key}") for name, key in _SIZES.items()}
-    heads = config["num_attention_heads"]
-    head_dim = keys.count(f"{family}.attention.key_length", config["hidden_size"] // heads)
-    keys.choice(f"{family}.rope.dimension_count", [head_dim], head_dim)
-    tokens = {
-        name: keys.get(key, int)
-        for name in ("bos", "eos", "eot", "eom")
-        if keys.has(key := f"tokenizer.ggml.{name}_token_id")
-    }
-    config |= {
+    if family != "llama" and ROPE_FACTORS in tensors:
+        raise CheckpointError(f"{quote(ROPE_FACTORS)} is unused: {family} has no such tensor")
+    width, layers = keys.count(f"{family}.embedding_length"), keys.count(f"{family}.block_count")
+    heads = _same_in_all_layers(keys, f"{family}.attention.head_count")
+    head_dim = keys.count(f"{family}.attention.key_length", max(width // heads, 1))
+    if head_dim > _WIDEST_HEAD:
+        raise CheckpointError(f"{quote(keys.file)} claims heads of {head_dim} values")
+    _check_other_keys(keys, family, width, head_dim)
+    vocabulary = Vocabulary(keys)
+    config: dict[str, Any] = {
         "model_type": family,
         "vocab_size": tensors[_TABLE].shape[0],
+        "hidden_size": width,
+        "intermediate_size": _same_in_all_layers(keys, f"{family}.feed_forward_length"),
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": _same_in_all_layers(
+            keys, f"{family}.attention.head_count_kv", heads
+        ),
         "head_dim": head_dim,
-        "num_key_value_heads": keys.count(f"{family}.attention.head_count_kv", heads),
+        "max_position_embeddings": keys.count(f"{family}.context_length"),
         "rms_norm_eps": keys.get(f"{family}.attention.layer_norm_rms_epsilon", float),
-        "rope_parameters": _rope(keys, family, head_dim, tensors.get(ROPE_FACTORS)),
+        "rope_parameters": rope_parameters(keys, family, head_dim, tensors.get(ROPE_FACTORS)),
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_output.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
-        "bos_token_id": tokens.pop("bos", None),
-        "eos_token_id": list(dict.fromkeys(tokens.values())) or None,
+        "bos_token_id": vocabulary.named.get("bos"),
+        "eos_token_id": vocabulary.stops or None,
     }
+    biased = {name.split(".")[-2] for name in tensors if name.endswith(".bias")}
+    config |= {flag: not biased.isdisjoint(modules) for flag, modules in _BIASES.items()}
     # In any other dtype, matrices of 16-bit floats would grow or be rounded.
     kinds = {tensor.type for tensor in tensors.values() if len(tensor.shape) == 2}
     if kinds & {"f16", "bf16"}:
@@ -68,32 +89,41 @@ def model_config(keys: Settings, tensors: Mapping[str, GgufTensor]) -> dict[str,
     return config
 
 
-def _rope(keys: Settings, family: str, head_dim: int, factors: GgufTensor | None) -> dict[str, Any]:
-    theta = keys.get(f"{family}.rope.freq_base", float, 10000.0)
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": theta}
-    if factors is not None:
-        return rope | _LLAMA3_ROPE | {"factor": _llama3_factor(factors, theta, head_dim)}
-    scaling = f"{family}.rope.scaling"
-    kind = keys.choice(f"{scaling}.type", ["none", "linear", "yarn"], "linear")
-    if kind != "none" and keys.has(f"{scaling}.factor"):
-        rope |= {"rope_type": kind, "factor": keys.get(f"{scaling}.factor", float)}
-        if kind == "yarn":
-            length = keys.count(f"{scaling}.original_context_length")
-            rope["original_max_position_embeddings"] = length
-            for name, (key, kind_of_value) in _YARN.items():
-                if keys.has(f"{scaling}.{key}"):
-                    rope[name] = keys.get(f"{scaling}.{key}", kind_of_value)
-    return rope
+def optional_biases(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """The modules to which transformers gives a bias, and a file need not."""
+    if config["model_type"] == "qwen2":
+        return _QKV
+    flags = _BIASES if config["model_type"] == "llama" else ["attention_bias"]
+    return tuple(module for flag in flags if config[flag] for module in _BIASES[flag])
 
 
-def _llama3_factor(tensor: GgufTensor, theta: float, head_dim: int) -> float:
-    """GGUF keeps Llama 3's scaling only as what each frequency is divided by."""
-    if tensor.type == "f32" and tensor.shape == (head_dim // 2,):
-        stored = tensor.read_bytes().view(torch.float32)
-        factor = float(stored.max())
-        wavelengths = 2 * math.pi * theta ** (torch.arange(len(stored)) * 2 / head_dim)
-        # From one turn within the original context to four, the division fades out.
-        kept = ((8192 / wavelengths - 1) / 3).clamp(0, 1)
-        if torch.allclose(stored, 1 / ((1 - kept) / factor + kept), rtol=1e-3):
-            return factor
-    raise CheckpointError(f"{quote(tensor.name)} must hold the rotary scaling of Llama 3")
+def _same_in_all_layers(keys: Settings, key: str, default: int | None = None) -> int:
+    if not isinstance(keys.values.get(key), GgufArray):
+        return keys.count(key, default)
+    sizes = set(read_array(keys, key, int, least=1))
+    if len(sizes) > 1:
+        raise keys.refusal(key, "the same in all layers")
+    return Settings({key: sizes.pop()}, keys.file).count(key)
+
+
+def _check_other_keys(keys: Settings, family: str, width: int, head_dim: int) -> None:
+    """A key that is not known here may change the model's values."""
+    for name in _EXPERT_COUNTS:
+        if keys.get(key := f"{family}.{name}", int, 0):
+            raise CheckpointError(f"{quote(key)} in {quote(keys.file)} asks for {NO_EXPERTS}")
+    fixed = {
+        "embedding_length_out": width,
+        "attention.value_length": head_dim,
+        "rope.dimension_count": head_dim,
+        "attention.causal": True,
+    }
+    for name, value in fixed.items():
+        keys.choice(f"{family}.{name}", [value], value)
+    known = {*_APPLIED, *ROPE_KEYS, *_EXPERT_COUNTS, *fixed, *_HARMLESS}
+    for key in keys.values:
+        prefix, _, name = key.partition(".")
+        if prefix == family and name not in known:
+            raise CheckpointError(
+                f"{quote(key)} in {quote(keys.file)} is not supported, and may change the "
+                "model's values"
+            )

@@ -7,13 +7,17 @@ more memory than a small model, and it follows an array's count however large.
 import math
 import os
 import struct
+import warnings
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import torch
 
 from tightbit.checkpoints._errors import CheckpointError, blaming, quote
 from tightbit.checkpoints._settings import Settings
+
+T = TypeVar("T")
 
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -21,6 +25,7 @@ _LEAST_STRING_BYTES = 8
 _LONGEST_STRING = 2**26
 _MOST_AXES = 4
 _MOST_RECORDS = 2**20
+_MOST_ITEMS = 2**24
 
 
 class GgufTensor(NamedTuple):
@@ -43,8 +48,36 @@ class GgufTensor(NamedTuple):
         return data.view(*self.shape[:-1], -1)
 
 
+@dataclass(frozen=True, repr=False)
+class GgufArray:
+    """A key's array, which stays in the file until `read_array` asks for it."""
+
+    path: Path
+    kind: int
+    count: int
+    offset: int
+
+    def __repr__(self) -> str:
+        return f"an array of {self.count} {'strings' if self.kind == _STRING else 'numbers'}"
+
+
+def read_array(keys: Settings, key: str, kind: type[T], least: int = 0) -> list[T]:
+    """At least `least` items. Integers will do for floats."""
+    array = keys.values.get(key)
+    if isinstance(array, GgufArray) and array.count >= least:
+        with blaming(f"cannot read {quote(str(array.path))}"), array.path.open("rb") as file:
+            items = _Header(file, array.path).items(array)
+        if not items or type(items[0]) is kind or (type(items[0]), kind) == (int, float):
+            return items
+    noun = {str: "strings", int: "whole numbers"}.get(kind, "numbers")
+    raise keys.refusal(key, f"an array of {least} {noun}" if least else f"an array of {noun}")
+
+
+def warn_of(keys: Settings, key: str, what: str) -> None:
+    warnings.warn(f"tightbit: {quote(key)} in {quote(keys.file)} {what}", stacklevel=2)
+
+
 def read_header(path: Path) -> tuple[Settings, list[GgufTensor]]:
-    """The keys, arrays aside, and the tensors."""
     with blaming(f"cannot read {quote(str(path))}"), path.open("rb") as file:
         header = _Header(file, path)
         if file.read(4) != b"GGUF":
@@ -91,7 +124,7 @@ class _Header:
 
     def text(self) -> str:
         length = self.count("bytes of text", 1, _LONGEST_STRING)
-        return self._file.read(length).decode(errors="replace")
+        return self._file.read(length).decode(errors="backslashreplace")
 
     def value(self) -> Any:
         kind = self.number("I")
@@ -101,12 +134,24 @@ class _Header:
             return self.number(self._code(kind))
         kind = self.number("I")
         if kind == _STRING:
-            for _ in range(self.count("strings", _LEAST_STRING_BYTES)):
+            count, start = (
+                self.count("strings", _LEAST_STRING_BYTES, _MOST_ITEMS),
+                self._file.tell(),
+            )
+            for _ in range(count):
                 self._file.seek(self.count("bytes of text", 1), os.SEEK_CUR)
         else:
             size = struct.calcsize(self._code(kind))
-            self._file.seek(size * self.count("numbers", size), os.SEEK_CUR)
-        return "an array"
+            count, start = self.count("numbers", size, _MOST_ITEMS), self._file.tell()
+            self._file.seek(size * count, os.SEEK_CUR)
+        return GgufArray(self._path, kind, count, start)
+
+    def items(self, array: GgufArray) -> list[Any]:
+        self._file.seek(array.offset)
+        if array.kind == _STRING:
+            return [self.text() for _ in range(array.count)]
+        layout = struct.Struct(f"<{array.count}{self._code(array.kind)}")
+        return list(layout.unpack(self._file.read(layout.size)))
 
     def tensor(self) -> GgufTensor:
         from gguf.constants import GGML_QUANT_SIZES

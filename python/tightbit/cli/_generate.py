@@ -2,16 +2,16 @@
 
 import math
 import sys
-import tempfile
 import time
 import unicodedata
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
 
 from tightbit.checkpoints._errors import blaming
+from tightbit.checkpoints._gguf_sampling import gguf_sampling
+from tightbit.checkpoints._gguf_tokenizer import gguf_tokenizer
 from tightbit.checkpoints._location import Location
 from tightbit.cli._models import DTYPES, StoredModel, context_length
 from tightbit.cli._options import (
@@ -60,8 +60,11 @@ def generate(
     where = torch.device(select_device(device).device)
     stored = StoredModel(model)
     loaded = stored.load(where, dtype, rounding)
+    if (file := stored.location.gguf) is not None:
+        with blaming(f"the sampling of '{model}' is unusable"):
+            loaded.generation_config.update(**gguf_sampling(stored.location, file))
     tokenizer = _tokenizer(stored.location, loaded.config)
-    ids = _encode(model, tokenizer, prompt, raw)
+    ids = _encode(stored.location, tokenizer, prompt, raw)
     room = _room(loaded.config, ids)
 
     torch.seed() if seed is None else torch.manual_seed(seed)
@@ -88,28 +91,30 @@ def generate(
 def _tokenizer(location: Location, config: Any) -> Any:
     import transformers
 
+    if location.gguf is not None:
+        return gguf_tokenizer(location)
     with blaming(f"cannot load the tokenizer of '{location.name}'"):
-        if location.gguf is None:
-            return transformers.AutoTokenizer.from_pretrained(
-                location.name, config=config, trust_remote_code=False
-            )
-        # Otherwise transformers would prefer any tokenizer's files that lie beside this one.
-        with tempfile.TemporaryDirectory() as folder:
-            link = Path(folder, "model.gguf")
-            link.symlink_to(location.file(location.gguf).resolve())
-            return transformers.PreTrainedTokenizerFast.from_pretrained(folder, gguf_file=link.name)
+        return transformers.AutoTokenizer.from_pretrained(
+            location.name, config=config, trust_remote_code=False
+        )
 
 
-def _encode(name: str, tokenizer: Any, prompt: str, raw: bool) -> list[int]:
-    with blaming(f"the tokenizer of '{name}' cannot take the prompt"):
+def _encode(location: Location, tokenizer: Any, prompt: str, raw: bool) -> list[int]:
+    with blaming(f"the tokenizer of '{location.name}' cannot take the prompt"):
         if not tokenizer.encode(prompt, add_special_tokens=False):
             raise CommandError("it finds no tokens. Are its files missing?")
         if raw or not tokenizer.chat_template:
             return list(tokenizer.encode(prompt))
         chat = [{"role": "user", "content": prompt}]
-        return list(
+        ids = list(
             tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
         )
+        if location.gguf is None:
+            return ids
+        # llama.cpp gives a chat the BOS that its template leaves out.
+        plain = tokenizer(prompt, return_special_tokens_mask=True)
+        bos = plain.input_ids[: plain.special_tokens_mask[0]]
+        return ids if ids[: len(bos)] == bos else bos + ids
 
 
 def _room(config: Any, ids: list[int]) -> int:

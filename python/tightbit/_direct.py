@@ -7,7 +7,9 @@ library spends on the call. This op has few, and takes its integers as one strin
 import functools
 
 import torch
+from torch.autograd import forward_ad
 
+from tightbit._autograd import is_jit_tracing, may_be_differentiated
 from tightbit._checks import find_activations
 from tightbit._formats import FLOAT_DTYPES, Block, extents_of, spec_of
 from tightbit._ops import ops, public_error
@@ -18,6 +20,8 @@ _overload = ops._direct_linear.default
 # Only a compiler needs the Python wrapper around the dispatcher's own function.
 _product = getattr(_overload, "_op", _overload)
 _is_grad_enabled = torch.is_grad_enabled
+_is_transforming = torch._C._are_functorch_transforms_active
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,6 +48,11 @@ def direct_linear(
     if (
         specs is None
         or x.dtype not in FLOAT_DTYPES
+        # The rest covers `may_be_differentiated`, without the cost of calling it.
+        or forward_ad._current_level >= 0
+        or _is_transforming()
+        or _count_dispatch_modes()
+        or is_jit_tracing()
         or (_is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
     ):
         return None
@@ -63,7 +72,7 @@ def direct_quantized_linear(
         or x.zero_point is not None
         or x.global_scale is not None
         or x.column_order is not None
-        or (bias is not None and bias.requires_grad and _is_grad_enabled())
+        or may_be_differentiated(bias, x.scale, x.data)
         or (specs := direct_specs(w._layout, x.format, x.block)) is None
     ):
         return None

@@ -1,19 +1,17 @@
-"""The matrix product, and its gradient."""
-
-from typing import Any
+"""The matrix product."""
 
 import torch
 
+from tightbit._autograd import product
 from tightbit._checks import find_activations
 from tightbit._direct import direct_linear, direct_quantized_linear, direct_specs
 from tightbit._formats import FLOAT_DTYPES, Block, check_format_block
-from tightbit._operands import BIAS, Activations, in_stored_order, product_arguments
-from tightbit._ops import ops, public_error
+from tightbit._operands import Activations, product_arguments
+from tightbit._ops import public_error
 from tightbit._packed import PackedWeight, Weight
 from tightbit._tensor import QuantizedTensor
 
 _OP = "linear"
-_linear = ops.linear.default
 
 
 def linear(
@@ -73,18 +71,13 @@ def linear(
     arguments = product_arguments(
         x, w, bias, activations, activation_block, activation_scale, out_dtype, round_weights
     )
-    needs_grad = torch.is_grad_enabled() and (
-        (isinstance(x, torch.Tensor) and x.requires_grad)
-        or (bias is not None and bias.requires_grad)
-    )
     try:
-        if needs_grad:
-            floats = in_stored_order(x, w) if isinstance(x, torch.Tensor) else None
-            out: torch.Tensor = _Product.apply(floats, w, arguments[0].detach(), *arguments[1:])
-        else:
-            out = _linear(*arguments)
+        out = product(*arguments)
     except RuntimeError as error:
         raise public_error(error) from None
+    if isinstance(x, torch.Tensor) and x.dim() > 2 and out.shape[-2] != x.shape[-2]:
+        # Each matrix was padded to whole activation blocks.
+        out = out[..., : x.shape[-2], :].clone(memory_format=torch.contiguous_format)
     return out
 
 
@@ -95,28 +88,3 @@ def _is_float_vector(value: object) -> bool:
         and value.dtype in FLOAT_DTYPES
         and value.dim() == 1
     )
-
-
-class _Product(torch.autograd.Function):
-    """Gradients to a float `x` and to the bias. Rounding `x` counts as the identity."""
-
-    @staticmethod
-    def forward(ctx: Any, floats: torch.Tensor | None, w: Weight, *arguments: Any) -> torch.Tensor:
-        """The gradient goes to `floats`, since the op's own `x` may be its codes already."""
-        bias = arguments[BIAS]
-        ctx.weight = w
-        ctx.x_dtype = None if floats is None else floats.dtype
-        ctx.bias_dtype = None if bias is None else bias.dtype
-        out: torch.Tensor = _linear(*arguments)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        grads: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
-        if ctx.needs_input_grad[0]:
-            w = ctx.weight.unpack() if isinstance(ctx.weight, PackedWeight) else ctx.weight
-            grads[0] = (grad @ w._stored_values(grad.dtype)).to(ctx.x_dtype)
-        if ctx.needs_input_grad[2 + BIAS]:
-            rows = grad.unsqueeze(0).flatten(end_dim=-2)
-            grads[2 + BIAS] = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-        return tuple(grads)

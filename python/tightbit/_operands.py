@@ -18,13 +18,10 @@ from tightbit._checks import (
 )
 from tightbit._formats import Block, check_format_block, extents_of, spec_of
 from tightbit._packed import PackedWeight, Weight, check_weight
-from tightbit._quantize import quantize
 from tightbit._tensor import QuantizedTensor, assemble
 
 Activations = torch.Tensor | QuantizedTensor
 
-BIAS = 4
-"""Its place among the op's arguments."""
 _OP = "linear"
 
 
@@ -38,7 +35,10 @@ def product_arguments(
     out_dtype: torch.dtype | None = None,
     round_weights: bool = False,
 ) -> tuple[Any, ...]:
-    """The positional arguments of the native op, which checks shapes, dtypes and devices."""
+    """The positional arguments of the native op, which checks shapes, dtypes and devices.
+
+    Where activation blocks of several rows need it, each matrix of a float `x` gains rows of zeros.
+    """
     check_flags(_OP, round_weights=round_weights)
     check_weight(_OP, "w", w)
     x_spec: list[int] = []
@@ -110,7 +110,7 @@ def in_stored_order(x: torch.Tensor, w: Weight) -> torch.Tensor:
 
 def _rounding(
     x: torch.Tensor, w: Weight, activations: str, block: Block | None, scale: Any
-) -> tuple[Activations, list[int], Any]:
+) -> tuple[torch.Tensor, list[int], Any]:
     """`x`, its spec and its static scale, for quantization on the fly."""
     info = find_activations(_OP, activations)
     if scale is not None:
@@ -125,7 +125,12 @@ def _rounding(
     if scale is not None and not info.has_global_scale:
         check_table_shape(_OP, "activation_scale", scale, x.shape, block)
     if _blocks_stop_at_batches(x, block):
-        return quantize(x, activations, block=block, scale=scale), [], None
+        rows, columns = extents_of(block)
+        if rows > x.shape[-2]:
+            block = (int(x.shape[-2]), columns)
+        else:
+            # Zeros change no scale.
+            x = torch.nn.functional.pad(x, (0, 0, 0, -x.shape[-2] % rows))
     return x, spec_of(info, block), scale
 
 

@@ -17,6 +17,9 @@ _PRODUCT = (
     "Tensor? w_scale=None, Tensor? w_zero_point=None, Tensor? w_global_scale=None, "
     "bool round_weights=False"
 )
+LINEAR_SCHEMA = (
+    f"({_PRODUCT}, Tensor? w_sums=None, int? choice=None, bool swizzled=False) -> Tensor"
+)
 _OPS = (
     "cast(Tensor x, int format) -> Tensor",
     "quantize(Tensor x, int[] spec, bool symmetric, int rule, Tensor? global_scale=None) "
@@ -37,7 +40,7 @@ _OPS = (
     f"dequantize_into(Tensor(a!) out, Tensor data, {_TABLES}, int[] spec) -> ()",
     "unpack_into(Tensor(a!) data, Tensor(b!)? scale, Tensor(c!)? zero_point, "
     "Tensor(d!)? global_scale, Tensor buffer, int[] spec) -> ()",
-    f"linear({_PRODUCT}, Tensor? w_sums=None, int? choice=None, bool swizzled=False) -> Tensor",
+    f"linear{LINEAR_SCHEMA}",
     "_direct_linear(Tensor x, Tensor w, str specs, Tensor? bias, Tensor? x_scale, "
     "bool round_weights) -> Tensor",
     "read_floor(Tensor bytes) -> Tensor",
@@ -85,7 +88,7 @@ ops = torch.ops.tightbit
 
 
 def define(schema: str) -> None:
-    """Declare an op that takes any strides. Gradients are the business of its Python wrapper."""
+    """Declare an op that takes any strides. Autograd sees its outputs as constants."""
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")
 

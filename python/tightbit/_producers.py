@@ -5,6 +5,7 @@ from typing import overload
 import torch
 from torch import Tensor
 
+from tightbit._autograd import may_be_differentiated
 from tightbit._checks import as_static_scale, check_companion, check_rows
 from tightbit._formats import BY_FP8_DTYPE, Block, check_format_block, find_format, spec_of
 from tightbit._ops import ops
@@ -70,14 +71,19 @@ def rms_norm_quantize(
         format: One of the FP8 formats, or "int8".
         eps: Added to the mean of the squares.
         residual: Added to `x` first. The result is then a pair, the second of which is that sum,
-            as a new tensor in the dtype of `x`.
+            as a new tensor in the dtype of `x`. Gradients pass through it, but not the codes.
         block, scale, zero_point, symmetric, scale_rule: As for `quantize`.
     """
     op = "rms_norm_quantize"
     check_norm(op, "x", x, weight, "eps", eps, residual)
     options = (format, block, scale, zero_point, symmetric, scale_rule)
     codes, new_residual = _produce(op, x, residual, weight, eps, *options)
-    return codes if residual is None else (codes, new_residual)
+    if residual is None:
+        return codes
+    if may_be_differentiated(x, residual):
+        # The same bits, from an op that has derivatives.
+        new_residual = (x + residual).contiguous()
+    return codes, new_residual
 
 
 def silu_mul_quantize(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tightbit._autograd import has_tangent
 from tightbit._checks import check_companion, check_tensor
 from tightbit._formats import BY_FP8_DTYPE, BY_NAME, Extents, Format
 from tightbit._ops import ops
@@ -30,6 +31,22 @@ def call(op: str, native: Callable[..., Any], *arguments: Any) -> Any:
         if not name.startswith("tightbit."):
             raise
         raise ValueError(f"tightbit.{op}: {rule}") from None
+
+
+def call_into(
+    op: str, native: Callable[..., Any], outputs: Sequence[Tensor | None], *arguments: Any
+) -> None:
+    """`call`, for an op that overwrites its first arguments with constants."""
+    written = [out for out in outputs if out is not None]
+    for out in written:
+        if (out.requires_grad and torch.is_grad_enabled()) or has_tangent(out):
+            raise ValueError(
+                f"tightbit.{op}: codes and scales have no derivatives, got an output that needs one"
+            )
+    call(op, native, *outputs, *arguments)
+    if not torch.compiler.is_compiling():
+        # Autograd must notice if it has saved the old values.
+        torch.autograd.graph.increment_version(written)
 
 
 def format_of(op: str, name: str, dtype: torch.dtype, codes: Codes) -> Format:
@@ -89,7 +106,7 @@ def quantize_into(
 ) -> None:
     """Dynamic symmetric quantization, into outputs of any strides."""
     options = ([format.id, *extents], SCALE_RULES.index(rule), amax_floor, amax_ceiling)
-    call(op, ops.quantize_into.default, codes, scale, x, *options)
+    call_into(op, ops.quantize_into.default, (codes, scale), x, *options)
 
 
 def encode_into(
@@ -102,4 +119,5 @@ def encode_into(
     zero_point: Tensor | None = None,
 ) -> None:
     """Static quantization."""
-    call(op, ops.quantize_static_into.default, codes, x, scale, zero_point, [format.id, *extents])
+    spec = [format.id, *extents]
+    call_into(op, ops.quantize_static_into.default, (codes,), x, scale, zero_point, spec)

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tightbit._autograd import product
 from tightbit._checks import check_companion, check_float_dtype, check_tensor, check_whole_units
 from tightbit._formats import BY_NAME, Format, data_shape, spec_of
 from tightbit._ops import ops
 from tightbit._quantize import SCALE_RULES
+from tightbit._subnormals import with_subnormals
 from tightbit.compat._common import call, check_single
 
 NVFP4 = BY_NAME["nvfp4"]
@@ -59,7 +61,7 @@ def reciprocal(op: str, name: str, global_scale: Tensor | None, x: Tensor) -> Te
     if torch.compiler.is_compiling():
         # Compiled for a GPU, a float32 division is approximate.
         return given.double().reciprocal().float()
-    return given.reciprocal()
+    return with_subnormals(torch.reciprocal, given)
 
 
 def quantize(
@@ -135,5 +137,5 @@ def product_arguments(
 
 
 def multiply(op: str, arguments: tuple[Any, ...], choice: int | None = None) -> Tensor:
-    out: Tensor = call(op, ops.linear.default, *arguments, None, choice, True)
+    out: Tensor = call(op, product, *arguments, None, choice, True)
     return out

@@ -5,10 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from tightbit._autograd import may_be_differentiated
 from tightbit._checks import check_companion, check_rows
 from tightbit._formats import TENSOR, Extents
 from tightbit._ops import ops
 from tightbit._producers import check_norm
+from tightbit._subnormals import with_subnormals
 from tightbit.compat import _common
 from tightbit.compat._common import ALL_CODES, FP8_CODES
 
@@ -78,7 +80,7 @@ def silu_dynamic(
     if scale_ub is not None:
         _common.check_single(op, "scale_ub", scale_ub, input)
         limits = torch.finfo if format.data_dtype.is_floating_point else torch.iinfo
-        ceiling = scale_ub * limits(format.data_dtype).max
+        ceiling = with_subnormals(torch.mul, scale_ub, limits(format.data_dtype).max)
     _run(
         op,
         (out, table, None),
@@ -135,4 +137,11 @@ def _run(
 ) -> None:
     """The outputs are codes, scales and residual, and the inputs x, up, weight and epsilon."""
     options = (spec, given_scale, amax_ceiling, rounds_sum, rounds_product)
-    _common.call(op, ops.fused_quantize_into.default, *outputs, *inputs, *options)
+    (codes, scales, residual), x = outputs, inputs[0]
+    if residual is None or not may_be_differentiated(x, residual):
+        _common.call_into(op, ops.fused_quantize_into.default, outputs, *inputs, *options)
+        return
+    # The same bits, from an op that has derivatives.
+    outputs = (codes, scales, residual.detach().clone())
+    _common.call_into(op, ops.fused_quantize_into.default, outputs, *inputs, *options)
+    residual.add_(x)

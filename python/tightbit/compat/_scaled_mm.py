@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tightbit._autograd import product
 from tightbit._checks import check_companion, check_float_dtype, check_floats, check_tensor
 from tightbit._formats import ROW, TENSOR, Extents
-from tightbit._ops import ops
 from tightbit.compat._common import Codes, call, check_count, format_of
 
 _BLOCK = 128
@@ -75,7 +75,7 @@ def scaled_mm(
 
     operands = (a, [a_format, *a_block], b.t(), [b_format, *b_block], bias, out_dtype)
     tables = (scale_a, azp, None, scale_b, None, None)
-    out: Tensor = call(op, ops.linear.default, *operands, *tables, False, azp_adj)
+    out: Tensor = call(op, product, *operands, *tables, False, azp_adj)
     return out
 
 

@@ -19,6 +19,7 @@ struct ActivationRounding {
   /// a row that suits the weight.
   std::optional<Block> block;
   /// Makes the quantization static. For a format that `has_global_scale`, it is that.
+  /// In INT8, INT4 and MXFP4, a NaN or an infinity in `x` then makes its row of the output NaN.
   std::optional<View> scale;
 };
 

@@ -71,7 +71,8 @@ struct MatmulKernel {
   MatmulConfig (*choose)(const Matmul&, const Target&) = nullptr;
   /// Every valid configuration that is worth timing. Null if `choose` gives the only one.
   std::vector<MatmulConfig> (*candidates)(const Matmul&, const Target&) = nullptr;
-  /// Whether the kernel does the product's pending rounding itself. Null if it never does.
+  /// Whether the kernel does the product's pending rounding itself. Null if it never does. Under a
+  /// static INT8 scale it must then do the work of `propagate_nans` too.
   bool (*rounds_activations)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;
   /// If set, the activations are prepared and multiplied this many tokens at a time, to bound the
   /// workspace. It is a power of two, and at least kSwizzleRows.
@@ -125,6 +126,8 @@ class Backend {
   virtual void dequantize(const Dequantize& job, const Queue& queue) const = 0;
   /// Adds up each row of a matrix of INT8 codes, which may have no columns.
   virtual void sum_rows(const View& codes, int32_t* sums, const Queue& queue) const = 0;
+  /// For each row of `x` that holds a NaN or an infinity, fills that row of `out` with NaN.
+  virtual void propagate_nans(const View& x, const MutableView& out, const Queue& queue) const = 0;
 
   /// See detail::read_floor. `bytes` is aligned to 16.
   virtual void read_floor(std::span<const uint8_t> bytes, std::span<uint32_t> checksums,

@@ -8,6 +8,7 @@
 #include "cpu/isa/levels.h"
 #include "cpu/matmul/table.h"
 #include "cpu/producers.h"
+#include "cpu/propagate_nans.h"
 #include "cpu/read_floor.h"
 #include "cpu/reorder.h"
 
@@ -52,6 +53,9 @@ class CpuBackend final : public Backend {
   }
   void sum_rows(const View& codes, int32_t* sums, const Queue& queue) const override {
     cpu::sum_rows(codes, sums, queue);
+  }
+  void propagate_nans(const View& x, const MutableView& out, const Queue& queue) const override {
+    cpu::propagate_nans(x, out, queue);
   }
 
   [[nodiscard]] std::span<const CodeOrder> packed_orders() const override { return kOrders; }

@@ -137,6 +137,9 @@ class CudaBackend final : public Backend {
   void sum_rows(const View& codes, int32_t* sums, const Queue& queue) const override {
     cuda::sum_rows(codes, sums, queue);
   }
+  void propagate_nans(const View& x, const MutableView& out, const Queue& queue) const override {
+    cuda::propagate_nans(x, out, queue);
+  }
   void read_floor(std::span<const uint8_t> bytes, std::span<uint32_t> checksums,
                   const Queue& queue) const override {
     cuda::read_floor(bytes, checksums, queue);

@@ -15,6 +15,7 @@ void dequantize_blocks(const Dequantize& job, const Queue& queue);
 /// Fills with zeros any columns that `to` has beyond those of `from`.
 void copy(const View& from, const MutableView& to, const Queue& queue);
 void sum_rows(const View& codes, int32_t* sums, const Queue& queue);
+void propagate_nans(const View& x, const MutableView& out, const Queue& queue);
 void pack_fragments(const Reorder& job, const Queue& queue);
 void unpack_fragments(const Reorder& job, const Queue& queue);
 void pack_planes(const Reorder& job, const Queue& queue);

@@ -12,6 +12,12 @@ inline MutableView as_mutable(const View& view) {
   return {const_cast<void*>(view.data), view.dtype, view.shape, view.strides, view.device};
 }
 
+/// The dtype of the scales that are chosen for values of `dtype`: that one, where the format
+/// allows.
+inline DType scale_dtype_for(const Format& format, DType dtype) {
+  return dtype == format.other_scale_dtype ? dtype : format.scale_dtype;
+}
+
 inline ScaleEntries scale_entries(const Format& format, DType dtype) {
   if (dtype == DType::float16) return {ScaleCoding::float16};
   if (dtype == DType::float32 && format.other_scale_dtype) return {ScaleCoding::float32};

@@ -76,10 +76,10 @@ void take_rounding(ActivationRounding rounding, const Validator& check, LinearCa
   call.rounding = rounding;
   call.product.rounding = {true, !rounding.scale, call.x.dtype};
 
-  QuantizedView planned{
-      .format = &format,
-      .block = block,
-      .scale = {.dtype = format.scale_dtype, .shape = scale_shape(block, call.x.shape)}};
+  QuantizedView planned{.format = &format,
+                        .block = block,
+                        .scale = {.dtype = scale_dtype_for(format, call.x.dtype),
+                                  .shape = scale_shape(block, call.x.shape)}};
   if (format.has_global_scale) {
     if (rounding.scale)
       check.view("activation_", "scale", *rounding.scale, DType::float32, {1, 1, 1});

@@ -22,8 +22,9 @@ class Preparation {
       if (runs(x)) backend_.encode(encode_job(x, {&format, block, codes, *rounding.scale}), queue_);
       return codes;
     }
-    MutableQuantizedView out{&format, block, codes,
-                             allocate(format.scale_dtype, scale_shape(block, x.shape))};
+    MutableQuantizedView out{
+        &format, block, codes,
+        allocate(scale_dtype_for(format, x.dtype), scale_shape(block, x.shape))};
     if (format.has_global_scale) {
       out.global_scale =
           rounding.scale ? as_mutable(*rounding.scale) : allocate(DType::float32, {1, 1, 1});
@@ -112,6 +113,13 @@ class Preparation {
   bool execute_;
 };
 
+/// Whether a NaN would vanish, as neither the codes nor given scales can hold it.
+bool loses_nans(const ActivationRounding& rounding) {
+  const Format& format = *rounding.format;
+  return rounding.scale && !format.has_global_scale &&
+         (format.data_dtype == DType::int8 || code_bits(format.id) == 4);
+}
+
 /// All of them, unless the kernel takes passes that part none of the activations' blocks.
 int64_t tokens_in_a_pass(const Matmul& product, const Choice& choice, const Target& target) {
   if (choice.kernel->pass_tokens == nullptr) return product.m;
@@ -174,17 +182,25 @@ void run_linear(const LinearCall& call, const Choice& choice, const Backend& bac
 
   Preparation prepare(kernel, backend, queue, arena, execute);
   View x = call.x_blocks ? prepare.dequantize(*call.x_blocks) : call.x;
+  bool restores_nans = false;
   if (call.rounding && (kernel.rounds_activations == nullptr ||
                         !kernel.rounds_activations(product, choice.config, queue.target))) {
     x = prepare.quantize(x, *call.rounding, product.x);
     product.rounding = {};
+    restores_nans = loses_nans(*call.rounding) && product.k > 0;
   }
   for (const Arena before = arena;; arena = before) {
     const Matmul pass = prepare_pass(call, kernel, prepare, product, x, tokens);
     if (!execute) return;
     kernel.launch(pass, choice.config, scratch, queue);
-    if (product.m <= tokens) return;
+    if (product.m <= tokens) break;
     skip_tokens(tokens, product, x);
+  }
+  if (restores_nans) {
+    const Output& out = call.product.out;
+    const Shape shape{1, call.product.m, product.n};
+    backend.propagate_nans(call.x, {out.data, out.dtype, shape, {0, out.stride, 1}, queue.device},
+                           queue);
   }
 }
 

@@ -129,8 +129,7 @@ def test_activations_are_quantized_by_the_usual_rule(backend, format):
     bias = torch.randn(40).to(backend.device)
     for (activations, asked, meant), m in itertools.product(cases, (1, 19, 70)):
         x = samples.varied((m, 352), next(dtypes)).to(backend.device) / 64
-        # INT4 activations have bfloat16 scales, whatever the dtype of x.
-        rounded = samples.rounded(x.float(), activations, meant)
+        rounded = samples.rounded(x, activations, meant)
         for weight in forms(w, activations):
             out = tb.linear(x, weight, bias, activations=activations, activation_block=asked)
             assert out.dtype == x.dtype

@@ -67,6 +67,10 @@ def test_few_activations_get_the_codes_of_quantize(hopper, format, w_kind):
         assert tb.explain(x, w, **options).workspace_bytes == 0, (block, m, k)
         codes = tb.quantize(x, format, block=block, scale=scale)
         apart = {name_of(choice): out for choice, out in every_tuned_output(codes, w)}
+        if format == "int8" and scale is not None:
+            # Such codes cannot hold what is not finite.
+            for out in apart.values():
+                out[~x.isfinite().all(1)] = torch.nan
         for choice, fused in every_tuned_output(x, w, **options):
             assert_same_bits(fused, apart[name_of(choice)], f"{block} {scale} {m} {k} {choice}")
 

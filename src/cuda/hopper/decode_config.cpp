@@ -220,7 +220,8 @@ RoundedLayout rounded_layout(const Matmul& product, const MatmulConfig& config,
   RoundedLayout layout{.token_bits = token_bits(product),
                        .stretch = stretch_of(product, config),
                        .piece_bytes = static_cast<int>(product.m | 1) * kPieceBytes};
-  if (product.rounding.is_dynamic && !product.x.block_scale.present()) {
+  // INT8 has no code for NaN, so under a static scale its rows are searched for one.
+  if ((product.rounding.is_dynamic || product.x.is<Int8>()) && !product.x.block_scale.present()) {
     layout.peers = peers_of(product, config, target);
     layout.holds_row = product.k <= int64_t{layout.stretch} * kDepthBlock;
     layout.measurers = layout.holds_row ? 1 : config.splits * layout.peers;

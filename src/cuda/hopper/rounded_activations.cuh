@@ -45,9 +45,10 @@ class RoundedActivations {
     if (layout_.measurers > 0) {
       measured_ = largest_of_all(measure(peer, end));
       scale_ = scale_for(measured_);
-    } else if (!product_.rounding.is_dynamic && has_token()) {
-      scale_ = product_.x.row_scale.at({0, token(), 0}, 1.0F);
     }
+    // An INT8 token that is not finite keeps the NaN scale that the search gave it.
+    if (!product_.rounding.is_dynamic && has_token() && is_finite(measured_))
+      scale_ = product_.x.row_scale.at({0, token(), 0}, 1.0F);
     if (has_token() && threadIdx.x == token() * kSharers) factors[token()] = scale_;
     if (!product_.rounding.is_dynamic) scale_ = Encode::divisor(scale_, 1.0F);
   }
@@ -148,7 +149,8 @@ class RoundedActivations {
     for (int distance = kWarpSize / 2; distance >= kSharers << layout_.token_bits; distance /= 2)
       bits = max(bits, __shfl_xor_sync(kAllLanes, bits, distance));
     bits = largest_of_sharers(bits);
-    uint32_t* entry = largest() + (product_.x.row_scale.block_rows == 1 ? token() : 0);
+    const bool by_token = product_.x.row_scale.block_rows == 1 || !product_.rounding.is_dynamic;
+    uint32_t* entry = largest() + (by_token ? token() : 0);
     if (sharer() == 0 && lane_index() < kSharers << layout_.token_bits) atomicMax(entry, bits);
 
     if (layout_.measurers == 1) {
@@ -203,7 +205,7 @@ class RoundedActivations {
   /// This thread's depth block in the next stretch, and its floats there.
   int block_ = 0;
   Quarter held_;
-  /// Where a scale spans all of K: the largest magnitude under it, if it is dynamic, and itself.
+  /// Where a scale spans all of K: the largest magnitude under it, if it was sought, and itself.
   float measured_ = 0.0F;
   float scale_ = 1.0F;
 };

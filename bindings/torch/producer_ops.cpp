@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "call.h"
+#include "tightbit/detail/float_mode.h"
 #include "tightbit/detail/producers.h"
 
 namespace tightbit::binding {
@@ -14,10 +15,18 @@ const char* op_name(const MaybeTensor& weight) {
   return weight ? "rms_norm_quantize" : "silu_mul_quantize";
 }
 
+float to_float(double value) {
+  const detail::IeeeScope ieee;
+  // A compiler may move arithmetic across a change of mode, but no volatile access.
+  const volatile double wide = value;
+  const volatile auto narrow = static_cast<float>(wide);
+  return narrow;
+}
+
 Producer producer_of(Call& call, const Tensor& x, const MaybeTensor& other,
                      const MaybeTensor& weight, double epsilon, const MaybeTensor& new_residual) {
   if (!weight) return SiluMul{call.view(x), call.view(other).value_or(MutableView{})};
-  RmsNorm norm{call.view(x), call.view(*weight), static_cast<float>(epsilon), call.view(other)};
+  RmsNorm norm{call.view(x), call.view(*weight), to_float(epsilon), call.view(other)};
   if (new_residual) norm.new_residual = call.output(*new_residual);
   return norm;
 }

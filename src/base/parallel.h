@@ -2,16 +2,23 @@
 
 #include "base/bits.h"
 #include "tightbit/context.h"
+#include "tightbit/detail/float_mode.h"
 
 namespace tightbit {
 
-/// Calls `body(task)` for each task below `count`. A single task runs on the calling thread.
+/// Calls `body(task)` for each task below `count`. A single task runs on the calling thread,
+/// which the op has put in an IeeeScope.
 template <class Body>
 void run_tasks(const Executor& executor, int count, const Body& body) {
   if (count == 1) {
     body(0);
   } else if (count > 1) {
-    const auto call = [](const void* state, int task) { (*static_cast<const Body*>(state))(task); };
+    const auto call = [](const void* state, int task) {
+      const detail::IeeeScope ieee;
+      (*static_cast<const Body*>(state))(task);
+    };
+    // The executor may start its threads now, and they outlive this call.
+    const detail::CallerModeScope caller;
     executor.run(count, call, &body);
   }
 }

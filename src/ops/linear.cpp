@@ -10,6 +10,7 @@
 #include "ops/linear_call.h"
 #include "ops/tuning.h"
 #include "ops/validate.h"
+#include "tightbit/detail/float_mode.h"
 
 namespace tightbit {
 namespace {
@@ -95,6 +96,7 @@ class Planner {
 
   void run(const Choice& choice, const Context& context, std::size_t workspace_bytes) const {
     ops::Validator(kLinear, call_.device).workspace(context, workspace_bytes);
+    const detail::IeeeScope ieee;
     Arena arena(context.workspace);
     ops::run_linear(call_, choice, backend_, queue_, arena, /*execute=*/true);
   }

@@ -4,6 +4,7 @@
 #include "ops/jobs.h"
 #include "ops/packed.h"
 #include "ops/validate.h"
+#include "tightbit/detail/float_mode.h"
 
 namespace tightbit {
 namespace {
@@ -93,6 +94,7 @@ PackedView pack(const QuantizedView& w, const PackedLayout& layout, std::span<st
   require(!backend.is_capturing(queue), kOp,
           "packing waits for the GPU, so it cannot be captured in a graph. Pack the weight first");
 
+  const detail::IeeeScope ieee;
   const View& codes = w.data;
   if (sections.bytes > 0) backend.clear(buffer.first(sections.bytes), queue);
   if (sections.units != nullptr && layout.rows > 0) {
@@ -120,6 +122,7 @@ void unpack(const PackedView& w, const MutableQuantizedView& out, const Context&
   if (out.global_scale) check.writable("out.global_scale", *out.global_scale);
   const Backend& backend = ops::backend_for(kOp, w.device.kind);
   const Queue queue = ops::queue_for(kOp, w.device, context);
+  const detail::IeeeScope ieee;
   if (out.data.shape.count() > 0) {
     backend.unpack_codes({out.data, sections.codes, sections.order, w.layout.format->id}, queue);
   }

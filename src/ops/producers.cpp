@@ -5,6 +5,7 @@
 #include "ops/dispatch.h"
 #include "ops/quantize_checks.h"
 #include "ops/validate.h"
+#include "tightbit/detail/float_mode.h"
 #include "tightbit/detail/producers.h"
 
 namespace tightbit {
@@ -153,12 +154,14 @@ std::size_t fused_quantize_static_workspace_bytes(const Producer& producer, cons
 void detail::fused_quantize(const Producer& producer, const MutableQuantizedView& out,
                             const QuantizeOptions& options, const ProducerExtras& extras,
                             const Context& context) {
+  const IeeeScope ieee;
   run(dynamic_job(producer, out, options, extras), context);
 }
 
 void detail::fused_quantize_static(const Producer& producer, const Format& format,
                                    const StaticScales& scales, const MutableView& data,
                                    const ProducerExtras& extras, const Context& context) {
+  const IeeeScope ieee;
   run(static_job(producer, format, scales, data, extras), context);
 }
 

@@ -7,6 +7,7 @@
 #include "ops/quantize_checks.h"
 #include "ops/validate.h"
 #include "tightbit/detail/extras.h"
+#include "tightbit/detail/float_mode.h"
 
 namespace tightbit {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 constexpr const char* kQuantize = "quantize";
 
 void run(const char* op, const Encode& job, const Context& context) {
+  const detail::IeeeScope ieee;
   const Queue queue = ops::queue_for(op, job.x.device, context);
   if (job.x.shape.count() > 0) ops::backend_for(op, queue.device.kind).encode(job, queue);
 }
@@ -107,6 +109,7 @@ int64_t detail::swizzled_bytes(const Shape& scales) {
 void detail::quantize(const View& x, const MutableQuantizedView& out,
                       const QuantizeOptions& options, const QuantizeExtras& extras,
                       const Context& context) {
+  const IeeeScope ieee;
   const Quantize job = ops::checked_quantize(kQuantize, x, out, options, extras);
   const Queue queue = ops::queue_for(kQuantize, x.device, context);
   Arena arena(context.workspace);
@@ -141,6 +144,7 @@ void dequantize(const QuantizedView& q, const MutableView& out, const Context& c
   check.writable("out", out);
   const Queue queue = ops::queue_for(kOp, out.device, context);
   if (out.shape.count() == 0) return;
+  const detail::IeeeScope ieee;
   ops::backend_for(kOp, out.device.kind).dequantize(ops::dequantize_job(q, out), queue);
 }
 

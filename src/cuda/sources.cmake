@@ -19,6 +19,12 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
   return()
 endif()
 find_package(CUDAToolkit 13 REQUIRED)
+# CMake learnt nvcc's flag for C++20 in 3.25.2, and Debian 12 has 3.25.1.
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  list(APPEND CMAKE_CUDA_COMPILE_FEATURES cuda_std_20)
+endif()
 set(tightbit_has_cuda ON)
 
 set(folder ${CMAKE_CURRENT_LIST_DIR})

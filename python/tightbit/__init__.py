@@ -1,10 +1,11 @@
 """Quantize, dequantize and multiply low-precision tensors on NVIDIA GPUs and CPUs."""
 
-from tightbit import _fakes, _ops, _tuning_file, compat, nn  # noqa: F401
+from tightbit import _fakes, _ops, _tuning_file, compat, integrations, nn  # noqa: F401
 from tightbit._choices import Explanation, explain
 from tightbit._formats import formats
 from tightbit._linear import linear
-from tightbit._model import quantize_model
+from tightbit._models._config import TightbitConfig
+from tightbit._models._quantize import quantize_model
 from tightbit._packed import PackedWeight, pack
 from tightbit._producers import rms_norm_quantize, silu_mul_quantize
 from tightbit._quantize import cast, quantize
@@ -19,6 +20,7 @@ __all__ = [
     "Explanation",
     "PackedWeight",
     "QuantizedTensor",
+    "TightbitConfig",
     "Tuning",
     "cast",
     "compat",

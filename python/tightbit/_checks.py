@@ -17,6 +17,7 @@ from tightbit._formats import (
     scale_dtypes,
     scale_shape,
 )
+from tightbit._subnormals import with_subnormals
 
 
 def check_tensor(op: str, name: str, value: object) -> torch.Tensor:
@@ -243,7 +244,7 @@ def as_tensor(
     if not _fits(value, dtype):
         raise ValueError(f"tightbit.{op}: {name} must be a number that fits {dtype}, got {value}")
     number = float(value) if dtype.is_floating_point else value
-    return torch.full((), number, dtype=dtype, device=device)
+    return with_subnormals(torch.full, (), number, dtype=dtype, device=device)
 
 
 def _fits(value: float, dtype: torch.dtype) -> bool:

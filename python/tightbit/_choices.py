@@ -36,7 +36,7 @@ class Explanation:
 
 def explain(
     x: Activations,
-    w: Weight,
+    w: Weight | torch.Tensor,
     bias: torch.Tensor | None = None,
     *,
     activations: str | None = None,

@@ -8,7 +8,7 @@ from tightbit._direct import direct_linear, direct_quantized_linear, direct_spec
 from tightbit._formats import FLOAT_DTYPES, Block, check_format_block
 from tightbit._operands import Activations, product_arguments
 from tightbit._ops import public_error
-from tightbit._packed import PackedWeight, Weight
+from tightbit._packed import PackedWeight, Weight, as_weight
 from tightbit._tensor import QuantizedTensor
 
 _OP = "linear"
@@ -16,7 +16,7 @@ _OP = "linear"
 
 def linear(
     x: Activations,
-    w: Weight,
+    w: Weight | torch.Tensor,
     bias: torch.Tensor | None = None,
     *,
     activations: str | None = None,
@@ -29,7 +29,7 @@ def linear(
 
     Args:
         x: `[..., K]` floats, or a QuantizedTensor.
-        w: `[N, K]`. A PackedWeight is the fastest.
+        w: `[N, K]`. A PackedWeight or a layer's `weight` is the fastest.
         bias: `[N]` floats.
         activations: A format to quantize a float `x` to on the fly, for the 8-bit units. With
             None, `x` is never rounded.
@@ -41,6 +41,8 @@ def linear(
         out_dtype: float32, float16 or bfloat16. By default that of `x`, or bfloat16 if `x` is
             quantized.
     """
+    if isinstance(w, torch.Tensor):
+        w = as_weight(_OP, "w", w)
     if (
         not torch.compiler.is_compiling()
         and isinstance(w, PackedWeight)

@@ -17,7 +17,7 @@ from tightbit._checks import (
     find_activations,
 )
 from tightbit._formats import Block, check_format_block, extents_of, spec_of
-from tightbit._packed import PackedWeight, Weight, check_weight
+from tightbit._packed import PackedWeight, Weight, as_weight
 from tightbit._tensor import QuantizedTensor, assemble
 
 Activations = torch.Tensor | QuantizedTensor
@@ -27,7 +27,7 @@ _OP = "linear"
 
 def product_arguments(
     x: Activations,
-    w: Weight,
+    w: Weight | torch.Tensor,
     bias: torch.Tensor | None = None,
     activations: str | None = None,
     activation_block: Block | None = None,
@@ -40,7 +40,7 @@ def product_arguments(
     Where activation blocks of several rows need it, each matrix of a float `x` gains rows of zeros.
     """
     check_flags(_OP, round_weights=round_weights)
-    check_weight(_OP, "w", w)
+    w = as_weight(_OP, "w", w)
     x_spec: list[int] = []
     x_scale: Any = None
     x_zero_point = x_global_scale = None

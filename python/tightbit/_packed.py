@@ -63,7 +63,7 @@ class PackedWeight:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Always uint8. Libraries such as PEFT ask a layer's weight, and leave integers alone."""
+        """Always uint8."""
         return self._buffer.dtype
 
     @property
@@ -72,21 +72,29 @@ class PackedWeight:
 
     def unpack(self) -> QuantizedTensor:
         """The weight that was packed, byte for byte."""
+        w = self._empty(self.device)
+        parts = (w.data, w.scale, w.zero_point, w.global_scale)
+        ops.unpack_into.default(*parts, self._buffer, self._layout.spec)
+        if w.column_order is not None:
+            w.column_order.copy_(self._column_order())  # type: ignore[arg-type]
+        return w
+
+    def _empty(self, device: torch.device) -> QuantizedTensor:
+        """The tensors of `unpack`, not yet filled."""
         layout = self._layout
         info = REGISTRY[layout.spec[0]]
 
         def empty(shape: Sequence[int] | None, dtype: torch.dtype | None) -> torch.Tensor | None:
-            return None if shape is None else torch.empty(shape, dtype=dtype, device=self.device)
+            return None if shape is None else torch.empty(shape, dtype=dtype, device=device)
 
+        order_shape = None if layout.column_order_offset is None else self.shape[1:]
         parts = {
             "data": empty(data_shape(info, self.shape), info.data_dtype),
             "scale": empty(layout.scale_shape, scale_dtypes(info)[layout.spec[_SCALE_DTYPE]]),
             "zero_point": empty(layout.zero_point_shape, info.zero_point_dtype),
             "global_scale": empty(layout.global_scale_shape, torch.float32),
+            "column_order": empty(order_shape, torch.int32),
         }
-        ops.unpack_into.default(*parts.values(), self._buffer, layout.spec)
-        order = self._column_order()
-        parts["column_order"] = None if order is None else order.clone()
         return assemble(info.name, self.block, parts)
 
     def to(self, device: torch.device | str | int) -> PackedWeight:
@@ -112,14 +120,20 @@ class PackedWeight:
 Weight = QuantizedTensor | PackedWeight
 
 
-def check_weight(op: str, name: str, w: object, advice: str = "") -> None:
+def as_weight(op: str, name: str, w: object, advice: str = "") -> Weight:
+    """A layer's weight stands for the quantized one that it holds."""
+    if isinstance(w, PackedWeight):
+        return w
     if isinstance(w, QuantizedTensor):
         check_matrix(op, name, w.shape)
-    elif not isinstance(w, PackedWeight):
-        raise TypeError(
-            f"tightbit.{op}: {name} must be a QuantizedTensor or a PackedWeight, got "
-            f"{type(w).__name__}{advice}"
-        )
+        return w
+    if isinstance(w, torch.Tensor) and hasattr(w, "_quantized"):
+        held: Weight = w._quantized()
+        return held
+    raise TypeError(
+        f"tightbit.{op}: {name} must be a QuantizedTensor, a PackedWeight or a quantized layer's "
+        f"weight, got {type(w).__name__}{advice}"
+    )
 
 
 def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:
@@ -184,6 +198,7 @@ def _unflatten(buffers: Iterable[Any], context: tuple[Any, ...]) -> PackedWeight
     return PackedWeight(buffer, Layout(*context))
 
 
+torch.serialization.add_safe_globals([_repack])
 pytree.register_pytree_node(
     PackedWeight,
     _flatten,

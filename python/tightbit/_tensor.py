@@ -238,6 +238,14 @@ class QuantizedTensor:
         fields = {name: getattr(self, name) for name in _TENSOR_FIELDS}
         return {name: tensor for name, tensor in fields.items() if tensor is not None}
 
+    def _with(self, tensors: dict[str, Any]) -> QuantizedTensor:
+        """With these in place of its own tensors. They are not checked."""
+        return assemble(self.format, self.block, self._tensors() | tensors)
+
+    def _signature(self) -> dict[str, torch.dtype]:
+        """Which tensors it has, and their dtypes."""
+        return {name: tensor.dtype for name, tensor in self._tensors().items()}
+
     def _spec(self) -> list[int]:
         return spec_of(BY_NAME[self.format], self.block)
 
@@ -306,6 +314,7 @@ def load_context(text: str) -> tuple[Any, ...]:
     return tuple(tuple(item) if isinstance(item, list) else item for item in json.loads(text))
 
 
+torch.serialization.add_safe_globals([_restore])
 pytree.register_pytree_node(
     QuantizedTensor,
     _flatten,

@@ -14,7 +14,7 @@ from tightbit._checks import check_float_dtype
 from tightbit._choices import Explanation, plan, run_choice
 from tightbit._formats import Block
 from tightbit._operands import Activations, product_arguments
-from tightbit._packed import PackedWeight, Weight, check_weight
+from tightbit._packed import PackedWeight, Weight, as_weight
 from tightbit._tuning_file import UNTUNED, Slot, Winner
 
 _OP = "tune"
@@ -48,7 +48,7 @@ class Tuning:
 
 
 def tune(
-    w: Weight,
+    w: Weight | torch.Tensor,
     batch_sizes: Iterable[int],
     *,
     dtype: torch.dtype = torch.bfloat16,
@@ -72,7 +72,7 @@ def tune(
     Returns:
         A result for each batch size that was timed, smallest first. An empty weight has none.
     """
-    check_weight(_OP, "w", w)
+    w = as_weight(_OP, "w", w)
     sizes = largest_of_each_bucket(batch_sizes)
     check_float_dtype(_OP, "dtype", dtype)
     check_can_wait(w.device)

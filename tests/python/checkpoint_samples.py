@@ -283,7 +283,7 @@ def edit_tensors(folder, changes):
 def quantized_weights(model):
     for name, module in model.named_modules():
         if isinstance(module, (nn.Linear, nn.Embedding)):
-            yield name, module.weight.unpack() if isinstance(module, nn.Linear) else module.weight
+            yield name, module.weight.unpack()
 
 
 def assert_same_weights(model, expanded, step=4 * FLOAT32_STEP):

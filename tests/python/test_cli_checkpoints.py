@@ -12,6 +12,7 @@ import tightbit as tb
 from checkpoint_samples import FIRST, edit_tensors, stored_tensors
 from cli_runner import refusal, run, run_json
 from comparisons import assert_same_bits
+from tightbit import _rows
 from tightbit.checkpoints import _convert
 
 
@@ -38,12 +39,14 @@ def source(tmp_path):
         ("int8 --activations int8 --include-head", {"activations": "int8", "include_head": True}),
         ("fp8_e4m3 --block 48x128", {"block": (48, 128)}),
         ("mxfp4", {}),
+        ("fp8_e5m2", {}),
+        ("q4_0 --include-embeddings", {"include_embeddings": True}),
     ],
 )
 def test_quantize_writes_what_quantize_model_and_save_do(
     source, device, monkeypatch, arguments, options
 ):
-    monkeypatch.setattr(_convert, "_VALUES_A_STEP", 1000)
+    monkeypatch.setattr(_rows, "_VALUES_A_STEP", 1000)
     streamed, saved = source.with_name("streamed"), source.with_name("saved")
     report = run_json(
         "quantize", source, "-o", streamed, "--device", device, "--format", *arguments.split()
@@ -63,6 +66,8 @@ def test_quantize_writes_what_quantize_model_and_save_do(
     assert (streamed / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
     assert report["bytes"] == sum(tensor.nbytes for tensor in ours.values())
     for name, w in samples.quantized_weights(tb.load(streamed)):
+        # A head that is tied to a quantized table is not stored.
+        name = name if name in report["errors"] else "model.embed_tokens"
         values = original.get_submodule(name).weight.detach().double()
         error = (w.dequantize() - values).norm() / values.norm()
         assert report["errors"][name] == pytest.approx(error.item(), rel=1e-4)
@@ -72,6 +77,7 @@ def test_quantize_reports_and_overwrites_only_by_force(source):
     command = ("quantize", source, "--format", "int8", "--output", source.with_name("out"))
     status, out, _ = run(*command)
     assert status == 0 and "Size: " in out and "Worst layers" in out and "_proj" in out
+    assert "Left in floats" in out and "embed_tokens" in out
     assert "is not empty: --force" in refusal(*command)
     assert run(*command, "--force")[0] == 0
     assert "the model's own folder" in refusal(*command[:-1], source, "--force")
@@ -82,8 +88,7 @@ def test_quantize_reports_and_overwrites_only_by_force(source):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("q4_k", "compressed-tensors can hold"),
-        ("fp8_e5m2", "compressed-tensors can hold"),
+        ("q4_0 -o model.gguf", "not a GGUF file"),
         ("int3", "--format takes fp8_e4m3"),
         ("int4:best", "scale rule"),
         ("nvfp4 --block row", "--block must be 1x16"),
@@ -108,9 +113,9 @@ def test_quantize_leaves_nothing_when_it_fails_or_is_stopped(tmp_path, monkeypat
     command = ("quantize", tmp_path / "source", "--format", "nvfp4", "-o", tmp_path / "out")
     edit_tensors(tmp_path / "source", {f"{FIRST}.weight": lambda w: w / 0})
     assert f"'{FIRST}.weight' holds values that are not finite" in refusal(*command)
-    monkeypatch.setattr(_convert, "tensors_of", interrupt)
+    monkeypatch.setattr(_convert, "_relative_error", interrupt)
     assert run(*command)[0] == 130
-    monkeypatch.setattr(_convert, "tensors_of", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(_convert, "_relative_error", lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit, match="143"):
         run(*command)
     assert os.listdir(tmp_path) == ["source"]

@@ -60,17 +60,19 @@ def test_only_the_wanted_rows_are_decoded():
 def test_from_float(device):
     module = torch.nn.Embedding(ROWS, WIDTH, padding_idx=3).to(device, torch.float16).eval()
     layer = tb.nn.Embedding.from_float(module, "q4_0")
-    assert_same_quantized(layer.weight, tb.quantize(module.weight, "q4_0", scale_rule="mse"))
+    assert_same_quantized(
+        layer.weight.unpack(), tb.quantize(module.weight, "q4_0", scale_rule="mse")
+    )
     assert (layer.num_embeddings, layer.embedding_dim) == (ROWS, WIDTH)
     assert layer.out_dtype == torch.float16 and not layer.training
     assert not layer(torch.tensor(3, device=device)).any()
-    assert "37, 256, format='q4_0'" in repr(layer)
+    assert "37, 256, padding_idx=3, format='q4_0'" in repr(layer)
 
 
 def test_a_new_dtype_changes_only_the_output(device):
     w, ids = table("int8", global_scale=True), indexes(4, device=device)
     layer = tb.nn.Embedding(w).to(device, torch.bfloat16)
-    assert_same_quantized(layer.weight, w)
+    assert_same_quantized(layer.weight.unpack(), w)
     assert_same_bits(layer(ids), w.dequantize(torch.bfloat16)[ids.cpu()])
     assert layer.cpu().half()(ids.cpu()).dtype == torch.float16
 
@@ -88,7 +90,7 @@ def test_state_dicts_copies_and_pickles(device, kind, block):
         assert_same_bits(tensor, expected[key], key)
         tensor.zero_()
     for each in (loaded, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-        assert_same_quantized(each.weight, w)
+        assert_same_quantized(each.weight.unpack(), w)
         assert each.weight.device == w.device
     assert_same_quantized(other, untouched)
 
@@ -97,7 +99,7 @@ def test_a_wrong_state_dict_is_refused_whole():
     layer = tb.nn.Embedding(w := table("q4_0"))
     with pytest.raises(RuntimeError, match=r"tightbit.nn.Embedding.*iq4_nl"):
         layer.load_state_dict(tb.nn.Embedding(table("iq4_nl")).state_dict())
-    assert_same_quantized(layer.weight, w)
+    assert_same_quantized(layer.weight.unpack(), w)
 
 
 def test_compiled(device):
@@ -146,10 +148,9 @@ W = table("q8_0")
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: tb.nn.Embedding(tb.pack(W)), "got PackedWeight"),
+        (lambda: tb.nn.Embedding(torch.ones(2, 32)), "got Tensor"),
         (lambda: tb.nn.Embedding(samples.operand("int8", (2, 3, 4))), r"2-D.*\[2, 3, 4\]"),
         (lambda: tb.nn.Embedding(W, out_dtype=torch.int8), "got torch.int8"),
-        (lambda: tb.nn.Embedding(W).to("meta"), "got meta"),
         (lambda: tb.nn.Embedding(W)(torch.ones(2)), "int32 or int64, got torch.float32"),
         (lambda: tb.nn.Embedding(W)([1]), "got list"),
         (lambda: tb.nn.Embedding(W)(indexes(2, device="meta")), "on cpu, got meta"),

@@ -81,8 +81,8 @@ def test_wrong_tensors(tmp_path, convention, part, change, expected):
         ("model.norm.weight", None, "is missing"),
         ("model.norm.weight", torch.ones(3), "must hold values of shape [128]"),
         ("model.norm.weight", torch.ones(128, dtype=torch.int32), "must be floats"),
-        ("model.layers.0.mlp.experts.0.up_proj.weight", torch.ones(1), "mixture-of-experts"),
-        ("[red]\x1b]0;title\x07\n", torch.ones(1), "is unused"),
+        ("model.layers.2.mlp.up_proj.weight", torch.ones(192, 128), "is unused"),
+        (f"{FIRST}.[red]\x1b]0;title\x07\n", torch.ones(1), "is unused"),
     ],
 )
 def test_wrong_float_tensors(tmp_path, name, change, expected):
@@ -90,6 +90,16 @@ def test_wrong_float_tensors(tmp_path, name, change, expected):
     edit_tensors(tmp_path, {name: change})
     for message in (refused(tmp_path), refusal("generate", tmp_path, "w1")):
         assert repr(name) in message and expected in message
+
+
+def test_quantized_experts(tmp_path):
+    model = samples.tiny_model("mixtral", num_local_experts=2)
+    model.save_pretrained(tmp_path)
+    name = "model.layers.0.block_sparse_moe.experts.0.w1"
+    edit_tensors(tmp_path, {f"{name}.{part}": t for part, t in samples.int8(192, 128)[0].items()})
+    settings = samples.CONVENTIONS["w8a8"][1]
+    edit_config(tmp_path, lambda config: config.update(quantization_config=settings))
+    assert f"'{name}.weight' is in a mixture-of-experts layer" in refused(tmp_path)
 
 
 def group_with(**changes):
@@ -134,7 +144,7 @@ def test_wrong_settings(tmp_path, settings, expected):
         ({"vocab_size": 10**12}, "'model.embed_tokens.weight' must hold values of shape"),
         ({"head_dim": 2**34}, "_proj.weight' is too small"),
         ({"hidden_size": "wide"}, "configuration"),
-        ({"model_type": "t5"}, "not a causal language model"),
+        ({"model_type": "t5"}, "'shared.weight' is missing"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "code is never run"),
     ],
 )
@@ -202,4 +212,6 @@ def test_wrong_arguments(tmp_path):
     assert "dtype must be float32" in refused(tmp_path, dtype=torch.int8)
     assert "activations, unless" in refused(tmp_path, activations="int7")
     assert "cannot use the device" in refused(tmp_path, device="gpu")
+    assert "device_map goes with neither" in refused(tmp_path, device="cpu", device_map="cpu")
+    assert "no_such_attention" in refused(tmp_path, attn_implementation="no_such_attention")
     assert "must be a DeviceMesh" in refused(tmp_path, device_mesh=2)

@@ -351,7 +351,7 @@ def read_layer(folder, module, settings, tensors, **more):
     samples.save_file({n: t.contiguous() for n, t in tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(settings))
     read = module.reader(Settings.from_json(folder / "config.json"))
-    return read(Parts("as.stored", open_shards(Location(folder)), **more)).weight
+    return read(Parts("as.stored", open_shards(Location(folder), Settings({}, "")), **more)).weight
 
 
 @pytest.mark.parametrize(

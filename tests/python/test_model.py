@@ -90,7 +90,7 @@ def test_skip(skip, left):
         ({"format": "fp7"}, "'fp7'"),
         ({"block": (0, 1)}, r"\(0, 1\)"),
         ({"activations": "fp7"}, "'fp7'"),
-        ({"format": "nvfp4"}, r"'layers.0.up_proj'.*multiple of 16.*\[16, 8\].*skip"),
+        ({"format": "mxfp4"}, "no layer can be replaced.*multiple of 32"),
         ({"skip": ["proj"]}, "'proj'"),
         ({"skip": [3]}, "3"),
         ({"skip": "*"}, "none"),
@@ -109,7 +109,6 @@ def test_an_error_leaves_the_model_as_it_was(options, message):
 def test_what_cannot_be_replaced_is_refused():
     cases = [
         (nn.Linear(4, 4), "from_float"),
-        (blocks().to("meta"), "meta"),
         (tb.quantize_model(blocks(), "int8"), "none"),
         ("gpt2", "str"),
     ]
@@ -228,8 +227,8 @@ def test_a_fallback_is_never_silent_or_half_done():
     assert quantized_names(model) == []
     with pytest.raises(ValueError, match=r"no layer can be replaced.*floats for 2 of 2"):
         tb.quantize_model(layers_of_depths(8, 40), "q4_k")
-    with pytest.raises(ValueError, match=r"'1'.*multiple of 32"):
-        tb.quantize_model(layers_of_depths(32, 40), "q4_0")
+    with pytest.warns(UserWarning, match=r"multiple of 32.*floats for 1 of 2 layers \(1\)"):
+        assert quantized_names(tb.quantize_model(layers_of_depths(32, 40), "q4_0")) == ["0"]
 
 
 def test_conv1d_layers_fall_back_by_their_own_k():
@@ -262,10 +261,12 @@ def test_embeddings_on_request(make, tables, tied):
     assert table_names(tb.quantize_model(copy.deepcopy(model), "int8", include_head=True)) == []
     tb.quantize_model(model, "int8", include_embeddings=True)
     assert table_names(model) == tables
-    assert len({model.get_submodule(name).weight.data.data_ptr() for name in tables}) == 1
+    assert len({model.get_submodule(name).weight.data_ptr() for name in tables}) == 1
     assert isinstance(model.lm_head, tb.nn.Linear) == tied
     if tied:
-        assert_same_quantized(model.lm_head.weight.unpack(), model.get_input_embeddings().weight)
+        assert_same_quantized(
+            *(m.weight.unpack() for m in (model.lm_head, model.get_input_embeddings()))
+        )
     assert_near(model(ids, **inputs).logits, expected)
     assert_near(model.bfloat16()(ids, **inputs).logits.float(), expected)
     assert model.generate(ids[:1], max_new_tokens=2, decoder_start_token_id=0).shape[0] == 1

@@ -66,7 +66,8 @@ def test_a_bias_that_is_computed_is_used():
 
 def test_the_direct_op_has_a_fake_kernel(device):
     layer, x = make_layer().to(device), torch.randn(2, 3, K).to(device, torch.float16)
-    arguments = (x, layer._packed, layer._specs, layer.bias.detach(), None, False)
+    held = layer.weight._storage
+    arguments = (x, held.buffer, held.specs, layer.bias.detach(), None, False)
     results = torch.library.opcheck(ops._direct_linear, arguments, test_utils="test_faketensor")
     assert results == {"test_faketensor": "SUCCESS"}
 
@@ -93,7 +94,9 @@ def test_quantized_activations_take_the_direct_op(device, format, block):
 def test_the_direct_op_refuses_bad_specs(specs):
     # torch 2.10 passes the library's error on as a ValueError, and later ones as a RuntimeError.
     with pytest.raises((RuntimeError, ValueError), match=r"tightbit\.linear: .*spec.* got"):
-        ops._direct_linear(torch.ones(1, K), make_layer()._packed, specs, None, None, False)
+        ops._direct_linear(
+            torch.ones(1, K), make_layer().weight._storage.buffer, specs, None, None, False
+        )
 
 
 def test_takes_its_input_by_torchs_name():
@@ -101,7 +104,7 @@ def test_takes_its_input_by_torchs_name():
     assert_same_bits(layer(input=x), layer(x))
 
 
-@pytest.mark.parametrize("name", ["weight", "activations", "activation_block", "activation_scale"])
+@pytest.mark.parametrize("name", ["activations", "activation_block", "activation_scale"])
 def test_what_the_packing_depends_on_is_read_only(name):
     with pytest.raises(AttributeError):
         setattr(make_layer(), name, torch.ones(1))
@@ -184,11 +187,11 @@ def test_from_float(device):
         lambda layer: torch.nn.Sequential(layer).to("cpu", torch.float16),
     ],
 )
-def test_a_new_dtype_changes_only_the_bias(convert):
+def test_a_new_dtype_leaves_the_codes_and_scales(convert):
     layer = make_layer(activation_scale=0.0301)
-    before, address = layer.state_dict(), layer.weight._buffer.data_ptr()
+    before, address = layer.state_dict(), layer.weight.data_ptr()
     convert(layer)
-    assert layer.weight._buffer.data_ptr() == address
+    assert (layer.weight.data_ptr(), layer.weight.dtype) == (address, torch.float16)
     for key, tensor in layer.state_dict().items():
         assert_same_bits(tensor, before[key].half() if key == "bias" else before[key], key)
     assert layer(torch.ones(1, K).half()).dtype == torch.float16
@@ -211,14 +214,6 @@ def test_a_new_device_repacks_and_chooses_again():
     for returned in (torch.load(stream, map_location="cpu", weights_only=False), layer.cpu()):
         assert returned.activations is None
         assert_same_bits(returned(x), on_cpu)
-
-
-def test_an_unusable_device_changes_nothing():
-    layer, x = make_layer(), torch.randn(2, K)
-    before = layer(x)
-    with pytest.raises(ValueError, match="meta"):
-        layer.to("meta")
-    assert_same_bits(layer(x), before)
 
 
 def test_state_dict_holds_the_standard_layout():
@@ -298,7 +293,7 @@ def test_a_partial_load_may_leave_the_weight_out():
 def test_copies_and_pickles(device, kind):
     layer, x = make_layer(kind, device, activation_scale=0.03), torch.randn(3, K).to(device)
     for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-        assert other.weight._buffer.data_ptr() != layer.weight._buffer.data_ptr()
+        assert other.weight.data_ptr() != layer.weight.data_ptr()
         assert_same_bits(other(x), layer(x))
 
 

@@ -182,8 +182,7 @@ def draw_activations(draw, x_format, shape):
         return x, {}, x
     x, block = draw_floats(draw, shape, strategies.ORDINARY), draw(strategies.blocks(x_format))
     options = {"activations": x_format, "activation_block": block}
-    # INT4 activations have bfloat16 scales, whatever the dtype of x.
-    return x, options, samples.rounded(x.float(), x_format, block)
+    return x, options, samples.rounded(x, x_format, block)
 
 
 @every_format

@@ -1,8 +1,9 @@
-"""`save` writes compressed-tensors checkpoints that others read as we do."""
+"""`save` writes compressed-tensors checkpoints that others read as we do, or else its own."""
 
-import itertools
+import copy
 import json
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ import torch
 import checkpoint_samples as samples
 import tightbit as tb
 from checkpoint_samples import FIRST, assert_same_logits, assert_same_weights, stored_tensors
-from comparisons import assert_same_bits
+from comparisons import assert_same_bits, assert_same_quantized
 from samples import with_fields
-from tightbit.checkpoints import _output, _save
+
+safe_open = pytest.importorskip("safetensors").safe_open
 
 RECIPES = {
     "fp8": ("fp8_e4m3", {}),
@@ -27,15 +29,23 @@ RECIPES = {
     "int4-asymmetric": ("int4", {"symmetric": False, "block": (1, 64)}),
     "int4-tensor": ("int4", {"symmetric": False, "block": "tensor"}),
     "int4-head": ("int4", {"block": (1, 32), "include_head": True, "skip": "layers.1.mlp"}),
-    "int4-table": ("int4", {"block": (1, 32), "include_embeddings": True}),
     "nvfp4": ("nvfp4", {}),
     "mxfp4": ("mxfp4", {}),
     "mxfp8": ("mxfp8", {}),
 }
 
 
+OWN_RECIPES = {
+    "int4-table": ("int4", {"block": (1, 32), "include_embeddings": True}),
+    "int8-table": ("int8", {"include_embeddings": True, "activations": "auto"}),
+    "q4_0": ("q4_0", {"include_head": True}),
+    "fp8_e5m2": ("fp8_e5m2", {"activations": "fp8_e4m3", "activation_block": (1, 64)}),
+}
+"""Those that compressed-tensors cannot express."""
+
+
 def quantized(recipe="int8", device="cpu"):
-    format, options = RECIPES[recipe]
+    format, options = (RECIPES | OWN_RECIPES)[recipe]
     model = samples.tiny_model(attention_bias=True).to(device)
     return tb.quantize_model(model, format, **{"activations": None} | options)
 
@@ -49,19 +59,16 @@ def assert_same_files(first, second):
     assert configs[0]["quantization_config"] == configs[1]["quantization_config"]
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", RECIPES | OWN_RECIPES)
 def test_save_load_and_save_again(tmp_path, device, recipe):
     model = quantized(recipe, device)
     tb.save(model, tmp_path / "first")
     loaded = tb.load(tmp_path / "first", device=device)
     before, after = (dict(samples.quantized_weights(m)) for m in (model, loaded))
-    if (table := before.pop("model.embed_tokens", None)) is not None:
-        assert_same_bits(loaded.model.embed_tokens.weight, table.dequantize())
     assert before.keys() == after.keys()
     for name, w in before.items():
-        # A global scale is stored as its reciprocal.
-        step = 2**-21 if w.format == "nvfp4" else 0
-        torch.testing.assert_close(after[name].dequantize(), w.dequantize(), rtol=step, atol=0)
+        assert_same_quantized(after[name], w, name)
+    assert_same_logits(loaded, model, share=0)
     tb.save(loaded, tmp_path / "second")
     assert_same_files(tmp_path / "first", tmp_path / "second")
 
@@ -121,81 +128,109 @@ def test_fused_layers_with_their_own_global_scales_are_brought_to_one(tmp_path):
     assert layer.activation_scale == 1 / 128
 
 
-def test_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(_save, "_SHARD_BYTES", 10**5)
-    model, first, second = quantized(), tmp_path / "deep" / "first", tmp_path / "second"
-    tb.save(model, first, tokenizer=samples.tiny_tokenizer())
-    assert len(list(first.glob("model-0000?-of-0000?.safetensors"))) > 2
-    assert len({path.stat().st_mode for path in first.iterdir()}) == 1
-    tb.save(tb.load(first), second)
-    assert sorted(os.listdir(first)) == sorted(os.listdir(second))
-    assert samples.transformers.AutoTokenizer.from_pretrained(second).tokenize("w3") == ["w3"]
-    assert_same_logits(tb.load(second, activations=None), model, share=0)
+@pytest.mark.parametrize("recipe", OWN_RECIPES)
+def test_its_own_container_is_small_and_stops_a_process_without_tightbit(tmp_path, recipe):
+    model = quantized(recipe)
+    tb.save(model, tmp_path)
+    stored = sum(tensor.nbytes for tensor in stored_tensors(tmp_path).values())
+    assert stored < 1.05 * model.get_memory_footprint() < 0.4 * 4 * model.num_parameters()
+    auto = samples.transformers.quantizers.auto
+    with mock.patch.dict(auto.AUTO_QUANTIZATION_CONFIG_MAPPING) as methods:
+        del methods["tightbit"]
+        with pytest.raises(RuntimeError, match="mismatch"):
+            samples.transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
-def test_only_force_replaces_a_checkpoint_and_it_keeps_other_files(tmp_path):
-    folder = tmp_path / "model"
-    samples.tiny_model().save_pretrained(folder, max_shard_size="200kB")
-    (folder / "notes").mkdir()
-    (folder / "notes" / "todo.txt").write_text("keep")
-    with pytest.raises(ValueError, match="is not empty: force=True"):
-        tb.save(quantized(), folder)
-    tb.save(quantized(), folder, force=True)
-    expected = ["config.json", "generation_config.json", "model.safetensors", "notes"]
-    assert sorted(os.listdir(folder)) == expected and os.listdir(tmp_path) == ["model"]
-    assert (folder / "notes" / "todo.txt").read_text() == "keep"
+def test_an_activation_order_is_kept(tmp_path):
+    expanded = samples.write(tmp_path / "ordered", "gptq-ordered")
+    tb.save(tb.load(tmp_path / "ordered"), tmp_path / "saved")
+    loaded = tb.load(tmp_path / "saved", activations=None)
+    assert loaded.get_submodule(FIRST).weight.unpack().column_order is not None
+    assert_same_weights(loaded, expanded, step=0)
+    assert_same_logits(loaded, expanded)
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(28, "No space left on device")])
-def test_a_failed_save_changes_nothing(tmp_path, monkeypatch, error):
-    def fail(*arguments):
-        raise error
-
-    tb.save(quantized(), tmp_path / "old")
-    before = {path: path.read_bytes() for path in (tmp_path / "old").iterdir()}
-    monkeypatch.setattr(_output.Output, "finish", fail)
-    for name in ("new", "old"):
-        with pytest.raises(ValueError if isinstance(error, OSError) else KeyboardInterrupt):
-            tb.save(quantized("nvfp4"), tmp_path / name, force=True)
-    assert os.listdir(tmp_path) == ["old"]
-    assert {path: path.read_bytes() for path in (tmp_path / "old").iterdir()} == before
-
-
-@pytest.mark.parametrize("moves", range(6))
-def test_an_interrupt_among_the_last_moves_is_undone(tmp_path, monkeypatch, moves):
-    def rename(path, target):
-        os.rename(path, target)
-        if tmp_path in (path.parent, target.parent) and next(count) == moves:
-            raise KeyboardInterrupt
-
-    tb.save(quantized(), tmp_path)
-    before, count = {path: path.read_bytes() for path in tmp_path.iterdir()}, itertools.count()
-    monkeypatch.setattr(type(tmp_path), "rename", rename)
-    with pytest.raises(KeyboardInterrupt):
-        tb.save(quantized("mxfp4"), tmp_path, force=True)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+@pytest.mark.parametrize(
+    ("part", "change", "expected"),
+    [
+        ("weight_zero_point", None, "weight_zero_point' is missing"),
+        ("weight_scale", None, "does not fit its descriptor"),
+        ("weight_scale", lambda scale: scale / 0, "not finite"),
+        ("weight", lambda codes: codes[1:], "does not fit its descriptor"),
+        ("weight", None, "weight' is missing"),
+        ("weight_descriptor", None, "has no quantization_config for it"),
+    ],
+)
+def test_a_damaged_container_of_its_own_is_refused(tmp_path, part, change, expected):
+    model = tb.quantize_model(
+        samples.tiny_model(), "int8", symmetric=False, include_embeddings=True
+    )
+    tb.save(model, tmp_path)
+    with safe_open(tmp_path / "model.safetensors", "pt") as file:
+        metadata = file.metadata()
+    samples.edit_tensors(tmp_path, {f"{FIRST}.{part}": change})
+    samples.save_file(stored_tensors(tmp_path), tmp_path / "model.safetensors", metadata)
+    with pytest.raises(ValueError, match=f"{FIRST}.*{expected}"):
+        tb.load(tmp_path)
 
 
-def test_what_the_container_cannot_hold(tmp_path):
+@pytest.mark.parametrize("format", ["nvfp4", "q8_0"])
+def test_what_cannot_be_saved(tmp_path, format):
     def refuses(model, expected):
         with pytest.raises(ValueError, match=expected):
             tb.save(model, tmp_path / "out")
-        assert os.listdir(tmp_path) == ["ordered"]
+        assert os.listdir(tmp_path) == []
 
-    samples.write(tmp_path / "ordered", "gptq-ordered")
-    refuses(tb.load(tmp_path / "ordered"), f"'{FIRST}' has an activation order")
-    for format in ("q8_0", "fp8_e5m2"):
-        refuses(tb.quantize_model(samples.tiny_model(), format), f"'{FIRST}' must be .* {format}")
-    config = samples.transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=8)
-    refuses(tb.quantize_model(samples.transformers.GPT2LMHeadModel(config), "int8"), "Conv1D")
     model = samples.tiny_model()
     model.get_submodule(FIRST).weight[0, 0] = torch.nan
-    refuses(tb.quantize_model(model, "nvfp4"), f"'{FIRST}' has scales that are not finite")
-    model = quantized()
+    refuses(tb.quantize_model(model, format), f"'{FIRST}' .*finite")
+    model = tb.quantize_model(samples.tiny_model(), format)
+    refuses(copy.deepcopy(model).to("meta"), "meta device")
     model.model.layers.pop(1)
     refuses(model, "differs from the one that its configuration describes")
     with pytest.raises(TypeError, match="must be one of transformers"):
         tb.save(torch.nn.Linear(2, 2), tmp_path / "out")
+
+
+@pytest.mark.parametrize("convention", ["fp8", "modelopt-fp8", "fp8-tensor"])
+def test_the_scales_of_the_cache_are_kept(tmp_path, convention):
+    scheme = samples.FP8("tensor", dynamic=False)
+    setting, names = {
+        "fp8": ({"kv_cache_scheme": scheme}, ["k_scale", "v_scale"]),
+        "modelopt-fp8": ({"kv_cache_quant_algo": "FP8"}, ["k_proj.k_scale", "v_proj.v_scale"]),
+        "fp8-tensor": ({"kv_cache_scheme": "static"}, ["kv_scale"]),
+    }[convention]
+    theirs, attention = tmp_path / "theirs", "model.layers.0.self_attn"
+    samples.write(theirs, convention, samples.tiny_model(num_hidden_layers=1))
+    samples.edit_config(theirs, lambda config: config["quantization_config"].update(setting))
+    scales = [torch.tensor([0.25]), torch.tensor([0.5])][: len(names)]
+    samples.edit_tensors(
+        theirs, {f"{attention}.{n}": s for n, s in zip(names, scales, strict=True)}
+    )
+    tb.save(tb.load(theirs), tmp_path / "first")
+    tb.load(tmp_path / "first").save_pretrained(tmp_path / "second")
+    stored = stored_tensors(tmp_path / "second")
+    assert [stored[f"{attention}.{part}_scale"] for part in "kv"] == [scales[0], scales[-1]]
+    config = json.loads((tmp_path / "second" / "config.json").read_text())
+    assert config["quantization_config"]["kv_cache_scheme"] == scheme
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("in_proj_qkv", "in_proj_z"),
+        ("in_proj_b", "in_proj_a"),
+        ("q_a_proj", "kv_a_proj_with_mqa"),
+        ("w1", "w3"),
+        ("query", "key", "value"),
+        ("to_q", "to_k", "to_v"),
+    ],
+)
+def test_every_group_that_an_engine_fuses_has_one_global_scale(names):
+    layers = torch.nn.ModuleDict({name: torch.nn.Linear(32, 8) for name in (*names, "other")})
+    tb.quantize_model(layers, "nvfp4")
+    scales = [layer.weight.unpack().global_scale.item() for layer in layers.values()]
+    assert len(set(scales[:-1])) == 1 and scales[-1] != scales[0]
 
 
 def with_first_layer(format, block=None, global_scale=None, **options):
@@ -207,23 +242,20 @@ def with_first_layer(format, block=None, global_scale=None, **options):
 
 
 @pytest.mark.parametrize("block", ["tensor", "row", (1, 64), (64, 64), (128, 64)], ids=str)
-def test_a_global_scale_is_folded_into_the_scales_or_refused_by_name(tmp_path, block):
+def test_a_global_scale_is_folded_into_the_scales_or_kept(tmp_path, block):
     for index, factors in enumerate([torch.full((128, 1), 0.5), torch.exp2(torch.arange(128) % 3)]):
         model, w = with_first_layer("fp8_e4m3", block, factors.view(128, 1))
-        if index == 0 or block in ("row", (1, 64)):
-            tb.save(model, tmp_path / str(index))
-            loaded = tb.load(tmp_path / str(index)).get_submodule(FIRST).weight.unpack()
-            assert_same_bits(loaded.dequantize(), w.dequantize())
-        else:
-            with pytest.raises(ValueError, match=f"'{FIRST}' has a global scale for each row"):
-                tb.save(model, tmp_path / str(index))
+        tb.save(model, tmp_path / str(index))
+        loaded = tb.load(tmp_path / str(index)).get_submodule(FIRST).weight.unpack()
+        assert_same_bits(loaded.dequantize(), w.dequantize())
+        assert (loaded.global_scale is None) == (index == 0 or block in ("row", (1, 64)))
 
 
 @pytest.mark.parametrize(
     ("format", "options", "part"),
     [
         ("nvfp4", {"global_scale": torch.tensor(0.0)}, "weight_global_scale"),
-        ("nvfp4", {"global_scale": torch.tensor(torch.nan)}, "weight_global_scale"),
+        ("nvfp4", {"global_scale": torch.tensor(-1.0)}, "weight_global_scale"),
         ("nvfp4", {"activations": "nvfp4", "activation_scale": 0.0}, "input_global_scale"),
         ("int8", {"activations": "int8", "activation_scale": -1.0}, "input_scale"),
     ],

@@ -66,7 +66,6 @@ def add_own_adapters(model):
 def add_peft_adapters(model):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], lora_alpha=16)
-    config._register_custom_module({tb.nn.Linear: peft.tuners.lora.Linear})
     return peft.get_peft_model(model, config)
 
 

@@ -2,178 +2,142 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from tightbit._auto import choose_scale_rule
-from tightbit._formats import BY_NAME, FLOAT_DTYPES, WHOLE, Block, extents_of
-from tightbit._fusion import fused_groups, shared_global_scale
-from tightbit._quantize import quantize
-from tightbit._replaceable import replaceable_layers
-from tightbit._tensor import QuantizedTensor, assemble
-from tightbit.checkpoints._encode import scheme_of, settings_of, tensors_of
-from tightbit.checkpoints._errors import CheckpointError, quote, short
-from tightbit.checkpoints._layer import Entry, Rounding
+from tightbit._float_layers import shape_of
+from tightbit._formats import BY_NAME, WHOLE, Block, extents_of
+from tightbit._models._recipe import Recipe
+from tightbit._models._report import account
+from tightbit._models._ties import declared_ties
+from tightbit._rows import decoded_rows
+from tightbit._tensor import QuantizedTensor
+from tightbit.checkpoints._companions import copy_companions
+from tightbit.checkpoints._container import Container, Description, Tensors
+from tightbit.checkpoints._contents import describe
+from tightbit.checkpoints._encode import FORMATS
+from tightbit.checkpoints._errors import CheckpointError, quote
+from tightbit.checkpoints._layer import Layer, Rounding, Value
 from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._naming import Route, original_tensors
 from tightbit.checkpoints._open import is_quantized, open_checkpoint
-from tightbit.checkpoints._output import GENERATION_CONFIG, Output
-from tightbit.checkpoints._save import check_module
-from tightbit.checkpoints._skeleton import build_skeleton, find_places
+from tightbit.checkpoints._output import Output
+from tightbit.checkpoints._placement import Placement
+from tightbit.checkpoints._quantizing import Quantizing
+from tightbit.checkpoints._skeleton import skeleton_of
 
 _INT4_GROUPS = (128, 64, 32)
-_VALUES_A_STEP = 2**17
-"""Larger steps leave holes in the heap, which raise the peak of memory by a third."""
-
-
-class Recipe(NamedTuple):
-    format: str
-    block: Block | None
-    symmetric: bool
-    scale_rule: str | None
-    rounds_activations: bool
-    skip: Sequence[str]
-    include_head: bool
 
 
 class Conversion:
-    """Making one checks all that can be checked before the work."""
+    """Making one checks all that can be checked before the work.
 
-    def __init__(self, source: Location, recipe: Recipe) -> None:
+    Args:
+        rounds_activations: Tells engines to round inputs to the weights' format.
+
+    Attributes:
+        shapes: Of the layers that are quantized, by name.
+        kept: The account of all that is not.
+        errors: Each finished layer's relative RMS error.
+    """
+
+    def __init__(self, source: Location, recipe: Recipe, rounds_activations: bool) -> None:
         if is_quantized(source):
             what = "a GGUF file" if source.gguf else "quantized already"
             raise CheckpointError(f"{quote(source.name)} is {what}: give the original model")
-        checkpoint = open_checkpoint(source)
-        model = build_skeleton(source.name, checkpoint, torch.float32)
-        self._source, self._recipe = source, recipe
-        self._places = find_places(model, checkpoint)
-        self._config = dict(checkpoint.config)
-        self.source_bytes = sum(entry.nbytes for entry in self._places.values())
-        try:
-            layers = replaceable_layers(model, recipe.skip, recipe.include_head)
-        except ValueError as error:
-            raise CheckpointError(str(error).removeprefix("tightbit.quantize_model: ")) from None
-        if not layers:
-            raise CheckpointError(f"{quote(source.name)} has no layer left to quantize")
-        slots = model.state_dict(keep_vars=True)
-        for name, layer in layers.items():
-            check_module(name, layer)
-            self._untie(f"{name}.weight", slots)
-        self.shapes = {name: slots[f"{name}.weight"].shape for name in layers}
-        self.block = self._choose_block()
-        self.scale_rule = choose_scale_rule(BY_NAME[recipe.format], recipe.scale_rule)
-        rounding = Rounding(recipe.format) if recipe.rounds_activations else None
-        self._schemes = {
-            name: scheme_of(recipe.format, self.block, shape[1], recipe.symmetric, rounding)
-            for name, shape in self.shapes.items()
-        }
-        linear = [name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)]
-        kept = [name for name in linear if name not in layers]
-        self._config["quantization_config"] = settings_of(self._schemes, kept)
-        groups = fused_groups(layers) if recipe.format == "nvfp4" else []
-        self._fused = {name: tuple(group) for group in groups for name in group}
-        self._global_scales: dict[tuple[str, ...], float] = {}
-        self._read_ahead: dict[str, Tensor] = {}
+        self._source, self._checkpoint = source, open_checkpoint(source)
+        model = skeleton_of(source, self._checkpoint)
+        self._placement = placement = Placement(model, self._checkpoint)
+        placement.check(source.name)
+        self.source_bytes = sum(entry.nbytes for entry in placement.entries.values())
+        self._quantizing = Quantizing(placement, recipe)
+        self.selection = self._quantizing.selection
+        self.kept = account(model, self.selection)
+        self.shapes = {name: shape_of(model.get_submodule(name)) for name in self.selection.formats}
+        self.block = self._choose_block(recipe)
+        self._quantizing.recipe = recipe._replace(block=self.block)
+        self._rounding = Rounding(recipe.format) if rounds_activations else None
         self.errors: dict[str, float] = {}
-        """Each finished layer's relative RMS error."""
+
+        layers = {f"{name}.weight": self._describe(name) for name in self.shapes}
+        ties = declared_ties(model).items()
+        apart = {a for a, b in ties if (a in layers) != (b in layers)}
+        self._routes = placement.routes | self._added_routes(ties, apart)
+        extras = {name: describe(placement.entries[name]) for name in placement.extras()}
+        self.container = Container(placement.naming, self._routes, layers, apart, extras, None)
 
     @property
     def steps(self) -> int:
-        return len(self._places)
+        return len({route.key for route in self._routes.values()})
 
     def run(self, output: Output, device: torch.device, advance: Callable[[str], None]) -> None:
-        files: dict[str, list[str]] = defaultdict(list)
-        for key, entry in self._places.items():
-            files[entry.file].append(key)
-        output.copy_tokenizer(self._source)
-        output.copy(self._source, GENERATION_CONFIG)
-        for keys in files.values():
-            shard: dict[str, Tensor] = {}
-            for key in keys:
-                advance(key)
-                shard |= self._convert(key, device)
-            output.add_shard(shard)
-        output.finish(self._config)
+        placement = self._placement
+        copy_companions(self._source, output.folder)
+        files: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for key, route in self._routes.items():
+            files[placement.entry_of(placement.source_of(key) or key).file][route.key].append(key)
+        extras: dict[str, list[str]] = defaultdict(list)
+        for name in placement.extras():
+            extras[placement.entries[name].file].append(name)
+        for file in sorted({*files, *extras}):
+            for first, keys in files[file].items():
+                advance(first)
+                for tensors in self._convert(self._routes[first], keys, device):
+                    output.add(tensors)
+            for name in extras[file]:
+                output.add(self.container.encode(name, placement.entries[name].read()))
+            output.end_shard()
+        output.finish(self.container.config(self._checkpoint.config))
 
-    def _untie(self, key: str, slots: dict[str, Tensor]) -> None:
-        """A quantized head and its table are stored apart."""
-        tied = [other for other, slot in slots.items() if slot is slots[key]]
-        if len(tied) > 1:
-            entry = next(self._places[other] for other in tied if other in self._places)
-            self._places = dict.fromkeys(tied, entry) | self._places
-            self._config["tie_word_embeddings"] = False
-
-    def _choose_block(self) -> Block:
-        info, block = BY_NAME[self._recipe.format], self._recipe.block
+    def _choose_block(self, recipe: Recipe) -> Block:
+        info, block = BY_NAME[recipe.format], recipe.block
         if block is None and info.name == "int4":
-            common = math.gcd(*(shape[1] for shape in self.shapes.values()))
-            block = (1, next((g for g in _INT4_GROUPS if common % g == 0), _INT4_GROUPS[-1]))
-        block = block or info.default_block
+            widths = (k for _, k in self.shapes.values() if k % _INT4_GROUPS[-1] == 0)
+            common = math.gcd(*widths)
+            return 1, next(group for group in _INT4_GROUPS if common % group == 0)
+        if block is None or info.has_fixed_block:
+            return info.default_block
         rows, width = extents_of(block)
-        unit = math.lcm(info.unit_values, width if rows == 1 and width != WHOLE else 1)
-        for name, shape in self.shapes.items():
-            if shape[1] % unit != 0:
+        for name, (_, k) in self.shapes.items():
+            if rows == 1 and width != WHOLE and k % width != 0:
                 raise CheckpointError(
-                    f"{quote(name)} has rows of {shape[1]} values, and {info.name} in these blocks "
-                    f"needs a multiple of {unit}: choose another block or format, or skip the layer"
+                    f"{quote(name)} has rows of {k} values, and these blocks need a multiple of "
+                    f"{width}: choose another block, or skip the layer"
                 )
         return block
 
-    def _convert(self, key: str, device: torch.device) -> dict[str, Tensor]:
-        name, _, part = key.rpartition(".")
-        if part != "weight" or name not in self.shapes:
-            return {key: _floats(self._places[key])}
-        scale = self._global_scale(name)
-        values = self._read_ahead.pop(name) if name in self._read_ahead else self._weight(name)
-        values = values.to(device)
-        w = quantize(
-            values,
-            self._recipe.format,
-            block=self.block,
-            scale=scale,
-            symmetric=self._recipe.symmetric,
-            scale_rule=self.scale_rule,
-        )
-        self.errors[name] = _relative_error(w, values)
-        del values
-        return tensors_of(name, w.to("cpu"), self._schemes[name])
+    def _describe(self, name: str) -> Description:
+        recipe, format = self._quantizing.recipe, self.selection.formats[name]
+        block = self.block if format == recipe.format else BY_NAME[format].default_block
+        columns, is_standard = self.shapes[name][1], format in FORMATS
+        return Description(format, block, columns, recipe.symmetric, self._rounding, is_standard)
 
-    def _global_scale(self, name: str) -> float | None:
-        if (group := self._fused.get(name)) is None:
-            return None
-        if group not in self._global_scales:
-            self._global_scales[group] = shared_global_scale(self._members(group, name))
-        return self._global_scales[group]
+    def _added_routes(self, ties: Iterable[tuple[str, str]], apart: set[str]) -> dict[str, Route]:
+        """A quantized head and its table of floats are stored apart."""
+        routes = {}
+        for key in {key for pair in ties if pair[0] in apart for key in pair}:
+            if key not in self._placement.routes:
+                (name,) = original_tensors(self._placement.model, {key: self._placement.slots[key]})
+                routes[key] = Route(key, [name])
+        return routes
 
-    def _members(self, group: tuple[str, ...], first: str) -> Iterator[Tensor]:
-        """Those in the file at hand are kept for their turn. Any others will be read again."""
-        for name in group:
-            values = self._weight(name)
-            if self._places[f"{name}.weight"].file == self._places[f"{first}.weight"].file:
-                self._read_ahead[name] = values
-            yield values
+    def _convert(self, route: Route, keys: list[str], device: torch.device) -> Iterable[Tensors]:
+        placement = self._placement
+        is_stored = route.key in placement.routes
+        if is_stored and not any(key.removesuffix(".weight") in self.shapes for key in keys):
+            return [self.container.encode(n, placement.entries[n].read()) for n in route.names]
+        stored = [placement.entries[name].shape or () for name in route.names if is_stored]
+        return self.container.encode_route(route, stored, {k: self._value(k, device) for k in keys})
 
-    def _weight(self, name: str) -> Tensor:
-        return _checked_weight(self._places[f"{name}.weight"])
-
-
-def _floats(entry: Entry) -> Tensor:
-    values = entry.read()
-    assert isinstance(values, Tensor)
-    return values
-
-
-def _checked_weight(entry: Entry) -> Tensor:
-    values = _floats(entry)
-    if values.dtype not in FLOAT_DTYPES:
-        raise CheckpointError(
-            f"{quote(entry.name)} must be float32, float16 or bfloat16, got {short(values.dtype)}"
-        )
-    if not torch.stack(values.aminmax()).isfinite().all():
-        raise CheckpointError(f"{quote(entry.name)} holds values that are not finite")
-    return values
+    def _value(self, key: str, device: torch.device) -> Value:
+        name = key.removesuffix(".weight")
+        if name not in self.shapes:
+            return self._placement.read(self._placement.source_of(key) or key)
+        weight, values = self._quantizing.quantize(name, device)
+        self.errors[name] = _relative_error(weight, values)
+        return Layer(weight, self._rounding)
 
 
 def _relative_error(w: QuantizedTensor, values: Tensor) -> float:
@@ -184,19 +148,3 @@ def _relative_error(w: QuantizedTensor, values: Tensor) -> float:
         error += float(difference @ difference)
         total += float(original @ original)
     return math.sqrt(error / total) if total else 0.0
-
-
-def decoded_rows(w: QuantizedTensor) -> Iterator[tuple[slice, Tensor]]:
-    """A matrix's values a few rows at a time, with its columns in their stored order."""
-    height = extents_of(w.block)[0] or 1
-    budget = _VALUES_A_STEP if w.device.type == "cpu" else 128 * _VALUES_A_STEP
-    step = height * max(1, budget // (height * w.shape[1]))
-    for start in range(0, w.shape[0], step):
-        rows = slice(start, start + step)
-        parts = w._tensors() | {"data": w.data[rows]}
-        for name in ("scale", "zero_point"):
-            if name in parts and w.block != "tensor":
-                parts[name] = parts[name][start // height : (start + step) // height]
-        if w.global_scale is not None and w.global_scale.numel() > 1:
-            parts["global_scale"] = w.global_scale[rows]
-        yield rows, assemble(w.format, w.block, parts)._stored_values(torch.float32)

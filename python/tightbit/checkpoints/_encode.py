@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tightbit._formats import WHOLE, Block, extents_of
+from tightbit._rows import with_block
 from tightbit._tensor import QuantizedTensor
 from tightbit.checkpoints._errors import CheckpointError, quote
 from tightbit.checkpoints._layer import Rounding
@@ -55,12 +56,20 @@ class Scheme(NamedTuple):
         return _FIXED_LAYOUTS.get(self.format, fp8)
 
 
-def check_format(format: str, subject: str = "the format") -> None:
-    if format not in FORMATS:
-        raise CheckpointError(
-            f"{subject} must be one that compressed-tensors can hold ({', '.join(FORMATS)}), got "
-            f"{format}"
-        )
+def can_hold(w: QuantizedTensor) -> bool:
+    """Whether the container has a place for each of its tensors."""
+    if w.format not in _ELEMENTS or w.column_order is not None:
+        return False
+    if w.zero_point is not None:
+        lowest, highest = (0, 15) if w.format == "int4" else (-128, 127)
+        if ((w.zero_point < lowest) | (w.zero_point > highest)).any():
+            return False
+    if w.global_scale is None:
+        return True
+    if w.format in ("mxfp4", "mxfp8"):
+        return bool((w.global_scale == 1).all())
+    has_row_blocks = w.format != "nvfp4" and extents_of(w.block)[0] == 1
+    return has_row_blocks or len(w.global_scale.unique()) == 1
 
 
 def scheme_of(
@@ -94,14 +103,12 @@ def tensors_of(
     name: str, w: QuantizedTensor, scheme: Scheme, input_scale: float | None = None
 ) -> dict[str, Tensor]:
     """The tensors of the layer of this name, but for its bias."""
-    parts = _float_parts(name, w) if w.format in _SCALE_DTYPES else _scaled_parts(name, w, scheme)
+    parts = _float_parts(w) if w.format in _SCALE_DTYPES else _scaled_parts(w, scheme)
     if scheme.has_input_scale:
         scale = torch.tensor([input_scale], dtype=torch.float32)
         parts |= (
             {"input_global_scale": 1 / scale} if w.format == "nvfp4" else {"input_scale": scale}
         )
-    if not _are_finite(parts["weight_scale"]):
-        raise CheckpointError(f"{quote(name)} has scales that are not finite")
     for part in _LONE_SCALES:
         if part in parts and not 0 < parts[part].item() < math.inf:
             raise CheckpointError(
@@ -110,21 +117,10 @@ def tensors_of(
     return {f"{name}.{part}": tensor.contiguous() for part, tensor in parts.items()}
 
 
-def _are_finite(scales: Tensor) -> bool:
-    """In either type of byte, NaN has all the bits of its magnitude set."""
-    if scales.itemsize > 1:
-        return bool(scales.isfinite().all())
-    sign = 0x80 if scales.dtype == torch.float8_e4m3fn else 0
-    return scales.numel() == 0 or int((scales.view(torch.uint8) | sign).max()) != 0xFF
-
-
-def _float_parts(name: str, w: QuantizedTensor) -> dict[str, Tensor]:
+def _float_parts(w: QuantizedTensor) -> dict[str, Tensor]:
     """NVFP4 and MX, whose scales are bytes."""
     assert w.scale is not None
-    factors = torch.ones(1) if w.global_scale is None else w.global_scale.flatten().unique()
-    if len(factors) > 1 or (w.format != "nvfp4" and factors[0] != 1):
-        allowed = "one global scale" if w.format == "nvfp4" else "no global scale"
-        raise CheckpointError(f"{quote(name)} can have {allowed} in compressed-tensors")
+    factors = torch.ones(1) if w.global_scale is None else w.global_scale.flatten()[:1]
     if w.format != "nvfp4":
         return {
             "weight" if w.format == "mxfp8" else "weight_packed": w.data,
@@ -137,20 +133,14 @@ def _float_parts(name: str, w: QuantizedTensor) -> dict[str, Tensor]:
     }
 
 
-def _scaled_parts(name: str, w: QuantizedTensor, scheme: Scheme) -> dict[str, Tensor]:
+def _scaled_parts(w: QuantizedTensor, scheme: Scheme) -> dict[str, Tensor]:
     """FP8 and integers."""
+    w = with_block(w, scheme.block)
     assert w.scale is not None
-    scale = _regrouped(w.scale, w, scheme.block)
+    scale = w.scale
     if w.global_scale is not None:
-        factors = w.global_scale.reshape(-1, 1)
-        if extents_of(scheme.block)[0] != 1:
-            if len(factors.unique()) > 1:
-                raise CheckpointError(
-                    f"{quote(name)} has a global scale for each row, which compressed-tensors "
-                    f"cannot hold with the block {scheme.block!r}"
-                )
-            factors = factors[:1]
-        scale = scale.float() * factors
+        has_row_blocks = extents_of(scheme.block)[0] == 1
+        scale = scale.float() * (w.global_scale if has_row_blocks else w.global_scale[:1])
     parts = {"weight_scale": scale.reshape(1) if scheme.block == "tensor" else scale}
     is_packed, bits = scheme.layout == "pack-quantized", _ELEMENTS[w.format][1]
     if is_packed:
@@ -160,25 +150,12 @@ def _scaled_parts(name: str, w: QuantizedTensor, scheme: Scheme) -> dict[str, Te
         parts["weight"] = w.data
     if w.zero_point is not None:
         half = 2 ** (bits - 1)
-        signed = _regrouped(w.zero_point, w, scheme.block).int() - (half if bits == 4 else 0)
-        if ((signed < -half) | (signed >= half)).any():
-            raise CheckpointError(
-                f"the zero points of {quote(name)} must fit in {bits} bits in compressed-tensors"
-            )
+        signed = w.zero_point.int() - (half if bits == 4 else 0)
         parts["weight_zero_point"] = signed.to(torch.int8).view_as(parts["weight_scale"])
         if is_packed and extents_of(scheme.block)[0] == 1:
             fields = pad((signed + half).to(torch.uint8).T, (0, -len(signed) % (32 // bits)))
             parts["weight_zero_point"] = _words(paired(fields) if bits == 4 else fields).T
     return parts
-
-
-def _regrouped(table: Tensor, w: QuantizedTensor, block: Block) -> Tensor:
-    if w.block == "tensor":
-        return table.reshape(1, 1)
-    width, wanted = extents_of(w.block)[1], extents_of(block)[1]
-    if wanted in (width, WHOLE):
-        return table
-    return table[:, torch.arange(0, w.shape[1], wanted) // width]
 
 
 def _words(rows: Tensor) -> Tensor:
@@ -188,7 +165,7 @@ def _words(rows: Tensor) -> Tensor:
 
 
 def settings_of(schemes: Mapping[str, Scheme], float_layers: list[str]) -> dict[str, Any]:
-    """The `quantization_config`."""
+    """The `quantization_config`. A layer may be listed under several spellings of its name."""
     layers: dict[Scheme, list[str]] = defaultdict(list)
     for name, scheme in schemes.items():
         layers[scheme].append(name)
@@ -205,7 +182,7 @@ def settings_of(schemes: Mapping[str, Scheme], float_layers: list[str]) -> dict[
     layouts = {scheme.layout for scheme in layers}
     return {
         "quant_method": "compressed-tensors",
-        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "format": "mixed-precision" if len(layouts) > 1 else next(iter(layouts), "dense"),
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": float_layers,

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from importlib.util import find_spec
 
 NO_EXPERTS = "a mixture-of-experts layer, and those are not supported"
 _LONGEST_QUOTE = 200
 _EXTRA = ("transformers", "safetensors", "huggingface_hub")
+_OLDEST_TRANSFORMERS = (5, 17)
 
 
 class CheckpointError(ValueError):
@@ -52,3 +54,10 @@ def require_extra(*packages: str) -> None:
     for package in packages or _EXTRA:
         if find_spec(package) is None:
             raise CheckpointError(f"this needs {package}: pip install 'tightbit[models]'")
+        if package == "transformers":
+            found = version(package)
+            if tuple(map(int, found.split(".")[:2])) < _OLDEST_TRANSFORMERS:
+                raise CheckpointError(
+                    f"this needs transformers {'.'.join(map(str, _OLDEST_TRANSFORMERS))} or later, "
+                    f"found {found}: pip install --upgrade transformers"
+                )

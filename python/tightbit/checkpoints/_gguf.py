@@ -15,6 +15,7 @@ from tightbit.checkpoints._gguf_file import GgufTensor, read_header
 from tightbit.checkpoints._gguf_rope import ROPE_FACTORS
 from tightbit.checkpoints._layer import Checkpoint, Entry, Layer, Rounding
 from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._scales import check_scales
 from tightbit.checkpoints._settings import Settings
 
 _MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -35,16 +36,6 @@ _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _FP4 = ("mxfp4", "nvfp4")
 _MXFP4_BYTES = 17
 _GLOBAL_SCALES = ("scale", "input_scale")
-_FLOAT16_FIELDS = {
-    "q4_1": (0, 2),
-    "q5_1": (0, 2),
-    "q2_k": (80, 82),
-    "q3_k": (108,),
-    "q4_k": (0, 2),
-    "q5_k": (0, 2),
-    "q6_k": (208,),
-}
-"""Where a block's scales start, unless it has only one, at its head."""
 
 
 def open_gguf(location: Location, file: str) -> Checkpoint:
@@ -137,25 +128,15 @@ def _read(
     if tensor.type in _FLOATS:
         return data
     if tensor.type not in _FP4:
-        _check_scales(tensor, data)
-        return Layer(QuantizedTensor.from_gguf(data, tensor.type))
+        weight = QuantizedTensor.from_gguf(data, tensor.type)
+        check_scales(tensor.name, weight)
+        return Layer(weight)
     module = tensor.name.rpartition(".")[0]
     scale, x_scale = (_number(tensors.get(f"{module}.{part}")) for part in _GLOBAL_SCALES)
     weight = QuantizedTensor.from_gguf(data, tensor.type, global_scale=scale)
     if tensor.type == "mxfp4" and (data[:, ::_MXFP4_BYTES] == 0xFF).any():
         raise CheckpointError(f"{quote(tensor.name)} must have finite scales, got 2^128")
     return Layer(weight, None if x_scale is None else Rounding("nvfp4", scale=x_scale.item()))
-
-
-def _check_scales(tensor: GgufTensor, data: torch.Tensor) -> None:
-    blocks = data.view(torch.float16).unflatten(1, (-1, BY_NAME[tensor.type].unit_bytes // 2))
-    for offset in _FLOAT16_FIELDS.get(tensor.type, (0,)):
-        if len(wrong := (~blocks[..., offset // 2].isfinite()).nonzero()):
-            row, block = wrong[0].tolist()
-            raise CheckpointError(
-                f"{quote(tensor.name)} must have finite scales, got "
-                f"{blocks[row, block, offset // 2].item()} in block {block} of row {row}"
-            )
 
 
 def _number(tensor: GgufTensor | None) -> torch.Tensor | None:

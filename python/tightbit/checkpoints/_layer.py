@@ -1,6 +1,7 @@
 """What a checkpoint is once it is open, whichever convention it follows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,13 @@ class Rounding(NamedTuple):
 class Layer(NamedTuple):
     weight: QuantizedTensor
     rounding: Rounding | None = None
+    options: Mapping[str, Any] = MappingProxyType({})
+    """Those of `nn.Linear` that it was given when tightbit quantized it."""
+    block: Block | None = None
+    """The weight's own, if it is stored in smaller ones."""
+
+
+Value = torch.Tensor | Layer
 
 
 class Entry(NamedTuple):
@@ -32,7 +40,18 @@ class Entry(NamedTuple):
     nbytes: int
     shape: tuple[int, ...] | None
     """None for a quantized weight."""
-    read: Callable[[], torch.Tensor | Layer]
+    read: Callable[[], Value]
+    dtype: torch.dtype | None = None
+    """Of floats in safetensors."""
+    read_for: Callable[..., Layer] | None = None
+    """As `read`, given the `aliases` and `classes` of the module, which settings may refer to."""
+
+
+class Cache(NamedTuple):
+    """How engines are to quantize keys and values. tightbit only passes it on."""
+
+    settings: dict[str, Any]
+    scales: dict[str, torch.Tensor]
 
 
 class Checkpoint(NamedTuple):
@@ -41,4 +60,5 @@ class Checkpoint(NamedTuple):
     config: dict[str, Any]
     """For transformers, with nothing on quantization."""
     entries: dict[str, Entry]
-    """By their names in a transformers model."""
+    """By the names that their floats would have in a checkpoint of transformers."""
+    cache: Cache | None = None

@@ -1,11 +1,13 @@
 """Where a checkpoint's files are: a folder, or one revision of a repository on the hub."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-from tightbit.checkpoints._errors import CheckpointError, quote, reason_of
+from tightbit.checkpoints._errors import CheckpointError, blaming, quote, reason_of
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 GGUF = ".gguf"
 
 
@@ -54,6 +56,26 @@ class Location:
             hint = " that can be fetched" * (self._repository is not None) + hint
             raise CheckpointError(f"{quote(self.name)} has no file {quote(name)}{hint}")
         return path
+
+    @property
+    def local_path(self) -> Path | None:
+        """Absolute. None for a model on the hub."""
+        return None if self._repository else self._folder.resolve() / (self.gguf or "")
+
+    def snapshot(self, wanted: Sequence[str], unwanted: Sequence[str]) -> Path:
+        """A folder with at least the files that match a `wanted` pattern, and no `unwanted` one."""
+        if self._repository is None:
+            return self._folder
+        from huggingface_hub import snapshot_download
+
+        with blaming(f"cannot fetch the files of {quote(self.name)}"):
+            folder = snapshot_download(
+                self._repository,
+                revision=self.revision,
+                allow_patterns=list(wanted),
+                ignore_patterns=list(unwanted),
+            )
+        return Path(folder)
 
     def _download(self, repository: str, name: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download

@@ -3,16 +3,21 @@
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import Any
 
-from tightbit.checkpoints._errors import NO_EXPERTS, CheckpointError, quote, require_extra, short
+from tightbit.checkpoints import _own
+from tightbit.checkpoints._errors import CheckpointError, quote, require_extra, short
 from tightbit.checkpoints._gguf import open_gguf
-from tightbit.checkpoints._layer import Checkpoint, Entry, Layer
+from tightbit.checkpoints._layer import Cache, Checkpoint, Entry, Layer
 from tightbit.checkpoints._location import CONFIG, Location
+from tightbit.checkpoints._notes import with_note
 from tightbit.checkpoints._readers import awq, block_fp8, compressed_tensors, gptq, modelopt
 from tightbit.checkpoints._readers.parts import Parts, Reader
 from tightbit.checkpoints._settings import Settings
-from tightbit.checkpoints._shards import Stored, open_shards
+from tightbit.checkpoints._shards import NAMED_WEIGHTS, Stored, open_shards
 
+SECTIONS = ("quantization_config", "compression_config")
 _READERS: dict[str, Callable[[Settings], Reader]] = {
     "compressed-tensors": compressed_tensors.reader,
     "modelopt": modelopt.reader,
@@ -20,47 +25,63 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
     "awq": awq.reader,
     "gptq": gptq.reader,
 }
-_SECTIONS = ("quantization_config", "compression_config")
+_METHODS = (*_READERS, _own.METHOD)
 _PACKED_CODES = ("weight_packed", "qweight")
 _COMPANIONS = ("weight_scale", "weight_global_scale", "weight_zero_point", "input_scale", "qzeros")
-_CACHE_SETTINGS = ("kv_cache_scheme", "kv_cache_quant_algo")
+_CACHE_SETTINGS = ("kv_cache_scheme", "kv_cache_quant_algo", "static_kv_dtype")
 _CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "k_zero_point", "v_zero_point")
+
+FindFile = Callable[[str], Path | None]
 
 
 def open_checkpoint(location: Location) -> Checkpoint:
-    """Reads only settings and headers."""
+    """Reads only settings, headers, and any scales of the key-value cache."""
     require_extra()
     if location.gguf is not None:
         return open_gguf(location, location.gguf)
     config = Settings.from_json(location.file(CONFIG))
-    method, settings = _find_method(location, config)
-    reader = None if method is None else _READERS[method](settings)
-    has_cache_scales = any(map(settings.has, _CACHE_SETTINGS))
+    return sort_tensors(config, location.find, partial(open_shards, location, config))
 
+
+def sort_tensors(
+    config: Settings, find: FindFile, open_tensors: Callable[[], dict[str, Stored]]
+) -> Checkpoint:
+    """The settings are checked before any tensor's file is fetched."""
+    method, settings = _find_method(config, find)
+    reader = _READERS[method](settings) if method in _READERS else None
+    cache = Cache({key: settings.values[key] for key in _CACHE_SETTINGS if settings.has(key)}, {})
+    tensors = open_tensors()
+    entries = _own.take_entries(settings, tensors) if method == _own.METHOD else {}
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
-    for name, stored in open_shards(location).items():
-        if method is not None and ".experts." in name:
-            raise CheckpointError(f"{quote(name)} is in {NO_EXPERTS}")
+    for name, stored in tensors.items():
         module, _, part = name.rpartition(".")
-        # The cache stays in floats, where its scales have no part to play.
-        if not (has_cache_scales and part in _CACHE_SCALES):
+        if cache.settings and part in _CACHE_SCALES:
+            cache.scales[name] = stored.read()
+        else:
             modules[module][part] = stored
-    entries: dict[str, Entry] = {}
-    for module, tensors in modules.items():
-        entries |= _entries(module, tensors, reader)
-    plain = {key: value for key, value in config.values.items() if key not in _SECTIONS}
-    return Checkpoint(method, plain, entries)
+    for module, parts in modules.items():
+        entries |= _entries(module, parts, reader)
+    return Checkpoint(method, _plain(config.values), entries, cache if cache.settings else None)
+
+
+def _plain(config: Any) -> dict[str, Any]:
+    values = {key: value for key, value in config.items() if key not in (*SECTIONS, NAMED_WEIGHTS)}
+    if isinstance(values.get("text_config"), dict):
+        values["text_config"] = _plain(values["text_config"])
+    return values
 
 
 def is_quantized(location: Location) -> bool:
     """By its settings alone. Any GGUF file counts."""
     if location.gguf is not None:
         return True
-    return _find_method(location, Settings.from_json(location.file(CONFIG)))[0] is not None
+    return _find_method(Settings.from_json(location.file(CONFIG)), location.find)[0] is not None
 
 
-def _find_method(location: Location, config: Settings) -> tuple[str | None, Settings]:
-    key = next(filter(config.has, _SECTIONS), None)
+def _find_method(config: Settings, find: FindFile) -> tuple[str | None, Settings]:
+    if not any(map(config.has, SECTIONS)) and isinstance(config.values.get("text_config"), dict):
+        config = config.section("text_config")
+    key = next(filter(config.has, SECTIONS), None)
     if key is not None and config.section(key).has("quant_method"):
         settings = config.section(key)
         if settings.values["quant_method"] == "mxfp4":
@@ -68,14 +89,17 @@ def _find_method(location: Location, config: Settings) -> tuple[str | None, Sett
                 f"the quant_method 'mxfp4' in {quote(config.file)} is for mixture-of-experts "
                 "layers, which are not supported"
             )
-        method = settings.choice("quant_method", _READERS)
+        method = settings.choice("quant_method", _METHODS)
         if method != "modelopt" or settings.has("quant_algo"):
             return method, settings
-    if (file := location.find(modelopt.SETTINGS_FILE)) is not None:
-        return "modelopt", Settings.from_json(file).section("quantization")
+    if (file := find(modelopt.SETTINGS_FILE)) is not None:
+        whole = Settings.from_json(file)
+        settings = whole.section("quantization")
+        whole.finish("producer")
+        return "modelopt", settings
     if key is not None:
         settings = config.section(key)
-        return settings.choice("quant_method", _READERS), settings
+        return settings.choice("quant_method", _METHODS), settings
     return None, Settings({}, config.file)
 
 
@@ -86,29 +110,33 @@ def _entries(module: str, tensors: dict[str, Stored], reader: Reader | None) -> 
         codes = tensors["weight"]
     if codes is None:
         for part, stored in tensors.items():
-            if part.startswith(_COMPANIONS):
+            # Without settings, it may be a parameter of the model's own.
+            if reader is not None and part.startswith(_COMPANIONS):
                 why = "holds floats" if "weight" in tensors else "is missing"
                 raise CheckpointError(f"{quote(stored.name)} is unused: its layer's weight {why}")
         return {stored.name: _float_entry(stored) for stored in tensors.values()}
     if reader is None:
         raise CheckpointError(
-            f"{quote(codes.name)} is {short(codes.dtype)}, but {CONFIG} has no quantization_config"
+            f"{quote(codes.name)} is {short(codes.dtype)}, but {CONFIG} has no quantization_config "
+            "for it"
         )
     parts = {part: stored for part, stored in tensors.items() if part != "bias"}
     nbytes = sum(stored.nbytes for stored in parts.values())
-    read = partial(_read_layer, reader, module, parts)
-    entries = {f"{module}.weight": Entry(codes.name, codes.file, nbytes, None, read)}
+    read = partial(_read_layer, reader, module, parts, codes.notes.get(f"{module}.weight"))
+    entries = {f"{module}.weight": Entry(codes.name, codes.file, nbytes, None, read, None, read)}
     if "bias" in tensors:
         entries[f"{module}.bias"] = _float_entry(tensors["bias"])
     return entries
 
 
 def _float_entry(stored: Stored) -> Entry:
-    return Entry(stored.name, stored.file, stored.nbytes, stored.shape, stored.read)
+    return Entry(stored.name, stored.file, stored.nbytes, stored.shape, stored.read, stored.dtype)
 
 
-def _read_layer(reader: Reader, module: str, tensors: dict[str, Stored]) -> Layer:
-    parts = Parts(module, tensors)
+def _read_layer(
+    reader: Reader, module: str, tensors: dict[str, Stored], note: object, **known: Any
+) -> Layer:
+    parts = Parts(module, tensors, **known)
     layer = reader(parts)
     parts.finish()
-    return layer
+    return with_note(module, layer, note)

@@ -51,6 +51,9 @@ class Plan:
             if role is not None:
                 self._roles[name] = role
 
+    def cuts(self, key: str) -> bool:
+        return key.rpartition(".")[0] in self._roles
+
     def cut_floats(self, key: str, values: Tensor) -> Tensor:
         module, _, part = key.rpartition(".")
         role = self._roles.get(module)

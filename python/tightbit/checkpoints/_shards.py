@@ -1,17 +1,23 @@
 """The safetensors files of a checkpoint."""
 
 import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
 from tightbit.checkpoints._errors import CheckpointError, blaming, quote
 from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._notes import read_notes
 from tightbit.checkpoints._settings import Settings
 
 SUFFIX = ".safetensors"
 SINGLE = f"model{SUFFIX}"
 INDEX = f"{SINGLE}.index.json"
+NAMED_WEIGHTS = "transformers_weights"
+"""The key by which a configuration names another file in the place of those."""
 
 _DTYPES = {
     "F64": "float64",
@@ -28,6 +34,10 @@ _DTYPES = {
     "I16": "int16",
     "I8": "int8",
     "U8": "uint8",
+    "U16": "uint16",
+    "U32": "uint32",
+    "U64": "uint64",
+    "C64": "complex64",
     "BOOL": "bool",
 }
 
@@ -40,6 +50,8 @@ class Stored(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     handle: Any
+    notes: Mapping[str, Any]
+    """What tightbit wrote into the file's header: see `_notes`."""
 
     @property
     def nbytes(self) -> int:
@@ -51,16 +63,27 @@ class Stored(NamedTuple):
         return tensor
 
 
-def open_shards(location: Location) -> dict[str, Stored]:
+def open_shards(location: Location, config: Settings) -> dict[str, Stored]:
+    files, listed = _file_names(location, config)
+    tensors = open_files((file, location.file(file)) for file in files)
+    for name, file in listed.items():
+        if name not in tensors:
+            raise CheckpointError(f"{quote(name)} is missing: the index puts it in {quote(file)}")
+    if not tensors:
+        raise CheckpointError(f"{quote(location.name)} holds no tensors")
+    return tensors
+
+
+def open_files(files: Iterable[tuple[str, Path]]) -> dict[str, Stored]:
+    """Each has a name for messages, and a path."""
     from safetensors import safe_open
 
-    files, listed = _file_names(location)
     tensors: dict[str, Stored] = {}
-    for file in files:
-        path = location.file(file)
+    for file, path in files:
         with blaming(f"{quote(str(path))} is truncated or damaged"):
             # The pages of a mapped file would stay resident beside the weights packed from them.
             handle: Any = safe_open(path, "pt", backend="pread")
+            notes = read_notes(handle.metadata())
         for name in handle.offset_keys():
             if name in tensors:
                 raise CheckpointError(
@@ -70,25 +93,34 @@ def open_shards(location: Location) -> dict[str, Stored]:
             if (dtype := header.get_dtype()) not in _DTYPES:
                 raise CheckpointError(f"{quote(name)} has the unsupported dtype {dtype}")
             shape = tuple(header.get_shape())
-            tensors[name] = Stored(name, file, getattr(torch, _DTYPES[dtype]), shape, handle)
-    for name, file in listed.items():
-        if name not in tensors:
-            raise CheckpointError(f"{quote(name)} is missing: the index puts it in {quote(file)}")
-    if not tensors:
-        raise CheckpointError(f"{quote(location.name)} holds no tensors")
+            tensors[name] = Stored(name, file, getattr(torch, _DTYPES[dtype]), shape, handle, notes)
     return tensors
 
 
-def _file_names(location: Location) -> tuple[list[str], dict[str, str]]:
+def in_memory(state: Mapping[str, torch.Tensor]) -> dict[str, Stored]:
+    """For tensors that another library has read."""
+    handle = SimpleNamespace(get_tensor=lambda name: state[name].clone())
+    return {
+        name: Stored(name, "the state_dict", tensor.dtype, tuple(tensor.shape), handle, {})
+        for name, tensor in state.items()
+    }
+
+
+def _file_names(location: Location, config: Settings) -> tuple[list[str], dict[str, str]]:
     """The files, and where the index says that each tensor is."""
-    if location.find(SINGLE) is not None:
-        return [SINGLE], {}
-    index = location.find(INDEX)
-    if index is None:
+    if config.has(NAMED_WEIGHTS):
+        first = config.get(NAMED_WEIGHTS, str)
+        if not first.endswith((SUFFIX, f"{SUFFIX}.index.json")):
+            raise config.refusal(NAMED_WEIGHTS, f"a {SUFFIX} file or its index")
+    else:
+        first = next((name for name in (SINGLE, INDEX) if location.find(name)), "")
+    if not first:
         raise CheckpointError(
             f"{quote(location.name)} has neither {SINGLE} nor {INDEX}. Pickles are never read"
         )
-    places = Settings.from_json(index).section("weight_map")
+    if first.endswith(SUFFIX):
+        return [first], {}
+    places = Settings.from_json(location.file(first)).section("weight_map")
     listed = {name: places.get(name, str) for name in places.values}
     for name, file in listed.items():
         if not file.endswith(SUFFIX):

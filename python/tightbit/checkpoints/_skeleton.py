@@ -1,45 +1,53 @@
-"""A transformers model with no weights yet, and the place in it of each stored tensor."""
+"""A checkpoint's configuration and class in transformers, and that model with no weights."""
 
-import re
-from collections.abc import Iterable, Sequence
+import copy
 from typing import Any
 
 import torch
 
-from tightbit.checkpoints._errors import NO_EXPERTS, CheckpointError, blaming, quote
-from tightbit.checkpoints._layer import Checkpoint, Entry
+from tightbit._formats import FLOAT_DTYPES
+from tightbit.checkpoints._errors import CheckpointError, blaming, quote, short
+from tightbit.checkpoints._layer import Checkpoint
+from tightbit.checkpoints._location import CONFIG, Location
+from tightbit.checkpoints._open import SECTIONS
+from tightbit.checkpoints._shards import NAMED_WEIGHTS
 
 Model = Any
 """A model of transformers, which is an optional dependency."""
 
-_STALE = (r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$")
-"""Buffers that earlier releases of transformers stored."""
-_MOST_VALUES_A_BYTE = 8
-"""A quantized weight's shape is known once it is read. Until then, this bounds its size."""
+_DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+_LEAST_ABSURD_DEPTH = 1000
 
 
-def build_skeleton(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Model:
-    """On the meta device, and only from a class that transformers itself has."""
+def read_config(location: Location, checkpoint: Checkpoint) -> Any:
+    """With nothing on quantization, and only of a class that transformers itself has."""
     import transformers
 
     kind = checkpoint.config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
-            f"{quote(name)} has the model_type {quote(kind)}, which transformers lacks. A "
+            f"{quote(location.name)} has the model_type {quote(kind)}, which transformers lacks. A "
             "checkpoint's own code is never run"
         )
-    _check_depth(name, checkpoint.config, len(checkpoint.entries))
-    with blaming(f"the configuration of {quote(name)} is unusable"):
-        # A configuration could name a kernel to fetch and run.
-        values = {k: v for k, v in checkpoint.config.items() if "_implementation" not in k}
-        config = transformers.CONFIG_MAPPING[kind].from_dict(values)
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise CheckpointError(f"{quote(name)} is a {kind} model, not a causal language model")
-        config.name_or_path = name
-        with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(
-                config, dtype=dtype, trust_remote_code=False, attn_implementation=None
-            )
+    _check_depth(location.name, checkpoint.config, len(checkpoint.entries))
+    with blaming(f"the configuration of {quote(location.name)} is unusable"):
+        if location.gguf is None:
+            folder = location.file(CONFIG).parent
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        else:
+            config = transformers.AutoConfig.for_model(**checkpoint.config)
+    # A configuration could name a kernel to fetch and run.
+    config._attn_implementation = config._experts_implementation = None
+    return without_storage(config)
+
+
+def without_storage(config: Any) -> Any:
+    """A copy that says nothing on how the weights are stored."""
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config(decoder=True)):
+        for key in (*SECTIONS, NAMED_WEIGHTS):
+            vars(part).pop(key, None)
+    return config
 
 
 def _check_depth(name: str, config: dict[str, Any], tensors: int) -> None:
@@ -47,69 +55,67 @@ def _check_depth(name: str, config: dict[str, Any], tensors: int) -> None:
     for key, value in config.items():
         if isinstance(value, dict):
             _check_depth(name, value, tensors)
-        elif key in ("num_hidden_layers", "num_layers", "n_layer", "n_layers") and (
-            isinstance(value, int) and value > tensors
+        elif (
+            key in _DEPTHS and isinstance(value, int) and value > max(tensors, _LEAST_ABSURD_DEPTH)
         ):
             raise CheckpointError(f"{quote(name)} claims {value} layers, but has {tensors} tensors")
 
 
-def find_places(model: Model, checkpoint: Checkpoint) -> dict[str, Entry]:
-    """The entries by their keys in the model. Each key has one, or is tied to a key that has."""
-    slots = model.state_dict(keep_vars=True)
-    ignored = [*_STALE, *(model._keys_to_ignore_on_load_unexpected or ())]
-    places: dict[str, Entry] = {}
-    for name, entry in checkpoint.entries.items():
-        key = next((key for key in _spellings(model, name) if key in slots), None)
-        if key is not None and key not in places:
-            places[key] = entry
-            if entry.shape is not None:
-                check_shape(entry, entry.shape, slots[key])
-            elif slots[key].numel() > _MOST_VALUES_A_BYTE * entry.nbytes:
-                raise CheckpointError(
-                    f"{quote(entry.name)} is too small for the shape {list(slots[key].shape)} "
-                    "that the model's configuration gives it"
-                )
-        elif ".experts." in name:
-            raise CheckpointError(f"{quote(entry.name)} is in {NO_EXPERTS}")
-        elif not (any(re.search(p, name) for p in ignored) or _is_zero_bias(entry)):
-            raise CheckpointError(
-                f"{quote(entry.name)} is unused: this {type(model).__name__} has no such tensor"
-            )
-    filled = {id(slots[key]) for key in places}
-    for key, slot in slots.items():
-        if id(slot) not in filled:
-            raise CheckpointError(f"{quote(key)} is missing from {quote(model.name_or_path)}")
-    return places
+def model_class(name: str, config: Any) -> Any:
+    """The one that the checkpoint names. Failing that, a language model or else a bare one."""
+    import transformers
+
+    with blaming(f"transformers cannot build {quote(name)}"):
+        for architecture in config.architectures or ():
+            found = getattr(transformers, str(architecture), None)
+            is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+            if is_model and _takes(found, config):
+                return found
+        for task in ("SEQ_TO_SEQ_CAUSAL_LM_", "IMAGE_TEXT_TO_TEXT_", "CAUSAL_LM_", None):
+            mapping = getattr(transformers, f"MODEL_FOR_{task}MAPPING" if task else "MODEL_MAPPING")
+            if type(config) in mapping and (task is None or _has_head(config)):
+                found = mapping[type(config)]
+                return found[0] if isinstance(found, tuple) else found
+    raise CheckpointError(f"{quote(name)} names no class of transformers in 'architectures'")
 
 
-def check_shape(entry: Entry, shape: Sequence[int], slot: torch.Tensor) -> None:
-    if tuple(shape) != slot.shape:
-        raise CheckpointError(
-            f"{quote(entry.name)} must hold values of shape {list(slot.shape)} to fit the model's "
-            f"configuration, got {list(shape)}"
-        )
+def _takes(kind: Any, config: Any) -> bool:
+    """Some types of model borrow the classes of another."""
+    from transformers.models.auto import modeling_auto
+
+    tables = (table for name, table in vars(modeling_auto).items() if name.endswith("_NAMES"))
+    return type(config) is kind.config_class or any(
+        table.get(config.model_type) == kind.__name__ for table in tables
+    )
 
 
-def _spellings(model: Model, name: str) -> Iterable[str]:
-    """As it is, as a bare base model has it, and as the text half of a multimodal one does."""
-    return name, f"{model.base_model_prefix}.{name}", name.replace("language_model.", "", 1)
+def _has_head(config: Any) -> bool:
+    """Encoders such as BERT have a causal form too, which is only meant if they say so."""
+    return bool(getattr(config, "is_decoder", True) or config.is_encoder_decoder)
 
 
-def _is_zero_bias(entry: Entry) -> bool:
-    """GPTQ's tools store one for layers that have none."""
-    if not entry.name.endswith(".bias"):
-        return False
-    values = entry.read()
-    return isinstance(values, torch.Tensor) and not values.float().any()
+def stored_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    """Where the checkpoint has none, as in GGUF, the one that suits the device."""
+    name = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    named = (dtype for dtype in FLOAT_DTYPES if short(dtype) == name)
+    found = (entry.dtype for entry in checkpoint.entries.values() if entry.dtype in FLOAT_DTYPES)
+    default = torch.float32 if device.type == "cpu" else torch.bfloat16
+    return next(named, None) or next(found, None) or default
 
 
-def compute_buffers(module: Any, owner: Model) -> None:
-    """Those that no checkpoint holds, such as rotary frequencies. Parameters must be empty yet."""
-    owner = module if hasattr(module, "_init_weights") else owner
-    names = [n for n in module._non_persistent_buffers_set if module._buffers.get(n) is not None]
-    for name in names:
-        module._buffers[name] = torch.zeros_like(module._buffers[name], device="cpu")
-    if names:
-        owner._init_weights(module)
-    for child in module.children():
-        compute_buffers(child, owner)
+def build_skeleton(name: str, kind: Any, config: Any, dtype: torch.dtype) -> Model:
+    """On the meta device."""
+    from transformers import initialization
+
+    with (
+        blaming(f"the configuration of {quote(name)} is unusable"),
+        torch.device("meta"),
+        initialization.meta_device_safe_creation_ops(),
+    ):
+        return kind._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
+
+
+def skeleton_of(location: Location, checkpoint: Checkpoint) -> Model:
+    config = read_config(location, checkpoint)
+    dtype = stored_dtype(checkpoint, torch.device("cpu"))
+    return build_skeleton(location.name, model_class(location.name, config), config, dtype)

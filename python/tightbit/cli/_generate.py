@@ -10,10 +10,9 @@ import torch
 import typer
 
 from tightbit.checkpoints._errors import blaming
-from tightbit.checkpoints._gguf_sampling import gguf_sampling
 from tightbit.checkpoints._gguf_tokenizer import gguf_tokenizer
 from tightbit.checkpoints._location import Location
-from tightbit.cli._models import DTYPES, StoredModel, context_length
+from tightbit.cli._models import DTYPES, StoredModel, context_length, is_causal
 from tightbit.cli._options import (
     ActivationsOption,
     CheckpointArgument,
@@ -60,9 +59,8 @@ def generate(
     where = torch.device(select_device(device).device)
     stored = StoredModel(model)
     loaded = stored.load(where, dtype, rounding)
-    if (file := stored.location.gguf) is not None:
-        with blaming(f"the sampling of '{model}' is unusable"):
-            loaded.generation_config.update(**gguf_sampling(stored.location, file))
+    if not is_causal(loaded):
+        raise CommandError(f"'{model}' is a {type(loaded).__name__}, not a causal language model")
     tokenizer = _tokenizer(stored.location, loaded.config)
     ids = _encode(stored.location, tokenizer, prompt, raw)
     room = _room(loaded.config, ids)

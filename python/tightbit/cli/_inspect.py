@@ -5,16 +5,16 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any
 
-import torch
 import typer
 
 from tightbit._formats import Block
-from tightbit._fusion import fused_groups
+from tightbit._models._fusion import fused_groups
 from tightbit.checkpoints._errors import CheckpointError, require_extra, short
-from tightbit.checkpoints._layer import Checkpoint, Entry, Layer
+from tightbit.checkpoints._layer import Checkpoint, Entry, Layer, Value
 from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._open import open_checkpoint
-from tightbit.checkpoints._skeleton import build_skeleton, check_shape, find_places
+from tightbit.checkpoints._placement import Placement
+from tightbit.checkpoints._skeleton import skeleton_of
 from tightbit.cli._models import quiet_transformers
 from tightbit.cli._options import CheckpointArgument, JsonOption
 from tightbit.cli._suspicions import tensor_suspicions, weight_suspicions
@@ -48,12 +48,18 @@ def inspect(
     quiet_transformers()
     location = Location(path)
     checkpoint = open_checkpoint(location)
-    slots, notes = _slots(location, checkpoint)
+    placement, notes = _placement(location, checkpoint)
+    keys = {} if placement is None else {r.names[0]: key for key, r in placement.routes.items()}
     rows = {}
     with progress(len(checkpoint.entries)) as advance:
-        for key, entry in checkpoint.entries.items():
-            advance(plain(key))
-            rows[key.removesuffix(".weight")] = _row(entry, slots.get(entry.name))
+        for name, entry in checkpoint.entries.items():
+            advance(plain(name))
+            value = None
+            if placement is not None and name in keys and entry.shape is None:
+                # As the model would take it, which checks its shape.
+                placed = placement.read(keys[name])
+                value = placed if placement.routes[keys[name]].converter is None else None
+            rows[name.removesuffix(".weight")] = _row(entry, value or entry.read())
     for group in fused_groups(name for name, row in rows.items() if row.format == "nvfp4"):
         if len({rows[name].global_scale for name in group}) > 1:
             rows[group[0]].warnings.append(
@@ -83,29 +89,27 @@ def inspect(
         _print_report(report, list_tensors)
 
 
-def _slots(location: Location, checkpoint: Checkpoint) -> tuple[dict[str, torch.Tensor], list[str]]:
-    """The model's empty tensor for each entry's name. Other kinds of model can still be listed."""
+def _placement(location: Location, checkpoint: Checkpoint) -> tuple[Placement | None, list[str]]:
+    """A model that transformers lacks can still be listed."""
     try:
-        model = build_skeleton(location.name, checkpoint, torch.float32)
+        model = skeleton_of(location, checkpoint)
     except CheckpointError as error:
-        return {}, [f"it cannot be loaded: {error}"]
-    slots = model.state_dict()
-    return {entry.name: slots[key] for key, entry in find_places(model, checkpoint).items()}, []
+        return None, [f"it cannot be loaded: {error}"]
+    placement = Placement(model, checkpoint)
+    placement.check(location.name)
+    return placement, []
 
 
-def _row(entry: Entry, slot: torch.Tensor | None) -> Row:
-    value = entry.read()
+def _row(entry: Entry, value: Value) -> Row:
     if not isinstance(value, Layer):
         row = Row(entry.name, short(value.dtype), list(value.shape), entry.nbytes)
         row.warnings += tensor_suspicions(value)
         return row
-    w, rounding = value
-    if slot is not None:
-        check_shape(entry, w.shape, slot)
+    w, rounding = value.weight, value.rounding
     row = Row(entry.name, w.format, list(w.shape), entry.nbytes, w.block)
     if rounding is not None:
         row.activations = rounding.format + ("" if rounding.scale is None else " static")
-    if w.global_scale is not None:
+    if w.global_scale is not None and w.global_scale.numel() == 1:
         row.global_scale = w.global_scale.item()
     row.warnings += weight_suspicions(w)
     return row

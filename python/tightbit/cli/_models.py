@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from tightbit.checkpoints._errors import require_extra
-from tightbit.checkpoints._load import build_model, stored_dtype
+from tightbit.checkpoints._load import build_model
 from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._open import open_checkpoint
+from tightbit.checkpoints._skeleton import stored_dtype
 from tightbit.cli._terminal import CommandError, first_line
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
@@ -42,6 +43,10 @@ class StoredModel:
     def load(self, device: torch.device, dtype: str, activations: str | None) -> Any:
         running = running_dtype(stored_dtype(self._checkpoint, device), dtype, device)
         return build_model(self.location, self._checkpoint, device, running, activations)
+
+
+def is_causal(model: Any) -> bool:
+    return bool(model.can_generate()) and not model.config.is_encoder_decoder
 
 
 def context_length(config: Any) -> int:

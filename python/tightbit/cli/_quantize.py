@@ -1,5 +1,6 @@
 """`tightbit quantize`."""
 
+import math
 import signal
 import threading
 import time
@@ -11,12 +12,15 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from tightbit._auto import choose_scale_rule
 from tightbit._formats import BY_NAME
-from tightbit.checkpoints._convert import Conversion, Recipe
-from tightbit.checkpoints._encode import FORMATS, check_format
+from tightbit._models._recipe import Recipe
+from tightbit.checkpoints._commit import check_target
+from tightbit.checkpoints._companions import TOKENIZER_FILES, matches
+from tightbit.checkpoints._convert import Conversion
 from tightbit.checkpoints._errors import require_extra
-from tightbit.checkpoints._location import Location
-from tightbit.checkpoints._output import check_target, new_output
+from tightbit.checkpoints._location import GGUF, Location
+from tightbit.checkpoints._output import new_output
 from tightbit.cli._models import quiet_transformers
 from tightbit.cli._options import (
     BlockOption,
@@ -50,7 +54,7 @@ def quantize(
     format: Annotated[
         str,
         typer.Option(
-            "--format", metavar="NAME", help=f"{', '.join(FORMATS)}. May name a rule: nvfp4:absmax."
+            "--format", metavar="NAME", help="As in nvfp4, or with a scale rule: nvfp4:absmax."
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder.")],
@@ -68,54 +72,63 @@ def quantize(
     include_head: Annotated[
         bool, typer.Option("--include-head", help="Also quantize the output head.")
     ] = False,
+    include_embeddings: Annotated[
+        bool, typer.Option("--include-embeddings", help="Also quantize the token embeddings.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint in DIR.")] = False,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a model as a compressed-tensors checkpoint, which other engines can serve too.
+    """Write a quantized copy of any transformers model, with all its files.
 
     Works one file at a time, so the model need not fit in memory.
     """
-    if (wanted := format.lower().partition(":")[0]) in BY_NAME:
-        check_format(wanted, "--format")
-    name, rule = parse_format("--format", format, FORMATS)
+    name, rule = parse_format("--format", format, BY_NAME)
     check_zero_points(zero_points, name)
     roundings = ("none", name) if name in _ROUNDS_WITHOUT_CALIBRATION else ("none",)
+    rounds = choose_one(f"with {name}, --activations", activations, roundings) == name
     recipe = Recipe(
         format=name,
         block=parse_block(block, name),
         symmetric=not zero_points,
         scale_rule=rule,
-        rounds_activations=choose_one(f"with {name}, --activations", activations, roundings)
-        == name,
-        skip=[pattern.strip() for pattern in (skip or "").split(",") if pattern.strip()],
+        skip=tuple(pattern.strip() for pattern in (skip or "").split(",") if pattern.strip()),
         include_head=include_head,
+        include_embeddings=include_embeddings,
     )
+    if output.name.lower().endswith(GGUF):
+        raise CommandError(
+            f"--output names a folder of safetensors, not a GGUF file, got '{output}'"
+        )
     where = torch.device(select_device(device).device)
     if output.expanduser().resolve() == Path(model).expanduser().resolve():
         raise CommandError(f"--output must not be the model's own folder, got '{output}'")
     target = check_target(output, force, "--force")
     require_extra()
     quiet_transformers()
-    conversion = Conversion(Location(model), recipe)
+    conversion = Conversion(Location(model), recipe, rounds)
 
     start = time.perf_counter()
     with (
         _unwinding_on_termination(),
-        new_output(target, force) as files,
+        new_output(target, force, math.inf) as files,
         progress(conversion.steps) as advance,
     ):
         conversion.run(files, where, lambda key: advance(plain(key)))
+        has_tokenizer = any(matches(path.name, TOKENIZER_FILES) for path in files.folder.iterdir())
     report = {
         "model": model,
         "output": str(output),
         "format": name,
         "block": conversion.block,
-        "scale_rule": conversion.scale_rule,
-        "weights": sum(shape.numel() for shape in conversion.shapes.values()),
+        "scale_rule": choose_scale_rule(BY_NAME[name], rule),
+        "container": "compressed-tensors" if conversion.container.is_standard else "tightbit",
+        "weights": sum(map(math.prod, conversion.shapes.values())),
+        "fallbacks": conversion.selection.fallbacks,
+        "floats": [kept._asdict() for kept in conversion.kept],
         "source_bytes": conversion.source_bytes,
         "bytes": files.nbytes,
-        "has_tokenizer": files.has_tokenizer,
+        "has_tokenizer": has_tokenizer,
         "seconds": time.perf_counter() - start,
         "errors": dict(sorted(conversion.errors.items(), key=lambda item: -item[1])),
     }
@@ -145,12 +158,21 @@ def _print_report(report: dict[str, Any]) -> None:
     for name in list(errors)[:_WORST_LAYERS]:
         table.add_row(plain(name), f"{errors[name]:.2%}")
     table.add_row(f"Mean of {len(errors)}", f"{sum(errors.values()) / len(errors):.2%}")
+    readers = "tightbit" if report["container"] == "tightbit" else "readers of compressed-tensors"
     show(
         f"Wrote {plain(report['output'])} in {report['seconds']:.1f} s: {report['format']} "
-        f"(block {block_name(report['block'])}, {report['scale_rule']})",
+        f"(block {block_name(report['block'])}, {report['scale_rule']}), for "
+        f"{readers}",
         f"Size: {size(report['bytes'])}, from {size(report['source_bytes'])} "
         f"({report['bytes'] / report['source_bytes']:.0%})",
         *([] if report["has_tokenizer"] else ["The model has no tokenizer to copy."]),
+        *([] if report["fallbacks"] is None else [plain(report["fallbacks"])]),
         "",
         table,
     )
+    if report["floats"]:
+        table = new_table(["Left in floats", "Such as"], ["Tensors", "Of all weights"])
+        for kept in report["floats"]:
+            names = kept["names"]
+            table.add_row(kept["reason"], plain(names[0]), str(len(names)), f"{kept['share']:.1%}")
+        show("", table)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
+from tightbit._rows import decoded_rows
 from tightbit._tensor import QuantizedTensor
-from tightbit.checkpoints._convert import decoded_rows
 
 _PLAUSIBLE_AMAX = (1e-5, 1e3)
 """Trained weights lie well within this, and those read under a scale's reciprocal far outside."""

@@ -10,10 +10,11 @@ import torch
 import typer
 
 from tightbit import nn, quantize_model
-from tightbit._fallback import FallbackWarning, format_for
-from tightbit._float_layers import columns_of
+from tightbit._float_layers import shape_of
 from tightbit._formats import BY_NAME
-from tightbit._replaceable import replaceable_layers
+from tightbit._models._fallback import FallbackWarning, format_for
+from tightbit._models._recipe import Recipe
+from tightbit._models._selection import select_layers
 from tightbit.checkpoints._errors import short
 from tightbit.checkpoints._skeleton import Model
 from tightbit.cli._compare import report
@@ -132,11 +133,8 @@ def _parse_formats(text: str) -> list[str]:
 
 def _fits(name: str, model: Model) -> bool:
     """Whether every layer can be in that format or in its fallback."""
-    for columns in map(columns_of, replaceable_layers(model, (), False).values()):
-        format = format_for(name.partition(":")[0], columns)
-        if format is None or columns % BY_NAME[format].unit_values != 0:
-            return False
-    return True
+    layers = map(model.get_submodule, select_layers(model, Recipe("int8")).formats)
+    return all(format_for(name.partition(":")[0], shape_of(layer)[1]) for layer in layers)
 
 
 def _quantized(original: Model, name: str, activations: str | None) -> tuple[Model, str | None]:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tightbit import nn
-from tightbit._fallback import format_for
-from tightbit._float_layers import float_weight
+from tightbit._float_layers import shape_of
 from tightbit._formats import Block
-from tightbit._replaceable import replaceable_layers
+from tightbit._models import _recipe
+from tightbit._models._selection import SelectionError, select_layers
 from tightbit.checkpoints._errors import require_extra
 from tightbit.checkpoints._location import GGUF, Location
 from tightbit.checkpoints._open import is_quantized
@@ -51,7 +51,7 @@ def stored_layers(name: str, device: torch.device, dtype: str, activations: str 
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
             rounding = (layer.activation_block, layer.activation_scale is None)
-            alike[layer.weight._layout, rounding].append(layer)
+            alike[layer.weight._packed_layout, rounding].append(layer)
     if not alike:
         raise CommandError(f"'{name}' has no quantized linear layer to tune")
     groups = list(alike.values())
@@ -65,10 +65,7 @@ def random_layers(
     if name.lower().endswith(GGUF):
         raise CommandError(f"'{name}' has formats of its own: leave out --format")
     config = causal_config(name)
-    shapes = _layer_shapes(name, config, recipe.include_head)
-    formats = {shape: used for shape in shapes if (used := format_for(recipe.format, shape[1]))}
-    if not formats:
-        raise CommandError(f"'{name}' has no layer that {recipe.format} or its fallback can hold")
+    kinds = _layer_kinds(name, config, recipe)
     x_dtype = running_dtype(config.dtype or torch.float32, dtype, device)
     modules = (
         nn.Linear.from_float(
@@ -79,19 +76,21 @@ def random_layers(
             scale_rule="absmax",
             activations=activations,
         )
-        for (n, k), used in formats.items()
+        for (n, k), used in kinds
     )
-    return Layers(x_dtype, [shapes[shape] for shape in formats], modules)
+    return Layers(x_dtype, list(kinds.values()), modules)
 
 
-def _layer_shapes(name: str, config: Any, include_head: bool) -> Counter[Shape]:
-    """How many of the layers that `quantize_model` would replace have each N and K."""
+def _layer_kinds(name: str, config: Any, recipe: Recipe) -> Counter[tuple[Shape, str]]:
+    """How many of the layers that `quantize_model` would replace have each N, K and format."""
     import transformers
 
     with loading(name), torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    weights = map(float_weight, replaceable_layers(model, (), include_head).values())
-    shapes = Counter((w.shape[0], w.shape[1]) for w in weights if w is not None and w.numel())
-    if not shapes:
-        raise CommandError(f"'{name}' has no linear layer to tune")
-    return shapes
+    options = _recipe.Recipe(recipe.format, include_head=recipe.include_head)
+    try:
+        formats = select_layers(model, options).formats
+    except SelectionError as error:
+        raise CommandError(f"'{name}' has no linear layer to tune: {error}") from None
+    shapes = {layer: shape_of(model.get_submodule(layer)) for layer in formats}
+    return Counter((shape, formats[layer]) for layer, shape in shapes.items() if 0 not in shape)

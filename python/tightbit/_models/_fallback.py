@@ -1,4 +1,4 @@
-"""What a layer gets whose K is no multiple of a format's 256: the choices of llama.cpp."""
+"""What a layer gets whose K a format cannot hold. For GGUF, those are llama.cpp's choices."""
 
 from collections.abc import Mapping
 
@@ -20,10 +20,8 @@ class FallbackWarning(UserWarning):
 
 
 def format_for(format: str, columns: int) -> str | None:
-    """None leaves the layer in floats. A format with no fallback is for `quantize` to refuse."""
-    if format not in SMALLER_BLOCKS:
-        return format
-    names = (format, SMALLER_BLOCKS[format])
+    """None leaves the layer in floats."""
+    names = (format, SMALLER_BLOCKS.get(format, format))
     return next((name for name in names if columns % BY_NAME[name].unit_values == 0), None)
 
 

@@ -1,0 +1,1 @@
+"""Chooses the layers of a model to quantize, and swaps them."""

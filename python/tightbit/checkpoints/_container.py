@@ -1,0 +1,251 @@
+"""Chooses how a model's quantized layers are stored, and turns them into named tensors.
+
+That is compressed-tensors, if transformers and engines will read the same model from it, and
+otherwise tightbit's own container.
+"""
+
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tightbit._formats import Block
+from tightbit._models._fusion import shared_global_scale
+from tightbit._models._mixtures import stacked_experts
+from tightbit._models._ties import declared_ties
+from tightbit._quantize import quantize
+from tightbit._rows import concatenate_rows, select_rows
+from tightbit.checkpoints import _encode, _own
+from tightbit.checkpoints._errors import CheckpointError, quote
+from tightbit.checkpoints._layer import Cache, Layer, Rounding, Value
+from tightbit.checkpoints._naming import Naming, Route, Shape
+from tightbit.checkpoints._notes import note_of
+from tightbit.checkpoints._scales import check_scales
+
+_TIE = "tie_word_embeddings"
+_FP8_CACHE = {
+    "type": "float",
+    "num_bits": 8,
+    "strategy": "tensor",
+    "symmetric": True,
+    "dynamic": False,
+}
+
+
+class Description(NamedTuple):
+    """What must be known of each layer before the first is written."""
+
+    format: str
+    block: Block
+    columns: int
+    is_symmetric: bool
+    rounding: Rounding | None
+    is_standard: bool
+    """Whether compressed-tensors has a place for each of its tensors."""
+
+    @staticmethod
+    def of(layer: Layer) -> "Description":
+        w = layer.weight
+        is_symmetric, is_standard = w.zero_point is None, _encode.can_hold(w)
+        return Description(w.format, w.block, w.shape[1], is_symmetric, layer.rounding, is_standard)
+
+    def scheme(self) -> _encode.Scheme:
+        return _encode.scheme_of(*self[:5])
+
+
+class Tensors(NamedTuple):
+    """Some of a file's tensors, and the notes that go with them."""
+
+    tensors: dict[str, Tensor]
+    notes: dict[str, Any]
+
+
+class Container:
+    """Settles on one as it is made.
+
+    Args:
+        routes: By each key that is stored.
+        layers: The quantized ones by their keys, whether stored or tied to one that is.
+        apart: The keys that transformers would tie to another, but whose values differ from its.
+        extras: Tensors that the model has no place for: each one's shape or description.
+    """
+
+    def __init__(
+        self,
+        naming: Naming,
+        routes: Mapping[str, Route],
+        layers: Mapping[str, Description],
+        apart: set[str],
+        extras: Mapping[str, Shape | Description],
+        cache: Cache | None,
+    ) -> None:
+        self._naming, self._routes, self._layers = naming, routes, layers
+        self._extras, self._cache = extras, cache
+        model, ties = naming.model, declared_ties(naming.model)
+        # Where it stands for more than this one tie, the flag must stay as it is.
+        self._unties = (
+            len(ties) == 1 and apart == ties.keys() and not model.config.is_encoder_decoder
+        )
+        tied = set() if self._unties else {*ties, *ties.values()}
+        described = [*layers.values(), *(e for e in extras.values() if isinstance(e, Description))]
+        self._is_quantized = bool(described) or cache is not None
+        self.is_standard = (
+            all(each.is_standard for each in described)
+            and not (tied & layers.keys())
+            and all(map(self._is_standard_layer, layers))
+            and not (layers and stacked_experts(model))
+            and (cache is None or _cache_scheme(cache) is not None)
+        )
+
+    def encode(self, name: str, value: Value) -> Tensors:
+        if isinstance(value, Tensor):
+            return Tensors({name: value}, {})
+        w, module = value.weight.to("cpu"), name.removesuffix(".weight")
+        check_scales(module, w)
+        if not self.is_standard:
+            note = note_of(value, rounding=value.rounding, tensors=_own.optional_tensors(w))
+            return Tensors(_own.tensors_of(name, w), {name: note} if note else {})
+        scheme = Description.of(value).scheme()
+        exact = None
+        if w.format == "nvfp4" and w.global_scale is not None:
+            scale = w.global_scale.flatten()[0]
+            exact = None if 1 / (1 / scale) == scale else scale.item()
+        block = None if scheme.block == w.block else w.block
+        note = note_of(value._replace(block=block), global_scale=exact)
+        input_scale = None if value.rounding is None else value.rounding.scale
+        return Tensors(
+            _encode.tensors_of(module, w, scheme, input_scale), {name: note} if note else {}
+        )
+
+    def encode_route(
+        self, route: Route, stored: Sequence[Shape], values: Mapping[str, Value]
+    ) -> Iterable[Tensors]:
+        """`values` are by key, and some are quantized. `stored` has the shape of each name."""
+        if route.converter is None:
+            return [self.encode(route.names[0], values[route.key])]
+        named: Mapping[str, Value] | None = self._joined(route, stored, values)
+        if named is None:
+            named = values
+            for key in values:
+                if self._naming.rename(key) != (key, None):
+                    raise CheckpointError(
+                        f"{quote(key)} cannot be saved quantized, as transformers rearranges it "
+                        "when it loads: leave it in floats"
+                    )
+        return [self.encode(name, value) for name, value in named.items()]
+
+    def cache_tensors(self) -> Tensors:
+        scales = {} if self._cache is None else self._cache.scales
+        if not self.is_standard:
+            return Tensors(dict(scales), {})
+        # compressed-tensors keeps one for keys and one for values, on the attention module.
+        renamed = {}
+        for name, scale in scales.items():
+            name = re.sub(r"\.[qkv]_proj(?=\.[qkv]_\w+$)", "", name)
+            for part in ("k_scale", "v_scale"):
+                renamed[re.sub(r"\bkv_scale$", part, name)] = scale
+        return Tensors(renamed, {})
+
+    def config(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's configuration, with all that this container adds to it."""
+        config = dict(values)
+        if self._unties:
+            config[_TIE] = False
+            if isinstance(config.get("text_config"), dict):
+                config["text_config"] = config["text_config"] | {_TIE: False}
+        if self._is_quantized:
+            config["quantization_config"] = self._settings()
+        return config
+
+    def _settings(self) -> dict[str, Any]:
+        if not self.is_standard:
+            return _own.SETTINGS | ({} if self._cache is None else self._cache.settings)
+        schemes = {
+            name: layer.scheme()
+            for key, layer in self._layers.items()
+            for name in self._spellings(key)
+        }
+        floats = [
+            name
+            for path, module in self._naming.model.named_modules(remove_duplicate=False)
+            if isinstance(module, torch.nn.Linear) and f"{path}.weight" not in self._layers
+            for name in self._spellings(f"{path}.weight")
+        ]
+        for name, extra in self._extras.items():
+            if isinstance(extra, Description):
+                schemes[name.removesuffix(".weight")] = extra.scheme()
+            elif len(extra) == 2 and name.endswith(".weight"):
+                floats.append(name.removesuffix(".weight"))
+        settings = _encode.settings_of(schemes, list(dict.fromkeys(floats)))
+        return settings | {"kv_cache_scheme": self._cache and _cache_scheme(self._cache)}
+
+    def _spellings(self, key: str) -> list[str]:
+        """transformers goes by the module's, which `AutoModel` shortens; engines by the file's."""
+        stored = self._routes[key].names if key in self._routes else []
+        names = (key, *stored, key.removeprefix(f"{self._naming.model.base_model_prefix}."))
+        return list(dict.fromkeys(name.removesuffix(".weight") for name in names))
+
+    def _is_standard_layer(self, key: str) -> bool:
+        """transformers must rename the layer's other tensors as it does its weight."""
+        route = self._routes.get(key)
+        if route is None or route.converter is not None or not route.names[0].endswith(".weight"):
+            return False
+        prefix = f"{self._naming.model.base_model_prefix}."
+        found, pattern = self._naming.rename(f"{route.names[0]}_scale")
+        return (
+            isinstance(self._naming.model.get_submodule(key.rpartition(".")[0]), torch.nn.Linear)
+            and pattern is None
+            and found.removeprefix(prefix) == f"{key}_scale".removeprefix(prefix)
+        )
+
+    def _joined(
+        self, route: Route, stored: Sequence[Shape], values: Mapping[str, Value]
+    ) -> dict[str, Layer] | None:
+        """The stored matrices that the route would cut these layers from, if there are such."""
+        layers = [value for value in values.values() if isinstance(value, Layer)]
+        first = layers[0]
+        kinds = [(each.weight.block, each.rounding, each.options) for each in layers]
+        if len(layers) < len(values) or any(kind != kinds[0] for kind in kinds):
+            return None
+        if (rows := self._naming.rows(route, stored)) is None:
+            return None
+        try:
+            stack = concatenate_rows([each.weight.to("cpu") for each in layers])
+        except ValueError:
+            return None
+        places = torch.cat([rows[key] for key in values]).argsort().split([s[0] for s in stored])
+        block = None if stack.block == first.weight.block else first.weight.block
+        return {
+            name: first._replace(weight=select_rows(stack, index), block=block)
+            for name, index in zip(route.names, places, strict=True)
+        }
+
+
+def on_one_global_scale(layers: Mapping[str, Layer]) -> Mapping[str, Layer]:
+    """An engine reads fused NVFP4 layers under one of their scales, and gets the others wrong."""
+    found = (layer.weight.global_scale for layer in layers.values())
+    if len({1.0 if scale is None else scale.flatten()[0].item() for scale in found}) == 1:
+        return layers
+    warnings.warn(
+        "tightbit.save: NVFP4 layers that engines fuse have different global scales, so they are "
+        "quantized again under a shared one, which adds error",
+        stacklevel=1,
+    )
+    values = {key: layer.weight.dequantize() for key, layer in layers.items()}
+    scale = shared_global_scale(values.values())
+    return {
+        key: layer._replace(weight=quantize(values[key], "nvfp4", scale=scale, scale_rule="mse"))
+        for key, layer in layers.items()
+    }
+
+
+def _cache_scheme(cache: Cache) -> dict[str, Any] | None:
+    """As compressed-tensors has it, if it can."""
+    scheme = cache.settings.get("kv_cache_scheme")
+    if isinstance(scheme, dict):
+        return scheme
+    names = {str(value).lower() for value in cache.settings.values()}
+    return _FP8_CACHE if names <= {"fp8", "static", "float8_e4m3fn"} else None

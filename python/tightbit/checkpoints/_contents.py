@@ -1,0 +1,257 @@
+"""What a model in memory is stored as: its tensors, under the names that its original had."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tightbit._float_layers import is_conv1d, is_plain_embedding, is_plain_layer
+from tightbit._models._fusion import fused_groups
+from tightbit._models._ties import declared_ties
+from tightbit.checkpoints._container import Container, Description, Tensors, on_one_global_scale
+from tightbit.checkpoints._errors import CheckpointError, quote, short
+from tightbit.checkpoints._layer import Entry, Layer, Rounding, Value
+from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._naming import Naming, Route, Shape, original_tensors
+from tightbit.checkpoints._open import open_checkpoint
+from tightbit.checkpoints._origin import DECLARED, STORED_OPTIONS, origin_of
+from tightbit.checkpoints._parallel_layers import Shard
+from tightbit.checkpoints._skeleton import Model, build_skeleton, without_storage
+from tightbit.nn import Linear
+from tightbit.nn._offload import fetch
+from tightbit.nn._weight import QuantizedWeight
+
+
+class Contents:
+    """Making one checks the model. Weights are unpacked only as `tensors` reaches them.
+
+    Args:
+        given: Floats to store in the place of the model's, by key.
+    """
+
+    def __init__(self, model: Model, given: Mapping[str, Tensor] | None = None) -> None:
+        self._model, self._given, self._origin = model, given or {}, origin_of(model)
+        self._owners = dict(_owners(model))
+        self._config = without_storage(model.config)
+        # The file will have the type of the class, which decides the names that are read.
+        vars(self._config).pop("model_type", None)
+        name = self._origin.source or type(model).__name__
+        self._naming = Naming(build_skeleton(name, type(model), self._config, model.dtype))
+        self._quantized = {
+            key for key in self._owners if isinstance(self._held(key), QuantizedWeight)
+        }
+        self._check_structure()
+        self._heads: dict[str, torch.nn.Module] = {}
+        """The linear layer that is tied to a table, whose options are stored with that."""
+
+        ties = {
+            a: b
+            for a, b in declared_ties(self._naming.model).items()
+            if {a, b} <= self._owners.keys()
+        }
+        apart = {a for a, b in ties.items() if not self._are_equal(a, b)}
+        for head, table in ties.items():
+            if head not in apart and isinstance(self._owners[head][0], Linear):
+                self._heads[table] = self._owners[head][0]
+        self._shapes: dict[str, Shape] = {}
+        self._routes = self._find_routes(self._stored_keys(ties, apart))
+        self._extras = self._open_extras()
+        layers = {
+            key: Description.of(self._layer(key)) for key in self._owners if key in self._quantized
+        }
+        extras = {name: describe(entry) for name, entry in self._extras.items()}
+        self._container = Container(
+            self._naming, self._routes, layers, apart, extras, self._origin.cache
+        )
+        nvfp4 = (
+            key.removesuffix(".weight") for key, each in layers.items() if each.format == "nvfp4"
+        )
+        groups = fused_groups(nvfp4) if self._container.is_standard else []
+        self._fused = [[f"{name}.weight" for name in group] for group in groups]
+
+    def config(self) -> dict[str, Any]:
+        values = json.loads(self._config.to_json_string())
+        values |= {"architectures": [type(self._model).__name__], "dtype": short(self._model.dtype)}
+        return self._container.config(values)
+
+    def tensors(self) -> Iterator[Tensors]:
+        container, done = self._container, set()
+        for group in self._fused:
+            done |= set(group)
+            for key, layer in on_one_global_scale({key: self._layer(key) for key in group}).items():
+                yield container.encode(self._routes[key].names[0], layer)
+        keys_of: dict[str, list[str]] = {}
+        for key, route in self._routes.items():
+            keys_of.setdefault(route.key, []).append(key)
+        for first, keys in keys_of.items():
+            if first not in done:
+                yield from self._encode(self._routes[first], keys)
+        for name, entry in self._extras.items():
+            yield container.encode(name, entry.read())
+        yield container.cache_tensors()
+
+    def _encode(self, route: Route, keys: list[str]) -> Iterator[Tensors]:
+        values = {key: self._value(key) for key in keys}
+        if route.converter is None or self._quantized.intersection(keys):
+            stored = [self._shapes[name] for name in route.names]
+            yield from self._container.encode_route(route, stored, values)
+        else:
+            yield Tensors(original_tensors(self._model, values), {})  # type: ignore[arg-type]
+
+    def _held(self, key: str) -> Tensor:
+        """It may be offloaded."""
+        held: Tensor = getattr(*self._owners[key])
+        return held
+
+    def _value(self, key: str) -> Value:
+        if key in self._quantized:
+            return self._layer(key)
+        values = self._given.get(key)
+        if values is None or values.is_meta:
+            values = fetch(*self._owners[key])
+        if values.is_meta:
+            raise CheckpointError(f"{quote(key)} is on the meta device, and has no values")
+        return values.detach()
+
+    def _layer(self, key: str) -> Layer:
+        module = self._owners[key][0]
+        if fetch(module, "weight").is_meta:
+            raise CheckpointError(f"{quote(key)} is on the meta device, and has no values")
+        return layer_of(module, self._heads.get(key))
+
+    def _are_equal(self, a: str, b: str) -> bool:
+        if self._held(a) is self._held(b):
+            return True
+        if not {a, b} <= self._quantized:
+            return False
+        ours, theirs = (self._layer(key).weight for key in (a, b))
+        return (ours.format, ours.block, ours._signature()) == (
+            theirs.format,
+            theirs.block,
+            theirs._signature(),
+        ) and all(
+            are_same_bytes(tensor, getattr(theirs, name))
+            for name, tensor in ours._tensors().items()
+        )
+
+    def _check_structure(self) -> None:
+        """Others will build the model from its configuration, so it must be that model."""
+        if any(isinstance(module, Shard) for module in self._model.modules()):
+            raise CheckpointError("the model is sharded over a device_mesh: save it unsharded")
+        slots, built = self._naming.slots, self._naming.model
+        held = {key: tuple(self._held(key).shape) for key in self._owners}
+        for key in self._quantized & slots.keys():
+            module = built.get_submodule(key.rpartition(".")[0])
+            if not (
+                key.endswith(".weight") and (is_plain_layer(module) or is_plain_embedding(module))
+            ):
+                raise CheckpointError(
+                    f"{quote(key)} is quantized, but would be loaded into a {type(module).__name__}"
+                )
+            held[key] = held[key][::-1] if is_conv1d(module) else held[key]
+        # A whole part may be left out, as BERT's pooler often is, but not one of a stack of layers.
+        kinds = set(map(_without_numbers, held))
+        for key in (*held, *(key for key in slots if _without_numbers(key) in kinds)):
+            if key not in slots or held.get(key) != slots[key].shape:
+                raise CheckpointError(
+                    f"at {quote(key)}, the model differs from the one that its configuration "
+                    "describes"
+                )
+
+    def _stored_keys(self, ties: dict[str, str], apart: set[str]) -> list[str]:
+        """Of tied tensors, those that the original had, or else the source of the tie."""
+        had = self._origin.names
+        unsaved = {key for key in self._model._keys_to_ignore_on_save or () if key not in had}
+        equals: dict[str, list[str]] = {}
+        for target, source in ties.items():
+            if target not in apart:
+                equals.setdefault(source, [source]).append(target)
+        for source, group in equals.items():
+            kept = {key for key in group if key in had}
+            if not kept or any(ties[target] == source for target in apart):
+                kept.add(source)
+            unsaved |= set(group) - kept
+        return [key for key in self._owners if key not in unsaved]
+
+    def _find_routes(self, keys: list[str]) -> dict[str, Route]:
+        """Each key's, once transformers is seen to lead its name back to it."""
+        had, slots = self._origin.names, self._naming.slots
+        empty = {key: torch.empty(slots[key].shape, device="meta") for key in keys}
+        others = {key: tensor for key, tensor in empty.items() if key not in had}
+        named = original_tensors(self._model, others) | {had[k]: empty[k] for k in keys if k in had}
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in (empty | named).items()}
+        routes: dict[str, Route] = {}
+        for route in self._naming.routes(named)[0]:
+            found = self._naming.shapes(route, [self._shapes[name] for name in route.names])
+            if all(key in empty and empty[key].shape == shape for key, shape in found.items()):
+                routes |= dict.fromkeys(found, route)
+        for key in empty.keys() - routes.keys():
+            if self._naming.rename(key) != (key, None):
+                raise CheckpointError(f"transformers has no name under which it loads {quote(key)}")
+            routes[key] = Route(key, [key])
+        return {key: routes[key] for key in keys}
+
+    def _open_extras(self) -> dict[str, Entry]:
+        """They are copied from the original."""
+        origin = self._origin
+        try:
+            entries = (
+                origin.extras and open_checkpoint(Location(origin.source, origin.revision)).entries
+            )
+            return {name: entries[name] for name in origin.extras}  # type: ignore[call-overload]
+        except (CheckpointError, KeyError):
+            warnings.warn(
+                f"tightbit.save: {quote(origin.source)} no longer gives the tensors that the model "
+                f"does not use, such as {quote(origin.extras[0])}, so they are left out",
+                stacklevel=1,
+            )
+            return {}
+
+
+def layer_of(module: torch.nn.Module, head: torch.nn.Module | None = None) -> Layer:
+    """A table takes the options of any `head` that is tied to it."""
+    weight = fetch(module, "weight")
+    assert isinstance(weight, QuantizedWeight)
+    standard, owner = weight._storage.standard(), module if head is None else head
+    if hasattr(owner, DECLARED):
+        return Layer(standard, getattr(owner, DECLARED), getattr(owner, STORED_OPTIONS, {}))
+    options = owner._options() if isinstance(owner, Linear) else {}
+    return Layer(standard, _rounding(options), options)
+
+
+def describe(entry: Entry) -> Shape | Description:
+    if entry.shape is not None:
+        return entry.shape
+    layer = entry.read()
+    assert isinstance(layer, Layer)
+    return Description.of(layer)
+
+
+def _owners(model: Model) -> Iterator[tuple[str, tuple[torch.nn.Module, str]]]:
+    """By the keys of `state_dict`, which would also unpack every weight at once."""
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                yield f"{prefix}.{name}".lstrip("."), (module, name)
+
+
+def _rounding(options: Mapping[str, Any]) -> Rounding | None:
+    """What is declared to other engines, which is nothing for "auto"."""
+    if options.get("activations") is None:
+        return None
+    return Rounding(
+        options["activations"], options.get("activation_block"), options.get("activation_scale")
+    )
+
+
+def are_same_bytes(a: Tensor, b: Tensor) -> bool:
+    ours, theirs = (each.cpu().flatten().contiguous().view(torch.uint8) for each in (a, b))
+    return ours.equal(theirs)
+
+
+def _without_numbers(key: str) -> str:
+    return re.sub(r"\b\d+\b", "", key)

@@ -1,0 +1,233 @@
+"""The place in a model of each of a checkpoint's tensors."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tightbit._float_layers import is_layer, is_plain_embedding, is_plain_layer, shape_of
+from tightbit._models._ties import tie_groups
+from tightbit._rows import concatenate_rows, select_rows, with_block
+from tightbit._tensor import QuantizedTensor
+from tightbit.checkpoints._errors import NO_EXPERTS, CheckpointError, quote, short
+from tightbit.checkpoints._layer import Checkpoint, Entry, Layer, Value
+from tightbit.checkpoints._naming import Naming, Route, Shape
+from tightbit.checkpoints._skeleton import Model
+
+_STALE = (r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$", r"\bposition_ids$")
+"""Buffers that earlier releases of transformers stored."""
+_ONLY_FOR_TRAINING = r"\bmasked_spec_embed$"
+"""Published speech models lack it."""
+_MOST_VALUES_A_BYTE = 8
+"""A quantized weight's shape is known once it is read. Until then, this bounds its size."""
+
+
+class Placement:
+    """Reads no floats until `read`. The model must have no weights yet.
+
+    Attributes:
+        routes: By each key that they fill.
+        shapes: Of each key's stored floats. A quantized weight has none.
+        unused: What each name is renamed to, for the tensors that the model lacks.
+    """
+
+    def __init__(
+        self, model: Model, checkpoint: Checkpoint, conversions: Sequence[Any] | None = None
+    ) -> None:
+        self.model, self.entries = model, checkpoint.entries
+        self.naming = Naming(model, conversions)
+        self.slots = self.naming.slots
+        self.ties = tie_groups(model)
+        found, self.unused = self.naming.routes(self.entries)
+        self.routes: dict[str, Route] = {}
+        self.shapes: dict[str, Shape] = {}
+        for route in found:
+            stored = [self.entries[name].shape for name in route.names]
+            if None in stored:
+                keys = self._quantized_keys(route)
+            else:
+                shapes = self.naming.shapes(route, stored)  # type: ignore[arg-type]
+                self.shapes |= shapes
+                keys = list(shapes)
+            self.routes |= {key: route for key in keys if key in self.slots}
+        for name in self.unused:
+            if self.entries[name].shape is None and "expert" in name and self._is_expected(name):
+                raise CheckpointError(f"{quote(self.entries[name].name)} is in {NO_EXPERTS}")
+
+    def source_of(self, key: str) -> str | None:
+        """That key if it is stored, or else one that is tied to it."""
+        return next((each for each in (key, *self.ties.get(key, ())) if each in self.routes), None)
+
+    def entry_of(self, key: str) -> Entry:
+        """The first, if several make it."""
+        return self.entries[self.routes[key].names[0]]
+
+    def is_quantized(self, key: str) -> bool:
+        return key in self.routes and key not in self.shapes
+
+    def read(self, key: str) -> Value:
+        route = self.routes[key]
+        if not self.is_quantized(key):
+            tensors = [self.entries[name].read() for name in route.names]
+            return self.naming.convert(route, tensors)[key]  # type: ignore[arg-type]
+        layer = self._read_layers(route)[key]
+        module = self.layer_of(key)
+        _check_shape(self.entry_of(key), layer.weight.shape, shape_of(module))
+        return _in_own_blocks(layer)
+
+    def layer_of(self, key: str, stored: str | None = None) -> torch.nn.Module:
+        """The module that is to hold a quantized weight, which by default is stored at this key."""
+        name = quote(self.entry_of(stored or key).name)
+        return self._layer_at(key, name)
+
+    def check(self, name: str) -> None:
+        """Refuses floats that do not fit, and tensors that are missing or that a layer lacks."""
+        for key, shape in self.shapes.items():
+            if key in self.slots:
+                self._check_floats(self.entry_of(key), shape, self.slots[key])
+        for stored in self.unused:
+            if self._is_expected(stored) and not self.is_leftover(stored):
+                raise CheckpointError(
+                    f"{quote(self.entries[stored].name)} is unused: this "
+                    f"{type(self.model).__name__} has no such tensor"
+                )
+        optional = (_ONLY_FOR_TRAINING, *(self.model._keys_to_ignore_on_load_missing or ()))
+        for key in self.slots:
+            if self.source_of(key) is None and not _matches(optional, key):
+                raise CheckpointError(f"{quote(key)} is missing from {quote(name)}")
+
+    def extras(self) -> list[str]:
+        """The unused tensors that belong to other parts, such as a head for another task."""
+        return [name for name in self.unused if not self.is_leftover(name)]
+
+    def is_leftover(self, name: str) -> bool:
+        """A buffer that the model computes, or the zero bias that GPTQ's tools give any layer."""
+        if _matches(_STALE, name):
+            return True
+        module, part = self._owner(self.unused[name])
+        if module is None:
+            return False
+        if part == "bias" and isinstance(values := self.entries[name].read(), Tensor):
+            return not values.float().any()
+        return part in module._non_persistent_buffers_set
+
+    def is_ignored(self, name: str) -> bool:
+        """Whether the model says that its checkpoints may hold such a tensor."""
+        patterns = self.model._keys_to_ignore_on_load_unexpected or ()
+        return _matches(patterns, name) or _matches(patterns, self.unused[name])
+
+    def _is_expected(self, name: str) -> bool:
+        """Whether an unused tensor lies in a layer or a stack of layers that the model has."""
+        if self.is_ignored(name):
+            return False
+        if self.entries[name].shape is None and "expert" in name:
+            return True
+        key = self.unused[name]
+        module, _ = self._owner(key)
+        first = re.sub(r"\.\d+\.", ".0.", f".{key}")[1:]
+        return (module is not None and is_layer(module)) or any(
+            each in self.slots for each in self._spellings(first)
+        )
+
+    def _spellings(self, key: str) -> tuple[str, ...]:
+        prefix = f"{self.model.base_model_prefix}."
+        return key, prefix + key, key.removeprefix(prefix)
+
+    def _owner(self, key: str) -> tuple[torch.nn.Module | None, str]:
+        for each in self._spellings(key):
+            path, _, part = each.rpartition(".")
+            try:
+                return self.model.get_submodule(path), part
+            except AttributeError:
+                continue
+        return None, key
+
+    def _layer_at(self, key: str, name: str) -> torch.nn.Module:
+        path, _, part = key.rpartition(".")
+        module: torch.nn.Module = self.model.get_submodule(path)
+        if part == "weight" and (is_plain_layer(module) or is_plain_embedding(module)):
+            return module
+        if "expert" in key:
+            raise CheckpointError(f"{name} is in {NO_EXPERTS}")
+        raise CheckpointError(
+            f"{name} is quantized, but belongs to a {type(module).__name__}: only plain Linear, "
+            "Conv1D and Embedding layers can be"
+        )
+
+    def _quantized_keys(self, route: Route) -> list[str]:
+        entries = [self.entries[name] for name in route.names]
+        name = quote(entries[0].name)
+        self._layer_at(route.key, name)
+        slot = self.slots[route.key]
+        if slot.numel() > _MOST_VALUES_A_BYTE * sum(entry.nbytes for entry in entries):
+            raise CheckpointError(
+                f"{name} is too small for the shape {list(slot.shape)} that the model's "
+                "configuration gives it"
+            )
+        return [route.key] if route.converter is None else list(self._read_layers(route))
+
+    def _read_layers(self, route: Route) -> dict[str, Layer]:
+        path = route.key.rpartition(".")[0]
+        classes = [kind.__name__ for kind in type(self.model.get_submodule(path)).__mro__]
+        values = [
+            entry.read_for(aliases=[path], classes=classes) if entry.read_for else entry.read()
+            for entry in map(self.entries.__getitem__, route.names)
+        ]
+        layers = [each for each in values if isinstance(each, Layer)]
+        if route.converter is None:
+            return {route.key: layers[0]}
+        refusal = (
+            f"{quote(route.names[0])} is quantized, but transformers rearranges it as it loads"
+        )
+        is_alike = len(layers) == len(values) and len({each.rounding for each in layers}) == 1
+        rows = is_alike and self.naming.rows(route, [each.weight.shape for each in layers])
+        if not rows:
+            raise CheckpointError(refusal)
+        try:
+            stack = concatenate_rows([each.weight for each in layers])
+        except ValueError as error:
+            raise CheckpointError(f"{refusal}: {error}") from None
+        return {
+            key: layers[0]._replace(weight=_with_one_global_scale(select_rows(stack, index)))
+            for key, index in rows.items()
+        }
+
+    @staticmethod
+    def _check_floats(entry: Entry, shape: Shape, slot: Tensor) -> None:
+        _check_shape(entry, shape, slot.shape)
+        dtype = entry.dtype or slot.dtype
+        if slot.is_floating_point() and not (dtype.is_floating_point and dtype.itemsize > 1):
+            raise CheckpointError(f"{quote(entry.name)} must be floats, got {short(dtype)}")
+
+
+def _matches(patterns: Iterable[str], name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def _check_shape(entry: Entry, shape: Sequence[int], wanted: Sequence[int]) -> None:
+    if tuple(shape) != tuple(wanted):
+        raise CheckpointError(
+            f"{quote(entry.name)} must hold values of shape {list(wanted)} to fit the model's "
+            f"configuration, got {list(shape)}"
+        )
+
+
+def _with_one_global_scale(w: QuantizedTensor) -> QuantizedTensor:
+    if w.global_scale is None or len(w.global_scale.unique()) > 1:
+        return w
+    return w._with({"global_scale": w.global_scale[:1].clone()})
+
+
+def _in_own_blocks(layer: Layer) -> Layer:
+    """The size of a weight's blocks decides that of its activations'."""
+    w = layer.weight
+    if layer.block is None or w.scale is None:
+        return layer
+    merged = with_block(w, layer.block)
+    again = with_block(merged, w.block)._tensors()
+    is_exact = all(
+        again[name].equal(getattr(w, name)) for name in again.keys() & {"scale", "zero_point"}
+    )
+    return layer._replace(weight=merged if is_exact else w, block=None)

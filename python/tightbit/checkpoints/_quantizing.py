@@ -1,0 +1,52 @@
+"""Quantizes the layers of a checkpoint of floats, one at a time."""
+
+import torch
+from torch import Tensor
+
+from tightbit._float_layers import is_conv1d
+from tightbit._formats import FLOAT_DTYPES
+from tightbit._models._fusion import GlobalScales
+from tightbit._models._recipe import Recipe
+from tightbit._models._selection import SelectionError, select_layers
+from tightbit._tensor import QuantizedTensor
+from tightbit.checkpoints._errors import CheckpointError, quote, short
+from tightbit.checkpoints._placement import Placement
+
+
+class Quantizing:
+    """Gives the bytes that `quantize_model` would give on the loaded model."""
+
+    def __init__(self, placement: Placement, recipe: Recipe) -> None:
+        self._placement, self.recipe = placement, recipe
+        absent = {
+            key
+            for key, slot in placement.slots.items()
+            if placement.shapes.get(placement.source_of(key) or "") != slot.shape
+        }
+        try:
+            self.selection = select_layers(placement.model, recipe, absent)
+        except SelectionError as error:
+            raise CheckpointError(str(error)) from None
+        self._global_scales = GlobalScales(self.selection.formats, self.values)
+
+    def values(self, name: str) -> Tensor:
+        """A layer's `[N, K]` floats, in the model's dtype."""
+        placement, key = self._placement, f"{name}.weight"
+        source = placement.source_of(key) or key
+        values, stored = placement.read(source), quote(placement.entry_of(source).name)
+        assert isinstance(values, Tensor)
+        if values.dtype not in (*FLOAT_DTYPES, torch.float64):
+            raise CheckpointError(f"{stored} must be floats, got {short(values.dtype)}")
+        values = values.to(placement.slots[key].dtype)
+        if values.numel() > 0 and not torch.stack(values.aminmax()).isfinite().all():
+            raise CheckpointError(f"{stored} holds values that are not finite")
+        return values.T if is_conv1d(placement.model.get_submodule(name)) else values
+
+    def quantize(self, name: str, device: torch.device) -> tuple[QuantizedTensor, Tensor]:
+        """A layer's weight, and the floats that it stands for."""
+        scale = self._global_scales.of(name)
+        values = self.values(name).to(device)
+        try:
+            return self.recipe.quantize(values, self.selection.formats[name], scale), values
+        except ValueError as error:
+            raise CheckpointError(f"at {quote(name)}: {error}") from None

@@ -1,0 +1,40 @@
+"""Lets `load_state_dict` take the tensors of a model's saved files, as `Trainer` gives them."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from tightbit.checkpoints import _encode, _own
+from tightbit.checkpoints._container import Description
+from tightbit.checkpoints._contents import are_same_bytes, layer_of
+from tightbit.checkpoints._layer import Layer
+from tightbit.nn._module import QuantizedModule
+from tightbit.nn._state import DESCRIPTOR
+
+
+def as_state_dict(model: torch.nn.Module, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """A frozen weight is what it was when it was saved. Its layer refuses any other."""
+    state = None
+    for path, module in model.named_modules(remove_duplicate=False):
+        codes = stored.get(f"{path}.weight", stored.get(f"{path}.weight_packed"))
+        if not isinstance(module, QuantizedModule) or codes is None or module._weight.is_meta:
+            continue
+        if codes.dim() == 2 and f"{path}.{DESCRIPTOR}" in stored:
+            continue
+        for own in _encodings(path, layer_of(module)):
+            if all(name in stored and are_same_bytes(stored[name], own[name]) for name in own):
+                state = dict(stored) if state is None else state
+                for name in own:
+                    del state[name]
+                state |= {f"{path}.{key}": tensor for key, tensor in module._entries().items()}
+                break
+    return stored if state is None else state
+
+
+def _encodings(path: str, layer: Layer) -> Iterator[dict[str, Tensor]]:
+    weight, described = layer.weight.to("cpu"), Description.of(layer)
+    yield _own.tensors_of(f"{path}.weight", weight)
+    if described.is_standard:
+        input_scale = None if layer.rounding is None else layer.rounding.scale
+        yield _encode.tensors_of(path, weight, described.scheme(), input_scale)

@@ -1,0 +1,48 @@
+"""Makes diffusers' `save_pretrained` say which layers are quantized, however they came to be.
+
+The files hold the model's `state_dict`. Without tightbit, diffusers refuses the method by name.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tightbit.checkpoints._own import SETTINGS
+from tightbit.nn import Linear
+from tightbit.nn._weight import has_quantized_weights
+
+
+def install(modeling: ModuleType) -> None:
+    modeling.ModelMixin.save_pretrained = _saving(modeling.ModelMixin.save_pretrained)
+
+
+def _saving(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if has_quantized_weights(self):
+            given = inspect.signature(original).bind(self, *args, **kwargs).arguments
+            _check(self, Path(given["save_directory"]), given.get("use_flashpack"))
+            layers = ((name, m) for name, m in self.named_modules() if isinstance(m, Linear))
+            options = {name: found for name, m in layers if (found := m._options())}
+            self.register_to_config(quantization_config=SETTINGS | {"options": options})
+        return original(self, *args, **kwargs)
+
+    return save_pretrained
+
+
+def _check(model: Any, folder: Path, uses_flashpack: bool | None) -> None:
+    if uses_flashpack:
+        raise ValueError("tightbit.save_pretrained: a quantized model takes no use_flashpack")
+    if not (folder / model.config_name).exists():
+        return
+    source = Path(str(model.config.get("_name_or_path") or "-")).resolve()
+    # A model that was loaded with `subfolder` remembers only the folder above.
+    is_own = source in (folder.resolve(), folder.resolve().parent)
+    if is_own and not model.load_config(folder).get("quantization_config"):
+        raise ValueError(
+            f"tightbit.save_pretrained: {str(folder)!r} holds the model's original floats, which "
+            "would be lost: name another folder"
+        )

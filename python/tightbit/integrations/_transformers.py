@@ -1,0 +1,116 @@
+"""Wraps the places where transformers has no hook. Each passes other models straight on.
+
+get_hf_quantizer         It refuses a configuration of another class than the checkpoint's.
+_load_pretrained_model   A quantizer cannot supply tensors, and mapped files stay resident.
+save_pretrained          It asks only a quantizer, which `quantize_model` gives no model.
+    load_state_dict          `Trainer` resumes by giving it the tensors of the saved files.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from tightbit._models._config import TightbitConfig
+from tightbit.checkpoints._commit import check_target
+from tightbit.checkpoints._errors import CheckpointError, public, require_extra
+from tightbit.checkpoints._open import SECTIONS
+from tightbit.checkpoints._resume import as_state_dict
+from tightbit.checkpoints._save import write_model
+from tightbit.nn._weight import has_quantized_weights
+
+_UNSUPPORTED = {
+    "variant": "its variants would share one config.json: save it to a folder of its own",
+    "push_to_hub": "call its push_to_hub()",
+    "distributed_checkpoint": "it cannot be sharded",
+}
+
+
+def install(modeling: ModuleType) -> None:
+    base = modeling.PreTrainedModel
+    base.save_pretrained = _saving(base.save_pretrained)
+    base.load_state_dict = _resuming(base.load_state_dict)
+    try:
+        require_extra("transformers")
+    except CheckpointError:  # Whatever uses tightbit with it will say so.
+        return
+    vars(modeling)["get_hf_quantizer"] = _choosing(modeling.get_hf_quantizer)
+    base._load_pretrained_model = staticmethod(_loading(base._load_pretrained_model))
+
+
+def _choosing(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def get_hf_quantizer(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(quantization_config, TightbitConfig):
+            return original(config, quantization_config, *args, **kwargs)
+        ours = copy.copy(quantization_config)
+        ours._loading = quantization_config._loading
+        for part in (config.get_text_config(decoder=True), config):
+            for key in reversed(SECTIONS):
+                if stored := vars(part).pop(key, None):
+                    ours._stored = stored if isinstance(stored, dict) else stored.to_dict()
+        return original(config, ours, *args, **kwargs)
+
+    return get_hf_quantizer
+
+
+def _loading(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def _load_pretrained_model(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        quantizer = given["load_config"].hf_quantizer
+        # An adapter's weights come this way too, after the model's.
+        if not getattr(quantizer, "has_weights_to_load", False):
+            return original(*args, **kwargs)
+        return quantizer.load_weights(original, given["state_dict"], given["load_config"])
+
+    return _load_pretrained_model
+
+
+def _resuming(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(state_dict, Mapping) and has_quantized_weights(self):
+            state_dict = as_state_dict(self, state_dict)
+        return original(self, state_dict, *args, **kwargs)
+
+    return load_state_dict
+
+
+def _saving(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # With adapters, transformers saves only those.
+        if getattr(self, "_hf_peft_config_loaded", False) or not has_quantized_weights(self):
+            return original(self, *args, **kwargs)
+        with public("save_pretrained"):
+            return _save(self, inspect.signature(original).bind(self, *args, **kwargs).arguments)
+
+    return save_pretrained
+
+
+def _save(model: Any, given: dict[str, Any]) -> None:
+    require_extra()
+    from transformers.utils.hub import convert_file_size_to_int
+
+    for name, advice in _UNSUPPORTED.items():
+        if given.get(name):
+            raise CheckpointError(f"a quantized model takes no {name}: {advice}")
+    if not model.should_save_on_this_rank(given.get("is_main_process", True)):
+        return
+    size = given.get("max_shard_size")
+    config = write_model(
+        model,
+        check_target(given["save_directory"], True, ""),
+        True,
+        floats=given.get("state_dict"),
+        shard_bytes=size and convert_file_size_to_int(size),
+        is_one_part=True,
+    )
+    # Trainers may write the configuration again.
+    model.config.quantization_config = config["quantization_config"]
+    model.config.architectures = config["architectures"]
+    if "tie_word_embeddings" in config:
+        model.config.tie_word_embeddings = config["tie_word_embeddings"]

@@ -1,0 +1,306 @@
+"""A linear layer on a packed weight."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tightbit import _auto
+from tightbit._checks import (
+    as_tensor,
+    check_companion,
+    check_flags,
+    check_float_dtype,
+    check_floats,
+    check_rounding_options,
+    check_whole_units,
+    find_activations,
+)
+from tightbit._direct import direct_linear
+from tightbit._float_layers import float_weight
+from tightbit._formats import FLOAT_DTYPES, Block, check_block, check_format_block, find_format
+from tightbit._linear import linear
+from tightbit._packed import PackedWeight, Weight, as_weight
+from tightbit._quantize import quantize
+from tightbit._tensor import QuantizedTensor
+from tightbit.nn._module import QuantizedModule
+from tightbit.nn._offload import fetch
+from tightbit.nn._state import STATIC_SCALE
+from tightbit.nn._storage import AUTO, Request, Storage
+from tightbit.nn._weight import QuantizedWeight, parameter_of, quantized_of
+
+LAYER_OPTIONS: dict[str, Any] = {
+    "activations": AUTO,
+    "activation_block": None,
+    "activation_scale": None,
+    "round_weights": False,
+}
+"""With their defaults."""
+
+_OP = "nn.Linear"
+# Several times as quick as asking about one kind of device, but private.
+_may_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
+
+
+class Linear(QuantizedModule, torch.nn.Linear):
+    """`x @ weight.T + bias`, with a weight that stays quantized.
+
+    `.to(dtype)` leaves the codes as they are, and `.to(device)` packs them for that device.
+    `state_dict`, pickles and copies hold the standard layout, never the packed one. The weight
+    is packed for its activations, so to change those, make a new layer from `weight`.
+
+    Args:
+        weight: `[out_features, in_features]`.
+        bias: `[out_features]` floats, on the weight's device.
+        activations: A format to quantize the input to, None to leave it as it is, or "auto" for
+            a choice by format and device. The attribute of this name holds the outcome.
+        activation_block: What shares a scale, whenever the input is quantized.
+        activation_scale: One number, which makes that quantization static. For NVFP4 it is the
+            global scale.
+        round_weights: As for `tightbit.linear`.
+        dtype: That in which `weight` gives its values. By default that of a given layer's weight,
+            or else of the bias, or else torch's default.
+    """
+
+    _op = _OP
+    weight: QuantizedWeight
+
+    def __init__(
+        self,
+        weight: Weight | Tensor,
+        bias: Tensor | None = None,
+        *,
+        activations: str | None = AUTO,
+        activation_block: Block | None = None,
+        activation_scale: Tensor | float | None = None,
+        round_weights: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        held = as_weight(_OP, "weight", weight, ". For a float layer, use from_float()")
+        bias = _checked_bias(bias, held)
+        if dtype is None:
+            dtypes = (t.dtype for t in (weight, bias) if isinstance(t, Tensor))
+            dtype = next(dtypes, torch.get_default_dtype())
+        check_float_dtype(_OP, "dtype", dtype)
+        standard = held.unpack() if isinstance(held, PackedWeight) else held
+        options = (activations, activation_block, activation_scale, round_weights)
+        self._adopt(standard, dtype, True, *options)
+        self.bias = bias  # type: ignore[assignment]
+
+    @classmethod
+    def _holding(
+        cls, weight: QuantizedTensor, dtype: torch.dtype, packs: bool, **options: Any
+    ) -> Linear:
+        """With no bias. Unless it `packs`, it keeps the given tensors until `_pack`."""
+        layer = cls.__new__(cls)
+        layer._adopt(weight, dtype, packs, **options)
+        return layer
+
+    def _adopt(
+        self,
+        weight: QuantizedTensor,
+        dtype: torch.dtype,
+        packs: bool,
+        activations: str | None = AUTO,
+        activation_block: Block | None = None,
+        activation_scale: Tensor | float | None = None,
+        round_weights: bool = False,
+    ) -> None:
+        check_flags(_OP, round_weights=round_weights)
+        block, scale = _checked_rounding(activations, activation_block, activation_scale, weight)
+        self._start(Storage.of(weight, Request(activations, block), scale, packs), dtype)
+        self.out_features, self.in_features = weight.shape
+        self.round_weights = round_weights
+        self.register_parameter("bias", None)
+
+    def _options(self) -> dict[str, Any]:
+        """Those that it was made with, unless they are the defaults."""
+        storage = self._weight._storage
+        if storage.scale is not None and storage.scale.is_meta:
+            storage = fetch(self, "weight")._storage  # type: ignore[attr-defined]
+        request = storage.request or Request()
+        options = {
+            "activations": request.activations,
+            "activation_block": request.block,
+            "activation_scale": None if storage.scale is None else storage.scale.item(),
+            "round_weights": self.round_weights,
+        }
+        return {name: value for name, value in options.items() if value != LAYER_OPTIONS[name]}
+
+    def _pack(self) -> None:
+        weight = self._weight
+        if isinstance(weight._storage.weight, QuantizedTensor):
+            weight._become(weight._storage.to(weight.device), weight.dtype)
+
+    @classmethod
+    def from_float(
+        cls,
+        module: torch.nn.Module,
+        format: str,
+        *,
+        block: Block | None = None,
+        symmetric: bool = True,
+        scale_rule: str | None = None,
+        activations: str | None = AUTO,
+        activation_block: Block | None = None,
+        activation_scale: Tensor | float | None = None,
+        round_weights: bool = False,
+    ) -> Linear:
+        """Quantize a `torch.nn.Linear` or a transformers `Conv1D`. The two share their bias.
+
+        `block`, `symmetric` and `scale_rule` are those of `tightbit.quantize`. By default the rule
+        is "mse" for formats of fewer than 8 bits, and otherwise "absmax".
+        """
+        values = float_weight(module)
+        if values is None:
+            raise TypeError(
+                f"tightbit.{_OP}.from_float: module must be a torch.nn.Linear or a Conv1D, got "
+                f"{type(module).__name__}"
+            )
+        rule = _auto.choose_scale_rule(find_format(f"{_OP}.from_float", format), scale_rule)
+        layer = cls(
+            quantize(values, format, block=block, symmetric=symmetric, scale_rule=rule),
+            getattr(module, "bias", None),
+            activations=activations,
+            activation_block=activation_block,
+            activation_scale=activation_scale,
+            round_weights=round_weights,
+            dtype=values.dtype,
+        )
+        return layer.train(module.training)
+
+    @property
+    def activations(self) -> str | None:
+        return self._weight._activations[0]
+
+    @property
+    def activation_block(self) -> Block | None:
+        return self._weight._activations[1]
+
+    @property
+    def activation_scale(self) -> Tensor | None:
+        return self._weight._activation_scale
+
+    def forward(self, input: Tensor | QuantizedTensor) -> Tensor:
+        x = input
+        # As attributes these are slow to find.
+        parameters = self._parameters
+        weight = parameters.get("weight")
+        if type(weight) is not QuantizedWeight:
+            # Pruning, a parametrization or `functional_call` has put other values in its place.
+            return torch.nn.functional.linear(x, self.weight, self.bias)  # type: ignore[arg-type]
+        if not isinstance(x, Tensor):
+            return linear(x, quantized_of(weight), self.bias, round_weights=self.round_weights)
+        if is_compiling():
+            return self._general_forward(_autocast(x), weight)
+        if _may_autocast():
+            x = _autocast(x)
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        held = weight._storage
+        out = direct_linear(x, held.buffer, held.specs, bias, held.scale, self.round_weights)
+        return self._general_forward(x, weight) if out is None else out
+
+    def extra_repr(self) -> str:
+        sizes = super().extra_repr()
+        if not isinstance(weight := self._parameters.get("weight"), QuantizedWeight):
+            return sizes
+        return (
+            f"{sizes}, format={weight.format!r}, block={weight.block!r}, "
+            f"activations={self.activations!r}"
+        )
+
+    def _general_forward(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
+        activations, block = weight._activations
+        return linear(
+            x,
+            quantized_of(weight),
+            self.bias,
+            activations=activations,
+            activation_block=block,
+            activation_scale=None if activations is None else weight._activation_scale,
+            round_weights=self.round_weights,
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_migrated(state) if "_wanted_activations" in state else state)
+
+
+def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """A pickle from before the weight was a parameter."""
+    state = dict(stored)
+    request = Request(state.pop("_wanted_activations"), state.pop("_wanted_block"))
+    buffers = state["_buffers"]
+    storage = Storage.of(state.pop("weight"), request, buffers["_scale"])
+    bias = state["_parameters"].get("bias")
+    weight = parameter_of(storage, torch.float32 if bias is None else bias.dtype)
+    own = {"_packed", "_scale"}
+    return state | {
+        "_parameters": {"weight": weight, **state["_parameters"]},
+        "_buffers": {name: tensor for name, tensor in buffers.items() if name not in own},
+        "_non_persistent_buffers_set": state["_non_persistent_buffers_set"] - own,
+    }
+
+
+def _autocast(x: Tensor) -> Tensor:
+    kind = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and x.dtype in FLOAT_DTYPES:
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def _checked_bias(bias: Tensor | None, weight: Weight) -> torch.nn.Parameter | None:
+    if bias is None:
+        return None
+    check_floats(_OP, "bias", bias)
+    check_companion(_OP, "bias", bias, bias.dtype, weight.device)
+    if bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"tightbit.{_OP}: bias must have shape [{weight.shape[0]}], got {list(bias.shape)}"
+        )
+    if isinstance(bias, torch.nn.Parameter):
+        return bias
+    return torch.nn.Parameter(bias.detach(), requires_grad=bias.requires_grad)
+
+
+def _checked_rounding(
+    activations: str | None,
+    block: Block | None,
+    scale: object,
+    weight: Weight,
+) -> tuple[Block | None, Tensor | None]:
+    check_rounding_options(_OP, activations, block, scale)
+    if activations not in (None, AUTO):
+        info = find_activations(_OP, activations, "activations, unless 'auto' or None,")
+        check_whole_units(_OP, info, weight.shape)
+        if block is not None:
+            check_format_block(_OP, info, block, "activation_block")
+        if scale is not None and info.has_global_scale:
+            return None, _checked_scale(scale, weight.device)
+        if scale is not None and info.scale_dtype != torch.float32:
+            raise ValueError(
+                f"tightbit.{_OP}: activation_scale needs FP8, int8 or nvfp4 activations, got "
+                f"activations={activations!r}"
+            )
+    if block is not None:
+        block = check_block(_OP, block, "activation_block")
+    if scale is None:
+        return block, None
+    if block not in (None, "tensor"):
+        raise ValueError(
+            f"tightbit.{_OP}: activation_scale covers the whole input, got "
+            f"activation_block={block!r}"
+        )
+    return block, _checked_scale(scale, weight.device)
+
+
+def _checked_scale(value: object, device: torch.device) -> Tensor:
+    value = as_tensor(_OP, STATIC_SCALE, value, torch.float32, device)
+    scale = check_companion(_OP, STATIC_SCALE, value, torch.float32, device)
+    if scale.numel() != 1:
+        raise ValueError(
+            f"tightbit.{_OP}: activation_scale must be one number, got shape {list(scale.shape)}"
+        )
+    return scale.detach().clone()

@@ -1,0 +1,241 @@
+"""A saved folder has all its original's files and names, and saving removes nothing else."""
+
+import itertools
+import json
+import os
+import signal
+
+import pytest
+import torch
+
+import checkpoint_samples as samples
+import gguf_samples
+import tightbit as tb
+from checkpoint_samples import assert_same_logits, stored_tensors, transformers
+from child_process import run_python
+from cli_runner import run_json
+from round_trip import float_names, stored_names
+from tightbit.checkpoints import _output, _save
+
+
+def quantized(format="int8"):
+    torch.manual_seed(0)
+    return tb.quantize_model(samples.tiny_model(), format)
+
+
+def files_in(folder):
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
+
+
+def format_in(folder):
+    return tb.load(folder).get_submodule(samples.FIRST).weight.format
+
+
+def test_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(_save, "SHARD_BYTES", 10**5)
+    model, first, second = quantized(), tmp_path / "deep" / "first", tmp_path / "second"
+    tb.save(model, first, tokenizer=samples.tiny_tokenizer())
+    assert len(list(first.glob("model-0000?-of-0000?.safetensors"))) > 2
+    assert len({path.stat().st_mode for path in first.iterdir()}) == 1
+    tb.save(tb.load(first), second)
+    assert sorted(os.listdir(first)) == sorted(os.listdir(second))
+    assert transformers.AutoTokenizer.from_pretrained(second).tokenize("w3") == ["w3"]
+    assert_same_logits(tb.load(second), model, share=0)
+
+
+WRITERS = {
+    "save": lambda source, out: tb.save(tb.quantize_model(tb.load(source), "int8"), out),
+    "save_pretrained": lambda source, out: transformers.AutoModelForCausalLM.from_pretrained(
+        source, quantization_config=tb.TightbitConfig("int8")
+    ).save_pretrained(out),
+    "command": lambda source, out: run_json("quantize", source, "--format", "int8", "-o", out),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_every_companion_file_is_kept_and_no_other_weights(tmp_path, writer):
+    source, out = tmp_path / "source", tmp_path / "out"
+    samples.tiny_model().save_pretrained(source, max_shard_size="300kB")
+    tokenizer = samples.tiny_tokenizer()
+    tokenizer.chat_template = {"default": "w1", "tool_use": "w2"}
+    tokenizer.save_pretrained(source)
+    (source / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "2_Dense"}]))
+    kept = ["spiece.model", "tekken.json", "preprocessor_config.json", "LICENSE", "voices/a.npy"]
+    kept += ["2_Dense/config.json", "2_Dense/model.safetensors"]
+    others = ["pytorch_model.bin", "model.onnx", "onnx/config.json", ".git/HEAD", "optimizer.pt"]
+    others += ["int4/model.safetensors", "int4/config.json", "consolidated.safetensors"]
+    for name in (*kept, *others):
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(name)
+    WRITERS[writer](source, out)
+    before, after = files_in(source), files_in(out)
+    assert "additional_chat_templates/tool_use.jinja" in before
+    companions = {
+        name for name in before if not name.startswith(("model-", "model.s", "config", "gen"))
+    }
+    assert {n: before[n] for n in companions - {*others}}.items() <= after.items()
+    assert after.keys().isdisjoint(others)
+    assert format_in(out) == "int8"
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_tensors_keep_their_names_and_unused_parts_are_carried(tmp_path, writer, recwarn):
+    """As GPT-2's own files, these lack the prefix of the base model."""
+    source, out = tmp_path / "source", tmp_path / "out"
+    samples.tiny_model().save_pretrained(source)
+    state = {name.removeprefix("model."): t for name, t in stored_tensors(source).items()}
+    state["mtp.fc.weight"] = torch.randn(4, 4)
+    samples.save_file(state, source / "model.safetensors")
+    WRITERS[writer](source, out)
+    assert float_names(out) == stored_names(source)
+    assert stored_tensors(out)["mtp.fc.weight"].equal(state["mtp.fc.weight"])
+    assert (
+        "mtp.fc" in json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
+    )
+    with pytest.warns(UserWarning, match="has no place for 'mtp.fc.weight'"):
+        assert format_in(out) == "int8"
+
+
+def test_a_gguf_model_is_saved_with_its_tokenizer(tmp_path):
+    gguf_samples.write(tmp_path / "model.gguf", gguf_samples.wide_model())
+    model = tb.load(tmp_path / "model.gguf")
+    tb.save(model, tmp_path / "out")
+    assert_same_logits(tb.load(tmp_path / "out"), model, share=0)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").tokenize("abA") == [
+        "ab",
+        "A",
+    ]
+    size = (tmp_path / "out" / "model.safetensors").stat().st_size
+    assert size < 1.05 * (tmp_path / "model.gguf").stat().st_size
+
+
+def test_only_force_replaces_a_checkpoint_and_it_keeps_other_files(tmp_path):
+    folder, floats = tmp_path / "model", samples.tiny_model()
+    floats.save_pretrained(folder, max_shard_size="200kB", variant="ema")
+    (folder / "notes").mkdir()
+    for name in ("notes/todo.txt", "model_backup.safetensors", "models.safetensors"):
+        (folder / name).write_text("keep")
+    others = {name: data for name, data in files_in(folder).items() if "config" not in name}
+    floats.save_pretrained(tmp_path / "plain", max_shard_size="200kB")
+    for path in (tmp_path / "plain").iterdir():
+        path.rename(folder / path.name)
+    with pytest.raises(ValueError, match="is not empty: force=True"):
+        tb.save(quantized(), folder)
+    tb.save(quantized(), folder, force=True)
+    after = files_in(folder)
+    assert others.items() <= after.items()
+    assert after.keys() - others.keys() == {
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    }
+
+
+@pytest.mark.parametrize("load", [tb.load, transformers.AutoModelForCausalLM.from_pretrained])
+def test_the_original_floats_are_never_overwritten(tmp_path, load):
+    samples.tiny_model().save_pretrained(tmp_path / "source")
+    (tmp_path / "link").symlink_to("source")
+    model, before = (
+        tb.quantize_model(load(tmp_path / "source"), "int8"),
+        files_in(tmp_path / "source"),
+    )
+    for save in (lambda to: tb.save(model, to, force=True), model.save_pretrained):
+        with pytest.raises(ValueError, match="holds the model's original floats"):
+            save(tmp_path / "link")
+    assert files_in(tmp_path / "source") == before
+    tb.save(model, tmp_path / "out")
+    tb.save(tb.load(tmp_path / "out"), tmp_path / "out", force=True)
+    assert_same_logits(tb.load(tmp_path / "out"), model, share=0)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(28, "No space left on device")])
+def test_a_failed_save_changes_nothing(tmp_path, monkeypatch, error):
+    def fail(*arguments):
+        raise error
+
+    tb.save(quantized(), tmp_path / "old")
+    before = files_in(tmp_path)
+    monkeypatch.setattr(_output.Output, "finish", fail)
+    for name in ("new", "old"):
+        with pytest.raises(ValueError if isinstance(error, OSError) else KeyboardInterrupt):
+            tb.save(quantized("nvfp4"), tmp_path / name, force=True)
+    assert os.listdir(tmp_path) == ["old"] and files_in(tmp_path) == before
+
+
+KILLED_SAVES = """
+import itertools, pathlib, shutil, signal
+from tightbit.checkpoints import _save
+torch.set_num_threads(1)
+root = pathlib.Path(os.environ["ROOT"])
+model, _save.SHARD_BYTES = tb.load(root / "new"), int(os.environ["SHARD"])
+for step in itertools.count():
+    folder = shutil.copytree(root / "old", root / "tries" / str(step))
+    if os.fork() == 0:
+        count = itertools.count()
+        def audit(event, arguments):
+            is_change = event in ("os.rename", "os.remove", "os.link", "os.rmdir")
+            if is_change and next(count) == step:
+                os.kill(os.getpid(), int(os.environ["SIGNAL"]))
+        sys.addaudithook(audit)
+        tb.save(model, folder, force=True)
+        os._exit(0)
+    if os.wait()[1] == 0:
+        break
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "shard_bytes"),
+    [(signal.SIGKILL, 10**9), (signal.SIGKILL, 10**5), (signal.SIGTERM, 10**9)],
+)
+def test_a_save_that_is_killed_leaves_the_old_checkpoint_or_the_new(tmp_path, number, shard_bytes):
+    """It is killed before each change to the folder in turn."""
+    models = {"int8": quantized(), "mxfp4": quantized("mxfp4")}
+    models["int8"].save_pretrained(tmp_path / "old", max_shard_size="200kB")
+    tb.save(models["mxfp4"], tmp_path / "new")
+    child = run_python(
+        KILLED_SAVES, ROOT=str(tmp_path), SHARD=str(shard_bytes), SIGNAL=str(int(number))
+    )
+    assert child.returncode == 0, child.stderr
+    found = []
+    for folder in sorted((tmp_path / "tries").iterdir(), key=lambda path: int(path.name)):
+        found.append(format_in(folder))
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, quantization_config=tb.TightbitConfig()
+        )
+        assert_same_logits(loaded, models[found[-1]], share=0)
+        tb.save(models["int8"], folder, force=True)
+        assert sorted(os.listdir(folder)) == [
+            "config.json",
+            "generation_config.json",
+            "model.safetensors",
+        ]
+    assert [format for format, _ in itertools.groupby(found)] == ["int8", "mxfp4"]
+    assert found.count("mxfp4") > 5
+
+
+def test_every_file_is_flushed_before_it_takes_its_place(tmp_path, monkeypatch):
+    def flush(descriptor):
+        flushed.add(os.fstat(descriptor).st_ino)
+
+    flushed = set()
+    monkeypatch.setattr(os, "fsync", flush)
+    for force in (False, True):
+        flushed.clear()
+        tb.save(quantized(), tmp_path / "out", force=force)
+        assert {
+            path.stat().st_ino for path in (tmp_path / "out", *tmp_path.glob("out/*"))
+        } <= flushed
+
+
+def test_a_file_system_without_hard_links(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(95, "Operation not supported")
+
+    monkeypatch.setattr(os, "link", refuse)
+    tb.save(quantized(), tmp_path)
+    assert format_in(tmp_path) == "int8" and len(os.listdir(tmp_path)) == 3

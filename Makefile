@@ -11,6 +11,7 @@ NATIVE_SOURCES = $(shell find include src bindings tests/cpp examples -name '*.h
 CONFIGURE = cmake -G Ninja --log-level=NOTICE
 CTEST = ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
 PACKAGE = pyproject-build --no-isolation --skip-dependency-check
+OLDEST = $(shell grep -oP '"\K[\w-]+>=[\d.]+' pyproject.toml | sed 's/>=/==/' | sort -u)
 HAS_AVX512 = $(shell grep -qw avx512_vnni /proc/cpuinfo && echo ON || echo OFF)
 
 # Builds the CPU's kernels and the C++ tests in build/TARGET, with more of CMake's flags, and runs them.
@@ -20,7 +21,7 @@ define test-variant
 	$(CTEST) build/$@
 endef
 
-.PHONY: run test sanitize test-old-x86 test-aarch64 example wheel test-wheel lint format build test-build clean
+.PHONY: run test sanitize test-old-x86 test-aarch64 example wheel test-wheel test-install test-oldest lint format build test-build clean
 
 run: build
 	tightbit compare $(ARGS)
@@ -59,7 +60,17 @@ wheel: build
 	auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist build/wheel/*.whl
 
 test-wheel: wheel
-	PYTHON=$(PYTHON) scripts/try-install "$$(realpath dist/*.whl)[models]" $(ARGS)
+	PYTHON=$(PYTHON) scripts/try-install "pip install '$$(realpath dist/*.whl)[models]' $(ARGS)"
+
+# Each command in the manual that builds from source.
+test-install:
+	sed -n 's/^\(pip install .*\[models\][^$$]*\)$$/\1/p' docs/install.md | grep -v dist/ | \
+	    PYTHON=$(PYTHON) xargs -d '\n' -n 1 scripts/try-install
+
+# The Python tests on the oldest release of each package that pyproject.toml allows.
+test-oldest:
+	PYTHON=$(PYTHON) scripts/try-install "pip install $(OLDEST) ninja && \
+	    pip install --no-build-isolation '.[models]' $(ARGS)" pytest
 
 lint: test-build example
 	clang-format --dry-run --Werror $(NATIVE_SOURCES)

@@ -1,10 +1,10 @@
-"""Peak memory of `tightbit.load` and `tightbit quantize`, and the speed of conversion. Linux only.
+"""Peak memory and speed of loading, quantizing and saving models. Linux only.
 
     python bench/checkpoints.py [--layers 4 16] [CHECKPOINT...]
 
-Quantizes random Llamas of those depths and loads the results, then loads each given checkpoint.
-Every step has a process of its own. Its peak is the most resident memory that it had, less what it
-had after its imports.
+Quantizes random Llamas of those depths, by the command and as they load, and loads the results and
+each given checkpoint. Every such step has a process of its own. Its peak is the most resident memory
+that it had, less what it had after loading a tiny model, which brings in all the code.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import multiprocessing
 import re
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from tightbit import cli
 MB = 1e6
 FORMATS = ("nvfp4", "fp8_e4m3", "int4")
 SHARD = "100MB"
+SAVED_DEPTHS = (40, 400)
 
 
 def resident(field: str) -> int:
@@ -37,8 +39,11 @@ def resident(field: str) -> int:
 
 
 def measured(step: Callable[..., Any], *arguments: Any) -> tuple[int, Any]:
-    # transformers imports a model's modules only when they are named.
-    _ = transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM
+    transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as folder:
+        thin_llama(1).save_pretrained(folder)
+        quantize_on_load(Path(folder), "int8")
     before = resident("VmRSS")
     result = step(*arguments)
     return resident("VmHWM") - before, result
@@ -60,6 +65,21 @@ def load(path: Path) -> float:
     start = time.perf_counter()
     tb.load(path)
     return time.perf_counter() - start
+
+
+def quantize_on_load(path: Path, format: str) -> tuple[float, float]:
+    """The model's size, and that of its largest tensor in floats."""
+    config = tb.TightbitConfig(format)
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, quantization_config=config)
+    largest = max(p.numel() * p.dtype.itemsize for p in model.parameters())
+    return model.get_memory_footprint(), largest
+
+
+def thin_llama(layers: int) -> Any:
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(num_hidden_layers=layers, **sizes)
+    )
 
 
 def write_random_llama(folder: Path, layers: int) -> None:
@@ -84,10 +104,31 @@ def report_quantize(source: Path, format: str, output: Path) -> None:
 def report_load(path: Path) -> None:
     peak, seconds = in_new_process(load, path)
     sizes = [tensor["bytes"] for tensor in command("inspect", path)["tensors"]]
-    limit = 1.3 * sum(sizes) + max(sizes)
+    print(f"load {path.name} ({sum(sizes) / MB:.0f} MB): peak {peak / MB:.0f} MB; {seconds:.1f} s")
+
+
+def report_quantize_on_load(source: Path, format: str) -> None:
+    peak, (size, largest) = in_new_process(quantize_on_load, source, format)
     print(
-        f"load {path.name} ({sum(sizes) / MB:.0f} MB): peak {peak / MB:.0f} MB, "
-        f"1.3x plus the largest tensor {limit / MB:.0f} MB; {seconds:.1f} s"
+        f"from_pretrained to {format} ({size / MB:.0f} MB): peak {peak / MB:.0f} MB, "
+        f"{peak / (size + largest):.2f} of that size plus the largest float tensor"
+    )
+
+
+def report_save() -> None:
+    """Thin layers, so that the time is tightbit's and not the disk's."""
+    seconds = {}
+    for layers in SAVED_DEPTHS:
+        model, times = tb.quantize_model(thin_llama(layers), "nvfp4"), []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as folder:
+                start = time.perf_counter()
+                tb.save(model, folder)
+                times.append(time.perf_counter() - start)
+        seconds[layers] = sorted(times)[1]
+    few, many = seconds.values()
+    print(
+        f"save {SAVED_DEPTHS} layers: {few:.2f} s and {many:.2f} s, {many / few:.1f} times as long"
     )
 
 
@@ -110,6 +151,7 @@ def main() -> None:
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     report_kernel()
+    report_save()
     for layers in options.layers:
         with tempfile.TemporaryDirectory() as scratch:
             source = Path(scratch, "source")
@@ -118,6 +160,7 @@ def main() -> None:
                 output = Path(scratch, f"{layers}-layers-{format}")
                 report_quantize(source, format, output)
                 report_load(output)
+                report_quantize_on_load(source, format)
     for path in options.checkpoints:
         report_load(path)
 

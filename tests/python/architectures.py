@@ -15,7 +15,7 @@ SIZES = {
     r"(\w+_)?vocab_size(_\w+)?|num_mel_tokens": WORDS,
     r"hidden_size|d_model|n_embd|dim|embed_dim|emb_dim|d_embed|(input_|output_)?embedding_(size|dim)|"
     r"(encoder|decoder|output|pooler|text|vision|out|cross_attention|classifier_proj)_(hidden_)?size|"
-    r"projection_dim|word_embed_proj_dim|attention_hidden_size|lru_width|true_hidden_size|"
+    r"projection_(dim|size)|word_embed_proj_dim|attention_hidden_size|lru_width|true_hidden_size|"
     r"(\w+_)?(text|image)_(embed|hidden)_(dim|size)|encoder_width|mm_hidden_size": WIDTH,
     r"intra_bottleneck_size": WIDTH,
     r"(\w+_)?intermediate_size(_mlp)?|(\w+_)?ffn_(hidden_)?(dim|size)|d_ff|dff|n_inner|d_inner|hidden_dim|"
@@ -53,6 +53,7 @@ CHANGES = {
         "mamba_d_head": 32,
         "mamba_d_state": 16,
     },
+    "gemma3": {"mm_tokens_per_image": 4},
     "gpt_neo": {
         "attention_types": [[["global", "local"], 1]],
         "attention_layers": ["global", "local"],
@@ -144,6 +145,26 @@ def tiny(kind, task=None, **changes):
     return model
 
 
+@torch.no_grad()
+def with_image(model, ids, token, pixels, names):
+    """Models that cut an image into a varying number of pieces get only text."""
+    if "image_grid_thw" in names:
+        vision = model.config.vision_config
+        width = 3 * vision.temporal_patch_size * vision.patch_size**2
+        images = {
+            "pixel_values": torch.randn(16, width),
+            "image_grid_thw": torch.tensor([[1, 4, 4]]),
+        }
+    elif {*names} & {"image_sizes", "pixel_attention_mask", "aspect_ratio_ids"}:
+        return {}
+    else:
+        images = {"pixel_values": pixels}
+    features = model.get_image_features(**images).pooler_output[0]
+    ids = torch.cat([torch.full((1, features.numel() // features.shape[-1]), token), ids], 1)
+    kinds = {"mm_token_type_ids": (ids == token).int()} if "mm_token_type_ids" in names else {}
+    return images | kinds | {"input_ids": ids}
+
+
 def inputs_of(model):
     """Whatever the model's `forward` needs. A multimodal one gets an image among its tokens."""
     torch.manual_seed(1)
@@ -173,11 +194,8 @@ def inputs_of(model):
         )
         if token is None:
             inputs["pixel_values"] = pixels
-        elif hasattr(vision, "image_size") and not {"image_sizes", "image_grid_thw"} & {*names}:
-            with torch.no_grad():
-                features = model.get_image_features(pixels).pooler_output[0]
-            image = torch.full((1, features.numel() // features.shape[-1]), token)
-            inputs |= {"pixel_values": pixels, "input_ids": torch.cat([image, ids], 1)}
+        else:
+            inputs |= with_image(model, ids, token, pixels, names)
     if config.is_encoder_decoder and "decoder_input_ids" in names:
         inputs["decoder_input_ids"] = ids[:, :3]
     return inputs

@@ -110,7 +110,8 @@ def round_trip(original, inputs, folder, format, **options):
     exact = tb.quantize_model(kind.from_pretrained(source), format, activations=None, **options)
     floats = expanded(original, exact)
     assert_near(output_of(exact, inputs), output_of(floats, inputs), 1e-3, "forward")
-    assert exact.num_parameters() == floats.num_parameters() or "include_embeddings" in options
+    unties = options.keys() & {"include_head", "include_embeddings"}
+    assert unties or exact.num_parameters() == original.num_parameters()
 
     model = tb.quantize_model(kind.from_pretrained(source), format, **options)
     tokens = generated(model, inputs)
@@ -118,6 +119,9 @@ def round_trip(original, inputs, folder, format, **options):
     model.save_pretrained(folder / "pretrained")
     flags = [f"--{name.replace('_', '-')}" for name, value in options.items() if value is True]
     flags += ["--skip", ",".join(options["skip"])] if "skip" in options else []
+    if block := options.get("block"):
+        flags += ["--block", block if isinstance(block, str) else "x".join(map(str, block))]
+    flags += ["--device", "cpu"]
     report = run_json("quantize", source, "--format", format, "-o", folder / "command", *flags)
     assert_accounted_for(model, report)
 

@@ -1,5 +1,6 @@
 """What the library asks of a system, what a failed import says, and what the packages hold."""
 
+import ensurepip
 import os
 import re
 import shutil
@@ -74,6 +75,44 @@ def test_the_library_exports_nothing():
 def test_the_version_is_that_of_the_header():
     header = (ROOT / "include/tightbit/version.h").read_text()
     assert ".".join(re.findall(r"#define TIGHTBIT_VERSION_\w+ (\d+)", header)) == tb.__version__
+
+
+@pytest.mark.skipif(not Path("/usr/bin/cmake").exists(), reason="needs the system's CMake")
+def test_pip_configures_the_build_with_the_systems_cmake(tmp_path):
+    """`make` brings a newer one. In the place of the library, this builds a target that is free."""
+    pytest.importorskip("scikit_build_core")
+    settings = (
+        f"build-dir={tmp_path}/build",
+        "build.targets=rebuild_cache",
+        "install.components=none",
+    )
+    output_of(
+        *(sys.executable, "-m", "pip", "wheel", ROOT, "--no-deps", "--no-build-isolation"),
+        *(f"--wheel-dir={tmp_path}", *(f"--config-settings={each}" for each in settings)),
+        env=os.environ | {"CMAKE_EXECUTABLE": "/usr/bin/cmake"},
+    )
+    assert (
+        "CMAKE_COMMAND:INTERNAL=/usr/bin/cmake" in (tmp_path / "build/CMakeCache.txt").read_text()
+    )
+    commands = (tmp_path / "build/compile_commands.json").read_text()
+    assert "linear_ops.cpp" in commands
+    assert "generic_matmul.cu" in commands or not built_targets("cuda")
+
+
+def test_the_pip_that_python_bundles_takes_every_command_of_the_manual():
+    bundled = sorted(Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl"))
+    text = (ROOT / "docs/install.md").read_text().replace(" && ", "\n")
+    commands = re.findall(r"^pip install ([^$\n]*)$", text, re.MULTILINE)
+    code = f"""
+import shlex, sys
+sys.path[:0] = {list(map(str, bundled))}
+from pip._internal.commands import create_command
+from pip._internal.req.constructors import install_req_from_line
+for command in {commands}:
+    for requirement in create_command("install").parse_args(shlex.split(command))[1]:
+        print(install_req_from_line(requirement).link)
+"""
+    assert "git+file://localhost/" in output_of(sys.executable, "-c", code, cwd=ROOT)
 
 
 def test_the_cpp_in_the_manual_is_that_of_the_example():

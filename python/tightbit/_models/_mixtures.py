@@ -6,7 +6,7 @@ from torch.nn import Module
 
 from tightbit._float_layers import is_layer
 
-_ROUTER_CLASS = re.compile(r"Router|Gating|(Moe|MoE|MOE|TopK|Topk)\w*Gate$")
+_ROUTER_CLASS = re.compile(r"(Router(MLP)?|Gating|(Moe|MoE|MOE|TopK|Topk)\w*Gate)$")
 _ROUTER_NAME = re.compile(r"(^|_)(gate|gating|router|wg)$")
 _EXPERTS = re.compile(r"(?<!shared_)(?<!shared)experts|expertglu", re.IGNORECASE)
 

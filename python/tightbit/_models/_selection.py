@@ -46,7 +46,7 @@ def select_layers(model: Module, recipe: Recipe, absent: Collection[str] = ()) -
     reasons: dict[Module, str] = {}
     for reason, found in _reasons(model, modules, skipped, absent):
         reasons = dict.fromkeys(found, reason) | reasons
-    reasons = _by_role(model, modules, recipe, reasons) | reasons
+    reasons |= _by_role(model, modules, recipe, reasons) | dict.fromkeys(skipped, SKIPPED)
 
     wanted = {
         name: format_for(recipe.format, shape_of(module)[1])
@@ -91,7 +91,7 @@ def _reasons(
     """What keeps a module in floats, whatever the options. The first that applies counts."""
     distinct = set(modules.values())
     yield SKIPPED, skipped
-    yield "empty", (m for m in distinct if any(p.numel() == 0 for p in m.parameters(recurse=False)))
+    yield "empty", (m for m in distinct if is_layer(m) and m.weight.numel() == 0)  # type: ignore[operator]
     yield ROUTER, routers(model)
     yield "kept in float32 by the model", _kept_wide(model)
     yield "written to by a parent's forward", written_layers(model)
@@ -127,7 +127,7 @@ def _by_role(
         if all(is_layer(module) and module not in fixed for module in ties[table]):
             reasons = {m: reason for m, reason in reasons.items() if m not in ties[table]}
         else:
-            reasons[table] = "tied to a module that stays in floats"
+            reasons[table] = fixed.get(table, "tied to a module that stays in floats")
     return reasons
 
 

@@ -3,8 +3,8 @@
     python bench/checkpoints.py [--layers 4 16] [CHECKPOINT...]
 
 Quantizes random Llamas of those depths, by the command and as they load, and loads the results and
-each given checkpoint. Every such step has a process of its own. Its peak is the most resident memory
-that it had, less what it had after loading a tiny model, which brings in all the code.
+each given checkpoint. Every such step has a process of its own. Its peak is the most resident
+memory that it had, less what it had after loading a tiny model, which brings in all the code.
 """
 
 import argparse

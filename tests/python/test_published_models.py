@@ -24,7 +24,8 @@ def sentences(name, **options):
     return user, user, lambda: user.encode([TEXT, "A ship sails."], convert_to_tensor=True)
 
 def speech(name, **options):
-    user = transformers.pipeline("automatic-speech-recognition", name, device="cpu", model_kwargs=options)
+    task = "automatic-speech-recognition"
+    user = transformers.pipeline(task, name, device="cpu", model_kwargs=options)
     times = torch.arange(16000) / 16000
     sound = (torch.sin(1400 * times) * torch.sin(20 * times)).numpy()
     features = user.feature_extractor(sound, sampling_rate=16000, return_tensors="pt")
@@ -90,7 +91,8 @@ def test_the_same_outputs_in_a_fresh_process(tmp_path, user):
 TEXT = {TEXT!r}
 os.chdir({str(tmp_path)!r})
 with torch.no_grad():
-    runs = [{user}(name, quantization_config=tb.TightbitConfig())[2] for name in ("saved", "command")]
+    config = tb.TightbitConfig()
+    runs = [{user}(name, quantization_config=config)[2] for name in ("saved", "command")]
     torch.save([run() for run in runs], "outputs.pt")
 """
     child = run_python(USERS + code, OMP_NUM_THREADS=str(torch.get_num_threads()))

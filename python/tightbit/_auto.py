@@ -1,4 +1,4 @@
-"""A layer's defaults, such as `activations="auto"`. docs/python.md gives them with reasons."""
+"""A layer's defaults, such as `activations="auto"`. docs/models.md gives them with reasons."""
 
 import torch
 

@@ -169,13 +169,18 @@ def test_an_exported_layer_has_derivatives(device, strict, block):
     x = torch.randn(2, 3, K).to(device)
     with torch.no_grad():
         program = torch.export.export(model, (x,), strict=strict)
-    for each in (program, program.run_decompositions(), reloaded(program)):
-        module, leaf = each.module().requires_grad_(), x.clone().requires_grad_()
+    lowered = program.run_decompositions()
+    for each in (program, lowered, reloaded(program)):
+        module, leaf = each.module(), x.clone().requires_grad_()
+        module.layer.bias.requires_grad_()
         out = module(leaf)
         assert_same_bits(out, model(x))
         grads = torch.autograd.grad(out.sum(), (leaf, module.layer.bias))
         assert (grads[0] == 2).all() and (grads[1] == 6).all()
-        assert_close(func.jvp(module, (x,), (x,))[1], 2 * x)
+        with forward_ad.dual_level():
+            assert_close(forward_ad.unpack_dual(module(forward_ad.make_dual(x, x))).tangent, 2 * x)
+    # torch.func refuses a graph that still reaches into a tensor subclass.
+    assert_close(func.jvp(lowered.module(), (x,), (x,))[1], 2 * x)
 
 
 @pytest.mark.parametrize("name", ["jvp", "grad", "vmap", "vmap of grad"])

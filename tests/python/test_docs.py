@@ -25,7 +25,7 @@ from tightbit.cli._compare import measure
 from tightbit.cli._tune import command as tune_command
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {path.name: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 COMMANDS = typer.main.get_command(_app).commands
 
 
@@ -120,9 +120,20 @@ def test_every_public_name_is_documented(page, names):
     assert [name for name in names if not re.search(rf"[`.]{name}[`(.]", PAGES[page])] == []
 
 
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", PAGES[page], re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings}
+
+    for page, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?:docs/)?(\w+\.md)?(?:#([\w-]+))?\)", text):
+            assert not anchor or anchor in anchors(target or page), f"{page}: {target}#{anchor}"
+            assert (target or page) in PAGES, f"{page}: {target}"
+
+
 def test_every_argument_is_documented():
     text = "".join(
-        PAGES[page] for page in ("python.md", "checkpoints.md", "tuning.md", "compat.md")
+        PAGES[f"{page}.md"] for page in ("python", "models", "checkpoints", "tuning", "compat")
     )
     modules = [tb, tb.nn, *(getattr(tb.compat, name) for name in tb.compat.__all__)]
     missing = [

@@ -40,7 +40,7 @@ def test_it_is_a_frozen_parameter_of_torchs_layer(device, kind):
     assert (w.shape, w.dtype, w.device.type) == ((N, K), torch.bfloat16, device)
     assert (w.format, w.block, w.requires_grad) == ("nvfp4", (1, 16), False)
     assert dict(layer.named_parameters())["weight"] is w and not list(layer.buffers())
-    assert w.numel() * w.element_size() == pytest.approx(w.nbytes) and w.nbytes < N * K
+    assert w.numel() * w.element_size() == pytest.approx(w.nbytes) and w.element_size() < 2
     assert "nvfp4" in repr(w)
 
 

@@ -35,6 +35,8 @@ class Quantizer(DiffusersQuantizer):
 
     def __init__(self, quantization_config: Any, **options: Any) -> None:
         super().__init__(quantization_config, **options)
+        if not hasattr(DiffusersQuantizer, "maybe_update_state_dict"):
+            raise ValueError(f"tightbit.{_OP}: this needs diffusers 0.40 or later")
         stored = quantization_config._stored
         if stored is not None and stored["version"] != SETTINGS["version"]:
             raise ValueError(

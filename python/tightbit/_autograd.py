@@ -113,6 +113,11 @@ def _check_wanted(call: _Arguments, wanted: Sequence[bool]) -> None:
             )
 
 
+def _version_of(w: Tensor) -> int | None:
+    """The weight is not among the saved tensors, which hooks would copy or offload."""
+    return w._version if type(w) is Tensor and not w.is_inference() else None
+
+
 class _Derivatives(_SingleLevelFunction):
     """Attaches them to a finished product.
 
@@ -129,6 +134,7 @@ class _Derivatives(_SingleLevelFunction):
         # Of x and the bias, only the dtypes are kept.
         bias = None if call.bias is None else call.bias.detach().new_empty(0)
         ctx.call, ctx.shape = call._replace(x=call.x.detach().new_empty(0), bias=bias), out.shape
+        ctx.version = _version_of(call.w)
         return out
 
     @staticmethod
@@ -139,6 +145,8 @@ class _Derivatives(_SingleLevelFunction):
             return tuple(grads)
         _check_wanted(call, ctx.needs_input_grad)
         if ctx.needs_input_grad[_X]:
+            if _version_of(call.w) != ctx.version:
+                raise RuntimeError("tightbit.linear: the weight was written to before its backward")
             grads[_X] = (grad @ _weight_values(call, grad.dtype)).to(call.x.dtype)
         if ctx.needs_input_grad[_BIAS]:
             rows = grad.unsqueeze(0).flatten(end_dim=-2)

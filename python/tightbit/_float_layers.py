@@ -1,6 +1,7 @@
 """Recognises the float layers that those of `tightbit.nn` can stand in for."""
 
 import inspect
+from itertools import product
 from typing import Any
 
 import torch
@@ -8,7 +9,10 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
+from tightbit._formats import FLOAT_DTYPES
+
 _SYNONYMS = {"__matmul__": "matmul", "t": "T", "mT": "T", "__add__": "add", "add_": "add"}
+_REPLACEABLE = ("forward", "extra_repr", "reset_parameters", "_init_weight")
 _PRODUCTS = (("linear", "x", "weight"), ("matmul", "x", ("T", "weight")))
 
 
@@ -32,11 +36,7 @@ def is_plain_layer(module: Module) -> bool:
     return (
         _has_plain_weight(module)
         and float_weight(module) is not None
-        and (
-            type(module).forward is torch.nn.Linear.forward
-            or is_conv1d(module)
-            or _only_multiplies(module)
-        )
+        and (is_conv1d(module) or (_adds_nothing(module) and _only_multiplies(module)))
     )
 
 
@@ -46,6 +46,7 @@ def is_plain_embedding(module: Module) -> bool:
         isinstance(module, torch.nn.Embedding)
         and type(module).forward is torch.nn.Embedding.forward
         and _has_plain_weight(module)
+        and _adds_nothing(module)
         and module.max_norm is None
     )
 
@@ -72,6 +73,16 @@ def _has_plain_weight(module: Module) -> bool:
     )
 
 
+def _adds_nothing(module: Module) -> bool:
+    """A parent could use whatever else a subclass defines."""
+    own = (kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch."))
+    return all(
+        name in _REPLACEABLE or (name.startswith("__") and name not in ("__call__", "__getattr__"))
+        for kind in own
+        for name in vars(kind)
+    )
+
+
 class _Trace(TorchFunctionMode):
     """Keeps the expression that gave each tensor."""
 
@@ -95,11 +106,17 @@ class _Trace(TorchFunctionMode):
 
 def _only_multiplies(module: Any) -> bool:
     """Runs a subclass's own `forward` on empty tensors, and reads what it did."""
-    if len(inspect.signature(type(module).forward).parameters) != 2:
-        return False
-    tensors = {name: p.detach().to("meta") for name, p in module.named_parameters(recurse=False)}
+    forward = type(module).forward
+    return forward is torch.nn.Linear.forward or (
+        len(inspect.signature(forward).parameters) == 2
+        and all(_is_product(module, *each) for each in product(FLOAT_DTYPES, (False, True)))
+    )
+
+
+def _is_product(module: Any, dtype: torch.dtype, training: bool) -> bool:
+    tensors = {n: p.detach().to("meta", dtype) for n, p in module.named_parameters(recurse=False)}
     twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _parameters=module._parameters | tensors, training=True)
+    vars(twin).update(vars(module), _parameters=module._parameters | tensors, training=training)
     weight, bias = tensors["weight"], tensors.get("bias")
     x = weight.new_empty(2, 3, weight.shape[1])
     try:

@@ -127,13 +127,26 @@ def as_weight(op: str, name: str, w: object, advice: str = "") -> Weight:
     if isinstance(w, QuantizedTensor):
         check_matrix(op, name, w.shape)
         return w
-    if isinstance(w, torch.Tensor) and hasattr(w, "_quantized"):
-        held: Weight = w._quantized()
-        return held
+    if isinstance(w, torch.Tensor) and hasattr(w, "_is_whole"):
+        return quantized_of(w)
     raise TypeError(
         f"tightbit.{op}: {name} must be a QuantizedTensor, a PackedWeight or a quantized layer's "
         f"weight, got {type(w).__name__}{advice}"
     )
+
+
+def quantized_of(w: Any) -> Weight:
+    """What a layer's weight holds. Dynamo can read only its inner tensors and plain values."""
+    if not w._is_whole:
+        raise ValueError(
+            f"tightbit: this takes a whole weight, got a view of shape {list(w.shape)}"
+        )
+    if not torch.compiler.is_compiling():
+        held: Weight = w._storage.weight
+        return held
+    if (layout := w._packed_layout) is not None:
+        return PackedWeight(w._inner_buffer, Layout(*layout))
+    return assemble(w.format, w.block, {name: getattr(w, f"_inner_{name}") for name in w._fields})
 
 
 def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:

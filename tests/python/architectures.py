@@ -42,6 +42,7 @@ LEFT_OUT = (
 LATENT = {"head_dim": 16, "num_experts_per_tok": 2}
 CHANGES = {
     "blip-2": {"image_token_index": 7, "num_query_tokens": 2},
+    "codegen": {"n_head": 4, "n_embd": 2 * WIDTH},
     "convnext": {"hidden_sizes": [32, 64], "depths": [1, 1], "num_stages": 2, "patch_size": 4},
     "deepseek_v2": LATENT,
     "deepseek_v3": LATENT,

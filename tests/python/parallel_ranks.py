@@ -38,5 +38,9 @@ if __name__ == "__main__":
             results[path.name] = observe(path, mesh)
         except ValueError as error:
             results[path.name] = str(error)
+    try:
+        tb.load(folder / "floats", device_mesh=mesh).save_pretrained(folder / "floats" / "saved")
+    except ValueError as error:
+        results["saved"] = str(error)
     torch.save(results, folder / f"{dist.get_rank()}.pt")
     dist.destroy_process_group()

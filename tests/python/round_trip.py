@@ -70,6 +70,10 @@ def assert_same_model(model, other, inputs, what):
     assert ours.keys() == theirs.keys(), what
     for name, layer in ours.items():
         assert_same_quantized(theirs[name].weight.unpack(), layer.weight.unpack())
+    # Floats in a mapped file may be unaligned, and then BLAS sums them in another order.
+    for parameter in (*model.parameters(), *other.parameters()):
+        if parameter.data_ptr() > 0 and parameter.data_ptr() % 64:
+            parameter.data = parameter.data.clone()
     assert_same_bits(output_of(other, inputs), output_of(model, inputs), what)
 
 

@@ -11,6 +11,7 @@ from child_process import run_python
 from comparisons import assert_same_bits, assert_same_quantized
 from round_trip import layers_of
 
+accelerate = pytest.importorskip("accelerate")
 diffusers = pytest.importorskip("diffusers")
 import checkpoint_samples as samples  # noqa: E402
 from architectures import tiny  # noqa: E402
@@ -150,8 +151,31 @@ def test_offloading(source, device, name, format):
         quantized_pipeline(source, format),
     )
     if (name, device) == ("sequential", "cpu"):
-        # From the CPU to itself, accelerate fails on this text encoder, in floats too.
-        pipeline._exclude_from_cpu_offload = ["text_encoder", "vae"]
-    OFFLOADS[name](pipeline, device)
+        # The pipeline would ask accelerate for "cpu:0", on which it fails with any float bias.
+        accelerate.cpu_offload(pipeline.unet, device)
+    else:
+        OFFLOADS[name](pipeline, device)
     for _ in range(2):
         assert_same_bits(paint(pipeline), paint(expected))
+
+
+def test_a_single_file_is_quantized_as_it_loads(source, tmp_path):
+    floats = UNet.from_pretrained(source, subfolder="unet")
+    samples.save_file(floats.state_dict(), tmp_path / "unet.safetensors")
+    model = UNet.from_single_file(
+        str(tmp_path / "unet.safetensors"),
+        config=str(source / "unet"),
+        quantization_config=tb.TightbitConfig("int8"),
+    )
+    assert_same_layers(model, tb.quantize_model(floats, "int8"))
+
+
+def test_group_offloading_that_would_lose_the_weights_is_refused(source, tmp_path):
+    options = {"onload_device": torch.device("cpu"), "offload_type": "leaf_level"}
+    first, second = (UNet.from_pretrained(source, subfolder="unet") for _ in range(2))
+    first.enable_group_offload(**options)
+    with pytest.raises(ValueError, match="quantize the model first"):
+        tb.quantize_model(first, "int8")
+    tb.quantize_model(second, "int8")
+    with pytest.raises(ValueError, match="cannot offload quantized layers to disk"):
+        second.enable_group_offload(**options, offload_to_disk_path=str(tmp_path))

@@ -75,8 +75,9 @@ def test_ranks_agree_with_one_process(folder, case):
         ("odd-heads", "num_key_value_heads must divide among 2 ranks, got 1"),
         ("odd-groups", "mlp.down_proj': axis 1 of [256, 96] must divide into 2 equal parts"),
         ("fused", "needs a model with Llama's layers"),
+        ("saved", "is sharded over a device_mesh"),
     ],
 )
-def test_what_cannot_be_cut_is_refused_on_every_rank(folder, case, expected):
+def test_what_cannot_be_cut_or_saved_is_refused_on_every_rank(folder, case, expected):
     for rank in range(2):
         assert expected in torch.load(folder / f"{rank}.pt")[case]

@@ -114,3 +114,26 @@ def test_preparing_for_training_keeps_the_codes():
     model = peft.prepare_model_for_kbit_training(model)
     assert {p.dtype for p in model.parameters()} == {torch.float32}
     assert_same_quantized(model.get_submodule(FIRST).weight.unpack(), before)
+
+
+@pytest.mark.parametrize("name", ["lm_head", "embed_tokens"])
+def test_modules_to_save_are_trained_in_floats(name):
+    model = quantized(include_head=True, include_embeddings=True)
+    expected = logits_of(model)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=[name])
+    model = peft.get_peft_model(model, config)
+    assert_near(logits_of(model), expected, 1e-5, name)
+    model(samples.TOKENS, labels=samples.TOKENS).loss.backward()
+    (trained,) = (p for key, p in model.named_parameters() if f"{name}.modules_to_save" in key)
+    assert type(trained) is torch.nn.Parameter and trained.grad.any()
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_adapters_that_came_first_stay_in_floats_and_merge(kind):
+    model = adapted(tiny(kind), r=32, lora_alpha=4)
+    inputs = inputs_of(model.base_model.model)
+    expected = output_of(model, inputs)
+    tb.quantize_model(model, "int8", activations=None)
+    assert all(name.endswith("base_layer") for name in layers_of(model))
+    assert_near(output_of(model.merge_and_unload(), inputs), expected, 0.03, kind)

@@ -15,7 +15,7 @@ from checkpoint_samples import assert_same_logits, stored_tensors, transformers
 from child_process import run_python
 from cli_runner import run_json
 from round_trip import float_names, stored_names
-from tightbit.checkpoints import _output, _save
+from tightbit.checkpoints import _commit, _output, _save
 
 
 def quantized(format="int8"):
@@ -68,6 +68,7 @@ def test_every_companion_file_is_kept_and_no_other_weights(tmp_path, writer):
     kept += ["2_Dense/config.json", "2_Dense/model.safetensors"]
     others = ["pytorch_model.bin", "model.onnx", "onnx/config.json", ".git/HEAD", "optimizer.pt"]
     others += ["int4/model.safetensors", "int4/config.json", "consolidated.safetensors"]
+    others += ["model.pt", "trainer_state.json", "training_args.bin", "global_step5/states.pt"]
     for name in (*kept, *others):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
@@ -117,7 +118,7 @@ def test_only_force_replaces_a_checkpoint_and_it_keeps_other_files(tmp_path):
     folder, floats = tmp_path / "model", samples.tiny_model()
     floats.save_pretrained(folder, max_shard_size="200kB", variant="ema")
     (folder / "notes").mkdir()
-    for name in ("notes/todo.txt", "model_backup.safetensors", "models.safetensors"):
+    for name in ("notes/todo.txt", "model_backup.safetensors", "models.safetensors", "recipe.yaml"):
         (folder / name).write_text("keep")
     others = {name: data for name, data in files_in(folder).items() if "config" not in name}
     floats.save_pretrained(tmp_path / "plain", max_shard_size="200kB")
@@ -239,3 +240,88 @@ def test_a_file_system_without_hard_links(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", refuse)
     tb.save(quantized(), tmp_path)
     assert format_in(tmp_path) == "int8" and len(os.listdir(tmp_path)) == 3
+
+
+def from_pretrained(*arguments, **options):
+    model = transformers.AutoModelForCausalLM.from_pretrained(*arguments, **options)
+    return tb.quantize_model(model, "int8")
+
+
+def test_the_original_is_known_though_its_name_does_not_lead_to_it(tmp_path):
+    samples.tiny_model().save_pretrained(tmp_path / "root" / "inner")
+    model = from_pretrained(tmp_path / "root", subfolder="inner")
+    moved = (tmp_path / "root").rename(tmp_path / "moved") / "inner"
+    for part in (model, model.model):
+        with pytest.raises(ValueError, match="holds the model's original floats"):
+            part.save_pretrained(moved)
+    samples.tiny_model(initializer_range=0.5).save_pretrained(tmp_path / "other")
+    with pytest.warns(UserWarning, match="no tokenizer or other file of the source is saved"):
+        model.save_pretrained(tmp_path / "other")
+    assert format_in(tmp_path / "other") == "int8"
+
+
+def test_the_source_stays_when_the_working_directory_changes(tmp_path, monkeypatch):
+    for name in "ab":
+        samples.tiny_model().save_pretrained(tmp_path / name)
+        (tmp_path / name / "LICENSE").write_text(name)
+    monkeypatch.chdir(tmp_path / "a")
+    model = from_pretrained(".")
+    monkeypatch.chdir(tmp_path / "b")
+    tb.save(model, "../out")
+    assert (tmp_path / "out" / "LICENSE").read_text() == "a"
+
+
+def test_links_in_the_source_and_a_model_card_in_the_target(tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    samples.tiny_model().save_pretrained(source)
+    for name in ("templates/tool_use.jinja", "source/README.md", "out/README.md"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (source / "additional_chat_templates").symlink_to("../templates")
+    (source / "latest").symlink_to("nowhere")
+    tb.save(from_pretrained(source), out, force=True)
+    assert (out / "additional_chat_templates" / "tool_use.jinja").is_file()
+    assert (out / "README.md").read_text() == "out/README.md"
+
+
+def test_the_files_of_a_hub_model_come_from_its_own_cache(tmp_path):
+    repository, commit = tmp_path / "cache" / "models--owner--name", "0" * 40
+    samples.tiny_model().save_pretrained(repository / "snapshots" / commit)
+    (repository / "snapshots" / commit / "LICENSE").write_text("terms")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    code = f"""
+        import transformers
+        config = tb.TightbitConfig("int8")
+        transformers.AutoModelForCausalLM.from_pretrained(
+            "owner/name", cache_dir="{tmp_path}/cache", quantization_config=config
+        ).save_pretrained("{tmp_path}/out")
+    """
+    child = run_python(code, HF_HUB_OFFLINE="1")
+    assert child.returncode == 0, child.stderr
+    assert (tmp_path / "out" / "LICENSE").read_text() == "terms"
+
+
+def test_another_save_may_clear_a_staging_folder_before_it_is_locked(tmp_path, monkeypatch):
+    def locked(*arguments, **options):
+        monkeypatch.undo()
+        _commit._clear_leftovers(tmp_path)
+        assert not os.listdir(tmp_path)
+        return _commit._locked(*arguments, **options)
+
+    monkeypatch.setattr(_commit, "_locked", locked)
+    tb.save(quantized(), tmp_path / "out")
+    assert format_in(tmp_path / "out") == "int8"
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_an_image_processor_that_is_saved_beside_it_wins(tmp_path, is_first):
+    source, out, kind = tmp_path / "source", tmp_path / "out", transformers.CLIPImageProcessorPil
+    samples.tiny_model().save_pretrained(source)
+    transformers.CLIPProcessor(kind(size=48), transformers.CLIPTokenizer()).save_pretrained(source)
+    model = from_pretrained(source)
+    model.save_pretrained(tmp_path / "alone")
+    assert kind.from_pretrained(tmp_path / "alone").size["shortest_edge"] == 48
+    for part in (kind(size=100), model) if is_first else (model, kind(size=100)):
+        part.save_pretrained(out)
+    assert kind.from_pretrained(out).size["shortest_edge"] == 100

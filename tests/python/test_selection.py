@@ -10,6 +10,7 @@ from torch import nn
 
 import tightbit as tb
 from architectures import inputs_of, output_of, tiny
+from checkpoint_samples import transformers
 from cli_runner import refusal, run_json
 from comparisons import assert_same_bits
 from round_trip import assert_near, expanded, layers_of
@@ -182,3 +183,44 @@ def test_the_vocabulary_is_resized_unless_its_table_is_quantized():
     with pytest.raises(ValueError, match=r"is quantized, and must keep its shape \[128, 64\]"):
         model.resize_token_embeddings(130)
     assert model.config.vocab_size == len(model.get_input_embeddings().weight) == 128
+
+
+class WithMethod(nn.Linear):
+    def logits(self, x):
+        return self(x).softmax(-1)
+
+
+class ScaledInEval(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if self.training else 2 * super().forward(x)
+
+
+class ClampedInHalf(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.clamp(max=1e4) if x.dtype == torch.float16 else x)
+
+
+@pytest.mark.parametrize("kind", [WithMethod, ScaledInEval, ClampedInHalf])
+def test_a_subclass_that_could_do_more_stays_in_floats(kind):
+    with pytest.warns(UserWarning, match="layers that do more than multiply"):
+        model = tb.quantize_model(nn.Sequential(nn.Linear(8, 8), kind(8, 8)), "int8")
+    assert list(layers_of(model)) == ["0"]
+
+
+@pytest.mark.parametrize("include_head", [False, True])
+def test_a_classifier_counts_as_the_head(include_head):
+    model = transformers.BertForSequenceClassification(tiny("bert").config)
+    tb.quantize_model(model, "int8", include_head=include_head)
+    assert isinstance(model.classifier, tb.nn.Linear) == include_head
+
+
+def test_a_compiled_layer_does_not_go_on_with_its_floats():
+    model, x = nn.Sequential(nn.Linear(32, 8)), torch.randn(2, 32)
+    model[0].compile(backend="eager")
+    expected = tb.nn.Linear.from_float(model[0], "int4", block=(1, 32))(x)
+    assert_same_bits(tb.quantize_model(model, "int4", block=(1, 32))(x), expected)
+
+
+def test_a_lazy_layer_is_refused():
+    with pytest.raises(ValueError, match="'0' is lazy"):
+        tb.quantize_model(nn.Sequential(nn.LazyLinear(8)), "int8")

@@ -265,3 +265,62 @@ def test_generate_compiles_with_a_static_cache(source, device):
     )
     assert hasattr(model, "_compiled_call")
     assert compiled.tolist() == model.generate(tokens, max_new_tokens=6).tolist()
+
+
+def test_a_state_dict_with_other_codes_is_refused(source, tmp_path):
+    model, other = (tb.quantize_model(from_pretrained(source), "int8") for _ in range(2))
+    model.save_pretrained(tmp_path / "out", state_dict=other.state_dict())
+    other.get_submodule(FIRST).weight.mul_(2)
+    with pytest.raises(ValueError, match="in state_dict is not the model's"):
+        model.save_pretrained(tmp_path / "out", state_dict=other.state_dict())
+
+
+def test_settings_for_compiling_are_not_saved(source, tmp_path):
+    model = tb.quantize_model(from_pretrained(source), "int8")
+    model.generation_config.compile_config = transformers.CompileConfig()
+    model.save_pretrained(tmp_path / "out")
+    assert tb.load(tmp_path / "out").generation_config.compile_config is None
+
+
+def test_layers_that_were_left_out_are_not_saved(source, tmp_path):
+    model = from_pretrained(
+        source, num_hidden_layers=1, quantization_config=tb.TightbitConfig("int8")
+    )
+    model.save_pretrained(tmp_path / "out")
+    assert_same_logits(tb.load(tmp_path / "out"), model, share=0)
+
+
+CUSTOM = """
+import torch, transformers
+
+class CustomConfig(transformers.PreTrainedConfig):
+    model_type = "custom"
+
+class Custom(transformers.PreTrainedModel):
+    config_class = CustomConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layer, self.input_scale = torch.nn.Linear(64, 64), torch.nn.Parameter(torch.rand(1))
+        self.register_buffer("weight", torch.rand(64) > 0.5)
+        self.post_init()
+
+    def forward(self, x):
+        return self.layer(x * self.input_scale) * self.weight
+"""
+
+
+def test_a_model_with_its_own_code_and_names_like_those_of_scales(tmp_path):
+    (tmp_path / "custom.py").write_text(CUSTOM)
+    code = f"""
+        import custom, transformers
+        custom.CustomConfig.register_for_auto_class()
+        custom.Custom.register_for_auto_class()
+        model, x = tb.quantize_model(custom.Custom(custom.CustomConfig()), "int8"), torch.randn(64)
+        model.save_pretrained("{tmp_path}/out")
+        loaded = transformers.AutoModel.from_pretrained("{tmp_path}/out", trust_remote_code=True)
+        assert loaded.layer.weight.format == "int8" and loaded(x).equal(model(x))
+    """
+    first = f"import sys; sys.path.append('{tmp_path}')"
+    child = run_python(code, first, HF_MODULES_CACHE=str(tmp_path / "modules"))
+    assert child.returncode == 0, child.stderr

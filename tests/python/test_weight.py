@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.utils import prune
 
 import samples
 import tightbit as tb
@@ -358,3 +359,54 @@ def test_layers_that_were_pickled_before_the_weight_was_a_tensor():
         assert_same_bits(tensor, expected[key], key)
     assert layers["fp8_static"].activations == "fp8_e4m3"
     assert layers["table_q6_k"](torch.tensor(1)).equal(values_of(layers["table_q6_k"])[1])
+
+
+def test_new_data_leaves_views_of_the_old_as_they_were(kind):
+    layer = make("int8", kind=kind)
+    old, before = layer.weight.data, values_of(layer)
+    layer.weight.data = torch.zeros(N, K)
+    assert not values_of(layer).any()
+    layer.weight.data = old
+    assert_same_bits(values_of(layer), before)
+
+
+@pytest.mark.parametrize("format", ["int8", "nvfp4"])
+def test_a_write_between_forward_and_backward_is_an_error(device, format):
+    layer = make(format, device)
+    y = layer(torch.randn(2, K, device=device, requires_grad=True)).sum()
+    with torch.no_grad():
+        layer.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="written to before its backward"):
+        y.backward()
+
+
+def test_a_collective_writes_to_it(tmp_path):
+    """With one rank, a gather copies."""
+    layer, group = make("int8"), torch.distributed
+    group.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        group.all_gather([layer.weight.data], torch.zeros(N, K))
+    finally:
+        group.destroy_process_group()
+    assert not values_of(layer).any()
+
+
+def test_linear_takes_it_under_fullgraph(device):
+    def product(x):
+        return tb.linear(x, layer.weight)
+
+    layer, x = make("int8", device), torch.randn(3, K, device=device)
+    assert_same_bits(torch.compile(product, fullgraph=True, backend="aot_eager")(x), product(x))
+
+
+def test_fx_traces_a_model():
+    model, x = torch.nn.Sequential(make("int8"), torch.nn.ReLU()), torch.randn(3, K)
+    assert_same_bits(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+def test_a_pruned_layer_loads_its_own_state_dict():
+    layer, x = prune.l1_unstructured(make("int8"), "weight", 0.5), torch.randn(3, K)
+    expected, state = layer(x), copy.deepcopy(layer.state_dict())
+    layer.weight_mask.zero_()
+    layer.load_state_dict(state)
+    assert_same_bits(layer(x), expected)

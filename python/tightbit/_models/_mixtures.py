@@ -21,7 +21,7 @@ def routers(model: Module) -> set[Module]:
             if _holds_experts(name, child) or any(map(_is_experts_class, child.modules())):
                 continue
             if (
-                name == "router"
+                "router" in name.split("_")
                 or _ROUTER_CLASS.search(type(child).__name__)
                 or (has_experts and _ROUTER_NAME.search(name))
             ):

@@ -12,6 +12,7 @@ from tightbit._models._fusion import GlobalScales
 from tightbit._models._recipe import Recipe
 from tightbit._models._report import report
 from tightbit._models._selection import SelectionError, select_layers
+from tightbit._models._source import pin_sources
 from tightbit._models._swap import Replacements
 from tightbit.nn._offload import fetch
 
@@ -91,4 +92,5 @@ def quantize_model(
             ) from None
     report(_OP, model, selection)
     replacements.apply()
+    pin_sources(model)
     return model

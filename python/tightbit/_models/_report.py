@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from tightbit._models._fallback import FallbackWarning
 from tightbit._models._selection import (
+    ADAPTER,
     HEAD,
     ODD_WIDTH,
     OTHER_TABLE,
@@ -20,7 +21,7 @@ from tightbit._models._ties import tie_groups
 
 _LARGE = 0.01
 """Of the model's weights."""
-_USUAL = (HEAD, TABLE, OTHER_TABLE, ROUTER)
+_USUAL = (ADAPTER, HEAD, TABLE, OTHER_TABLE, ROUTER)
 _NAMED_WEIGHTS = 3
 
 logger = logging.getLogger("tightbit")

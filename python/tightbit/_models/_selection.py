@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from tightbit._float_layers import is_layer, is_plain_embedding, is_plain_layer, shape_of
 from tightbit._models._fallback import describe, format_for
@@ -15,6 +16,7 @@ from tightbit._models._mixtures import routers, stacked_experts
 from tightbit._models._recipe import Recipe
 from tightbit._models._ties import tie_groups
 from tightbit._models._writes import written_layers
+from tightbit.nn._offload import offloading_hook
 from tightbit.nn._weight import QuantizedWeight
 
 SKIPPED = "named in skip"
@@ -22,7 +24,9 @@ HEAD = "the output head, without include_head"
 TABLE = "token embeddings, without include_embeddings"
 OTHER_TABLE = "embeddings of something other than tokens"
 ODD_WIDTH = "a K that the format cannot hold"
+ADAPTER = "adapters, which are trained"
 ROUTER = "routers, which choose the experts"
+_TASK_HEADS = ("classifier", "score", "qa_outputs")
 
 
 class SelectionError(ValueError):
@@ -43,6 +47,7 @@ def select_layers(model: Module, recipe: Recipe, absent: Collection[str] = ()) -
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _skipped(modules, recipe.skip)
     _refuse_experts(model, skipped)
+    _refuse_hidden_weights(modules)
     reasons: dict[Module, str] = {}
     for reason, found in _reasons(model, modules, skipped, absent):
         reasons = dict.fromkeys(found, reason) | reasons
@@ -85,6 +90,39 @@ def _refuse_experts(model: Module, skipped: set[Module]) -> None:
             )
 
 
+def _refuse_hidden_weights(modules: dict[str, Module]) -> None:
+    """A hook on a parent would go on moving the floats of layers that are gone."""
+    for name, module in modules.items():
+        groups = getattr(getattr(module, "_diffusers_hook", None), "hooks", ())
+        hook = offloading_hook(getattr(module, "_hf_hook", None))
+        if "group_offloading" in groups or (hook and hook.place_submodules and module._modules):
+            raise SelectionError(
+                f"{name or type(module).__name__!r} offloads its layers as a group: quantize the "
+                "model first, and offload it afterwards"
+            )
+        if any(map(is_lazy, module.parameters(recurse=False))):
+            raise SelectionError(
+                f"{name!r} is lazy, and has no shape yet: run the model once first"
+            )
+
+
+def _adapters(modules: Iterable[Module]) -> Iterator[Module]:
+    """PEFT's layers name the children that they train."""
+    for module in modules:
+        for name in getattr(type(module), "adapter_layer_names", ()):
+            if isinstance(child := module._modules.get(name), Module):
+                yield from child.modules()
+
+
+def _task_heads(model: Module) -> set[Module]:
+    """Those of transformers' classifiers, which `get_output_embeddings` does not name."""
+    owners = (module for module in model.modules() if hasattr(module, "base_model_prefix"))
+    heads = (
+        child for each in owners for name, child in each.named_children() if name in _TASK_HEADS
+    )
+    return {module for head in heads for module in head.modules()}
+
+
 def _reasons(
     model: Module, modules: dict[str, Module], skipped: set[Module], absent: Collection[str]
 ) -> Iterator[tuple[str, Iterable[Module]]]:
@@ -92,6 +130,7 @@ def _reasons(
     distinct = set(modules.values())
     yield SKIPPED, skipped
     yield "empty", (m for m in distinct if is_layer(m) and m.weight.numel() == 0)  # type: ignore[operator]
+    yield ADAPTER, _adapters(distinct)
     yield ROUTER, routers(model)
     yield "kept in float32 by the model", _kept_wide(model)
     yield "written to by a parent's forward", written_layers(model)
@@ -121,7 +160,8 @@ def _by_role(
     if not recipe.include_head:
         shared = {m for m, tied in ties.items() if len(tied) > 1} - tables
         reasons |= dict.fromkeys(shared, "tied to another layer, without include_head")
-        reasons |= dict.fromkeys(_declared(model, "get_output_embeddings") & ties.keys(), HEAD)
+        heads = _declared(model, "get_output_embeddings") | _task_heads(model)
+        reasons |= dict.fromkeys(heads & ties.keys(), HEAD)
     for table in tokens if recipe.include_embeddings else ():
         # Beside floats that stay, a quantized table would only add to the model.
         if all(is_layer(module) and module not in fixed for module in ties[table]):

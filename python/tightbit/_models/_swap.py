@@ -1,5 +1,6 @@
 """Puts a quantized layer in the place of a float one, with all that was attached to that."""
 
+import weakref
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +16,8 @@ from tightbit.nn._offload import offloading_hook
 from tightbit.nn._weight import QuantizedWeight
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
-_OF_ACCELERATE = ("forward", "_old_forward", "_hf_hook")
+_BOUND = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
+"""These would go on calling the old layer."""
 
 
 class Replacements:
@@ -72,6 +74,8 @@ class Replacements:
             for name, child in parent._modules.items():
                 if child in self.layers:
                     parent._modules[name] = self.layers[child]
+                    if name == "base_layer" and is_conv1d(child):
+                        _untranspose(parent)
         forget_ties(self._model, lambda a, b: a is not b and QuantizedWeight in (type(a), type(b)))
         _leave_fused_paths(self._model)
 
@@ -81,10 +85,20 @@ def _inherit(new: Linear | Embedding, old: Module) -> None:
     for name, value in vars(old).items():
         if name in _REGISTRIES:
             getattr(new, name).update({key: v for key, v in value.items() if key != "weight"})
-        elif name not in (*_OF_ACCELERATE, "in_features", "out_features", "num_embeddings"):
+        elif name not in (*_BOUND, "in_features", "out_features", "num_embeddings"):
             vars(new)[name] = value
+    for wrapper in new._load_state_dict_pre_hooks.values():
+        if getattr(wrapper, "with_module", False):
+            wrapper.module = weakref.ref(new)  # type: ignore[attr-defined]
     if (hook := getattr(old, "_hf_hook", None)) is not None:
         _move_hook(new, hook)
+
+
+def _untranspose(adapter: Module) -> None:
+    """PEFT's layer has learnt that the weight beneath it is `[K, N]`."""
+    for module in adapter.modules():
+        if "fan_in_fan_out" in vars(module):
+            vars(module)["fan_in_fan_out"] = False
 
 
 def _move_hook(new: Linear | Embedding, hook: Any) -> None:

@@ -22,6 +22,7 @@ from tightbit.checkpoints._location import CONFIG, GENERATION_CONFIG
 from tightbit.checkpoints._shards import INDEX, NAMED_WEIGHTS, SINGLE, SUFFIX
 
 _STAGING = ".tightbit-*.partial"
+_MODEL_CARD = "README.md"
 _NUMBER = "[0-9]" * 5
 _WEIGHT_FILES = (SINGLE, INDEX, f"model-{_NUMBER}-of-{_NUMBER}{SUFFIX}")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -43,13 +44,9 @@ def check_target(folder: str | os.PathLike[str], force: bool, flag: str) -> Path
 def staged(target: Path, force: bool) -> Iterator[Path]:
     """A folder to write to, whose files reach `target` if the block ends well."""
     exists = target.is_dir()
-    staging = (target if exists else target.parent) / _STAGING.replace("*", secrets.token_hex(4))
     try:
         with ExitStack() as stack:
-            _clear_leftovers(staging.parent)
-            staging.mkdir(parents=True)
-            stack.callback(_remove, staging)
-            stack.enter_context(_locked(staging))
+            staging = _new_staging(target if exists else target.parent, stack)
             yield staging
             _flush(*staging.rglob("*"), staging)
             with _signals_held():
@@ -66,12 +63,27 @@ def staged(target: Path, force: bool) -> Iterator[Path]:
         raise CheckpointError(f"cannot write {quote(str(target))}: {reason_of(error)}") from None
 
 
+def _new_staging(parent: Path, stack: ExitStack) -> Path:
+    """Until it is locked, another save may take it for a leftover."""
+    _clear_leftovers(parent)
+    while True:
+        staging = parent / _STAGING.replace("*", secrets.token_hex(4))
+        staging.mkdir(parents=True)
+        stack.callback(_remove, staging)
+        with suppress(FileNotFoundError):
+            stack.enter_context(_locked(staging, waits=True))
+        if staging.exists():
+            return staging
+
+
 def _contents(folder: Path) -> list[str]:
     return [name for name in os.listdir(folder) if not matches(name, [_STAGING])]
 
 
 def _switch(staging: Path, target: Path) -> None:
     new = [str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()]
+    if _MODEL_CARD in new and (target / _MODEL_CARD).exists():
+        new.remove(_MODEL_CARD)
     # Files of two tokenizers must not mix, but the old one stays if there is no other.
     has_tokenizer = any(matches(name, TOKENIZER_FILES) for name in new)
     stale = (*_WEIGHT_FILES, GENERATION_CONFIG, *QUANTIZATION_FILES)
@@ -147,11 +159,11 @@ def _opened(path: Path) -> Iterator[int]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
+def _locked(folder: Path, waits: bool = False) -> Iterator[bool]:
     """Whether no other save is at work there. The lock ends with its process."""
     with _opened(folder) as descriptor:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
         except OSError:
             is_ours = False
         else:

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
 
 from tightbit.checkpoints._errors import blaming, quote
@@ -32,8 +33,8 @@ QUANTIZATION_FILES = (
     "quantize_config.json",
     "quant_config.json",
     "quantization_config.json",
-    "recipe.yaml",
 )
+"""Readers take these for the settings of the weights beside them."""
 
 _WEIGHTS = (
     *(f"{stem}*.safetensors*" for stem in ("model", "consolidated", "diffusion_pytorch_model")),
@@ -42,13 +43,22 @@ _WEIGHTS = (
         for stem in ("pytorch_model", "tf_model", "flax_model", "rust_model", "openvino_")
     ),
     *("consolidated*.pth", "*.gguf", "*.onnx*", "*.tflite", "*.mlmodel", "*.ckpt*", "*.nemo"),
+    *("model.pt", "model.pth", "model.bin", "ema*.safetensors"),
 )
 _OTHERS = (
-    *(".*", "*/.*", "adapter_config.json", "adapter_model.*"),
+    *(".*", "*/.*", "adapter_config.json", "adapter_model.*", "recipe.yaml"),
+    *("trainer_state.json", "training_args.bin", "scaler.pt", "global_step*/*", "optimizer_*/*"),
     *("optimizer.*", "scheduler.pt", "rng_state*", "runs/*", "checkpoint-*/*"),
     *(f"{folder}/*" for folder in ("onnx", "openvino", "coreml", "original", "metal")),
 )
 """Hidden files, the state of a training run, and the folders of other exports."""
+_TEMPLATES = "additional_chat_templates"
+_PROCESSOR = "processor_config.json"
+_PROCESSOR_PARTS = {
+    "feature_extractor": "preprocessor_config.json",
+    "image_processor": "preprocessor_config.json",
+    "video_processor": "video_preprocessor_config.json",
+}
 _MODULES = "modules.json"
 """sentence-transformers lists there the folders of the layers that follow the model."""
 
@@ -78,6 +88,21 @@ def copy_companions(source: Location, target: Path, but: Iterable[str] = ()) -> 
             shutil.copyfile(root / name, target / name)
 
 
+def split_processor(folder: Path, but: Iterable[str]) -> None:
+    """Moves each part to its own file, as it would overrule one that is saved there later."""
+    if not (file := folder / _PROCESSOR).exists():
+        return
+    with blaming(f"cannot read {_PROCESSOR}"):
+        whole = json.loads(file.read_bytes())
+    keys = {name: key for key, name in _PROCESSOR_PARTS.items() if key in whole}
+    for name, key in keys.items():
+        part = whole.pop(key)
+        if name not in but:
+            (folder / name).write_text(json.dumps(part, indent=2) + "\n")
+    if keys:
+        file.write_text(json.dumps(whole, indent=2) + "\n")
+
+
 def _module_folders(source: Location) -> list[str]:
     if (file := source.find(_MODULES)) is None:
         return []
@@ -96,11 +121,12 @@ def _listed_weights(root: Path) -> set[str]:
 
 def _file_names(root: Path, kept: list[str]) -> Iterator[str]:
     """A folder that holds another model is passed over."""
-    for folder, inner, files in os.walk(root):
+    links = [root / name for name in (_TEMPLATES, *kept) if (root / name).is_symlink()]
+    for folder, inner, files in chain.from_iterable(map(os.walk, (root, *links))):
         path = Path(folder).relative_to(root)
         is_own = not path.parts or path.parts[0] in kept
         if is_own or not any(matches(file, _WEIGHTS) for file in files):
-            yield from (str(path / file) for file in files)
+            yield from (str(path / file) for file in files if Path(folder, file).is_file())
             inner[:] = [name for name in inner if not matches(f"{path / name}/", _OTHERS)]
         else:
             inner.clear()

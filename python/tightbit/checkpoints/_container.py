@@ -23,9 +23,12 @@ from tightbit.checkpoints._errors import CheckpointError, quote
 from tightbit.checkpoints._layer import Cache, Layer, Rounding, Value
 from tightbit.checkpoints._naming import Naming, Route, Shape
 from tightbit.checkpoints._notes import note_of
+from tightbit.checkpoints._open import LAYER_PARTS
 from tightbit.checkpoints._scales import check_scales
 
 _TIE = "tie_word_embeddings"
+_HEAD = "lm_head"
+"""A class with a head may load a base model, and tie this layer to its table."""
 _FP8_CACHE = {
     "type": "float",
     "num_bits": 8,
@@ -96,6 +99,7 @@ class Container:
             all(each.is_standard for each in described)
             and not (tied & layers.keys())
             and all(map(self._is_standard_layer, layers))
+            and not any(key.rpartition(".")[2].startswith(LAYER_PARTS) for key in routes)
             and not (layers and stacked_experts(model))
             and (cache is None or _cache_scheme(cache) is not None)
         )
@@ -157,23 +161,30 @@ class Container:
             if isinstance(config.get("text_config"), dict):
                 config["text_config"] = config["text_config"] | {_TIE: False}
         if self._is_quantized:
-            config["quantization_config"] = self._settings()
+            config["quantization_config"] = self._settings([])
+            # A class for one tower, such as CLIPTextModel, reads only that part.
+            for key, paths in _towers(self._naming.model).items():
+                if isinstance(config.get(key), dict):
+                    config[key] = config[key] | {"quantization_config": self._settings(paths)}
         return config
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self, towers: list[str]) -> dict[str, Any]:
         if not self.is_standard:
             return _own.SETTINGS | ({} if self._cache is None else self._cache.settings)
         schemes = {
             name: layer.scheme()
             for key, layer in self._layers.items()
-            for name in self._spellings(key)
+            for name in self._spellings(key, towers)
         }
         floats = [
             name
             for path, module in self._naming.model.named_modules(remove_duplicate=False)
             if isinstance(module, torch.nn.Linear) and f"{path}.weight" not in self._layers
-            for name in self._spellings(f"{path}.weight")
+            for name in self._spellings(f"{path}.weight", towers)
         ]
+        model = self._naming.model
+        if (towers or model.base_model is model) and not hasattr(model, _HEAD):
+            floats.append(_HEAD)
         for name, extra in self._extras.items():
             if isinstance(extra, Description):
                 schemes[name.removesuffix(".weight")] = extra.scheme()
@@ -182,10 +193,16 @@ class Container:
         settings = _encode.settings_of(schemes, list(dict.fromkeys(floats)))
         return settings | {"kv_cache_scheme": self._cache and _cache_scheme(self._cache)}
 
-    def _spellings(self, key: str) -> list[str]:
-        """transformers goes by the module's, which `AutoModel` shortens; engines by the file's."""
-        stored = self._routes[key].names if key in self._routes else []
-        names = (key, *stored, key.removeprefix(f"{self._naming.model.base_model_prefix}."))
+    def _spellings(self, key: str, towers: list[str]) -> list[str]:
+        """Engines go by the file's name, and transformers by the module's in the class it loads."""
+        model = self._naming.model
+        names = [key, *(self._routes[key].names if key in self._routes else ())]
+        for path in ("", *towers):
+            if key.startswith(f"{path}.".lstrip(".")):
+                owner, inner = model.get_submodule(path), key.removeprefix(f"{path}.")
+                prefix = f"{getattr(owner, 'base_model_prefix', '')}.".lstrip(".")
+                is_base = getattr(owner, "base_model", None) is owner
+                names += [inner, prefix + inner if is_base else inner.removeprefix(prefix)]
         return list(dict.fromkeys(name.removesuffix(".weight") for name in names))
 
     def _is_standard_layer(self, key: str) -> bool:
@@ -222,6 +239,18 @@ class Container:
             name: first._replace(weight=select_rows(stack, index), block=block)
             for name, index in zip(route.names, places, strict=True)
         }
+
+
+def _towers(model: Any) -> dict[str, list[str]]:
+    """By the key of each part of the configuration, the outermost modules that are built of it."""
+    towers: dict[str, list[str]] = {}
+    for key in model.config.sub_configs:
+        part, paths = getattr(model.config, key, None), towers.setdefault(key, [])
+        for path, module in model.named_modules():
+            is_inner = any(path.startswith(f"{outer}.") for outer in paths)
+            if path and not is_inner and vars(module).get("config", model) is part:
+                paths.append(path)
+    return towers
 
 
 def on_one_global_scale(layers: Mapping[str, Layer]) -> Mapping[str, Layer]:

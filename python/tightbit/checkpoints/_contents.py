@@ -14,14 +14,15 @@ from tightbit._models._fusion import fused_groups
 from tightbit._models._ties import declared_ties
 from tightbit.checkpoints._container import Container, Description, Tensors, on_one_global_scale
 from tightbit.checkpoints._errors import CheckpointError, quote, short
-from tightbit.checkpoints._layer import Entry, Layer, Rounding, Value
-from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._layer import Checkpoint, Entry, Layer, Rounding, Value
 from tightbit.checkpoints._naming import Naming, Route, Shape, original_tensors
 from tightbit.checkpoints._open import open_checkpoint
 from tightbit.checkpoints._origin import DECLARED, STORED_OPTIONS, origin_of
-from tightbit.checkpoints._parallel_layers import Shard
+from tightbit.checkpoints._parallel_layers import is_sharded
+from tightbit.checkpoints._placement import Placement
 from tightbit.checkpoints._skeleton import Model, build_skeleton, without_storage
 from tightbit.nn import Linear
+from tightbit.nn._module import QuantizedModule
 from tightbit.nn._offload import fetch
 from tightbit.nn._weight import QuantizedWeight
 
@@ -30,7 +31,7 @@ class Contents:
     """Making one checks the model. Weights are unpacked only as `tensors` reaches them.
 
     Args:
-        given: Floats to store in the place of the model's, by key.
+        given: A `state_dict`, whose floats are stored in the place of the model's.
     """
 
     def __init__(self, model: Model, given: Mapping[str, Tensor] | None = None) -> None:
@@ -45,6 +46,7 @@ class Contents:
             key for key in self._owners if isinstance(self._held(key), QuantizedWeight)
         }
         self._check_structure()
+        self._check_given()
         self._heads: dict[str, torch.nn.Module] = {}
         """The linear layer that is tied to a table, whose options are stored with that."""
 
@@ -94,6 +96,17 @@ class Contents:
             yield container.encode(name, entry.read())
         yield container.cache_tensors()
 
+    def come_from(self, checkpoint: Checkpoint) -> bool:
+        """Judged by the first weight that stayed in floats and is no constant."""
+        placement = Placement(self._naming.model, checkpoint)
+        for key, _ in self._model.named_parameters():
+            if key in placement.shapes and key in self._owners and key not in self._quantized:
+                ours, theirs = self._value(key), placement.read(key)
+                assert isinstance(ours, Tensor) and isinstance(theirs, Tensor)
+                if ours.numel() and ours.min() != ours.max():
+                    return theirs.to(ours).equal(ours)
+        return False
+
     def _encode(self, route: Route, keys: list[str]) -> Iterator[Tensors]:
         values = {key: self._value(key) for key in keys}
         if route.converter is None or self._quantized.intersection(keys):
@@ -123,6 +136,17 @@ class Contents:
             raise CheckpointError(f"{quote(key)} is on the meta device, and has no values")
         return layer_of(module, self._heads.get(key))
 
+    def _check_given(self) -> None:
+        for key in self._quantized & self._given.keys():
+            path, module = key.removesuffix("weight"), self._owners[key][0]
+            assert isinstance(module, QuantizedModule)
+            for part, own in module._entries().items():
+                given = self._given.get(path + part, own)
+                if not (own.is_meta or given.is_meta or are_same_bytes(given, own)):
+                    raise CheckpointError(
+                        f"{quote(key)} in state_dict is not the model's: load that state_dict first"
+                    )
+
     def _are_equal(self, a: str, b: str) -> bool:
         if self._held(a) is self._held(b):
             return True
@@ -140,7 +164,7 @@ class Contents:
 
     def _check_structure(self) -> None:
         """Others will build the model from its configuration, so it must be that model."""
-        if any(isinstance(module, Shard) for module in self._model.modules()):
+        if is_sharded(self._model):
             raise CheckpointError("the model is sharded over a device_mesh: save it unsharded")
         slots, built = self._naming.slots, self._naming.model
         held = {key: tuple(self._held(key).shape) for key in self._owners}
@@ -199,9 +223,7 @@ class Contents:
         """They are copied from the original."""
         origin = self._origin
         try:
-            entries = (
-                origin.extras and open_checkpoint(Location(origin.source, origin.revision)).entries
-            )
+            entries = origin.extras and open_checkpoint(origin.location()).entries
             return {name: entries[name] for name in origin.extras}  # type: ignore[call-overload]
         except (CheckpointError, KeyError):
             warnings.warn(

@@ -103,7 +103,7 @@ def build_model(
     config = read_config(location, checkpoint)
     kind = model_class(location.name, config)
     request = TightbitConfig(activations=activations)
-    source = (str(location.local_path or location.name), location.revision)
+    source = (str(location.local_path or location.name), location.revision, None)
     request._loading = Loading(checkpoint, source, None, request._layer_options, True, mesh)
     with blaming(f"transformers cannot load {quote(location.name)}"):
         model = kind.from_pretrained(

@@ -19,9 +19,11 @@ from tightbit.checkpoints._origin import DECLARED, ORIGIN, STORED_OPTIONS, Origi
 from tightbit.checkpoints._parallel import Plan
 from tightbit.checkpoints._placement import Placement
 from tightbit.checkpoints._quantizing import Quantizing
-from tightbit.checkpoints._skeleton import Model
+from tightbit.checkpoints._skeleton import Model, drop_absent_poolers
 from tightbit.nn import Embedding, Linear
 from tightbit.nn._linear import LAYER_OPTIONS
+
+Source = tuple[str, str | None, str | None]
 
 
 class LazyTensor:
@@ -38,7 +40,7 @@ class Loading:
     """Call `plan`, then `floats` and `fill`, and last `finish`.
 
     Args:
-        source: The checkpoint's name and revision.
+        source: The checkpoint's name, its revision, and any cache that the hub's files are in.
         recipe: To quantize floats by.
         options: Those of `nn.Linear`.
         is_strict: Refuses what transformers would only report, such as a missing tensor.
@@ -48,7 +50,7 @@ class Loading:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        source: tuple[str, str | None],
+        source: Source,
         recipe: Recipe | None,
         options: Mapping[str, Any],
         is_strict: bool = False,
@@ -60,6 +62,8 @@ class Loading:
 
     def plan(self, model: Model, conversions: Sequence[Any]) -> None:
         self._model = model
+        if self._is_strict:
+            drop_absent_poolers(model, self._checkpoint)
         self._placement = placement = Placement(model, self._checkpoint, conversions)
         if self._is_strict:
             placement.check(self._source[0])
@@ -145,8 +149,9 @@ class Loading:
         # Another class than the checkpoint's own keeps neither its names nor its other parts.
         if self._is_strict or type(model).__name__ in (model.config.architectures or ()):
             names = {key: r.names[0] for key, r in placement.routes.items() if r.converter is None}
-            extras = placement.extras()
-        setattr(model, ORIGIN, Origin(*self._source, names, extras, self._checkpoint.cache))
+            extras = [name for name in placement.extras() if not placement.is_expected(name)]
+        origin = Origin(*self._source[:2], names, extras, self._checkpoint.cache, self._source[2])
+        setattr(model, ORIGIN, origin)
         surprises = [name for name in extras if not placement.is_ignored(name)]
         if self._is_strict and surprises:
             rest = f" and {len(surprises) - 1} more" * (len(surprises) > 1)

@@ -14,14 +14,16 @@ GGUF = ".gguf"
 class Location:
     """A folder, a `.gguf` file, `owner/name` or `owner/name/file.gguf`. A local path wins."""
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self, name: str | os.PathLike[str], revision: str | None = None, cache: str | None = None
+    ) -> None:
         if not isinstance(name, (str, os.PathLike)):
             raise CheckpointError(f"the model must be a path or a hub id, got {quote(name)}")
         self.name = os.fspath(name)
         self.gguf: str | None = None
         """The name of the GGUF file, if it is one."""
         self._repository: str | None = None
-        self.revision, self._is_pinned = revision, False
+        self.revision, self._is_pinned, self._cache = revision, False, cache
         self._folder = path = Path(os.path.expanduser(self.name))
         parts, is_gguf = self.name.split("/"), self.name.lower().endswith(GGUF)
         if self.name and os.path.isdir(path):
@@ -72,6 +74,7 @@ class Location:
             folder = snapshot_download(
                 self._repository,
                 revision=self.revision,
+                cache_dir=self._cache,
                 allow_patterns=list(wanted),
                 ignore_patterns=list(unwanted),
             )
@@ -81,7 +84,9 @@ class Location:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            path = Path(hf_hub_download(repository, name, revision=self.revision))
+            path = Path(
+                hf_hub_download(repository, name, revision=self.revision, cache_dir=self._cache)
+            )
         except Exception as error:
             was_found = self._is_pinned
             unreachable = isinstance(error, errors.LocalEntryNotFoundError) and not was_found

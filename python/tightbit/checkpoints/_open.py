@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tightbit.checkpoints import _own
 from tightbit.checkpoints._errors import CheckpointError, quote, require_extra, short
 from tightbit.checkpoints._gguf import open_gguf
@@ -27,7 +29,7 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
 }
 _METHODS = (*_READERS, _own.METHOD)
 _PACKED_CODES = ("weight_packed", "qweight")
-_COMPANIONS = ("weight_scale", "weight_global_scale", "weight_zero_point", "input_scale", "qzeros")
+LAYER_PARTS = ("weight_scale", "weight_global_scale", "weight_zero_point", "input_scale", "qzeros")
 _CACHE_SETTINGS = ("kv_cache_scheme", "kv_cache_quant_algo", "static_kv_dtype")
 _CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "k_zero_point", "v_zero_point")
 
@@ -65,10 +67,11 @@ def sort_tensors(
 
 
 def _plain(config: Any) -> dict[str, Any]:
-    values = {key: value for key, value in config.items() if key not in (*SECTIONS, NAMED_WEIGHTS)}
-    if isinstance(values.get("text_config"), dict):
-        values["text_config"] = _plain(values["text_config"])
-    return values
+    return {
+        key: _plain(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in (*SECTIONS, NAMED_WEIGHTS)
+    }
 
 
 def is_quantized(location: Location) -> bool:
@@ -106,12 +109,13 @@ def _find_method(config: Settings, find: FindFile) -> tuple[str | None, Settings
 def _entries(module: str, tensors: dict[str, Stored], reader: Reader | None) -> dict[str, Entry]:
     """The tensors show whether a layer is quantized, since skip lists often misname layers."""
     codes = next((tensors[part] for part in _PACKED_CODES if part in tensors), None)
-    if codes is None and "weight" in tensors and tensors["weight"].dtype.itemsize == 1:
-        codes = tensors["weight"]
+    weight = tensors.get("weight")
+    if codes is None and weight and weight.dtype.itemsize == 1 and weight.dtype != torch.bool:
+        codes = weight
     if codes is None:
         for part, stored in tensors.items():
             # Without settings, it may be a parameter of the model's own.
-            if reader is not None and part.startswith(_COMPANIONS):
+            if reader is not None and part.startswith(LAYER_PARTS):
                 why = "holds floats" if "weight" in tensors else "is missing"
                 raise CheckpointError(f"{quote(stored.name)} is unused: its layer's weight {why}")
         return {stored.name: _float_entry(stored) for stored in tensors.values()}

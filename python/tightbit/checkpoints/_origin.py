@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from tightbit._models._source import source_of
 from tightbit.checkpoints._layer import Cache
+from tightbit.checkpoints._location import Location
 
 ORIGIN = "_tightbit_origin"
 """The attribute of a model that holds its `Origin`."""
@@ -23,10 +25,15 @@ class Origin(NamedTuple):
     extras: list[str]
     """The stored tensors that the model has no place for."""
     cache: Cache | None
+    hub_cache: str | None = None
+    """The `cache_dir` that it was fetched to."""
+
+    def location(self) -> Location:
+        return Location(self.source, self.revision, self.hub_cache)
 
 
 def origin_of(model: Any) -> Origin:
     """For a model that tightbit did not load, what transformers remembers."""
     known: Origin | None = getattr(model, ORIGIN, None)
     revision = getattr(model.config, "_commit_hash", None)
-    return known or Origin(str(model.name_or_path or ""), revision, {}, [], None)
+    return known or Origin(source_of(model), revision, {}, [], None)

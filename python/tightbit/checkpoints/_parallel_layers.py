@@ -117,3 +117,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad.chunk(ctx.size, -1)[ctx.rank], None
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, Shard) for module in model.modules())

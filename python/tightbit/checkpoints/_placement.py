@@ -53,7 +53,7 @@ class Placement:
                 keys = list(shapes)
             self.routes |= {key: route for key in keys if key in self.slots}
         for name in self.unused:
-            if self.entries[name].shape is None and "expert" in name and self._is_expected(name):
+            if self.entries[name].shape is None and "expert" in name and self.is_expected(name):
                 raise CheckpointError(f"{quote(self.entries[name].name)} is in {NO_EXPERTS}")
 
     def source_of(self, key: str) -> str | None:
@@ -88,7 +88,7 @@ class Placement:
             if key in self.slots:
                 self._check_floats(self.entry_of(key), shape, self.slots[key])
         for stored in self.unused:
-            if self._is_expected(stored) and not self.is_leftover(stored):
+            if self.is_expected(stored) and not self.is_leftover(stored):
                 raise CheckpointError(
                     f"{quote(self.entries[stored].name)} is unused: this "
                     f"{type(self.model).__name__} has no such tensor"
@@ -118,7 +118,7 @@ class Placement:
         patterns = self.model._keys_to_ignore_on_load_unexpected or ()
         return _matches(patterns, name) or _matches(patterns, self.unused[name])
 
-    def _is_expected(self, name: str) -> bool:
+    def is_expected(self, name: str) -> bool:
         """Whether an unused tensor lies in a layer or a stack of layers that the model has."""
         if self.is_ignored(name):
             return False

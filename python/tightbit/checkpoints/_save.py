@@ -16,11 +16,12 @@ from tightbit.checkpoints._companions import (
     TOKENIZER_FILES,
     copy_companions,
     matches,
+    split_processor,
 )
 from tightbit.checkpoints._contents import Contents
 from tightbit.checkpoints._errors import CheckpointError, blaming, public, quote, require_extra
 from tightbit.checkpoints._location import CONFIG, GENERATION_CONFIG, Location
-from tightbit.checkpoints._open import is_quantized
+from tightbit.checkpoints._open import is_quantized, open_checkpoint
 from tightbit.checkpoints._origin import origin_of
 from tightbit.checkpoints._output import SHARD_BYTES, new_output
 from tightbit.checkpoints._skeleton import Model
@@ -66,69 +67,74 @@ def write_model(
     force: bool,
     *,
     tokenizer: Any = None,
-    floats: Mapping[str, Tensor] | None = None,
+    state_dict: Mapping[str, Tensor] | None = None,
     shard_bytes: int | None = None,
     is_one_part: bool = False,
 ) -> dict[str, Any]:
     """Returns the configuration that it wrote.
 
     Args:
-        floats: To store in the place of the model's, by key.
+        state_dict: Its floats are stored in the place of the model's.
         is_one_part: Others may save a tokenizer or a processor there, before or afterwards.
     """
-    contents = Contents(model, floats)
+    from transformers.dynamic_module_utils import custom_object_save
+
+    contents = Contents(model, state_dict)
     config = contents.config()
     if "quantization_config" in config:
-        _refuse_original(model, target)
+        _refuse_original(model, contents, target)
     with new_output(target, force, shard_bytes or SHARD_BYTES) as output:
         for tensors in contents.tensors():
             output.add(tensors)
         if getattr(model, "generation_config", None) is not None:
-            model.generation_config.to_json_file(output.folder / GENERATION_CONFIG)
-        if is_one_part:
-            with suppress(CheckpointError):
+            file = output.folder / GENERATION_CONFIG
+            model.generation_config.to_json_file(file, keys_to_pop=["compile_config"])
+        for custom in (model, model.config):
+            if custom._auto_class is not None:
+                custom_object_save(custom, output.folder, config)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(output.folder)
+        try:
+            if (origin := origin_of(model)).source and is_one_part:
                 _add_missing_companions(model, output.folder, target)
-        else:
-            _add_companions(model, output.folder, tokenizer)
+            elif origin.source:
+                but = () if tokenizer is None else TOKENIZER_FILES
+                copy_companions(origin.location(), output.folder, but)
+        except CheckpointError as error:
+            lost = "tokenizer or other file" if tokenizer is None else "other file"
+            message = f"tightbit.{_OP}: no {lost} of the source is saved: {error}"
+            warnings.warn(message, stacklevel=3)
         output.finish(config)
     return config
 
 
-def _source_of(model: Model) -> Location | None:
-    origin = origin_of(model)
-    return Location(origin.source, origin.revision) if origin.source else None
-
-
-def _refuse_original(model: Model, target: Path) -> None:
-    source = Path(origin_of(model).source or os.devnull).expanduser()
-    is_own = (source / CONFIG).exists() and target.exists() and source.samefile(target)
-    if is_own and not is_quantized(Location(source)):
+def _refuse_original(model: Model, contents: Contents, target: Path) -> None:
+    source = origin_of(model).source
+    if not (source and (target / CONFIG).exists()):
+        return
+    is_original = False
+    with suppress(CheckpointError):
+        if not is_quantized(Location(target)):
+            # Its name may leave out a subfolder, or the folder may have been moved.
+            is_original = Path(source).expanduser().resolve() == target or contents.come_from(
+                open_checkpoint(Location(target))
+            )
+    if is_original:
         raise CheckpointError(
             f"{quote(str(target))} holds the model's original floats, which would be lost: name "
             "another folder"
         )
 
 
-def _add_companions(model: Model, folder: Path, tokenizer: Any) -> None:
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-    try:
-        if (source := _source_of(model)) is not None:
-            copy_companions(source, folder, () if tokenizer is None else TOKENIZER_FILES)
-    except CheckpointError as error:
-        lost = "tokenizer or other file" if tokenizer is None else "other file"
-        warnings.warn(f"tightbit.{_OP}: no {lost} of the source is saved: {error}", stacklevel=4)
-
-
 def _add_missing_companions(model: Model, folder: Path, target: Path) -> None:
     """They must neither replace the files of other parts, nor overrule those that come later."""
     import transformers
 
-    if (source := _source_of(model)) is None:
-        return
+    source = origin_of(model).location()
     present = [path.name + "/*" * path.is_dir() for path in target.glob("*")]
     has_tokenizer = any(matches(name, TOKENIZER_FILES) for name in present)
     copy_companions(source, folder, (*present, *(TOKENIZER_FILES if has_tokenizer else ())))
+    split_processor(folder, present)
     if legacy := [folder / name for name in LEGACY_TOKENIZER_FILES if (folder / name).exists()]:
         with blaming("cannot rewrite the tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(

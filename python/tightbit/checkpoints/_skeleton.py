@@ -1,6 +1,7 @@
 """A checkpoint's configuration and class in transformers, and that model with no weights."""
 
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -44,10 +45,17 @@ def read_config(location: Location, checkpoint: Checkpoint) -> Any:
 def without_storage(config: Any) -> Any:
     """A copy that says nothing on how the weights are stored."""
     config = copy.deepcopy(config)
-    for part in (config, config.get_text_config(decoder=True)):
+    for part in config_parts(config):
         for key in (*SECTIONS, NAMED_WEIGHTS):
             vars(part).pop(key, None)
     return config
+
+
+def config_parts(config: Any) -> list[Any]:
+    """All that may say how the weights are stored, from the least binding to the most."""
+    parts = [getattr(config, key, None) for key in config.sub_configs]
+    parts += [config.get_text_config(decoder=True), config]
+    return [part for part in parts if hasattr(part, "sub_configs")]
 
 
 def _check_depth(name: str, config: dict[str, Any], tensors: int) -> None:
@@ -115,7 +123,18 @@ def build_skeleton(name: str, kind: Any, config: Any, dtype: torch.dtype) -> Mod
         return kind._from_config(copy.deepcopy(config), dtype=dtype, attn_implementation="eager")
 
 
+def drop_absent_poolers(model: Model, checkpoint: Checkpoint) -> None:
+    """An encoder that was saved without its optional pooler gets none, and not a random one."""
+    if not any("pooler." in name for name in checkpoint.entries):
+        owner: Model
+        for owner in (model, getattr(model, "encoder", model)):
+            if "add_pooling_layer" in inspect.signature(type(owner)).parameters:
+                owner.pooler = None
+
+
 def skeleton_of(location: Location, checkpoint: Checkpoint) -> Model:
     config = read_config(location, checkpoint)
     dtype = stored_dtype(checkpoint, torch.device("cpu"))
-    return build_skeleton(location.name, model_class(location.name, config), config, dtype)
+    model = build_skeleton(location.name, model_class(location.name, config), config, dtype)
+    drop_absent_poolers(model, checkpoint)
+    return model

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich import box
 from rich.console import Console
@@ -84,5 +84,6 @@ def progress(steps: int) -> Iterator[Advance]:
         disable=not console.is_terminal,
     )
     task = bar.add_task("", total=steps, completed=-1)
-    with bar:
+    # Older releases of rich end even a disabled bar with an empty line.
+    with nullcontext() if bar.disable else bar:
         yield lambda step: bar.update(task, description=step, advance=1, refresh=True)

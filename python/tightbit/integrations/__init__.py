@@ -13,8 +13,12 @@ from tightbit import _activation
 from tightbit._models._config import Method, TightbitConfig
 from tightbit.integrations._imports import when_imported
 
-_MODELS = {"transformers": "modeling_utils", "diffusers": "models.modeling_utils"}
-"""The module of each library's base class."""
+_TABLES = ("transformers", "diffusers")
+_WRAPPED = {
+    "transformers": "transformers.modeling_utils",
+    "diffusers": "diffusers.models.modeling_utils",
+    "peft": "peft.utils.other",
+}
 
 
 def _register(library: str, tables: ModuleType) -> None:
@@ -29,8 +33,7 @@ def _install(library: str, models: ModuleType) -> None:
     import_module(f"{__name__}._{library}").install(models)
 
 
-for _library, _module in _MODELS.items():
+for _library in _TABLES:
     when_imported(f"{_library}.quantizers.auto", partial(_register, _library))
-    _activation.on_activation(
-        partial(when_imported, f"{_library}.{_module}", partial(_install, _library))
-    )
+for _library, _module in _WRAPPED.items():
+    _activation.on_activation(partial(when_imported, _module, partial(_install, _library)))

@@ -11,12 +11,29 @@ from types import ModuleType
 from typing import Any
 
 from tightbit.checkpoints._own import SETTINGS
+from tightbit.integrations._imports import when_imported
 from tightbit.nn import Linear
 from tightbit.nn._weight import has_quantized_weights
 
 
 def install(modeling: ModuleType) -> None:
     modeling.ModelMixin.save_pretrained = _saving(modeling.ModelMixin.save_pretrained)
+    when_imported("diffusers.hooks.group_offloading", _guard_group_offloading)
+
+
+def _guard_group_offloading(hooks: ModuleType) -> None:
+    original = hooks._apply_group_offloading
+
+    @functools.wraps(original)
+    def apply(module: Any, config: Any) -> Any:
+        if config.offload_to_disk_path and has_quantized_weights(module):
+            raise ValueError(
+                "tightbit: diffusers cannot offload quantized layers to disk: leave out "
+                "offload_to_disk_path"
+            )
+        return original(module, config)
+
+    vars(hooks)["_apply_group_offloading"] = apply
 
 
 def _saving(original: Callable[..., Any]) -> Callable[..., Any]:

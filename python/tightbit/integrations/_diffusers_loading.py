@@ -1,7 +1,8 @@
 """The quantizer that `from_pretrained` of diffusers makes of a `TightbitConfig`.
 
 diffusers hands over the tensors of one file at a time. Those of quantized layers are taken out
-before it sees them, and the layers are swapped in as they become complete.
+before it sees them, and the layers are swapped in as they become complete. `from_single_file` hands
+over one tensor at a time instead.
 """
 
 from collections import defaultdict
@@ -43,7 +44,7 @@ class Quantizer(DiffusersQuantizer):
                 f"tightbit.{_OP}: the checkpoint must be of version {SETTINGS['version']}, got "
                 f"{stored['version']!r}"
             )
-        self._names: list[str] = []
+        self._names: list[str] | None = None
         self._layers: _Layers | None = None
 
     def validate_environment(self, *others: Any, device_map: Any = None, **named: Any) -> None:
@@ -68,14 +69,27 @@ class Quantizer(DiffusersQuantizer):
         self._layers = _Layers(model, self.quantization_config, self._names)
 
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        return state_dict if self._layers is None else self._layers.take(state_dict)
+
+    def check_if_quantized_param(  # type: ignore[override]
+        self, model: Any, value: Any, name: str, *others: Any, **named: Any
+    ) -> bool:
+        return self._layers is not None and name.removesuffix(".weight") in self._layers.needs
+
+    def create_quantized_param(
+        self, model: Any, value: Any, name: str, device: Any, *others: Any, **named: Any
+    ) -> Any:
         assert self._layers is not None
-        return self._layers.take(state_dict)
+        self._layers.device_map = {"": device}
+        self._layers.take({name: value})
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        for name in self._layers.needs if self._layers else ():
+            raise ValueError(f"tightbit.{_OP}: the checkpoint has no weight for the layer {name!r}")
         for module in model.modules():
             if isinstance(module, Linear):
                 module._pack()
-        self._layers, self._names = None, []
+        self._layers = self._names = None
         return model
 
     @property
@@ -98,16 +112,16 @@ class Quantizer(DiffusersQuantizer):
 class _Layers:
     """The layers that still wait for their tensors."""
 
-    def __init__(self, model: Any, config: TightbitConfig, names: list[str]) -> None:
+    def __init__(self, model: Any, config: TightbitConfig, names: list[str] | None) -> None:
         self._model, self._recipe = model, config._recipe
         self.device_map: Any = None
         self._held: dict[str, Tensor] = {}
         self._formats: dict[str, str] = {}
         self._options = (config._stored or {}).get("options", {})
-        self._needs = _stored_layers(names)
+        self.needs = _stored_layers(names or [])
         """The tensors that must all have come before each layer is made."""
         if self._recipe is not None:
-            absent = model.state_dict().keys() - set(names)
+            absent = set() if names is None else model.state_dict().keys() - set(names)
             try:
                 selection = select_layers(model, self._recipe, absent)
             except SelectionError as error:
@@ -116,13 +130,13 @@ class _Layers:
             self._formats = selection.formats
         self._scales = GlobalScales(self._formats, self._floats)
         for name in self._formats:
-            self._needs[name] = [f"{each}.weight" for each in self._scales.group_of(name)]
+            self.needs[name] = [f"{each}.weight" for each in self._scales.group_of(name)]
 
     def take(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Returns those that are not for quantized layers."""
-        wanted = {name for names in self._needs.values() for name in names}
+        wanted = {name for names in self.needs.values() for name in names}
         self._held |= {name: tensors[name] for name in wanted & tensors.keys()}
-        ready = [name for name, needs in self._needs.items() if self._held.keys() >= {*needs}]
+        ready = [name for name, needs in self.needs.items() if self._held.keys() >= {*needs}]
         # diffusers reads the model's `state_dict` for each file, which would unpack every weight.
         replacements = Replacements(self._model, packs=False)
         for name in ready:
@@ -131,7 +145,7 @@ class _Layers:
             except (TypeError, ValueError) as error:
                 raise ValueError(f"tightbit.{_OP}: at layer {name!r}: {error}") from None
         replacements.apply()
-        for key in {key for name in ready for key in self._needs.pop(name)}:
+        for key in {key for name in ready for key in self.needs.pop(name)}:
             del self._held[key]
         return {name: tensor for name, tensor in tensors.items() if name not in wanted}
 
@@ -149,7 +163,7 @@ class _Layers:
             weight = self._recipe.quantize(values, self._formats[name], self._scales.of(name))
             options = self._recipe.layer_options()
         else:
-            keys = self._needs[name]
+            keys = self.needs[name]
             entries = {k.rpartition(".")[2]: self._held[k].to(device, copy=True) for k in keys}
             weight, options = weight_from(entries)[0], self._options.get(name, {})
         if not (is_plain_layer(module) or is_plain_embedding(module)):

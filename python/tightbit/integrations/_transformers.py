@@ -3,7 +3,7 @@
 get_hf_quantizer         It refuses a configuration of another class than the checkpoint's.
 _load_pretrained_model   A quantizer cannot supply tensors, and mapped files stay resident.
 save_pretrained          It asks only a quantizer, which `quantize_model` gives no model.
-    load_state_dict          `Trainer` resumes by giving it the tensors of the saved files.
+load_state_dict          `Trainer` resumes by giving it the tensors of the saved files.
 """
 
 import copy
@@ -17,8 +17,10 @@ from tightbit._models._config import TightbitConfig
 from tightbit.checkpoints._commit import check_target
 from tightbit.checkpoints._errors import CheckpointError, public, require_extra
 from tightbit.checkpoints._open import SECTIONS
+from tightbit.checkpoints._parallel_layers import is_sharded
 from tightbit.checkpoints._resume import as_state_dict
 from tightbit.checkpoints._save import write_model
+from tightbit.checkpoints._skeleton import config_parts
 from tightbit.nn._weight import has_quantized_weights
 
 _UNSUPPORTED = {
@@ -47,7 +49,7 @@ def _choosing(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(config, quantization_config, *args, **kwargs)
         ours = copy.copy(quantization_config)
         ours._loading = quantization_config._loading
-        for part in (config.get_text_config(decoder=True), config):
+        for part in config_parts(config):
             for key in reversed(SECTIONS):
                 if stored := vars(part).pop(key, None):
                     ours._stored = stored if isinstance(stored, dict) else stored.to_dict()
@@ -82,8 +84,9 @@ def _resuming(original: Callable[..., Any]) -> Callable[..., Any]:
 def _saving(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = has_quantized_weights(self) or is_sharded(self)
         # With adapters, transformers saves only those.
-        if getattr(self, "_hf_peft_config_loaded", False) or not has_quantized_weights(self):
+        if getattr(self, "_hf_peft_config_loaded", False) or not is_ours:
             return original(self, *args, **kwargs)
         with public("save_pretrained"):
             return _save(self, inspect.signature(original).bind(self, *args, **kwargs).arguments)
@@ -98,14 +101,17 @@ def _save(model: Any, given: dict[str, Any]) -> None:
     for name, advice in _UNSUPPORTED.items():
         if given.get(name):
             raise CheckpointError(f"a quantized model takes no {name}: {advice}")
-    if not model.should_save_on_this_rank(given.get("is_main_process", True)):
+    # Every rank is to refuse a sharded model.
+    if not (
+        model.should_save_on_this_rank(given.get("is_main_process", True)) or is_sharded(model)
+    ):
         return
     size = given.get("max_shard_size")
     config = write_model(
         model,
         check_target(given["save_directory"], True, ""),
         True,
-        floats=given.get("state_dict"),
+        state_dict=given.get("state_dict"),
         shard_bytes=size and convert_file_size_to_int(size),
         is_one_part=True,
     )

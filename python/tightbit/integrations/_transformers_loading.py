@@ -12,9 +12,9 @@ from transformers.quantizers.base import HfQuantizer
 from tightbit._models._config import TightbitConfig
 from tightbit.checkpoints._errors import CheckpointError, require_extra
 from tightbit.checkpoints._layer import Checkpoint
-from tightbit.checkpoints._loading import Loading
+from tightbit.checkpoints._loading import Loading, Source
 from tightbit.checkpoints._location import CONFIG, Location
-from tightbit.checkpoints._open import sort_tensors
+from tightbit.checkpoints._open import SECTIONS, sort_tensors
 from tightbit.checkpoints._settings import Settings
 from tightbit.checkpoints._shards import SUFFIX, Stored, in_memory, open_files
 from tightbit.nn._module import QuantizedModule
@@ -111,9 +111,7 @@ class Quantizer(HfQuantizer):
         self._is_planned = True
         return self._loading
 
-    def _open(
-        self, state_dict: Any, source: tuple[str, str | None], folder: Path | None
-    ) -> Checkpoint:
+    def _open(self, state_dict: Any, source: Source, folder: Path | None) -> Checkpoint:
         tensors = _open_tensors(self._files, state_dict)
 
         def find(name: str) -> Path | None:
@@ -123,16 +121,20 @@ class Quantizer(HfQuantizer):
             return Location(*source).find(name) if has_codes else None
 
         stored = Settings({"quantization_config": self.quantization_config._stored}, CONFIG)
+        # The model's configuration may be the caller's own, or one part of the file's.
+        if folder is not None and (folder / CONFIG).exists():
+            written = Settings.from_json(folder / CONFIG)
+            stored = written if any(map(written.has, SECTIONS)) else stored
         return sort_tensors(stored, find, lambda: dict(tensors))
 
 
-def _source(name: str, folder: Path | None) -> tuple[str, str | None]:
+def _source(name: str, folder: Path | None) -> Source:
     """The hub's cache names a snapshot's folder after its commit."""
     if folder is None:
-        return name, None
+        return name, None, None
     if folder.parent.name == "snapshots" and not os.path.isdir(name):
-        return name, folder.name
-    return str(folder.resolve()), None
+        return name, folder.name, str(folder.parents[2].resolve())
+    return str(folder.resolve()), None, None
 
 
 def _open_tensors(files: list[str] | None, state_dict: Any) -> dict[str, Stored]:

@@ -61,10 +61,12 @@ def _alias(func: Any, w: QuantizedWeight) -> Tensor:
 
 def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
     """Runs the op on decoded matrices, and stores those that it writes to."""
+    # torch.distributed does not declare what its collectives write to.
+    is_collective = func.namespace == "c10d"
     written = [
         leaf
         for index, formal in enumerate(func._schema.arguments)
-        if formal.alias_info is not None and formal.alias_info.is_write
+        if is_collective or (formal.alias_info is not None and formal.alias_info.is_write)
         for leaf in pytree.tree_leaves(
             args[index] if index < len(args) else kwargs.get(formal.name)
         )
@@ -82,6 +84,9 @@ def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
 
     args, kwargs = pytree.tree_map_only(QuantizedWeight, decode, (args, kwargs))
     result = func(*args, **kwargs)
+    for work in pytree.tree_leaves(result) if is_collective else ():
+        if isinstance(work, torch.ScriptObject):
+            work.wait()  # type: ignore[attr-defined]
     for storage, values in matrices.items():
         assign(storage, values, values.dtype)
     return pytree.tree_map_only(Tensor, lambda t: originals.get(id(t), t), result)

@@ -11,13 +11,13 @@ from torch.utils import _pytree as pytree
 from tightbit import _auto
 from tightbit._checks import check_float_dtype, check_tensor
 from tightbit._formats import BY_NAME, Block, find_format
-from tightbit._packed import PackedWeight, Weight, as_weight
+from tightbit._packed import PackedWeight, Weight, as_weight, quantized_of
 from tightbit._quantize import quantize
 from tightbit._rows import select_rows
 from tightbit._tensor import QuantizedTensor, assemble
 from tightbit.nn._module import QuantizedModule
 from tightbit.nn._storage import Storage
-from tightbit.nn._weight import QuantizedWeight, parameter_of, quantized_of
+from tightbit.nn._weight import QuantizedWeight, parameter_of
 
 _OP = "nn.Embedding"
 _TORCH_OPTIONS = {

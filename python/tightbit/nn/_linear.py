@@ -23,14 +23,14 @@ from tightbit._direct import direct_linear
 from tightbit._float_layers import float_weight
 from tightbit._formats import FLOAT_DTYPES, Block, check_block, check_format_block, find_format
 from tightbit._linear import linear
-from tightbit._packed import PackedWeight, Weight, as_weight
+from tightbit._packed import PackedWeight, Weight, as_weight, quantized_of
 from tightbit._quantize import quantize
 from tightbit._tensor import QuantizedTensor
 from tightbit.nn._module import QuantizedModule
 from tightbit.nn._offload import fetch
 from tightbit.nn._state import STATIC_SCALE
 from tightbit.nn._storage import AUTO, Request, Storage
-from tightbit.nn._weight import QuantizedWeight, parameter_of, quantized_of
+from tightbit.nn._weight import QuantizedWeight, parameter_of
 
 LAYER_OPTIONS: dict[str, Any] = {
     "activations": AUTO,
@@ -182,7 +182,8 @@ class Linear(QuantizedModule, torch.nn.Linear):
 
     @property
     def activation_scale(self) -> Tensor | None:
-        return self._weight._activation_scale
+        scale: Tensor | None = self._weight._activation_scale
+        return scale
 
     def forward(self, input: Tensor | QuantizedTensor) -> Tensor:
         x = input
@@ -191,8 +192,12 @@ class Linear(QuantizedModule, torch.nn.Linear):
         weight = parameters.get("weight")
         if type(weight) is not QuantizedWeight:
             # Pruning, a parametrization or `functional_call` has put other values in its place.
+            if weight is not None and weight.element_size() == 1:
+                raise ValueError(f"tightbit.{_OP}: weight holds bare codes: use load_state_dict")
             return torch.nn.functional.linear(x, self.weight, self.bias)  # type: ignore[arg-type]
         if not isinstance(x, Tensor):
+            if isinstance(x, torch.fx.Proxy):
+                return torch.nn.functional.linear(x, self.weight, self.bias)
             return linear(x, quantized_of(weight), self.bias, round_weights=self.round_weights)
         if is_compiling():
             return self._general_forward(_autocast(x), weight)

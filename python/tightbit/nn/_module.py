@@ -12,7 +12,7 @@ from tightbit import _activation
 from tightbit.nn import _state
 from tightbit.nn._offload import adapt_hook
 from tightbit.nn._storage import Storage
-from tightbit.nn._weight import QuantizedWeight, parameter_of
+from tightbit.nn._weight import QuantizedWeight, check_new_values, parameter_of
 
 Self = TypeVar("Self", bound="QuantizedModule")
 
@@ -44,14 +44,9 @@ class QuantizedModule(torch.nn.Module):
             adapt_hook(value, self._weight)
         super().__setattr__(name, value)
 
-    def _set_weight(self, held: QuantizedWeight, value: object) -> None:
+    def _set_weight(self, held: QuantizedWeight, value: Tensor) -> None:
         """A quantized weight of this layer's kind is shared. Any other tensor is quantized."""
-        if not isinstance(value, Tensor) or value.shape != held.shape:
-            got = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
-            raise ValueError(
-                f"tightbit.{self._op}: weight is quantized, and must keep its shape "
-                f"{list(held.shape)}, got {got}"
-            )
+        check_new_values(held, value)
         is_alike = (
             isinstance(value, QuantizedWeight)
             and isinstance(value, torch.nn.Parameter)
@@ -59,10 +54,7 @@ class QuantizedModule(torch.nn.Module):
         )
         if not is_alike:
             # As in torch, assigning leaves the old tensor as it was.
-            storage = held._storage
-            if value.device != held.device:
-                storage = storage.zeros(value.device)
-            fresh = parameter_of(storage.map(Tensor.clone), held.dtype)
+            fresh = parameter_of(held._storage, held.dtype)
             fresh.data = value
             value = fresh
         self._parameters["weight"] = value  # type: ignore[assignment]
@@ -117,6 +109,10 @@ class QuantizedModule(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         """Loads all of the weight or none."""
+        report = (local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        if not isinstance(self._parameters.get("weight"), QuantizedWeight):
+            super()._load_from_state_dict(state_dict, prefix, *report)
+            return
         keys = _state.keys_of(self._weight._storage)
         # torch hands each module a copy of the dictionary.
         entries = {key: state_dict.pop(prefix + key) for key in keys if prefix + key in state_dict}
@@ -133,15 +129,7 @@ class QuantizedModule(torch.nn.Module):
                 return
         weight, self._parameters["weight"] = self._parameters["weight"], None
         try:
-            super()._load_from_state_dict(
-                state_dict,
-                prefix,
-                local_metadata,
-                strict,
-                missing_keys,
-                unexpected_keys,
-                error_msgs,
-            )
+            super()._load_from_state_dict(state_dict, prefix, *report)
         finally:
             self._parameters["weight"] = weight
 

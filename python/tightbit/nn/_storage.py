@@ -145,6 +145,8 @@ class Storage:
             # The tensors may have been made in inference mode.
             with torch.inference_mode(old.is_inference()), torch.no_grad():
                 old.copy_(values.reshape(old.shape))
+            # Below an op's dispatch, `copy_` leaves it as it is.
+            torch.autograd.graph.increment_version(old)
         if isinstance(new.weight, PackedWeight):
             self._hold(PackedWeight(olds[0], new.weight._layout))
 

@@ -7,6 +7,8 @@ have. A view has other strides over the same storage. `_dispatch` has what torch
 from __future__ import annotations
 
 from collections.abc import Sequence
+from multiprocessing.context import get_spawning_popen
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from tightbit._formats import Block
-from tightbit._packed import Layout, PackedWeight, Weight
+from tightbit._packed import Layout, PackedWeight, Weight, quantized_of
 from tightbit._tensor import QuantizedTensor, assemble
 from tightbit.nn._requantize import assign
 from tightbit.nn._storage import Request, Storage
@@ -26,8 +28,8 @@ _OP = "layer.weight"
 
 
 def _part(name: str) -> property:
-    """Compilers ask for each inner tensor by an attribute."""
-    return property(lambda self: getattr(self._storage.weight, name))
+    """Compilers ask for each inner tensor by an attribute. Dynamo would compile a Python getter."""
+    return property(attrgetter(f"_storage.weight.{name}"))
 
 
 class QuantizedWeight(Tensor):
@@ -45,13 +47,15 @@ class QuantizedWeight(Tensor):
     _inner_zero_point = _part("zero_point")
     _inner_global_scale = _part("global_scale")
     _inner_column_order = _part("column_order")
+    _activation_scale = property(attrgetter("_storage.scale"))
 
     @staticmethod
     def __new__(cls: type[QuantizedWeight], data: Tensor, requires_grad: bool = False) -> Any:
         """As `torch.nn.Parameter`, which is how accelerate calls it."""
         if not isinstance(data, QuantizedWeight):
             raise TypeError(
-                f"tightbit: a quantized layer's weight cannot be made of a {type(data).__name__}"
+                f"tightbit: a quantized {_OP} cannot be set from one {type(data).__name__}. Use "
+                "load_state_dict, and offload each layer by a hook of its own"
             )
         return parameter_of(data._storage, data.dtype)
 
@@ -74,7 +78,7 @@ class QuantizedWeight(Tensor):
 
     def unpack(self) -> QuantizedTensor:
         """A copy of the codes and scales, in the standard layout."""
-        weight = self._quantized()
+        weight = quantized_of(self)
         if isinstance(weight, PackedWeight):
             return weight.unpack()
         copy: QuantizedTensor = pytree.tree_map(Tensor.clone, weight)
@@ -103,11 +107,11 @@ class QuantizedWeight(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         """Takes another quantized weight's bytes, or quantizes floats. Either may move it."""
-        if not isinstance(value, Tensor) or value.shape != self.shape or not self._is_matrix():
+        if not self._is_matrix():
             raise ValueError(
-                f"tightbit: {_OP} is quantized, and must keep its shape {list(self.shape)}, got "
-                f"{list(value.shape) if isinstance(value, Tensor) else type(value).__name__}"
+                f"tightbit: a view of a quantized {_OP} cannot take new data: clone it"
             )
+        check_new_values(self, value)
         storage = self._storage
         if isinstance(value, QuantizedWeight) and value._is_matrix():
             storage = value._storage
@@ -118,6 +122,9 @@ class QuantizedWeight(Tensor):
         else:
             if value.device != self.device:
                 storage = storage.zeros(value.device) if self.is_meta else storage.to(value.device)
+            else:
+                # As in torch, views of the old data keep it.
+                storage = storage.map(Tensor.clone)
             assign(storage, value.detach().clone(), self.dtype)
         self._become(storage, value.dtype)
 
@@ -133,6 +140,9 @@ class QuantizedWeight(Tensor):
         array = self._dense().numpy(force=force)
         array.flags.writeable = False
         return array
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.dim() == 0 else repr(self)
 
     def share_memory_(self) -> QuantizedWeight:
         for tensor in self._storage.tensors():
@@ -151,7 +161,11 @@ class QuantizedWeight(Tensor):
             return self._dense().__reduce_ex__(protocol)
         storage = self._storage
         request = None if storage.request is None else tuple(storage.request)
-        return restore_weight, (storage.standard(), self.dtype, request, storage.scale)
+        standard = storage.standard()
+        if (starting := get_spawning_popen()) is not None:
+            # A new process takes over their shared memory only after all has been pickled.
+            vars(starting).setdefault("_tightbit_tensors", []).append(standard)
+        return restore_weight, (standard, self.dtype, request, storage.scale)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self._is_matrix():
@@ -195,10 +209,6 @@ class QuantizedWeight(Tensor):
 
     # Dynamo can read only inner tensors and plain values from a subclass.
     @property
-    def _activation_scale(self) -> Tensor | None:
-        return self._storage.scale
-
-    @property
     def _activations(self) -> tuple[str | None, Block | None]:
         return self._storage.activations, self._storage.block
 
@@ -215,10 +225,6 @@ class QuantizedWeight(Tensor):
     @property
     def _is_whole(self) -> bool:
         return self._is_matrix()
-
-    def _quantized(self) -> Weight:
-        """What `linear` and the like take it for."""
-        return quantized_of(self)
 
     def _geometry(self) -> Geometry:
         return self.shape, self.stride(), int(self.storage_offset())
@@ -254,14 +260,17 @@ class QuantizedWeight(Tensor):
         self._storage, self._stored_dtype = storage, dtype
 
 
-def quantized_of(w: QuantizedWeight) -> Weight:
-    if not w._is_whole:
-        raise ValueError(f"tightbit: this takes a whole {_OP}, got a view of shape {list(w.shape)}")
-    if not torch.compiler.is_compiling():
-        return w._storage.weight
-    if (layout := w._packed_layout) is not None:
-        return PackedWeight(w._inner_buffer, Layout(*layout))
-    return assemble(w.format, w.block, {name: getattr(w, f"_inner_{name}") for name in w._fields})
+def check_new_values(w: QuantizedWeight, values: object) -> None:
+    if hasattr(values, "placements"):
+        raise ValueError(
+            f"tightbit: {_OP} is quantized, and cannot become a DTensor. Under fully_shard, give "
+            "the quantized weights as ignored_params"
+        )
+    if not isinstance(values, Tensor) or values.shape != w.shape:
+        got = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise ValueError(
+            f"tightbit: {_OP} is quantized, and must keep its shape {list(w.shape)}, got {got}"
+        )
 
 
 def has_quantized_weights(model: torch.nn.Module) -> bool:

@@ -1,0 +1,51 @@
+"""Gives PEFT floats for the modules that it trains whole, such as a classifier's head."""
+
+import copy
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from tightbit.nn import Embedding, Linear
+from tightbit.nn._offload import fetch
+from tightbit.nn._weight import has_quantized_weights
+
+
+def install(module: ModuleType) -> None:
+    module.ModulesToSaveWrapper.update = _updating(module.ModulesToSaveWrapper.update)
+
+
+def _updating(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def update(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        is_copied = adapter_name not in self.modules_to_save and not kwargs.get("tied_module")
+        if is_copied and has_quantized_weights(self.original_module):
+            layers = (
+                m for m in self.original_module.modules() if isinstance(m, (Linear, Embedding))
+            )
+            floats = {id(layer): _in_floats(layer) for layer in layers}
+            self.modules_to_save[adapter_name] = copy.deepcopy(self.original_module, floats)
+        return original(self, adapter_name, *args, **kwargs)
+
+    return update
+
+
+def _in_floats(layer: Linear | Embedding) -> Module:
+    """Of the class that it replaced, so that the adapter also fits the original model."""
+    values = fetch(layer, "weight").clone()
+    if isinstance(layer, Embedding):
+        return torch.nn.Embedding(len(values), values.shape[1], layer.padding_idx, _weight=values)
+    plain: Any
+    with torch.device("meta"):
+        if hasattr(layer, "nf"):
+            from transformers import Conv1D
+
+            plain, values = Conv1D(layer.out_features, layer.in_features), values.T.contiguous()
+        else:
+            plain = torch.nn.Linear(layer.in_features, layer.out_features)
+    plain.weight = torch.nn.Parameter(values)
+    plain.bias = None if layer.bias is None else torch.nn.Parameter(fetch(layer, "bias").clone())
+    return plain.train(layer.training)  # type: ignore[no-any-return]

@@ -64,17 +64,21 @@ def assert_near(actual, expected, share, what):
     )
 
 
+def aligned(model):
+    """Floats that transformers maps from a file may not be, and BLAS then sums in another order."""
+    for parameter in model.parameters():
+        if parameter.data_ptr() > 0 and parameter.data_ptr() % 64:
+            parameter.data = parameter.data.clone()
+    return model
+
+
 def assert_same_model(model, other, inputs, what):
     assert type(other) is type(model), what
     ours, theirs = layers_of(model), layers_of(other)
     assert ours.keys() == theirs.keys(), what
     for name, layer in ours.items():
         assert_same_quantized(theirs[name].weight.unpack(), layer.weight.unpack())
-    # Floats in a mapped file may be unaligned, and then BLAS sums them in another order.
-    for parameter in (*model.parameters(), *other.parameters()):
-        if parameter.data_ptr() > 0 and parameter.data_ptr() % 64:
-            parameter.data = parameter.data.clone()
-    assert_same_bits(output_of(other, inputs), output_of(model, inputs), what)
+    assert_same_bits(output_of(aligned(other), inputs), output_of(aligned(model), inputs), what)
 
 
 def assert_accounted_for(model, report):

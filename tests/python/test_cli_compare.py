@@ -131,7 +131,8 @@ def test_the_shortlist_leaves_out_formats_that_do_not_fit(tmp_path, text):
     command = ("compare", save_model(tmp_path / "gpt2", config), *CPU, "--text", text)
     formats = [row["format"] for row in run_json(*command)["rows"]]
     assert formats == ["original", "int8", "fp8_e4m3", "int4:mse"]
-    assert "multiple of 16" in refusal(*command, "--formats", "nvfp4")
+    asked = json.dumps(run_json(*command, "--formats", "nvfp4"))
+    assert "multiple of 16, so it falls back to floats for 3 of 4 layers" in asked
 
 
 @pytest.mark.parametrize(("option", "used"), [("none", "bfloat16"), ("fp8_e4m3", "fp8_e4m3")])

@@ -69,7 +69,7 @@ def test_float_checkpoints_in_several_files(tmp_path):
 def test_a_hub_id_is_read_from_one_commit(tmp_path, monkeypatch):
     import huggingface_hub
 
-    def download(repository, name, revision):
+    def download(repository, name, revision, cache_dir):
         requests.append((repository, revision))
         if not (folder / name).exists():
             raise huggingface_hub.errors.EntryNotFoundError(name)

@@ -9,7 +9,7 @@ import tightbit as tb
 from child_process import run_python
 from cli_runner import run_json
 from comparisons import assert_same_bits
-from round_trip import float_names, layers_of, stored_names
+from round_trip import aligned, float_names, layers_of, stored_names
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay in floats")
@@ -59,7 +59,8 @@ def text(name, **options):
 MODELS = {
     "sentences": ("sentence-transformers/all-MiniLM-L6-v2", "nvfp4", 0.25),
     "translation": ("google/flan-t5-small", "int8", 0.05),
-    "speech": ("openai/whisper-tiny", "int8", 0.05),
+    # Rounding its rows to INT8 in plain torch costs 0.066.
+    "speech": ("openai/whisper-tiny", "int8", 0.08),
     "images": ("google/vit-base-patch16-224", "int4", 0.3),
     "text": ("openai-community/gpt2", "int8", 0.05),
 }
@@ -78,7 +79,7 @@ def test_the_same_outputs_in_a_fresh_process(tmp_path, user):
     except OSError as error:
         pytest.skip(f"cannot get {name}: {error}")
     floats = run()
-    tb.quantize_model(model, format)
+    tb.quantize_model(aligned(model), format)
     expected = run()
     assert 0 < (expected - floats).norm() < bound * floats.norm()
     saver.save_pretrained(str(tmp_path / "saved"))

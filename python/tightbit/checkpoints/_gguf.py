@@ -51,6 +51,9 @@ def open_gguf(location: Location, file: str) -> Checkpoint:
         weight = tensors.get(f"{module}.weight")
         if name == ROPE_FACTORS or (part in _GLOBAL_SCALES and weight and weight.type == "nvfp4"):
             continue
+        # llama.cpp would use it, or refuse it too.
+        if _module_name(module) == module:
+            raise CheckpointError(f"{quote(name)} is unused: the model has no such tensor")
         _check_type(tensor)
         read = partial(_read, tensor, _permuted_heads(module, config), tensors)
         shape = tensor.shape if tensor.type in _FLOATS else None

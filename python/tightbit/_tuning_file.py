@@ -1,15 +1,15 @@
 """Keeps tuned choices between processes. docs/tuning.md describes the file."""
 
-import fcntl
 import functools
 import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from filelock import FileLock
 
 from tightbit._ops import LIBRARY_PATH, ops
 
@@ -94,7 +94,7 @@ def save(winners: Mapping[Slot, Winner]) -> None:
     _read(path)  # Nothing is made beside a file that is not ours.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(path):
+        with FileLock(f"{path}.lock"):
             entries = [
                 entry
                 for entry in _read(path)
@@ -108,17 +108,6 @@ def save(winners: Mapping[Slot, Winner]) -> None:
             _replace(path, {"kind": _KIND, "version": _VERSION, "entries": entries})
     except OSError as error:
         raise UnusableFileError(f"cannot write the tuning file '{path}': {error}") from None
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    with open(f"{path}.lock", "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            # Closing would not release it, if a child forked meanwhile shares the open file.
-            fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 def _replace(path: Path, document: object) -> None:

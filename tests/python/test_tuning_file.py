@@ -190,7 +190,7 @@ def test_a_child_forked_during_a_write_does_not_keep_the_lock(tuning_file, monke
 
     def lock_then_fork(file, operation):
         flock(file, operation)
-        inherited.append(os.dup(file.fileno()))
+        inherited.append(os.dup(file))
 
     monkeypatch.setattr(fcntl, "flock", lock_then_fork)
     force(X, W)

@@ -1,18 +1,12 @@
 """The text to score, however an editor saved it."""
 
 import codecs
+import json
 from importlib import resources
 from pathlib import Path
 
 from tightbit.cli._terminal import CommandError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _MOST_BYTES_A_CHARACTER = 8
 """CRLF in UTF-32."""
 
@@ -27,7 +21,7 @@ def read_text(path: Path | None, characters: int) -> str:
     except OSError as error:
         raise CommandError(f"cannot read the text '{source}': {error.strerror}") from None
 
-    encoding = _encoding_of(raw)
+    encoding = json.detect_encoding(raw).removesuffix("-sig")
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(raw, final=len(raw) < limit)
     except UnicodeDecodeError as error:
@@ -42,14 +36,3 @@ def read_text(path: Path | None, characters: int) -> str:
     if not text:
         raise CommandError(f"the text '{source}' is empty")
     return text
-
-
-def _encoding_of(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    # UTF-16 with no mark: spaces, digits and Latin letters put zeros on one side of each pair.
-    even, odd = raw[::2].count(0), raw[1::2].count(0)
-    if max(even, odd) > max(len(raw) // 32, 8 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"

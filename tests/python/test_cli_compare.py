@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tightbit as tb
+from checkpoint_samples import stored_tensors
 from cli_runner import refusal, run, run_json
 from tightbit.cli._compare import measure
 from tightbit.cli._compare.command import SHORTLIST
@@ -296,3 +297,15 @@ def row(format, perplexity=10.0, divergence=0.01, prefill=100.0, decode=10.0):
 )
 def test_recommendation(rows, expected):
     assert recommend(row("original"), rows).format == expected
+
+
+def test_sizes_are_those_of_the_stored_model_whatever_it_runs_in(llama, tmp_path, text):
+    floats, out = tmp_path / "floats", tmp_path / "out"
+    shutil.copytree(llama, floats)
+    transformers.AutoModelForCausalLM.from_pretrained(llama).bfloat16().save_pretrained(floats)
+    run_json("quantize", floats, "--format", "int8", "-o", out)
+    options = ("--formats", "int8", "--dtype", "float32", "--text", text)
+    rows = run_json("compare", floats, *CPU, *options)["rows"]
+    for row, folder in zip(rows, (floats, out), strict=True):
+        stored = sum(tensor.nbytes for tensor in stored_tensors(folder).values())
+        assert row["size_bytes"] == pytest.approx(stored, rel=0.05)

@@ -40,8 +40,11 @@ class StoredModel:
         self.location = Location(name)
         self._checkpoint = open_checkpoint(self.location)
 
+    def dtype(self, device: torch.device) -> torch.dtype:
+        return stored_dtype(self._checkpoint, device)
+
     def load(self, device: torch.device, dtype: str, activations: str | None) -> Any:
-        running = running_dtype(stored_dtype(self._checkpoint, device), dtype, device)
+        running = running_dtype(self.dtype(device), dtype, device)
         return build_model(self.location, self._checkpoint, device, running, activations)
 
 

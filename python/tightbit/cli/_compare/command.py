@@ -98,12 +98,14 @@ def compare(
 
     try:
         original = load_model(model, config, dtype, torch.device(info.device))
+        floats = StoredModel(model).dtype(original.device)
         if names is None:
             names = [] if stored else [name for name in SHORTLIST if _fits(name, original)]
         scorer = Scorer(original, windows)
         steps = (1 + len(names) + len(stored)) * (1 + len(windows) + SPEED_RUNS)
         with torch.inference_mode(), progress(steps) as advance:
-            rows = list(_rows(original, [*names, *stored], rounding, scorer, windows[0], advance))
+            candidates: list[str | StoredModel] = [*names, *stored]
+            rows = list(_rows(original, candidates, rounding, scorer, windows[0], floats, advance))
     except (RuntimeError, ValueError) as error:
         raise CommandError(f"cannot run '{model}': {first_line(error)}") from None
 
@@ -164,6 +166,7 @@ def _rows(
     activations: str | None,
     scorer: Scorer,
     prompt: torch.Tensor,
+    stored_dtype: torch.dtype,
     advance: Advance,
 ) -> Iterator[Row]:
     def measure(candidate: str | StoredModel) -> Row:
@@ -182,7 +185,8 @@ def _rows(
         if model is original and not math.isfinite(quality.perplexity):
             raise ValueError(f"its perplexity in {short(model.dtype)} is {quality.perplexity}")
         speed = time_model(model, prompt, step)
-        return Row(name, _activations_of(model), size_in_bytes(model), *quality, *speed, fallback)
+        size = size_in_bytes(model, stored_dtype)
+        return Row(name, _activations_of(model), size, *quality, *speed, fallback)
 
     return map(measure, (ORIGINAL, *candidates))
 

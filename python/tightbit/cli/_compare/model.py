@@ -14,6 +14,7 @@ from tightbit.checkpoints._shards import INDEX, SUFFIX
 from tightbit.checkpoints._skeleton import Model
 from tightbit.cli._models import causal_config, context_length, loading, running_dtype
 from tightbit.cli._terminal import CommandError
+from tightbit.nn._weight import QuantizedWeight
 
 _WINDOW = 512
 
@@ -95,8 +96,14 @@ def sharing_copy(model: Model) -> Model:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in _tensors(model)})
 
 
-def size_in_bytes(model: Model) -> int:
-    return sum(tensor.nbytes for tensor in _tensors(model))
+def size_in_bytes(model: Model, dtype: torch.dtype | None = None) -> int:
+    """As if its floats were in any `dtype`."""
+    return sum(
+        tensor.numel() * (dtype or tensor.dtype).itemsize
+        if tensor.is_floating_point() and not isinstance(tensor, QuantizedWeight)
+        else tensor.nbytes
+        for tensor in _tensors(model)
+    )
 
 
 def _tensors(model: Model) -> Iterator[torch.Tensor]:

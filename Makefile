@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_FLAGS ?=
+WITH_CUDA = ON
 export PATH := $(BIN):$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 
@@ -23,6 +24,8 @@ endef
 
 .PHONY: run test sanitize test-old-x86 test-aarch64 example wheel test-wheel test-install test-oldest lint format build test-build clean
 
+# Without a GPU its kernels, which are most of the build, are left out.
+run: WITH_CUDA = $(if $(wildcard /dev/nvidiactl /dev/dxg /dev/nvmap),ON,OFF)
 run: build
 	tightbit compare $(ARGS)
 
@@ -87,7 +90,7 @@ format: $(VENV)/ready
 
 build: $(VENV)/ready
 	$(CONFIGURE) -S . -B build -DPython_EXECUTABLE=$(BIN)/python -DTIGHTBIT_TORCH=ON \
-	    -DTIGHTBIT_IN_PLACE=ON $(CMAKE_FLAGS)
+	    -DTIGHTBIT_IN_PLACE=ON -DTIGHTBIT_CUDA=$(WITH_CUDA) $(CMAKE_FLAGS)
 	cmake --build build -j $(JOBS) --target tightbit_torch
 
 test-build: build

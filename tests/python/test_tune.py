@@ -166,7 +166,7 @@ def test_an_empty_weight_has_nothing_to_tune():
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
-        ({"w": torch.ones(4, 4)}, TypeError, "w must be a QuantizedTensor .* got Tensor"),
+        ({"w": torch.ones(4, 4)}, TypeError, "w must be a QuantizedTensor, .* got Tensor"),
         ({"w": tb.quantize(torch.ones(2, 4, 4), "int8")}, ValueError, r"2-D.*\[2, 4, 4\]"),
         ({"batch_sizes": 8}, TypeError, "batch_sizes .* got 8"),
         ({"batch_sizes": [1.5]}, TypeError, r"batch_sizes .* got \[1.5\]"),

@@ -25,7 +25,7 @@ endef
 .PHONY: run test sanitize test-old-x86 test-aarch64 example wheel test-wheel test-install test-oldest lint format build test-build clean
 
 # Without a GPU its kernels, which are most of the build, are left out.
-run: WITH_CUDA = $(if $(wildcard /dev/nvidiactl /dev/dxg /dev/nvmap),ON,OFF)
+run: WITH_CUDA = $(if $(wildcard /dev/nvidiactl /proc/driver/nvidia /dev/dxg /dev/nvmap),ON,OFF)
 run: build
 	tightbit compare $(ARGS)
 

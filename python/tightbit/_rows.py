@@ -36,12 +36,9 @@ def concatenate_rows(weights: Sequence[QuantizedTensor]) -> QuantizedTensor:
     by_row = [with_block(w, block_of(1, extents_of(w.block)[1])) for w in weights]
     first = by_row[0]
     for w in by_row:
-        orders = (w.column_order, first.column_order)
-        if (w.format, w.block, w._signature()) != (
-            first.format,
-            first.block,
-            first._signature(),
-        ) or (orders[0] is not None and orders[1] is not None and not orders[0].equal(orders[1])):
+        ours, theirs = w.column_order, first.column_order
+        is_reordered = ours is not None and theirs is not None and not ours.equal(theirs)
+        if not w._is_like(first) or is_reordered:
             raise ValueError(f"{first} and {w} are quantized in different ways")
     parts = first._tensors()
     parts["data"] = torch.cat([w.data.view(torch.uint8) for w in by_row]).view(first.data.dtype)

@@ -246,6 +246,11 @@ class QuantizedTensor:
         """Which tensors it has, and their dtypes."""
         return {name: tensor.dtype for name, tensor in self._tensors().items()}
 
+    def _is_like(self, other: QuantizedTensor) -> bool:
+        """Whether the two differ at most in their shapes and values."""
+        has_scheme = (self.format, self.block) == (other.format, other.block)
+        return has_scheme and self._signature() == other._signature()
+
     def _spec(self) -> list[int]:
         return spec_of(BY_NAME[self.format], self.block)
 

@@ -132,9 +132,9 @@ class Contents:
 
     def _layer(self, key: str) -> Layer:
         module = self._owners[key][0]
-        if fetch(module, "weight").is_meta:
+        if (weight := fetch(module, "weight")).is_meta:
             raise CheckpointError(f"{quote(key)} is on the meta device, and has no values")
-        return layer_of(module, self._heads.get(key))
+        return layer_of(module, weight, self._heads.get(key))
 
     def _check_given(self) -> None:
         for key in self._quantized & self._given.keys():
@@ -153,11 +153,7 @@ class Contents:
         if not {a, b} <= self._quantized:
             return False
         ours, theirs = (self._layer(key).weight for key in (a, b))
-        return (ours.format, ours.block, ours._signature()) == (
-            theirs.format,
-            theirs.block,
-            theirs._signature(),
-        ) and all(
+        return ours._is_like(theirs) and all(
             are_same_bytes(tensor, getattr(theirs, name))
             for name, tensor in ours._tensors().items()
         )
@@ -234,9 +230,8 @@ class Contents:
             return {}
 
 
-def layer_of(module: torch.nn.Module, head: torch.nn.Module | None = None) -> Layer:
+def layer_of(module: torch.nn.Module, weight: Tensor, head: torch.nn.Module | None = None) -> Layer:
     """A table takes the options of any `head` that is tied to it."""
-    weight = fetch(module, "weight")
     assert isinstance(weight, QuantizedWeight)
     standard, owner = weight._storage.standard(), module if head is None else head
     if hasattr(owner, DECLARED):

@@ -22,7 +22,7 @@ def as_state_dict(model: torch.nn.Module, stored: Mapping[str, Tensor]) -> Mappi
             continue
         if codes.dim() == 2 and f"{path}.{DESCRIPTOR}" in stored:
             continue
-        for own in _encodings(path, layer_of(module)):
+        for own in _encodings(path, layer_of(module, module._weight)):
             if all(name in stored and are_same_bytes(stored[name], own[name]) for name in own):
                 state = dict(stored) if state is None else state
                 for name in own:

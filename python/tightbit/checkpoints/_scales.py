@@ -7,7 +7,7 @@ from tightbit._formats import BY_NAME
 from tightbit._tensor import QuantizedTensor
 from tightbit.checkpoints._errors import CheckpointError, quote
 
-_E4M3_NAN, _E8M0_NAN = 0x7F, 0xFF
+E4M3_NAN, E8M0_NAN = 0x7F, 0xFF
 _FLOAT16_FIELDS = {
     "q4_1": (0, 2),
     "q5_1": (0, 2),
@@ -31,7 +31,7 @@ def check_scales(name: str, w: QuantizedTensor) -> None:
 def _are_finite(format: str, scales: Tensor) -> bool:
     if scales.itemsize > 1:
         return bool(scales.isfinite().all())
-    nan = _E4M3_NAN if format == "nvfp4" else _E8M0_NAN
+    nan = E4M3_NAN if format == "nvfp4" else E8M0_NAN
     return int((scales.view(torch.uint8) & nan).max()) != nan
 
 

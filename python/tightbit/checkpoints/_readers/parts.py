@@ -9,11 +9,11 @@ from tightbit._formats import BY_FP8_DTYPE, Block, extents_of, scale_shape
 from tightbit._tensor import QuantizedTensor
 from tightbit.checkpoints._errors import CheckpointError, quote, short
 from tightbit.checkpoints._layer import Layer
+from tightbit.checkpoints._scales import E4M3_NAN, E8M0_NAN
 from tightbit.checkpoints._shards import Stored
 
 SKIP_LISTS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
 """Harmless settings in any convention, since a layer's tensors show whether it is quantized."""
-_E4M3_NAN, _E8M0_NAN = 0x7F, 0xFF
 
 
 class Parts:
@@ -91,7 +91,7 @@ class Parts:
         if self.header(part).dtype != torch.uint8:
             return self.scales(part, shape, block)
         table = self.take(part, scale_shape(shape, extents_of(block)), [torch.uint8])
-        self.require(part, table != _E8M0_NAN, table, "finite, so a byte below 255")
+        self.require(part, table != E8M0_NAN, table, "finite, so a byte below 255")
         return table.view(torch.float8_e8m0fnu).float()
 
     def require(self, part: str, holds: Tensor, values: Tensor, rule: str) -> None:
@@ -136,7 +136,7 @@ def nvfp4_weight(parts: Parts, codes: str, global_scale: Tensor) -> QuantizedTen
     if table.dtype != torch.float8_e4m3fn:
         exact = scales.view(torch.float8_e4m3fn).to(table.dtype) == table
         parts.require("weight_scale", exact, table, "an E4M3 value")
-    parts.require("weight_scale", scales < _E4M3_NAN, table, "finite and not negative")
+    parts.require("weight_scale", scales < E4M3_NAN, table, "finite and not negative")
     return QuantizedTensor("nvfp4", shape, data, scales, global_scale=global_scale)
 
 
@@ -146,7 +146,7 @@ def mx_weight(parts: Parts, format: str, codes: str) -> QuantizedTensor:
     shape = _whole_groups(parts, codes, data.shape[0], data.shape[1] * (1 + is_packed), 32)
     dtypes = (torch.uint8, torch.float8_e8m0fnu)
     scales = parts.take("weight_scale", (shape[0], shape[1] // 32), dtypes).view(torch.uint8)
-    parts.require("weight_scale", scales != _E8M0_NAN, scales, "finite, so a byte below 255")
+    parts.require("weight_scale", scales != E8M0_NAN, scales, "finite, so a byte below 255")
     return QuantizedTensor(format, shape, data, scales)
 
 

@@ -324,3 +324,15 @@ def test_a_model_with_its_own_code_and_names_like_those_of_scales(tmp_path):
     first = f"import sys; sys.path.append('{tmp_path}')"
     child = run_python(code, first, HF_MODULES_CACHE=str(tmp_path / "modules"))
     assert child.returncode == 0, child.stderr
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3", "int8", "q8_0"])
+def test_the_configuration_of_a_saved_model_still_serves_floats(source, tmp_path, format):
+    model = tb.quantize_model(from_pretrained(source), format)
+    model.save_pretrained(tmp_path / "out")
+    assert_same_logits(from_pretrained(source, config=model.config), from_pretrained(source))
+    assert_same_logits(from_pretrained(tmp_path / "out", config=model.config), model, share=0)
+    floats = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model.config)).eval()
+    floats.save_pretrained(tmp_path / "floats")
+    assert "quantization_config" not in (tmp_path / "floats" / "config.json").read_text()
+    assert_same_logits(from_pretrained(tmp_path / "floats"), floats)

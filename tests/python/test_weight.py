@@ -410,3 +410,14 @@ def test_a_pruned_layer_loads_its_own_state_dict():
     layer.weight_mask.zero_()
     layer.load_state_dict(state)
     assert_same_bits(layer(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("format", ["int8", "nvfp4", "q4_k"])
+def test_a_distributed_checkpoint_loads_in_place(tmp_path, device, kind, format):
+    from torch.distributed import checkpoint
+
+    saved, layer = (make(format, device, kind=kind) for _ in range(2))
+    checkpoint.save({"model": saved.state_dict()}, checkpoint_id=tmp_path)
+    checkpoint.load({"model": layer.state_dict()}, checkpoint_id=tmp_path)
+    assert_same_quantized(layer.weight.unpack(), saved.weight.unpack())

@@ -30,6 +30,10 @@ _UNSUPPORTED = {
 }
 
 
+class _WrittenSettings(dict[str, Any]):
+    """Those of a saved folder. They are untrue of another model that is given its configuration."""
+
+
 def install(modeling: ModuleType) -> None:
     base = modeling.PreTrainedModel
     base.save_pretrained = _saving(base.save_pretrained)
@@ -45,6 +49,8 @@ def install(modeling: ModuleType) -> None:
 def _choosing(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def get_hf_quantizer(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if quantization_config is None and _has_written_settings(config):
+            quantization_config = TightbitConfig()
         if not isinstance(quantization_config, TightbitConfig):
             return original(config, quantization_config, *args, **kwargs)
         ours = copy.copy(quantization_config)
@@ -52,10 +58,14 @@ def _choosing(original: Callable[..., Any]) -> Callable[..., Any]:
         for part in config_parts(config):
             for key in reversed(SECTIONS):
                 if stored := vars(part).pop(key, None):
-                    ours._stored = stored if isinstance(stored, dict) else stored.to_dict()
+                    ours._stored = dict(stored) if isinstance(stored, dict) else stored.to_dict()
         return original(config, ours, *args, **kwargs)
 
     return get_hf_quantizer
+
+
+def _has_written_settings(config: Any) -> bool:
+    return isinstance(getattr(config, "quantization_config", None), _WrittenSettings)
 
 
 def _loading(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,6 +95,8 @@ def _saving(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_ours = has_quantized_weights(self) or is_sharded(self)
+        if not is_ours and _has_written_settings(self.config):
+            del self.config.quantization_config
         # With adapters, transformers saves only those.
         if getattr(self, "_hf_peft_config_loaded", False) or not is_ours:
             return original(self, *args, **kwargs)
@@ -116,7 +128,7 @@ def _save(model: Any, given: dict[str, Any]) -> None:
         is_one_part=True,
     )
     # Trainers may write the configuration again.
-    model.config.quantization_config = config["quantization_config"]
+    model.config.quantization_config = _WrittenSettings(config["quantization_config"])
     model.config.architectures = config["architectures"]
     if "tie_word_embeddings" in config:
         model.config.tie_word_embeddings = config["tie_word_embeddings"]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tightbit import _activation
 from tightbit.nn import _state
@@ -15,6 +17,9 @@ from tightbit.nn._storage import Storage
 from tightbit.nn._weight import QuantizedWeight, check_new_values, parameter_of
 
 Self = TypeVar("Self", bound="QuantizedModule")
+
+descriptor_owners = WeakIdKeyDictionary()
+"""For each descriptor in a `state_dict`, a weak reference to the layer that gave it."""
 
 
 class QuantizedModule(torch.nn.Module):
@@ -91,7 +96,9 @@ class QuantizedModule(torch.nn.Module):
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if isinstance(self._parameters.get("weight"), QuantizedWeight):
-            destination.update({prefix + key: tensor for key, tensor in self._entries().items()})
+            entries = self._entries()
+            descriptor_owners[entries[_state.DESCRIPTOR]] = weakref.ref(self)
+            destination.update({prefix + key: tensor for key, tensor in entries.items()})
 
     def _entries(self) -> dict[str, Tensor]:
         """Those of `state_dict` that hold the weight."""

@@ -43,7 +43,7 @@ if(TIGHTBIT_SANITIZE)
 endif()
 
 file(GLOB core_sources CONFIGURE_DEPENDS
-  src/base/*.cpp src/formats/*.cpp src/reference/*.cpp src/ops/*.cpp)
+  src/base/*.cpp src/formats/*.cpp src/reference/*.cpp src/ops/*.cpp src/bench/*.cpp)
 add_library(tightbit STATIC ${core_sources})
 add_library(tightbit::tightbit ALIAS tightbit)
 target_compile_features(tightbit PUBLIC cxx_std_20)

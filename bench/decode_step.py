@@ -22,14 +22,14 @@ import transformers
 from torch import Tensor
 
 import tightbit as tb
-from tightbit._timing import ROUNDS, wall_seconds
+from tightbit._tuning.timing import REPEATS, wall_seconds
 
 FLOATS = "bf16"
 HIDDEN, INTERMEDIATE, HEADS, KEY_HEADS = 4096, 14336, 32, 8
 VOCABULARY = 1024
 PROMPT, STEPS = 64, 64
 TOLERANCE = {False: 0.05, True: 0.2}
-"""Of the logits' relative RMS error, by whether activations are rounded to 8 bits."""
+"""Of the logits' relative RMS error, by whether activations are quantized to 8 bits."""
 
 
 class Result(NamedTuple):
@@ -137,7 +137,7 @@ def measure(format: str, options: argparse.Namespace, ready: Barrier, turn: Any)
         raise
     ready.wait()
     times = []
-    for _ in range(ROUNDS):
+    for _ in range(REPEATS):
         with turn:
             decoder.restart()
             times.append(wall_seconds(decoder.run, device) / STEPS)
@@ -150,7 +150,7 @@ def measure(format: str, options: argparse.Namespace, ready: Barrier, turn: Any)
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--formats", nargs="+", choices=tb.formats(), default=["nvfp4", "fp8_e4m3"])
-    parser.add_argument("--weight-only", action="store_true", help="never round activations")
+    parser.add_argument("--weight-only", action="store_true", help="never quantize activations")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--shrink", type=int, choices=[1, 2, 4, 8, 16], default=1)

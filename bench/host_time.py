@@ -20,7 +20,7 @@ FORMATS = ("fp8_e4m3", "int8", "nvfp4", "q4_k")
 SIZES = {"cuda": (4096, 4096), "cpu": (16, 256)}
 MODES = (torch.inference_mode, torch.no_grad)
 BURST = 64
-ROUNDS = 200
+REPEATS = 200
 TORCH = "torch"
 
 
@@ -36,7 +36,7 @@ def burst_microseconds(layer: torch.nn.Module, x: torch.Tensor) -> float:
 def race(layers: dict[str, torch.nn.Module], x: torch.Tensor) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in layers}
     shuffler = random.Random(0)
-    for _ in range(ROUNDS):
+    for _ in range(REPEATS):
         for name in shuffler.sample(list(layers), len(layers)):
             samples[name].append(burst_microseconds(layers[name], x))
     return {name: statistics.median(times) for name, times in samples.items()}
@@ -49,7 +49,7 @@ def checked_layer(floats: torch.nn.Linear, format: str, x: torch.Tensor) -> tb.n
         if floats.bias is not None:
             expected += floats.bias
         error = float((layer(x) - expected).norm() / expected.norm())
-    # Rounding the activations to FP8 accounts for about 3%.
+    # Quantizing the activations to FP8 accounts for about 3%.
     if not error < 0.1:
         raise RuntimeError(f"{format} is off by {error:.1%}")
     return layer

@@ -1,4 +1,5 @@
-// What this build holds and finds, and its settings. The schemas are in python/tightbit/_ops.py.
+// What this build holds and finds, and its settings. The schemas are in
+// python/tightbit/_native/library.py.
 #include <array>
 #include <functional>
 
@@ -23,8 +24,8 @@ std::string formats_query() {
     return Json::object(
         {{"name", format.name},
          {"data_dtype", name_of(format.data_dtype)},
-         {"unit_values", format.unit_values},
-         {"unit_bytes", format.unit_bytes},
+         {"block_size", format.block_size},
+         {"type_size", format.type_size},
          {"scale_dtype", name_of(format.scale_dtype)},
          {"other_scale_dtype", format.other_scale_dtype ? name_of(*format.other_scale_dtype) : ""},
          {"has_fixed_block", format.has_fixed_block},
@@ -47,8 +48,14 @@ std::string devices_query() {
 }
 
 std::string targets_query(bool cuda) {
-  return Json::array(detail::targets(kind_of(cuda)), std::identity{}).text();
+  const auto describe = [](const detail::TargetInfo& target) {
+    return Json::object(
+        {{"name", target.name}, {"features", Json::array(target.features, std::identity{})}});
+  };
+  return Json::array(detail::targets(kind_of(cuda)), describe).text();
 }
+
+std::string argument_error_query() { return last_argument_error(); }
 
 void cap_target(bool cuda, std::string name) { detail::cap_target(kind_of(cuda), name); }
 
@@ -60,13 +67,14 @@ void set_tuning(std::string device, std::string product, std::int64_t bucket, st
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
-  m.impl("_version", TORCH_BOX(&version_query));
-  m.impl("_formats", TORCH_BOX(&formats_query));
-  m.impl("_devices", TORCH_BOX(&devices_query));
-  m.impl("_targets", TORCH_BOX(&targets_query));
-  m.impl("_cap_target", TORCH_BOX(&cap_target));
-  m.impl("_set_tuning", TORCH_BOX(&set_tuning));
-  m.impl("_clear_tuning", TORCH_BOX(&detail::clear_tuning));
+  m.impl("_version", boxed<&version_query>);
+  m.impl("_formats", boxed<&formats_query>);
+  m.impl("_devices", boxed<&devices_query>);
+  m.impl("_targets", boxed<&targets_query>);
+  m.impl("_last_argument_error", boxed<&argument_error_query>);
+  m.impl("_cap_target", boxed<&cap_target>);
+  m.impl("_set_tuning", boxed<&set_tuning>);
+  m.impl("_clear_tuning", boxed<&detail::clear_tuning>);
 }
 
 }  // namespace tightbit::binding

@@ -99,6 +99,11 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t
 
 }  // namespace
 
+std::string& last_argument_error() {
+  thread_local std::string message;
+  return message;
+}
+
 Integers sizes_of(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
   return {sizes.begin(), sizes.end()};
@@ -126,47 +131,19 @@ Device Call::device_of(const Tensor& tensor) const {
 
 DType Call::dtype(ScalarType type) const {
   const auto* found = std::ranges::find(kDTypes, type, &DTypeNames::torch);
-  require(found != kDTypes.end(),
-          "values must be float32, float16 or bfloat16, and codes, scales and zero points of their "
-          "format's dtypes, got a tensor of ",
-          torch::headeronly::toString(type));
+  if (found == kDTypes.end()) {
+    require(false,
+            "values must be float32, float16 or bfloat16, and codes, scales and zero points of "
+            "their format's dtypes, got a tensor of ",
+            type == ScalarType::Double ? "float64" : torch::headeronly::toString(type));
+  }
   return found->ours;
 }
 
-const Format& Call::format(std::int64_t id) const {
-  require(id >= 0 && id < std::ssize(formats()), "a format id must be below ", formats().size(),
-          ", got ", id);
-  return formats()[id];
-}
-
-const Format& Call::format(Spec spec) const {
-  require(!spec.empty(), "a spec must start with a format id, got an empty list");
-  return format(spec[0]);
-}
-
-Block Call::block(Spec spec) const {
-  require(spec.size() >= kStandardSpec && spec[1] >= 0 && spec[2] >= 0,
-          "a spec must hold a format id and two block extents that are not negative, got ",
-          spec.size(), " integers");
-  return {spec[1], spec[2]};
-}
-
-PackedLayout Call::layout(Spec spec) const {
-  require(spec.size() == kPackedSpec, "a packed weight's spec must hold ", kPackedSpec,
-          " integers, got ", spec.size());
-  return {.id = static_cast<int>(spec[3]),
-          .format = &format(spec),
-          .rows = spec[4],
-          .columns = spec[5],
-          .block = block(spec),
-          .has_zero_point = spec[6] != 0,
-          .global_scales = spec[7],
-          .scale_dtype = spec[8] == 0   ? format(spec).scale_dtype
-                         : spec[8] == 1 ? format(spec).other_scale_dtype.value_or(DType::int32)
-                                        : DType::float32};
-}
-
 std::optional<MutableView> Call::try_view(const Tensor& tensor, Fold fold) const {
+  std::int32_t layout = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor.get(), &layout));
+  require(layout == aoti_torch_layout_strided(), "tensors must be dense, got a sparse one");
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
   auto leading = static_cast<std::int64_t>(sizes.size());
@@ -218,20 +195,20 @@ MutableView Call::as_codes(MutableView view, const Format& format) {
   return view;
 }
 
-MutableQuantizedView Call::quantized(const Parts& parts, Spec spec, Fold fold) {
-  const Format& codes = format(spec);
-  require(parts.scale.has_value() || codes.has_inline_scales, codes.name,
+MutableQuantizedView Call::quantized(const Parts& parts, const Format& format, Block block,
+                                     Fold fold) {
+  require(parts.scale.has_value() || format.has_inline_scales, format.name,
           " needs a scale, got none");
-  return {.format = &codes,
-          .block = block(spec),
-          .data = as_codes(view(parts.data, fold), codes),
+  return {.format = &format,
+          .block = block,
+          .data = as_codes(view(parts.data, fold), format),
           .scale = view(parts.scale, fold).value_or(MutableView{}),
           .zero_point = view(parts.zero_point, fold),
           .global_scale = view(parts.global_scale, fold)};
 }
 
-MutableQuantizedView Call::swizzled(const Parts& parts, Spec spec) {
-  MutableQuantizedView q = quantized(parts, spec, Fold::into_rows);
+MutableQuantizedView Call::swizzled(const Parts& parts, const Format& format, Block block) {
+  MutableQuantizedView q = quantized(parts, format, block, Fold::into_rows);
   const Shape blocks = scale_shape(q.block, q.shape());
   require(parts.scale.has_value() && parts.scale->is_contiguous(),
           "swizzled scales must be contiguous");
@@ -243,12 +220,11 @@ MutableQuantizedView Call::swizzled(const Parts& parts, Spec spec) {
   return q;
 }
 
-PackedView Call::packed(const Tensor& buffer, Spec spec) {
+PackedView Call::packed(const Tensor& buffer, const PackedLayout& layout) {
   require(buffer.scalar_type() == ScalarType::Byte && buffer.is_contiguous(),
           "a packed buffer must be contiguous uint8, got ",
           torch::headeronly::toString(buffer.scalar_type()));
-  return {layout(spec), buffer.data_ptr(), static_cast<std::size_t>(buffer.numel()),
-          device_of(buffer)};
+  return {layout, buffer.data_ptr(), static_cast<std::size_t>(buffer.numel()), device_of(buffer)};
 }
 
 Tensor Call::allocate(const Integers& sizes, DType dtype) const {

@@ -10,14 +10,13 @@
 #include <utility>
 #include <vector>
 
-#include "tightbit/tightbit.h"
+#include "descriptor.h"
 
 namespace tightbit::binding {
 
 using Tensor = torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 using Integers = std::vector<std::int64_t>;
-using Spec = std::span<const std::int64_t>;
 using torch::headeronly::ScalarType;
 
 /// How a tensor of more than two axes becomes a view.
@@ -32,18 +31,14 @@ struct Parts {
 };
 
 /// One call of one op. It keeps alive whatever its views point to.
-///
-/// Ops describe an operand with a list of integers, its "spec":
-///   standard layout  [format, block rows, block columns]
-///   packed           those, then [layout id, rows, columns, has zero point, global scales,
-///                    scale dtype: 0 for the format's, 1 for its other, 2 for float32 besides]
 class Call {
  public:
-  static constexpr std::size_t kStandardSpec = 3;
-  static constexpr std::size_t kPackedSpec = 9;
-
   /// The call runs on the device of `first`.
   Call(const char* op, const Tensor& first);
+
+  [[nodiscard]] Descriptor parse(const std::string& text) const {
+    return parse_descriptor(op_, text);
+  }
 
   template <class... Message>
   void require(bool holds, const Message&... message) const {
@@ -54,10 +49,6 @@ class Call {
   }
 
   [[nodiscard]] DType dtype(ScalarType type) const;
-  [[nodiscard]] const Format& format(std::int64_t id) const;
-  [[nodiscard]] const Format& format(Spec spec) const;
-  [[nodiscard]] Block block(Spec spec) const;
-  [[nodiscard]] PackedLayout layout(Spec spec) const;
 
   /// Copies a tensor whose leading axes cannot be folded into one, or that starts at no multiple
   /// of its element's size, as one that is mapped from a file may.
@@ -69,10 +60,11 @@ class Call {
   void finish();
   /// Codes may come as uint8 in place of their own dtype.
   static MutableView as_codes(MutableView view, const Format& format);
-  MutableQuantizedView quantized(const Parts& parts, Spec spec, Fold fold = Fold::into_batch);
+  MutableQuantizedView quantized(const Parts& parts, const Format& format, Block block,
+                                 Fold fold = Fold::into_batch);
   /// The same for one matrix whose scales are swizzled bytes, in a contiguous tensor of any shape.
-  MutableQuantizedView swizzled(const Parts& parts, Spec spec);
-  PackedView packed(const Tensor& buffer, Spec spec);
+  MutableQuantizedView swizzled(const Parts& parts, const Format& format, Block block);
+  PackedView packed(const Tensor& buffer, const PackedLayout& layout);
 
   /// A dense, uninitialised tensor on the call's device.
   [[nodiscard]] Tensor allocate(const Integers& sizes, DType dtype) const;
@@ -91,6 +83,21 @@ class Call {
   /// Each output that has a stand-in, and that stand-in.
   std::vector<std::pair<Tensor, Tensor>> stand_ins_;
 };
+
+/// torch makes a RuntimeError of any exception from a library on its stable ABI. So the message of
+/// each thread's last ArgumentError is kept here, and Python asks for it to raise a ValueError.
+std::string& last_argument_error();
+
+/// `Op` as torch's dispatcher calls it.
+template <auto Op>
+void boxed(StableIValue* stack, std::uint64_t inputs, std::uint64_t outputs) {
+  try {
+    TORCH_BOX(Op)(stack, inputs, outputs);
+  } catch (const ArgumentError& error) {
+    last_argument_error() = error.what();
+    throw;
+  }
+}
 
 Integers sizes_of(const Tensor& tensor);
 /// `like`, with its last two axes replaced by those of `shape`.

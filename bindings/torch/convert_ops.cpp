@@ -1,4 +1,5 @@
-// cast, quantize, dequantize, pack and unpack. The schemas are in python/tightbit/_ops.py.
+// cast, quantize, dequantize, pack and unpack. The schemas are in
+// python/tightbit/_native/library.py.
 #include <tuple>
 
 #include "call.h"
@@ -13,23 +14,23 @@ void run_quantize(Call& call, const View& x, const MutableQuantizedView& out,
                    call.context(quantize_workspace_bytes(x, out, options, call.context())));
 }
 
-Tensor cast_op(Tensor x, std::int64_t format) {
+Tensor cast_op(Tensor x, std::string format) {
   Call call("cast", x);
-  Tensor out = call.allocate(sizes_of(x), call.format(format).data_dtype);
+  Tensor out = call.allocate(sizes_of(x), format_named(format).data_dtype);
   cast(call.view(x), call.output(out), call.context());
   return out;
 }
 
 /// Data, scale, zero point and global scale. Those that are not chosen here are empty.
-std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_op(Tensor x, Integers spec, bool symmetric,
+std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_op(Tensor x, std::string text, bool symmetric,
                                                        std::int64_t rule,
                                                        MaybeTensor global_scale) {
   Call call("quantize", x);
-  const Format& format = call.format(spec);
+  const Descriptor codes = call.parse(text);
+  const Format& format = *codes.format;
   const View values = call.view(x);
-  const Integers blocks = format.has_inline_scales
-                              ? Integers{0}
-                              : sizes_for(x, scale_shape(call.block(spec), values.shape));
+  const Integers blocks =
+      format.has_inline_scales ? Integers{0} : sizes_for(x, scale_shape(codes.block, values.shape));
   const bool chooses_global = format.has_global_scale && !global_scale;
   Tensor data = call.allocate(sizes_for(x, data_shape(format, values.shape)), format.data_dtype);
   Tensor scale = call.allocate(
@@ -40,22 +41,26 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_op(Tensor x, Integers spec, 
       call.allocate(chooses_global ? Integers(blocks.size(), 1) : Integers{0}, DType::float32);
   const MaybeTensor used_zero_point = symmetric ? MaybeTensor{} : zero_point;
   const MaybeTensor used_global = chooses_global ? chosen : global_scale;
-  run_quantize(call, values, call.quantized({data, scale, used_zero_point, used_global}, spec),
-               {static_cast<ScaleRule>(rule), !chooses_global}, {});
+  run_quantize(
+      call, values,
+      call.quantized({data, scale, used_zero_point, used_global}, *codes.format, codes.block),
+      {static_cast<ScaleRule>(rule), !chooses_global}, {});
   return {data, scale, zero_point, chosen};
 }
 
-void quantize_into_op(Tensor data, Tensor scale, Tensor x, Integers spec, std::int64_t rule,
+void quantize_into_op(Tensor data, Tensor scale, Tensor x, std::string text, std::int64_t rule,
                       double amax_floor, MaybeTensor amax_ceiling, MaybeTensor global_scale,
                       bool swizzled) {
   Call call("quantize", x);
-  const Format& format = call.format(spec);
+  const Descriptor codes = call.parse(text);
+  const Format& format = *codes.format;
   const Fold fold = swizzled ? Fold::into_rows : Fold::into_batch;
   const MutableQuantizedView out{
       .format = &format,
-      .block = call.block(spec),
+      .block = codes.block,
       .data = Call::as_codes(call.output(data, fold), format),
-      .scale = swizzled ? call.swizzled({data, scale, {}, {}}, spec).scale : call.output(scale),
+      .scale = swizzled ? call.swizzled({data, scale, {}, {}}, format, codes.block).scale
+                        : call.output(scale),
       .global_scale = call.view(global_scale)};
   run_quantize(call, call.view(x, fold), out,
                {static_cast<ScaleRule>(rule), /*keep_global_scale=*/true},
@@ -64,78 +69,74 @@ void quantize_into_op(Tensor data, Tensor scale, Tensor x, Integers spec, std::i
 }
 
 void quantize_static_into_op(Tensor data, Tensor x, Tensor scale, MaybeTensor zero_point,
-                             Integers spec) {
+                             std::string text) {
   Call call("quantize", x);
-  const Format& format = call.format(spec);
-  quantize_static(call.view(x), format, {call.block(spec), call.view(scale), call.view(zero_point)},
+  const Descriptor codes = call.parse(text);
+  const Format& format = *codes.format;
+  quantize_static(call.view(x), format, {codes.block, call.view(scale), call.view(zero_point)},
                   Call::as_codes(call.output(data), format), call.context());
   call.finish();
 }
 
-Tensor quantize_static_op(Tensor x, Tensor scale, MaybeTensor zero_point, Integers spec) {
+Tensor quantize_static_op(Tensor x, Tensor scale, MaybeTensor zero_point, std::string text) {
   Call call("quantize", x);
-  const Format& format = call.format(spec);
+  const Descriptor codes = call.parse(text);
+  const Format& format = *codes.format;
   Tensor data =
       call.allocate(sizes_for(x, data_shape(format, call.view(x).shape)), format.data_dtype);
-  quantize_static_into_op(data, x, scale, zero_point, spec);
+  quantize_static_into_op(data, x, scale, zero_point, text);
   return data;
 }
 
 Tensor dequantize_op(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
-                     MaybeTensor global_scale, Integers spec, ScalarType dtype) {
+                     MaybeTensor global_scale, std::string text, ScalarType dtype) {
   Call call("dequantize", data);
-  const QuantizedView q = call.quantized({data, scale, zero_point, global_scale}, spec);
+  const Descriptor codes = call.parse(text);
+  const QuantizedView q =
+      call.quantized({data, scale, zero_point, global_scale}, *codes.format, codes.block);
   Tensor out = call.allocate(sizes_for(data, q.shape()), call.dtype(dtype));
   dequantize(q, call.output(out), call.context());
   return out;
 }
 
 void dequantize_into_op(Tensor out, Tensor data, MaybeTensor scale, MaybeTensor zero_point,
-                        MaybeTensor global_scale, Integers spec) {
+                        MaybeTensor global_scale, std::string text) {
   Call call("dequantize", data);
-  const QuantizedView q = call.quantized({data, scale, zero_point, global_scale}, spec);
+  const Descriptor codes = call.parse(text);
+  const QuantizedView q =
+      call.quantized({data, scale, zero_point, global_scale}, *codes.format, codes.block);
   dequantize(q, call.output(out), call.context());
   call.finish();
 }
 
-/// The packed spec, followed by the buffer's size.
-Integers packed_spec_query(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
-                           MaybeTensor global_scale, Integers spec,
-                           std::optional<std::int64_t> activations) {
+std::int64_t packed_bytes_query(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
+                                MaybeTensor global_scale, std::string text) {
   Call call("pack", data);
-  const PackedLayout layout =
-      packed_layout(call.quantized({data, scale, zero_point, global_scale}, spec),
-                    activations ? &call.format(*activations) : nullptr);
-  return {layout.format->id,
-          layout.block.rows,
-          layout.block.columns,
-          layout.id,
-          layout.rows,
-          layout.columns,
-          layout.has_zero_point ? 1 : 0,
-          layout.global_scales,
-          layout.scale_dtype == layout.format->scale_dtype ? 0
-          : layout.scale_dtype == DType::float32           ? 2
-                                                           : 1,
-          static_cast<std::int64_t>(packed_bytes(layout))};
+  const Descriptor codes = call.parse(text);
+  const QuantizedView w =
+      call.quantized({data, scale, zero_point, global_scale}, *codes.format, codes.block);
+  return static_cast<std::int64_t>(packed_bytes(packed_layout(w, codes.activations)));
 }
 
-/// Returns the layout id that goes with the filled buffer.
-std::int64_t pack_query(Tensor buffer, Tensor data, MaybeTensor scale, MaybeTensor zero_point,
-                        MaybeTensor global_scale, Integers spec) {
+/// Returns the descriptor that goes with the filled buffer.
+std::string pack_query(Tensor buffer, Tensor data, MaybeTensor scale, MaybeTensor zero_point,
+                       MaybeTensor global_scale, std::string text) {
   Call call("pack", data);
-  const QuantizedView w = call.quantized({data, scale, zero_point, global_scale}, spec);
-  const PackedView packed = call.packed(buffer, spec);
+  const Descriptor codes = call.parse(text);
+  const QuantizedView w =
+      call.quantized({data, scale, zero_point, global_scale}, *codes.format, codes.block);
+  const PackedView packed = call.packed(buffer, packed_layout(w, codes.activations));
   call.require(packed.device == w.data.device, "the buffer must be on the device of the weight");
-  return pack(w, packed.layout, {static_cast<std::byte*>(buffer.data_ptr()), packed.bytes},
-              call.context())
-      .layout.id;
+  const std::span bytes(static_cast<std::byte*>(buffer.data_ptr()), packed.bytes);
+  return describe(pack(w, packed.layout, bytes, call.context()).layout);
 }
 
 void unpack_into_op(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
-                    MaybeTensor global_scale, Tensor buffer, Integers spec) {
+                    MaybeTensor global_scale, Tensor buffer, std::string text) {
   Call call("unpack", buffer);
-  unpack(call.packed(buffer, spec), call.quantized({data, scale, zero_point, global_scale}, spec),
+  const Descriptor codes = call.parse(text);
+  unpack(call.packed(buffer, codes.packed.value_or(PackedLayout{})),
+         call.quantized({data, scale, zero_point, global_scale}, *codes.format, codes.block),
          call.context());
 }
 
@@ -152,17 +153,17 @@ Tensor read_floor_op(Tensor bytes) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
-  m.impl("cast", TORCH_BOX(&cast_op));
-  m.impl("quantize", TORCH_BOX(&quantize_op));
-  m.impl("quantize_into", TORCH_BOX(&quantize_into_op));
-  m.impl("quantize_static", TORCH_BOX(&quantize_static_op));
-  m.impl("quantize_static_into", TORCH_BOX(&quantize_static_into_op));
-  m.impl("dequantize", TORCH_BOX(&dequantize_op));
-  m.impl("dequantize_into", TORCH_BOX(&dequantize_into_op));
-  m.impl("_pack", TORCH_BOX(&pack_query));
-  m.impl("unpack_into", TORCH_BOX(&unpack_into_op));
-  m.impl("read_floor", TORCH_BOX(&read_floor_op));
-  m.impl("_packed_spec", TORCH_BOX(&packed_spec_query));
+  m.impl("cast", boxed<&cast_op>);
+  m.impl("quantize", boxed<&quantize_op>);
+  m.impl("quantize_into", boxed<&quantize_into_op>);
+  m.impl("quantize_static", boxed<&quantize_static_op>);
+  m.impl("quantize_static_into", boxed<&quantize_static_into_op>);
+  m.impl("dequantize", boxed<&dequantize_op>);
+  m.impl("dequantize_into", boxed<&dequantize_into_op>);
+  m.impl("_packed_bytes", boxed<&packed_bytes_query>);
+  m.impl("_pack", boxed<&pack_query>);
+  m.impl("unpack_into", boxed<&unpack_into_op>);
+  m.impl("read_floor", boxed<&read_floor_op>);
 }
 
 }  // namespace tightbit::binding

@@ -30,9 +30,10 @@ struct Format {
   int id = 0;
   std::string_view name;
   DType data_dtype = DType::uint8;
-  /// A row is a whole number of units, each `unit_values` values in `unit_bytes` bytes.
-  int unit_values = 1;
-  int unit_bytes = 1;
+  /// As in ggml: each `block_size` values of a row take `type_size` bytes. That need not be a
+  /// Block.
+  int block_size = 1;
+  int type_size = 1;
   /// uint8 stands for the bytes of E4M3 scales in NVFP4, and of E8M0 scales in the MX formats.
   DType scale_dtype = DType::float32;
   /// A second type that the scales may have. Such a format takes given float32 scales too.
@@ -76,7 +77,7 @@ struct BasicQuantizedView {
   /// The shape of the values.
   [[nodiscard]] constexpr Shape shape() const {
     return {data.shape.batch, data.shape.rows,
-            data.shape.columns / format->unit_bytes * format->unit_values};
+            data.shape.columns / format->type_size * format->block_size};
   }
 
   template <class Const>

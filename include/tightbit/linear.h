@@ -12,10 +12,10 @@
 
 namespace tightbit {
 
-/// Asks for float activations to be quantized on the fly, to reach the 8-bit units.
+/// Asks for float activations to be quantized on the fly, for 8-bit dot products.
 struct ActivationRounding {
   const Format* format = nullptr;
-  /// Empty: the format's fixed block, the tensor under a one-element `scale`, or else a stretch of
+  /// Empty: the format's fixed block, the tensor under a one-element `scale`, or else a segment of
   /// a row that suits the weight.
   std::optional<Block> block;
   /// Makes the quantization static. For a format that `has_global_scale`, it is that.
@@ -29,7 +29,7 @@ struct LinearArguments {
   std::variant<QuantizedView, PackedView> w;  ///< [N, K]
   MutableView out;                            ///< [M, N] floats, each row contiguous
   std::optional<View> bias;                   ///< [1, N] floats
-  /// Empty: `x` is never rounded.
+  /// Empty: `x` is never quantized.
   std::optional<ActivationRounding> activations;
   /// Allows a faster path that rounds the weight's values to 8 bits.
   bool round_weights = false;

@@ -29,6 +29,7 @@ struct SiluMul {
   View up;
 };
 
+/// The op whose values are quantized.
 using Producer = std::variant<RmsNorm, SiluMul>;
 
 /// Only the executor of `context` matters.

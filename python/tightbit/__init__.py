@@ -1,20 +1,22 @@
 """Quantize, dequantize and multiply low-precision tensors on NVIDIA GPUs and CPUs."""
 
-from tightbit import _fakes, _ops, _tuning_file, compat, integrations, nn  # noqa: F401
-from tightbit._choices import Explanation, explain
-from tightbit._formats import formats
-from tightbit._linear import linear
-from tightbit._models._config import TightbitConfig
-from tightbit._models._quantize import quantize_model
-from tightbit._packed import PackedWeight, pack
-from tightbit._producers import rms_norm_quantize, silu_mul_quantize
-from tightbit._quantize import cast, quantize
-from tightbit._tensor import QuantizedTensor
-from tightbit._tune import Tuning, tune
+from tightbit import _pickles, compat, integrations, nn  # noqa: F401
+from tightbit._core.packed import PackedWeight, pack
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._functional.explain import Explanation, explain
+from tightbit._functional.fused import rms_norm_quantize, silu_mul_quantize
+from tightbit._functional.linear import linear
+from tightbit._functional.quantize import cast, quantize
+from tightbit._models.config import TightbitConfig
+from tightbit._models.quantize import quantize_model
+from tightbit._native.formats import formats
+from tightbit._native.library import ops as _ops
+from tightbit._tuning import cache as _tuning_cache
+from tightbit._tuning.search import Tuning, tune
 from tightbit.checkpoints._load import load
 from tightbit.checkpoints._save import save
 
-__version__: str = _ops.ops._version()
+__version__: str = _ops._version()
 
 __all__ = [
     "Explanation",
@@ -38,4 +40,4 @@ __all__ = [
     "tune",
 ]
 
-_tuning_file.load()
+_tuning_cache.load()

@@ -8,19 +8,12 @@
 
 #include "backend/conversion.h"
 #include "backend/matmul.h"
+#include "backend/target.h"
 #include "base/arena.h"
 #include "tightbit/context.h"
 #include "tightbit/pack.h"
 
 namespace tightbit {
-
-/// The hardware that a call is planned for.
-struct Target {
-  /// An index into the back end's `target_names`. Each level can run the kernels of those below.
-  int level = 0;
-  /// CPU threads, or a GPU's multiprocessors.
-  int processors = 1;
-};
 
 /// Where a call runs.
 struct Queue {
@@ -30,14 +23,14 @@ struct Queue {
   const Executor* executor = nullptr;
 };
 
-/// How one kernel divides a product. A kernel leaves at zero the fields that it does not use.
+/// How one kernel tiles a product. A kernel leaves at zero the fields that it does not use.
 struct MatmulConfig {
-  int tokens = 0;    ///< Rows of x in a tile.
-  int channels = 0;  ///< Rows of w in a tile.
-  int splits = 0;    ///< Parts of K that are summed apart, and then added in order.
-  int stages = 0;    ///< Tiles that are being loaded at once.
-  int cluster = 0;   ///< Thread blocks that share their loads.
-  int groups = 0;    ///< Warpgroups in a thread block.
+  int tokens = 0;      ///< Rows of x in a tile.
+  int channels = 0;    ///< Rows of w in a tile.
+  int split_k = 0;     ///< CTAs that share a tile's K. Their accumulators are added in order.
+  int stages = 0;      ///< Pipeline stages in shared memory.
+  int cluster = 0;     ///< CTAs that share an operand by TMA multicast.
+  int warpgroups = 0;  ///< Consumer warpgroups in a CTA.
 
   bool operator==(const MatmulConfig&) const = default;
 };
@@ -49,6 +42,8 @@ struct MatmulKernel {
   /// What it is for: the reason that `explain` gives.
   const char* purpose = nullptr;
   bool tuned = true;
+  /// It is passed over on a target that lacks any of these.
+  Features needs;
   /// Each row must start at a multiple of this many bytes. Operands that do not are copied first.
   int row_alignment = 1;
   /// If set, that does not apply to the weight.
@@ -71,9 +66,9 @@ struct MatmulKernel {
   MatmulConfig (*choose)(const Matmul&, const Target&) = nullptr;
   /// Every valid configuration that is worth timing. Null if `choose` gives the only one.
   std::vector<MatmulConfig> (*candidates)(const Matmul&, const Target&) = nullptr;
-  /// Whether the kernel does the product's pending rounding itself. Null if it never does. Under a
+  /// Whether the kernel does the pending quantization of x itself. Null if it never does. Under a
   /// static INT8 scale it must then do the work of `propagate_nans` too.
-  bool (*rounds_activations)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;
+  bool (*quantizes_activations)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;
   /// If set, the activations are prepared and multiplied this many tokens at a time, to bound the
   /// workspace. It is a power of two, and at least kSwizzleRows.
   int64_t (*pass_tokens)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;
@@ -92,29 +87,31 @@ struct Reorder {
   int format = 0;
 };
 
-/// A look at a weight's values, to find its Span.
-struct Survey {
+/// A pass over a weight's scales, to find its SafeType and its rows' normalizers.
+struct RangeAnalysis {
   /// In the standard layout.
   Dequantize weight;
   /// One for each row, and then one int32 of scratch, which starts at zero.
-  float* units = nullptr;
+  float* normalizers = nullptr;
 };
 
-class Producers;
+class FusedOps;
 
 /// Except for `quantize`, no function is given empty work.
 class Backend {
  public:
   virtual ~Backend() = default;
 
-  /// The variable that caps the level, and the names that it takes, weakest first.
+  /// The environment variable that limits the features to those of a named architecture.
   [[nodiscard]] virtual const char* cap_variable() const = 0;
-  [[nodiscard]] virtual std::span<const char* const> target_names() const = 0;
+  /// A device gets the last one whose features it has. The first runs on every usable device.
+  [[nodiscard]] virtual std::span<const Architecture> architectures() const = 0;
 
   [[nodiscard]] virtual int device_count() const = 0;
   [[nodiscard]] virtual std::string device_name(int index) const = 0;
-  /// The best that the device can do, before any cap.
-  [[nodiscard]] virtual Target detect(int index, const Executor* executor) const = 0;
+  /// Throws DeviceError for a device that is not usable.
+  [[nodiscard]] virtual Features features(int index) const = 0;
+  [[nodiscard]] virtual int processors(int index, const Executor* executor) const = 0;
 
   /// Between two views of one shape and element size.
   virtual void copy(const View& from, const MutableView& to, const Queue& queue) const = 0;
@@ -129,24 +126,21 @@ class Backend {
   /// For each row of `x` that holds a NaN or an infinity, fills that row of `out` with NaN.
   virtual void propagate_nans(const View& x, const MutableView& out, const Queue& queue) const = 0;
 
-  /// See detail::read_floor. `bytes` is aligned to 16.
-  virtual void read_floor(std::span<const uint8_t> bytes, std::span<uint32_t> checksums,
-                          const Queue& queue) const = 0;
-
   /// The orders that `pack` may give, and the index of the one to use. Null stands for floats.
   [[nodiscard]] virtual std::span<const CodeOrder> packed_orders() const = 0;
-  /// It is asked again once the span is known, and must then choose an order of the same size.
+  /// It is asked again once the safe type is known, and must then choose an order of the same size.
   [[nodiscard]] virtual int choose_order(const PackedLayout& weight, const Format* activations,
-                                         Span span) const = 0;
-  /// Whether packed weights get a `survey` if their scales are inline, or are narrower than fp32
-  /// and vary along a row. That waits for its answer.
-  [[nodiscard]] virtual bool surveys() const { return false; }
-  /// The narrowest span that a survey finds on this target.
-  [[nodiscard]] virtual Span narrowest_span(const Target& /*target*/) const {
-    return Span::unknown;
+                                         SafeType safe_type) const = 0;
+  /// Whether `pack` calls `analyze_range` for weights whose scales are inline, or are narrower than
+  /// fp32 and vary along a row. That waits for its answer.
+  [[nodiscard]] virtual bool analyzes_ranges() const { return false; }
+  /// The narrowest type that `analyze_range` gives on this target.
+  [[nodiscard]] virtual SafeType narrowest_type(const Target& /*target*/) const {
+    return SafeType::unknown;
   }
-  [[nodiscard]] virtual Span survey(const Survey& /*job*/, const Queue& /*queue*/) const {
-    return Span::unknown;
+  [[nodiscard]] virtual SafeType analyze_range(const RangeAnalysis& /*job*/,
+                                               const Queue& /*queue*/) const {
+    return SafeType::unknown;
   }
   /// The packed bytes start as zeros, except for a `packs_weight_to` order.
   virtual void pack_codes(const Reorder& job, const Queue& queue) const = 0;
@@ -158,7 +152,7 @@ class Backend {
 
   /// In order of preference. The last accepts every product.
   [[nodiscard]] virtual std::span<const MatmulKernel* const> matmul_kernels() const = 0;
-  [[nodiscard]] virtual const Producers& producers() const = 0;
+  [[nodiscard]] virtual const FusedOps& fused_ops() const = 0;
 };
 
 }  // namespace tightbit

@@ -1,5 +1,5 @@
 // A product as a kernel receives it: validated, with contiguous rows, and with each scale sorted
-// into those that apply inside the sum and those that apply after it.
+// into those that apply in the mainloop and those that apply in the epilogue.
 #pragma once
 
 #include "formats/block_table.h"
@@ -10,8 +10,8 @@
 namespace tightbit {
 
 /// The narrowest type in which every code times its block scale is as good as in fp32, once each
-/// row is divided by its unit. `pack` finds it, on devices whose kernels need to know.
-enum class Span : uint8_t { unknown, float32, bfloat16, float16, fp8 };
+/// row is divided by its normalizer. `pack` finds it, on devices whose kernels need to know.
+enum class SafeType : uint8_t { unknown, float32, bfloat16, float16, fp8 };
 
 /// The activations [M, K] or the weight [N, K].
 struct Operand {
@@ -26,18 +26,18 @@ struct Operand {
   /// Bytes from one panel (one row, if row-major) to the next.
   int64_t stride = 0;
 
-  /// Scales that change along K. They multiply partial sums.
+  /// Scales that change along K. They apply in the mainloop.
   ScaleTable block_scale;
-  /// Scales that do not. They multiply the finished sum.
+  /// Scales that do not. They apply in the epilogue.
   ScaleTable row_scale;
   ScaleTable global_scale;
   ZeroPointTable zero_point;
   /// The sum of each row's codes. A packed INT8 weight always has them; otherwise they are there
   /// when the product `has_integer_sums` and the other operand has zero points.
   const int32_t* sums = nullptr;
-  Span span = Span::unknown;
-  /// If the span is known: for each row, the power of two at or below its largest block scale.
-  const float* units = nullptr;
+  SafeType safe_type = SafeType::unknown;
+  /// If `safe_type` is known: for each row, the power of two at or below its largest block scale.
+  const float* normalizers = nullptr;
 
   [[nodiscard]] TB_HD bool is_quantized() const { return format != kFloats; }
 
@@ -56,7 +56,7 @@ struct Operand {
     return format == kFormatId<F>;
   }
 
-  /// What the finished sums of this row are multiplied by.
+  /// What the final accumulators of this row are multiplied by.
   [[nodiscard]] TB_HD float factor(int64_t row) const {
     return row_scale.at({0, row, 0}, 1.0F) * global_scale.at({0, row, 0}, 1.0F);
   }
@@ -87,18 +87,18 @@ struct IntegerOffset {
 };
 
 /// Activations that are still floats, and that the call asks to have quantized to `x.format`.
-struct PendingRounding {
+struct PendingQuantization {
   bool is_pending = false;
   /// Whether their scales are yet to be found. The tables of `x` then give only the blocks.
   bool is_dynamic = false;
   DType dtype = DType::float32;
 };
 
-/// out[token, channel] = (sum * x.factor(token)) * w.factor(channel) + bias.at(channel)
+/// out[token, channel] = (acc * x.factor(token)) * w.factor(channel) + bias.at(channel)
 /// in fp32 with no fused operation, then rounded once. M and N are positive; K may be zero.
 struct Matmul {
   /// The longest sum of INT8 products that always fits int32.
-  static constexpr int64_t kMaxInt32Depth = (int64_t{1} << 17) - 1;
+  static constexpr int64_t kMaxInt32K = (int64_t{1} << 17) - 1;
 
   int64_t m = 0;
   int64_t n = 0;
@@ -113,8 +113,8 @@ struct Matmul {
   int32_t default_x_zero_point = 0;
   /// Whether a kernel may round each of the weight's codes, times its block scale, to 8 bits.
   bool may_round_weight = false;
-  /// Only a kernel that `rounds_activations` is launched with one pending.
-  PendingRounding rounding;
+  /// Only a kernel that `quantizes_activations` is launched with one pending.
+  PendingQuantization quantization;
 
   [[nodiscard]] TB_HD bool has_block_scales() const {
     return x.block_scale.present() || w.block_scale.present();
@@ -152,8 +152,8 @@ struct Matmul {
 };
 
 /// The library is built with contraction off, so this stays three operations.
-TB_HD float finish_sum(float sum, float token_factor, float channel_factor, float bias) {
-  return sum * token_factor * channel_factor + bias;
+TB_HD float apply_epilogue(float acc, float token_factor, float channel_factor, float bias) {
+  return acc * token_factor * channel_factor + bias;
 }
 
 }  // namespace tightbit

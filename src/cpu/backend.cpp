@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu/block_panels.h"
-#include "cpu/convert.h"
-#include "cpu/isa/levels.h"
+#include "cpu/convert/convert.h"
+#include "cpu/fused/fused.h"
+#include "cpu/isa/targets.h"
 #include "cpu/matmul/table.h"
-#include "cpu/producers.h"
-#include "cpu/propagate_nans.h"
-#include "cpu/read_floor.h"
-#include "cpu/reorder.h"
+#include "cpu/pack/gguf_panels.h"
+#include "cpu/pack/pack.h"
 
 namespace tightbit::cpu {
 namespace {
@@ -23,18 +21,21 @@ constexpr std::array kOrders{kPackedOrder,
                                order.grouped_columns = 1;
                                return order;
                              }(),
-                             kBlockOrder};
+                             kGgufPanelOrder};
 static_assert(kTableGroup == kGroupChannels);
 
 class CpuBackend final : public Backend {
  public:
   [[nodiscard]] const char* cap_variable() const override { return "TIGHTBIT_CPU_ISA"; }
-  [[nodiscard]] std::span<const char* const> target_names() const override { return level_names(); }
+  [[nodiscard]] std::span<const Architecture> architectures() const override {
+    return cpu::architectures();
+  }
 
   [[nodiscard]] int device_count() const override { return 1; }
   [[nodiscard]] std::string device_name(int /*index*/) const override { return processor_name(); }
-  [[nodiscard]] Target detect(int /*index*/, const Executor* executor) const override {
-    return {best_level(), executor == nullptr ? 1 : executor->threads()};
+  [[nodiscard]] Features features(int /*index*/) const override { return processor_features(); }
+  [[nodiscard]] int processors(int /*index*/, const Executor* executor) const override {
+    return executor->threads();
   }
 
   void copy(const View& from, const MutableView& to, const Queue& queue) const override {
@@ -60,7 +61,7 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] std::span<const CodeOrder> packed_orders() const override { return kOrders; }
   [[nodiscard]] int choose_order(const PackedLayout& weight, const Format* /*activations*/,
-                                 Span /*span*/) const override {
+                                 SafeType /*safe_type*/) const override {
     if (weight.format->has_inline_scales) return 2;
     return weight.block.rows == 1 ? 1 : 0;
   }
@@ -71,18 +72,13 @@ class CpuBackend final : public Backend {
     cpu::unpack_codes(job, queue);
   }
 
-  void read_floor(std::span<const uint8_t> bytes, std::span<uint32_t> checksums,
-                  const Queue& queue) const override {
-    cpu::read_floor(bytes, checksums, *queue.executor);
-  }
-
   [[nodiscard]] bool is_capturing(const Queue& /*queue*/) const override { return false; }
   void wait(const Queue& /*queue*/) const override {}
 
   [[nodiscard]] std::span<const MatmulKernel* const> matmul_kernels() const override {
     return cpu::matmul_kernels();
   }
-  [[nodiscard]] const Producers& producers() const override { return cpu::producers(); }
+  [[nodiscard]] const FusedOps& fused_ops() const override { return cpu::fused_ops(); }
 };
 
 }  // namespace

@@ -1,11 +1,11 @@
 set(cpu_folder ${CMAKE_CURRENT_LIST_DIR})
-file(GLOB cpu_sources CONFIGURE_DEPENDS ${cpu_folder}/*.cpp ${cpu_folder}/matmul/*.cpp)
-target_sources(tightbit PRIVATE ${cpu_sources} ${cpu_folder}/isa/levels.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS ${cpu_folder}/*.cpp ${cpu_folder}/*/*.cpp)
+target_sources(tightbit PRIVATE ${cpu_sources})
 
 # Only these files are built for more than the baseline processor.
 function(tightbit_add_instruction_set name)
-  file(GLOB files CONFIGURE_DEPENDS ${cpu_folder}/isa/${name}.cpp ${cpu_folder}/isa/${name}_block_*.cpp
-    ${cpu_folder}/isa/${name}_producers.cpp)
+  set(stem ${cpu_folder}/isa/*/${name})
+  file(GLOB files CONFIGURE_DEPENDS ${stem}.cpp ${stem}_gguf_*.cpp ${stem}_fused.cpp)
   target_sources(tightbit PRIVATE ${files})
   # Under -fno-inline a shared function that is not TB_INLINE leaves a copy, which a test then finds.
   set_property(SOURCE ${files} PROPERTY COMPILE_OPTIONS ${ARGN} $<$<BOOL:${TIGHTBIT_SANITIZE}>:-fno-inline>)
@@ -16,7 +16,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(tightbit_has_avx ON)
   set(avx2 -mavx2 -mfma -mf16c)
   tightbit_add_instruction_set(avx2 ${avx2})
-  set_property(SOURCE ${cpu_folder}/isa/levels.cpp PROPERTY COMPILE_DEFINITIONS TIGHTBIT_WITH_AVX)
+  set_property(SOURCE ${cpu_folder}/isa/targets.cpp PROPERTY COMPILE_DEFINITIONS TIGHTBIT_WITH_AVX)
 endif()
 if(tightbit_has_avx AND TIGHTBIT_AVX512)
   # GCC 12 warns of the undefined vectors inside its own AVX-512 intrinsics.
@@ -24,5 +24,5 @@ if(tightbit_has_avx AND TIGHTBIT_AVX512)
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
   tightbit_add_instruction_set(avx512_vnni ${avx512_vnni})
   tightbit_add_instruction_set(avx512 ${avx512_vnni} -mavx512bf16 -mavx512vbmi)
-  set_property(SOURCE ${cpu_folder}/isa/levels.cpp APPEND PROPERTY COMPILE_DEFINITIONS TIGHTBIT_WITH_AVX512)
+  set_property(SOURCE ${cpu_folder}/isa/targets.cpp APPEND PROPERTY COMPILE_DEFINITIONS TIGHTBIT_WITH_AVX512)
 endif()

@@ -4,56 +4,74 @@
 #include <vector>
 
 #include "base/check.h"
+#include "cuda/fused/fused.h"
 #include "cuda/kernels.h"
-#include "cuda/matmul/pairings.h"
-#include "cuda/producers.h"
+#include "cuda/matmul/common/scheme.h"
+#include "cuda/matmul/sm90/tensor_map.h"
 #include "cuda/runtime.h"
-#include "cuda/tensor_map.h"
 
 namespace tightbit::cuda {
 namespace {
 
-constexpr std::array kTargetNames{"sm_80", "sm_90a"};
+/// sources.cmake compiles for each of these. A GPU with no row of its own runs sm_80's PTX.
+constexpr std::array kArchitectures{
+    Architecture{"sm_80", {{}, kSm80SharedBytes}},
+    Architecture{
+        "sm_90a",
+        {{Feature::fp8_mma, Feature::wgmma, Feature::tma, Feature::pdl}, kSm90SharedBytes}},
+};
 
 constexpr CodeOrder in_fragments(Fragments kind) {
-  constexpr int kRunBytes = fragments::kUnitColumns / 2;
-  return {fragments::kUnitRows, kRunBytes, kRunBytes, kind, kDepthBlock};
+  constexpr int kRunBytes = fragments::kTileColumns / 2;
+  return {fragments::kTileRows, kRunBytes, kRunBytes, kind, kTileK};
 }
 
-/// Indexed by Fragments, and then the one for GGUF. The copy engine tiles and swizzles plain rows
+/// Indexed by Fragments, and then the one for GGUF. TMA tiles and swizzles plain rows
 /// by itself, so for 8-bit codes packing only aligns them.
 constexpr std::array kOrders{
-    CodeOrder{.row_multiple = kTensorMapAlignment}, in_fragments(Fragments::e2m1_pairs),
-    in_fragments(Fragments::uint4_pairs), in_fragments(Fragments::e2m1_quads), kUnitOrder};
+    CodeOrder{.row_multiple = kTensorMapAlignment}, in_fragments(Fragments::w4a16_e2m1),
+    in_fragments(Fragments::w4a16_uint4), in_fragments(Fragments::w4a8_e2m1), kGgufTileOrder};
 
-Fragments choose_fragments(const PackedLayout& weight, const Format* activations, Span span) {
+Fragments choose_fragments(const PackedLayout& weight, const Format* activations,
+                           SafeType safe_type) {
   const Block& block = weight.block;
   const int format = weight.format->id;
   const bool has_block_scales = block.columns != Block::kWhole && block.columns < weight.columns;
   if (code_bits(format) != 4 || block.rows != 1 || !has_block_scales) return Fragments::none;
   if (format == kFormatId<Int4>) {
     const bool suits = is_tuned_group(block.columns) && weight.scale_dtype != DType::float32;
-    return suits ? Fragments::uint4_pairs : Fragments::none;
+    return suits ? Fragments::w4a16_uint4 : Fragments::none;
   }
   const bool meets_fp8 = activations != nullptr && activations->id == kFormatId<Fp8E4m3>;
-  return meets_fp8 && span == Span::fp8 ? Fragments::e2m1_quads : Fragments::e2m1_pairs;
+  return meets_fp8 && safe_type == SafeType::fp8 ? Fragments::w4a8_e2m1 : Fragments::w4a16_e2m1;
 }
 
 constexpr std::array kKernels{
-    &kHopperPrefillDirect,     &kHopperDecodeDirect,     &kMmaDirect,      //
-    &kHopperPrefillQuads,      &kHopperDecodeQuads,                        //
-    &kHopperPrefillBytes,      &kHopperDecodeBytes,      &kMmaBytes,       //
-    &kHopperPrefillPairs,      &kHopperDecodePairs,      &kMmaPairs,       //
-    &kHopperPrefillScaledRows, &kHopperDecodeScaledRows, &kMmaScaledRows,  //
-    &kBlockRowsMatmul,                                                     //
-    &kHopperPrefillPlanes,     &kHopperDecodePlanes,     &kMmaPlanes,      //
+    &kHopperPrefillW8A8,  &kHopperDecodeW8A8,  &kMmaW8A8,   //
+    &kHopperPrefillW4A8,  &kHopperDecodeW4A8,               //
+    &kHopperPrefillW8A16, &kHopperDecodeW8A16, &kMmaW8A16,  //
+    &kHopperPrefillW4A16, &kHopperDecodeW4A16, &kMmaW4A16,  //
+    &kHopperPrefillWNA16, &kHopperDecodeWNA16, &kMmaWNA16,  //
+    &kGgufRowsMatmul,                                       //
+    &kHopperPrefillGguf,  &kHopperDecodeGguf,  &kMmaGguf,   //
     &kGenericMatmul,
 };
 
 struct Gpu {
   int major = 0;
   int minor = 0;
-  int multiprocessors = 0;
+  int sms = 0;
+  int shared_bytes = 0;
+
+  [[nodiscard]] Features features() const {
+    const int capability = 10 * major + minor;
+    Features found({}, shared_bytes);
+    found.add(Feature::fp8_mma, capability >= 89);
+    found.add(Feature::wgmma, capability == 90);
+    found.add(Feature::tma, capability >= 90);
+    found.add(Feature::pdl, capability >= 90);
+    return found;
+  }
 };
 
 struct Inventory {
@@ -73,7 +91,8 @@ const Inventory& inventory() {
       };
       result.gpus.push_back({attribute(cudaDevAttrComputeCapabilityMajor),
                              attribute(cudaDevAttrComputeCapabilityMinor),
-                             attribute(cudaDevAttrMultiProcessorCount)});
+                             attribute(cudaDevAttrMultiProcessorCount),
+                             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
     }
     return result;
   }();
@@ -90,7 +109,9 @@ MutableView packed_rows(const Reorder& job) {
 class CudaBackend final : public Backend {
  public:
   [[nodiscard]] const char* cap_variable() const override { return "TIGHTBIT_CUDA_ARCH"; }
-  [[nodiscard]] std::span<const char* const> target_names() const override { return kTargetNames; }
+  [[nodiscard]] std::span<const Architecture> architectures() const override {
+    return kArchitectures;
+  }
 
   [[nodiscard]] int device_count() const override {
     return static_cast<int>(inventory().gpus.size());
@@ -102,7 +123,7 @@ class CudaBackend final : public Backend {
     return properties.name;
   }
 
-  [[nodiscard]] Target detect(int index, const Executor* /*executor*/) const override {
+  [[nodiscard]] Features features(int index) const override {
     check(inventory().status, "start CUDA 13, which needs NVIDIA driver 580 or later");
     if (index < 0 || index >= device_count()) {
       throw DeviceError(join("tightbit: there are ", device_count(), " GPUs, got cuda:", index));
@@ -112,8 +133,10 @@ class CudaBackend final : public Backend {
       throw DeviceError(join("tightbit: a GPU needs compute capability 8.0 or later, cuda:", index,
                              " has ", gpu.major, '.', gpu.minor));
     }
-    // Later GPUs lack Hopper's matrix instruction, and run the sm_80 code from its PTX.
-    return {gpu.major == 9 && gpu.minor == 0 ? kHopper : kSm80, gpu.multiprocessors};
+    return gpu.features();
+  }
+  [[nodiscard]] int processors(int index, const Executor* /*executor*/) const override {
+    return inventory().gpus[index].sms;
   }
 
   void copy(const View& from, const MutableView& to, const Queue& queue) const override {
@@ -140,32 +163,29 @@ class CudaBackend final : public Backend {
   void propagate_nans(const View& x, const MutableView& out, const Queue& queue) const override {
     cuda::propagate_nans(x, out, queue);
   }
-  void read_floor(std::span<const uint8_t> bytes, std::span<uint32_t> checksums,
-                  const Queue& queue) const override {
-    cuda::read_floor(bytes, checksums, queue);
-  }
 
   [[nodiscard]] std::span<const CodeOrder> packed_orders() const override { return kOrders; }
   [[nodiscard]] int choose_order(const PackedLayout& weight, const Format* activations,
-                                 Span span) const override {
+                                 SafeType safe_type) const override {
     if (weight.format->has_inline_scales) return kOrders.size() - 1;
-    return static_cast<int>(choose_fragments(weight, activations, span));
+    return static_cast<int>(choose_fragments(weight, activations, safe_type));
   }
-  [[nodiscard]] bool surveys() const override { return true; }
-  [[nodiscard]] Span narrowest_span(const Target& target) const override {
-    return target.level == kHopper ? Span::fp8 : Span::float16;
+  [[nodiscard]] bool analyzes_ranges() const override { return true; }
+  [[nodiscard]] SafeType narrowest_type(const Target& target) const override {
+    return target.features.has(Feature::fp8_mma) ? SafeType::fp8 : SafeType::float16;
   }
-  [[nodiscard]] Span survey(const Survey& job, const Queue& queue) const override {
-    const Span span = cuda::survey(job, queue);
-    return span == Span::fp8 ? narrowest_span(queue.target) : span;
+  [[nodiscard]] SafeType analyze_range(const RangeAnalysis& job,
+                                       const Queue& queue) const override {
+    const SafeType safe_type = cuda::analyze_range(job, queue);
+    return safe_type == SafeType::fp8 ? narrowest_type(queue.target) : safe_type;
   }
   void pack_codes(const Reorder& job, const Queue& queue) const override {
-    if (job.order.planes != Planes::none) return pack_planes(job, queue);
+    if (job.order.gguf_order != GgufOrder::none) return pack_gguf(job, queue);
     if (job.order.fragments != Fragments::none) return pack_fragments(job, queue);
     cuda::copy(job.standard, packed_rows(job), queue);
   }
   void unpack_codes(const Reorder& job, const Queue& queue) const override {
-    if (job.order.planes != Planes::none) return unpack_planes(job, queue);
+    if (job.order.gguf_order != GgufOrder::none) return unpack_gguf(job, queue);
     if (job.order.fragments != Fragments::none) return unpack_fragments(job, queue);
     cuda::copy(packed_rows(job), job.standard, queue);
   }
@@ -185,7 +205,7 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::span<const MatmulKernel* const> matmul_kernels() const override {
     return kKernels;
   }
-  [[nodiscard]] const Producers& producers() const override { return cuda::producers(); }
+  [[nodiscard]] const FusedOps& fused_ops() const override { return cuda::fused_ops(); }
 };
 
 }  // namespace

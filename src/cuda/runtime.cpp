@@ -51,7 +51,7 @@ void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Gr
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (grid.overlaps && queue.target.level == kHopper) {
+  if (grid.uses_pdl && queue.target.features.has(Feature::pdl)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -13,12 +13,9 @@ namespace tightbit::cuda {
 inline constexpr int kWarpSize = 32;
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 
-/// Target levels.
-enum Level : int { kSm80, kHopper };
-
-/// The most shared memory that a block may have at each level.
+/// The shared memory that a CTA may use in each architecture's kernels.
 inline constexpr int kSm80SharedBytes = 99 * 1024;
-inline constexpr int kHopperSharedBytes = 227 * 1024;
+inline constexpr int kSm90SharedBytes = 227 * 1024;
 
 /// Throws DeviceError unless `status` is success.
 void check(cudaError_t status, const char* action);
@@ -43,8 +40,9 @@ struct Grid {
   dim3 threads;
   int shared_bytes = 0;
   int cluster = 1;
-  /// On Hopper, whether the kernel may start early. It must then call `wait_for_predecessor`.
-  bool overlaps = true;
+  /// Where the target has PDL, whether the kernel may start before the one ahead of it has ended.
+  /// It must then call `wait_for_primary_grid`.
+  bool uses_pdl = true;
 };
 
 /// `prepared` has a bit for each device on which the kernel's attributes have been set.

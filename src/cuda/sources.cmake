@@ -28,20 +28,20 @@ endif()
 set(tightbit_has_cuda ON)
 
 set(folder ${CMAKE_CURRENT_LIST_DIR})
-file(GLOB host_sources CONFIGURE_DEPENDS ${folder}/*.cpp ${folder}/*/*.cpp)
-file(GLOB common_kernels CONFIGURE_DEPENDS ${folder}/*.cu ${folder}/convert/*.cu ${folder}/pack/*.cu)
-file(GLOB mma_kernels CONFIGURE_DEPENDS ${folder}/mma/*.cu)
-file(GLOB hopper_kernels CONFIGURE_DEPENDS ${folder}/hopper/*.cu)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+file(GLOB common_kernels CONFIGURE_DEPENDS ${folder}/*/*.cu ${folder}/matmul/generic/*.cu src/bench/*.cu)
+file(GLOB sm80_kernels CONFIGURE_DEPENDS ${folder}/matmul/sm80/*.cu)
+file(GLOB_RECURSE sm90_kernels CONFIGURE_DEPENDS ${folder}/matmul/sm90/*.cu)
 
 set(sm80 "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
-set(hopper "-gencode=arch=compute_90a,code=sm_90a")
+set(sm90 "-gencode=arch=compute_90a,code=sm_90a")
 # When Hopper is made to take the sm_80 path, it runs machine code made from that very PTX.
-set(sm80_on_hopper "-gencode=arch=compute_80,code=sm_90")
-set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${sm80};${hopper}")
-set_source_files_properties(${mma_kernels} PROPERTIES COMPILE_OPTIONS "${sm80};${sm80_on_hopper}")
-set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${hopper}")
+set(sm80_on_sm90 "-gencode=arch=compute_80,code=sm_90")
+set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${sm80};${sm90}")
+set_source_files_properties(${sm80_kernels} PROPERTIES COMPILE_OPTIONS "${sm80};${sm80_on_sm90}")
+set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "${sm90}")
 
-target_sources(tightbit PRIVATE ${host_sources} ${common_kernels} ${mma_kernels} ${hopper_kernels})
+target_sources(tightbit PRIVATE ${host_sources} ${common_kernels} ${sm80_kernels} ${sm90_kernels})
 target_compile_definitions(tightbit PRIVATE TIGHTBIT_WITH_CUDA)
 target_compile_options(tightbit PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;--fmad=false;--compress-mode=size>"

@@ -3,21 +3,21 @@
 
 #include "formats/fragment_order.h"
 #include "formats/gguf/panel_order.h"
-#include "formats/gguf/unit_order.h"
+#include "formats/gguf/tile_order.h"
 #include "formats/registry.h"
 
 namespace tightbit {
 
 /// How packing takes GGUF's blocks apart.
-enum class Planes : uint8_t {
+enum class GgufOrder : uint8_t {
   none,
-  /// gguf/unit_order.h
-  units,
+  /// gguf/tile_order.h
+  tiles,
   /// gguf/panel_order.h
   panels,
 };
 
-/// Rows are grouped into panels. Within a panel they take turns, `run_bytes` at a time:
+/// Rows are grouped into panels. Within a panel they are interleaved, `run_bytes` at a time:
 ///
 ///   row 0 run 0 | row 1 run 0 | ... | last row run 0 | row 0 run 1 | ...
 ///
@@ -27,13 +27,13 @@ struct CodeOrder {
   int panel_rows = 1;
   int run_bytes = 1;
   int row_multiple = 1;
-  /// If set, each turn of all the rows is one unit of fragment_order.h.
+  /// If set, one run of all the rows is one packed tile of fragment_order.h.
   Fragments fragments = Fragments::none;
   /// If set, scales and zero points that vary along a row are packed in TableOrder::grouped, with
   /// zeros for as many more as would fill the row up to a multiple of this many elements.
   int grouped_columns = 0;
   /// If set, it describes the inside of a panel, and of the above only `panel_rows` counts.
-  Planes planes = Planes::none;
+  GgufOrder gguf_order = GgufOrder::none;
 
   [[nodiscard]] TB_HD bool is_row_major() const { return panel_rows == 1; }
 
@@ -44,19 +44,19 @@ struct CodeOrder {
 
   /// The same for rows of `columns` values, in any order.
   [[nodiscard]] int64_t panel_stride(const Format& format, int64_t columns) const {
-    if (planes != Planes::units)
-      return panel_stride(columns / format.unit_values * format.unit_bytes);
+    if (gguf_order != GgufOrder::tiles)
+      return panel_stride(columns / format.block_size * format.type_size);
     return visit_gguf(format.id,
-                      [&]<class F>(F) { return gguf::Unit<F>::kSizes.panel_bytes(columns); });
+                      [&]<class F>(F) { return gguf::PackedTile<F>::kSizes.panel_bytes(columns); });
   }
 
   /// Calls `visitor` with the fields of a row of GGUF's blocks, from the start of the row's panel.
   TB_CALLS_EITHER_SIDE
   template <gguf::BlockFormat F, class Visitor>
   TB_HD decltype(auto) visit_row(int64_t row, int64_t columns, const Visitor& visitor) const {
-    if (planes == Planes::units)
-      return visitor(gguf::UnitRow<F>{static_cast<int>(row % gguf::kUnitRows), columns});
-    if (planes == Planes::panels)
+    if (gguf_order == GgufOrder::tiles)
+      return visitor(gguf::TileRow<F>{static_cast<int>(row % gguf::kTileRows), columns});
+    if (gguf_order == GgufOrder::panels)
       return visitor(gguf::PanelRow<F>{static_cast<int>(row % gguf::kPanelRows)});
     return visitor(gguf::StandardRow<F>{});
   }
@@ -71,12 +71,12 @@ struct CodeOrder {
   [[nodiscard]] TB_HD uint8_t read(const uint8_t* codes, int64_t row, int64_t byte,
                                    int64_t panel_stride) const {
     if (fragments == Fragments::none) return codes[offset(row, byte, panel_stride)];
-    const auto unit_row = static_cast<int>(row % fragments::kUnitRows);
-    const auto unit_byte = static_cast<int>(byte % (fragments::kUnitColumns / 2));
-    const uint8_t* unit = codes + row / fragments::kUnitRows * panel_stride +
-                          (byte - unit_byte) * fragments::kUnitRows;
-    return fragments::standard_byte(fragments, reinterpret_cast<const uint32_t*>(unit), unit_row,
-                                    unit_byte);
+    const auto tile_row = static_cast<int>(row % fragments::kTileRows);
+    const auto tile_byte = static_cast<int>(byte % (fragments::kTileColumns / 2));
+    const uint8_t* tile = codes + row / fragments::kTileRows * panel_stride +
+                          (byte - tile_byte) * fragments::kTileRows;
+    return fragments::standard_byte(fragments, reinterpret_cast<const uint32_t*>(tile), tile_row,
+                                    tile_byte);
   }
 
   bool operator==(const CodeOrder&) const = default;

@@ -13,7 +13,7 @@ namespace tightbit {
 struct Int4 : Integer<4, kNibbleOrigin> {
   static constexpr Format kFormat{.name = "int4",
                                   .data_dtype = DType::uint8,
-                                  .unit_values = 2,
+                                  .block_size = 2,
                                   .scale_dtype = DType::bfloat16,
                                   .other_scale_dtype = DType::float16,
                                   .zero_point_dtype = DType::uint8,

@@ -16,8 +16,8 @@ struct Microscaled : Floating<Float> {
   static constexpr Format describe(std::string_view name, DType data_dtype) {
     return {.name = name,
             .data_dtype = data_dtype,
-            .unit_values = kBlock,
-            .unit_bytes = kBlock * Floating<Float>::kCodeBits / 8,
+            .block_size = kBlock,
+            .type_size = kBlock * Floating<Float>::kCodeBits / 8,
             .scale_dtype = DType::uint8,
             .default_block = {1, kBlock},
             .has_fixed_block = true};

@@ -11,8 +11,8 @@ namespace tightbit {
 struct Nvfp4 : Floating<E2m1> {
   static constexpr Format kFormat{.name = "nvfp4",
                                   .data_dtype = DType::uint8,
-                                  .unit_values = 16,
-                                  .unit_bytes = 8,
+                                  .block_size = 16,
+                                  .type_size = 8,
                                   .scale_dtype = DType::uint8,
                                   .default_block = {1, 16},
                                   .has_fixed_block = true,

@@ -36,9 +36,9 @@ const Format& format_named(std::string_view name) {
 }
 
 Shape data_shape(const Format& format, const Shape& values) {
-  require(values.columns % format.unit_values == 0, "data_shape", "a row of ", format.name,
-          " must hold a multiple of ", format.unit_values, " values, got shape ", values);
-  return {values.batch, values.rows, values.columns / format.unit_values * format.unit_bytes};
+  require(values.columns % format.block_size == 0, "data_shape", "a row of ", format.name,
+          " must hold a multiple of ", format.block_size, " values, got shape ", values);
+  return {values.batch, values.rows, values.columns / format.block_size * format.type_size};
 }
 
 Shape scale_shape(const Block& block, const Shape& values) {

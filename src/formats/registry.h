@@ -91,6 +91,10 @@ constexpr auto select(FormatList<Kept...> /*kept*/, FormatList<First, Rest...> /
 template <class F>
 inline constexpr int kFormatId = registry::position<F>(Registry{});
 
+inline constexpr int kFormatCount = []<class... Fs>(FormatList<Fs...>) {
+  return sizeof...(Fs);
+}(Registry{});
+
 using ElementFormats = decltype(registry::select<false>(FormatList<>{}, Registry{}));
 using GgufFormats = decltype(registry::select<true>(FormatList<>{}, Registry{}));
 

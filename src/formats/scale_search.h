@@ -12,14 +12,14 @@ namespace tightbit {
 template <class F>
 class ScaleSearch {
  public:
-  static constexpr float kErrorUnits = 4096.0F;
+  static constexpr float kErrorSteps = 4096.0F;
 
   TB_HD ScaleSearch(const Range& range, const ScalePolicy& policy, float global_scale)
       : range_(range),
         policy_(policy),
         global_scale_(global_scale),
         standard_(choose_scaling<F>(range, policy, global_scale)),
-        units_(kErrorUnits / range.largest()) {}
+        error_factor_(kErrorSteps / range.largest()) {}
 
   /// One, unless the rule is "mse" and the block's errors can be measured.
   [[nodiscard]] TB_HD int candidates() const {
@@ -48,9 +48,9 @@ class ScaleSearch {
     const float divisor = scaling.scale * global_scale_;
     const float code = F::decode(F::encode(value / divisor, scaling.zero_point));
     const float error =
-        ((code - static_cast<float>(scaling.zero_point)) * divisor - value) * units_;
+        ((code - static_cast<float>(scaling.zero_point)) * divisor - value) * error_factor_;
     // A NaN, from a hopeless global scale, counts as the worst too.
-    const int32_t whole = round_to_int(::fabsf(error) < kErrorUnits ? error : kErrorUnits);
+    const int32_t whole = round_to_int(::fabsf(error) < kErrorSteps ? error : kErrorSteps);
     return static_cast<uint32_t>(whole * whole);
   }
 
@@ -82,7 +82,7 @@ class ScaleSearch {
   ScalePolicy policy_;
   float global_scale_;
   Scaling standard_;
-  float units_;
+  float error_factor_;
 };
 
 }  // namespace tightbit

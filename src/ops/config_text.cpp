@@ -15,8 +15,8 @@ struct Field {
 
 constexpr std::array kFields{
     Field{"tokens=", &MatmulConfig::tokens},   Field{"channels=", &MatmulConfig::channels},
-    Field{"splits=", &MatmulConfig::splits},   Field{"stages=", &MatmulConfig::stages},
-    Field{"cluster=", &MatmulConfig::cluster}, Field{"groups=", &MatmulConfig::groups},
+    Field{"split_k=", &MatmulConfig::split_k}, Field{"stages=", &MatmulConfig::stages},
+    Field{"cluster=", &MatmulConfig::cluster}, Field{"warpgroups=", &MatmulConfig::warpgroups},
 };
 static_assert(sizeof(MatmulConfig) == kFields.size() * sizeof(int), "every field needs a label");
 

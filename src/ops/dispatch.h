@@ -1,4 +1,4 @@
-// From a device to its back end and instruction set.
+// From a device to its back end and target.
 #pragma once
 
 #include <string_view>
@@ -12,7 +12,7 @@ const Backend& backend_for(const char* op, Device::Kind kind);
 
 Queue queue_for(const char* op, const Device& device, const Context& context);
 
-/// A typical device with the named instruction set, present here or not.
+/// A typical device with the named architecture, present here or not.
 Queue queue_on(const char* op, std::string_view target);
 
 }  // namespace tightbit::ops

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "ops/choice_memory.h"
+#include "ops/choice_cache.h"
 #include "ops/config_text.h"
 #include "ops/dispatch.h"
 #include "ops/linear_call.h"
@@ -70,7 +70,7 @@ class Planner {
   /// What the tuning table names, or else the untuned choice.
   [[nodiscard]] Choice tuned(const LinearArguments& arguments,
                              const detail::LinearExtras& extras) const {
-    std::optional<Choice>& choice = ops::remembered_choice(arguments, extras, queue_);
+    std::optional<Choice>& choice = ops::cached_choice(arguments, extras, queue_);
     if (!choice) {
       const Choice untuned = preferred();
       choice = measured(*untuned.kernel).value_or(untuned);
@@ -104,7 +104,7 @@ class Planner {
   [[nodiscard]] Explanation explain(const Choice& choice) const {
     const Matmul& product = call_.product;
     return {.kernel = choice.kernel->name,
-            .target = backend_.target_names()[queue_.target.level],
+            .target = backend_.architectures()[queue_.target.architecture].name,
             .configuration = ops::to_text(choice.config),
             .reason = join(product.x.dtype, ' ', Shape{1, product.m, product.k}, " by ",
                            product.w.dtype, ' ', Shape{1, product.n, product.k}, ": ",
@@ -120,7 +120,9 @@ class Planner {
 
   /// Tuned kernels never see an empty product.
   [[nodiscard]] bool accepts(const MatmulKernel& kernel) const {
-    return is_empty() ? !kernel.tuned : kernel.accepts(call_.product, queue_.target);
+    if (is_empty()) return !kernel.tuned;
+    return queue_.target.features.include(kernel.needs) &&
+           kernel.accepts(call_.product, queue_.target);
   }
 
   /// For a kernel that accepts the product.
@@ -200,10 +202,10 @@ Explanation detail::explain_on(std::string_view target, const LinearArguments& a
   const auto* packed = std::get_if<PackedView>(&arguments.w);
   const PackedLayout layout =
       packed != nullptr ? packed->layout : packed_layout(std::get<QuantizedView>(arguments.w));
-  // The weights of real models have the narrowest span.
-  product.w.span = backend.narrowest_span(queue.target);
+  // The weights of real models have the narrowest safe type.
+  product.w.safe_type = backend.narrowest_type(queue.target);
   product.w.order =
-      backend.packed_orders()[backend.choose_order(layout, activations, product.w.span)];
+      backend.packed_orders()[backend.choose_order(layout, activations, product.w.safe_type)];
   const Planner planner(call, queue);
   return planner.explain(planner.choose());
 }

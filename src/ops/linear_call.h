@@ -21,7 +21,7 @@ struct LinearCall {
   /// In place of `x`, if the activations came in one of GGUF's formats. They become float32 first.
   std::optional<QuantizedView> x_blocks;
   /// Set, with its block, if `x` is to be quantized first.
-  std::optional<ActivationRounding> rounding;
+  std::optional<ActivationRounding> quantization;
   /// The codes of a weight that is not packed.
   View w;
   std::optional<View> weight_sums;

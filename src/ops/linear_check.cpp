@@ -16,8 +16,11 @@ Shape take_activations(const LinearArguments& arguments, const Validator& check,
   }
   const auto& q = std::get<QuantizedView>(arguments.x);
   check.quantized("x.", q);
-  check.require(!arguments.activations, "activations applies only to a float x, got x in ",
-                q.format->name);
+  if (const std::optional<ActivationRounding>& wanted = arguments.activations) {
+    check.format("activations.", wanted->format);
+    reject(kLinear, "activations applies only to a float x, got activations='",
+           wanted->format->name, "' with x in ", q.format->name);
+  }
   if (q.format->has_inline_scales) {
     call.x_blocks = q;
     return q.shape();
@@ -43,8 +46,8 @@ Shape take_weight(const LinearArguments& arguments, const Validator& check, Line
   w.order = sections.order;
   w.stride = sections.stride;
   w.sums = sections.sums;
-  w.units = sections.units;
-  w.span = sections.span;
+  w.normalizers = sections.normalizers;
+  w.safe_type = sections.safe_type;
   if (sections.grouped_columns > 0) {
     w.block_scale.reorder(TableOrder::grouped, sections.grouped_columns);
     w.zero_point.reorder(TableOrder::grouped, sections.grouped_columns);
@@ -53,40 +56,40 @@ Shape take_weight(const LinearArguments& arguments, const Validator& check, Line
   return sections.tables.shape();
 }
 
-Block default_block(const ActivationRounding& rounding, const Operand& w) {
+Block default_block(const ActivationRounding& quantization, const Operand& w) {
   // The blocks of NVFP4, MX and GGUF are finer than activations need.
   constexpr Block kIntegerBlock{1, 128};
-  const Format& format = *rounding.format;
+  const Format& format = *quantization.format;
   if (format.has_fixed_block) return format.default_block;
-  if (rounding.scale && rounding.scale->shape.count() == 1) return Block::tensor();
+  if (quantization.scale && quantization.scale->shape.count() == 1) return Block::tensor();
   if (!w.block_scale.present() && !w.is_gguf()) return Block::row();
   if (!formats()[w.format].has_fixed_block) return {1, w.block_scale.block_columns};
   return format.zero_point_dtype ? kIntegerBlock : Block::row();
 }
 
-void take_rounding(ActivationRounding rounding, const Validator& check, LinearCall& call) {
-  check.format("activations.", rounding.format);
-  const Format& format = *rounding.format;
-  check.require(!format.has_inline_scales, "activations cannot be rounded to ", format.name,
+void take_quantization(ActivationRounding quantization, const Validator& check, LinearCall& call) {
+  check.format("activations.", quantization.format);
+  const Format& format = *quantization.format;
+  check.require(!format.has_inline_scales, "activations cannot be quantized to ", format.name,
                 ", which is a format for weights: use int8");
-  const Block block = rounding.block.value_or(default_block(rounding, call.product.w));
-  check.whole_units(format, call.x.shape);
+  const Block block = quantization.block.value_or(default_block(quantization, call.product.w));
+  check.whole_blocks(format, call.x.shape);
   check.block("activation_", format, block);
-  rounding.block = block;
-  call.rounding = rounding;
-  call.product.rounding = {true, !rounding.scale, call.x.dtype};
+  quantization.block = block;
+  call.quantization = quantization;
+  call.product.quantization = {true, !quantization.scale, call.x.dtype};
 
   QuantizedView planned{.format = &format,
                         .block = block,
                         .scale = {.dtype = scale_dtype_for(format, call.x.dtype),
                                   .shape = scale_shape(block, call.x.shape)}};
   if (format.has_global_scale) {
-    if (rounding.scale)
-      check.view("activation_", "scale", *rounding.scale, DType::float32, {1, 1, 1});
-    planned.global_scale = rounding.scale.value_or(View{.shape = {1, 1, 1}});
-  } else if (rounding.scale) {
-    check.scales("activation_", format, call.x.shape, block, *rounding.scale, {});
-    planned.scale = *rounding.scale;
+    if (quantization.scale)
+      check.view("activation_", "scale", *quantization.scale, DType::float32, {1, 1, 1});
+    planned.global_scale = quantization.scale.value_or(View{.shape = {1, 1, 1}});
+  } else if (quantization.scale) {
+    check.scales("activation_", format, call.x.shape, block, *quantization.scale, {});
+    planned.scale = *quantization.scale;
   }
   set_tables(call.product.x, planned);
 }
@@ -127,7 +130,7 @@ LinearCall check_linear(const LinearArguments& arguments, const detail::LinearEx
   product.n = w.rows;
   product.k = w.columns;
   product.may_round_weight = arguments.round_weights;
-  if (arguments.activations) take_rounding(*arguments.activations, check, call);
+  if (arguments.activations) take_quantization(*arguments.activations, check, call);
 
   if (extras.swizzled_scales) {
     take_swizzle("x.", std::get_if<QuantizedView>(&arguments.x), check, product.x);

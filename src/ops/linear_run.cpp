@@ -14,22 +14,23 @@ class Preparation {
               bool execute)
       : kernel_(kernel), backend_(backend), queue_(queue), arena_(arena), execute_(execute) {}
 
-  View quantize(const View& x, const ActivationRounding& rounding, Operand& operand) {
-    const Format& format = *rounding.format;
-    const Block block = rounding.block.value_or(Block::row());
+  View quantize(const View& x, const ActivationRounding& quantization, Operand& operand) {
+    const Format& format = *quantization.format;
+    const Block block = quantization.block.value_or(Block::row());
     const MutableView codes = allocate_rows(format.data_dtype, data_shape(format, x.shape));
-    if (rounding.scale && !format.has_global_scale) {
-      if (runs(x)) backend_.encode(encode_job(x, {&format, block, codes, *rounding.scale}), queue_);
+    if (quantization.scale && !format.has_global_scale) {
+      if (runs(x))
+        backend_.encode(encode_job(x, {&format, block, codes, *quantization.scale}), queue_);
       return codes;
     }
     MutableQuantizedView out{
         &format, block, codes,
         allocate(scale_dtype_for(format, x.dtype), scale_shape(block, x.shape))};
     if (format.has_global_scale) {
-      out.global_scale =
-          rounding.scale ? as_mutable(*rounding.scale) : allocate(DType::float32, {1, 1, 1});
+      out.global_scale = quantization.scale ? as_mutable(*quantization.scale)
+                                            : allocate(DType::float32, {1, 1, 1});
     }
-    const Quantize job = quantize_job(x, out, {}, rounding.scale.has_value());
+    const Quantize job = quantize_job(x, out, {}, quantization.scale.has_value());
     std::byte* scratch = arena_.take(backend_.quantize_scratch_bytes(job));
     if (runs(out.scale) || (execute_ && out.global_scale)) backend_.quantize(job, scratch, queue_);
     set_tables(operand, out);
@@ -114,9 +115,9 @@ class Preparation {
 };
 
 /// Whether a NaN would vanish, as neither the codes nor given scales can hold it.
-bool loses_nans(const ActivationRounding& rounding) {
-  const Format& format = *rounding.format;
-  return rounding.scale && !format.has_global_scale &&
+bool loses_nans(const ActivationRounding& quantization) {
+  const Format& format = *quantization.format;
+  return quantization.scale && !format.has_global_scale &&
          (format.data_dtype == DType::int8 || code_bits(format.id) == 4);
 }
 
@@ -183,11 +184,11 @@ void run_linear(const LinearCall& call, const Choice& choice, const Backend& bac
   Preparation prepare(kernel, backend, queue, arena, execute);
   View x = call.x_blocks ? prepare.dequantize(*call.x_blocks) : call.x;
   bool restores_nans = false;
-  if (call.rounding && (kernel.rounds_activations == nullptr ||
-                        !kernel.rounds_activations(product, choice.config, queue.target))) {
-    x = prepare.quantize(x, *call.rounding, product.x);
-    product.rounding = {};
-    restores_nans = loses_nans(*call.rounding) && product.k > 0;
+  if (call.quantization && (kernel.quantizes_activations == nullptr ||
+                            !kernel.quantizes_activations(product, choice.config, queue.target))) {
+    x = prepare.quantize(x, *call.quantization, product.x);
+    product.quantization = {};
+    restores_nans = loses_nans(*call.quantization) && product.k > 0;
   }
   for (const Arena before = arena;; arena = before) {
     const Matmul pass = prepare_pass(call, kernel, prepare, product, x, tokens);

@@ -97,10 +97,10 @@ PackedView pack(const QuantizedView& w, const PackedLayout& layout, std::span<st
   const detail::IeeeScope ieee;
   const View& codes = w.data;
   if (sections.bytes > 0) backend.clear(buffer.first(sections.bytes), queue);
-  if (sections.units != nullptr && layout.rows > 0) {
-    const Span span =
-        backend.survey({ops::dequantize_job(w, {.shape = w.shape()}), sections.units}, queue);
-    packed.layout.id = ops::surveyed_layout_id(backend, layout, span);
+  if (sections.normalizers != nullptr && layout.rows > 0) {
+    const SafeType safe_type = backend.analyze_range(
+        {ops::dequantize_job(w, {.shape = w.shape()}), sections.normalizers}, queue);
+    packed.layout.id = ops::analyzed_layout_id(backend, layout, safe_type);
     sections = ops::sections_of(kOp, packed);
   }
   if (codes.shape.count() > 0)

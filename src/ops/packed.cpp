@@ -14,19 +14,19 @@ struct Id {
 
   Device::Kind kind = Device::Kind::cpu;
   int order = 0;
-  Span span = Span::unknown;
+  SafeType safe_type = SafeType::unknown;
   /// The id of the activations' format plus one, or 0 for floats. It takes two digits.
   int activations = 0;
 
   static Id of(int id) {
     const auto digit = [&](int place) { return (id >> (4 * place)) & (kRadix - 1); };
     return {digit(4) == 0 ? Device::Kind::cpu : Device::Kind::cuda, digit(3),
-            static_cast<Span>(digit(2)), digit(1) * kRadix + digit(0)};
+            static_cast<SafeType>(digit(2)), digit(1) * kRadix + digit(0)};
   }
 
   [[nodiscard]] int number() const {
     int id = kRevision;
-    for (const int digit : {static_cast<int>(kind), order, static_cast<int>(span)})
+    for (const int digit : {static_cast<int>(kind), order, static_cast<int>(safe_type)})
       id = id * kRadix + digit;
     return id * kRadix * kRadix + activations;
   }
@@ -34,7 +34,7 @@ struct Id {
 
 Id checked_id(const char* op, const PackedLayout& layout, const Device& device) {
   const Id id = Id::of(layout.id);
-  require(id.number() == layout.id && id.kind == device.kind && id.span <= Span::fp8 &&
+  require(id.number() == layout.id && id.kind == device.kind && id.safe_type <= SafeType::fp8 &&
               id.activations <= std::ssize(formats()) &&
               id.order < std::ssize(backend_for(op, device.kind).packed_orders()),
           op, "the weight must be packed for ", device,
@@ -45,7 +45,7 @@ Id checked_id(const char* op, const PackedLayout& layout, const Device& device) 
 
 int choose_order(const Backend& backend, const PackedLayout& layout, const Id& id) {
   return backend.choose_order(
-      layout, id.activations == 0 ? nullptr : &formats()[id.activations - 1], id.span);
+      layout, id.activations == 0 ? nullptr : &formats()[id.activations - 1], id.safe_type);
 }
 
 /// With a null `base`, only `bytes` means anything.
@@ -62,13 +62,13 @@ PackedSections lay_out(const char* op, const PackedLayout& layout, const void* b
       layout.global_scales == 0 || layout.global_scales == 1 || layout.global_scales == layout.rows,
       "w must have 0, 1 or ", layout.rows, " global scales, got ", layout.global_scales);
 
-  check.whole_units(*layout.format, values);
+  check.whole_blocks(*layout.format, values);
 
   const Backend& backend = backend_for(op, device.kind);
   const Id id = checked_id(op, layout, device);
   check.require(id.order == choose_order(backend, layout, id), "layout id ", layout.id,
                 " is not one for ", layout.format->name, ' ', values);
-  PackedSections sections{.order = backend.packed_orders()[id.order], .span = id.span};
+  PackedSections sections{.order = backend.packed_orders()[id.order], .safe_type = id.safe_type};
   const auto next = [&](DType dtype, const Shape& shape) {
     sections.bytes = round_up(sections.bytes, Arena::kAlignment);
     const std::byte* start =
@@ -109,11 +109,12 @@ PackedSections lay_out(const char* op, const PackedLayout& layout, const void* b
   }
   const bool has_folded_scales =
       format.has_inline_scales || (format.scale_dtype != DType::float32 && blocks.columns > 1);
-  if (backend.surveys() && has_folded_scales) {
-    sections.units = static_cast<float*>(next(DType::float32, {1, layout.rows + 1, 1}).data);
+  if (backend.analyzes_ranges() && has_folded_scales) {
+    sections.normalizers = static_cast<float*>(next(DType::float32, {1, layout.rows + 1, 1}).data);
   }
-  check.require(sections.units != nullptr || base == nullptr || id.span == Span::unknown,
-                "layout id ", layout.id, " is not one for ", format.name, ' ', values);
+  check.require(
+      sections.normalizers != nullptr || base == nullptr || id.safe_type == SafeType::unknown,
+      "layout id ", layout.id, " is not one for ", format.name, ' ', values);
   return sections;
 }
 
@@ -126,9 +127,9 @@ int first_layout_id(const char* op, const PackedLayout& layout, Device::Kind kin
   return id.number();
 }
 
-int surveyed_layout_id(const Backend& backend, const PackedLayout& layout, Span span) {
+int analyzed_layout_id(const Backend& backend, const PackedLayout& layout, SafeType safe_type) {
   Id id = Id::of(layout.id);
-  id.span = span;
+  id.safe_type = safe_type;
   id.order = choose_order(backend, layout, id);
   return id.number();
 }
@@ -149,7 +150,8 @@ PackedSections sections_to_fill(const char* op, const PackedView& packed) {
 
 PackedSections sections_of(const char* op, const PackedView& packed) {
   const PackedSections sections = sections_to_fill(op, packed);
-  require(sections.units == nullptr || packed.layout.rows == 0 || sections.span != Span::unknown,
+  require(sections.normalizers == nullptr || packed.layout.rows == 0 ||
+              sections.safe_type != SafeType::unknown,
           op,
           "the layout must be the one that pack returned, got the one that it was given, with id ",
           packed.layout.id);

@@ -1,6 +1,6 @@
 // The inside of a packed buffer:
 //
-//   codes | scales | zero points | global scales | row sums (INT8) or row units
+//   codes | scales | zero points | global scales | row sums (INT8) or row normalizers
 //
 // The codes are in the back end's order, and GGUF's scales lie among them. Each section is dense
 // and starts at a multiple of Arena::kAlignment from the buffer's start.
@@ -21,15 +21,16 @@ struct PackedSections {
   /// The columns of the scales and zero points if they are grouped, padding included, or else 0.
   int64_t grouped_columns = 0;
   int32_t* sums = nullptr;
-  float* units = nullptr;
-  Span span = Span::unknown;
+  float* normalizers = nullptr;
+  SafeType safe_type = SafeType::unknown;
   std::size_t bytes = 0;
 };
 
-/// The id of a weight that is yet to be packed, and its id once a survey has found its span.
+/// The id of a weight that is yet to be packed, and its id once range analysis has found its safe
+/// type.
 int first_layout_id(const char* op, const PackedLayout& layout, Device::Kind kind,
                     const Format* activations);
-int surveyed_layout_id(const Backend& backend, const PackedLayout& layout, Span span);
+int analyzed_layout_id(const Backend& backend, const PackedLayout& layout, SafeType safe_type);
 
 std::size_t bytes_of(const char* op, const PackedLayout& layout);
 

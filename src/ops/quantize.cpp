@@ -32,7 +32,7 @@ Quantize ops::checked_quantize(const char* op, const View& x, const MutableQuant
   const Validator check(op, x.device);
   check.floats("x", x);
   check.format("out.", out.format);
-  check.whole_units(*out.format, x.shape);
+  check.whole_blocks(*out.format, x.shape);
   check.quantized("out.", out);
   check.require(out.shape() == x.shape, "out must have the shape of x, ", x.shape, ", got ",
                 out.shape());
@@ -74,7 +74,7 @@ Encode ops::checked_encode(const char* op, const View& x, const Format& format,
   check.format("", &format);
   check.require(!format.has_inline_scales, format.name,
                 " chooses the scales within its blocks, so it takes no static scale");
-  check.whole_units(format, x.shape);
+  check.whole_blocks(format, x.shape);
   check.view("", "data", data, format.data_dtype, data_shape(format, x.shape));
   check.writable("data", data);
   const QuantizedView q{&format,      scales.block,      data,

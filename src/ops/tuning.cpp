@@ -1,5 +1,5 @@
 // The table is keyed by text, so it can be filled before any device has been started. Writing that
-// text is too slow for every call: see choice_memory.h.
+// text is too slow for every call: see choice_cache.h.
 #include "ops/tuning.h"
 
 #include <pthread.h>
@@ -35,11 +35,11 @@ std::string describe(const Operand& operand, int64_t block_rows) {
 std::string describe(const Matmul& product, const MatmulKernel& untuned, const Target& target) {
   // Such a kernel has other work to divide than one that is given codes.
   const bool quantizes_x =
-      untuned.rounds_activations != nullptr && product.rounding.is_pending &&
-      untuned.rounds_activations(product, untuned.choose(product, target), target);
+      untuned.quantizes_activations != nullptr && product.quantization.is_pending &&
+      untuned.quantizes_activations(product, untuned.choose(product, target), target);
   const Operand& w = product.w;
   const bool rounds_weight =
-      product.may_round_weight && w.is<Nvfp4>() && w.order.fragments == Fragments::e2m1_quads;
+      product.may_round_weight && w.is<Nvfp4>() && w.order.fragments == Fragments::w4a8_e2m1;
   const std::string layout = product.weight_is_packed
                                  ? join("packed ", w.order.panel_rows, 'x', w.order.run_bytes)
                                  : "unpacked";
@@ -123,7 +123,7 @@ TuningSlot ops::tuning_slot(const Matmul& product, const MatmulKernel& untuned,
                             const Backend& backend, const Queue& queue) {
   const bool is_cpu = queue.device.kind == Device::Kind::cpu;
   return {.device = join(table().device_name(backend, queue.device.index), ", ",
-                         backend.target_names()[queue.target.level],
+                         backend.architectures()[queue.target.architecture].name,
                          is_cpu ? ", threads=" : ", multiprocessors=", queue.target.processors),
           .product = describe(product, untuned, queue.target),
           .bucket = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(product.m)))};

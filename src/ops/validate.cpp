@@ -69,9 +69,9 @@ void Validator::scale_dtype(const char* owner, const Format& format, DType dtype
           ", got ", dtype);
 }
 
-void Validator::whole_units(const Format& format, const Shape& values) const {
-  require(values.columns % format.unit_values == 0, "a row of ", format.name,
-          " must hold a multiple of ", format.unit_values, " values, got shape ", values);
+void Validator::whole_blocks(const Format& format, const Shape& values) const {
+  require(values.columns % format.block_size == 0, "a row of ", format.name,
+          " must hold a multiple of ", format.block_size, " values, got shape ", values);
 }
 
 void Validator::swizzled(const char* owner, const QuantizedView& q) const {
@@ -104,8 +104,8 @@ void Validator::scales(const char* owner, const Format& format, const Shape& val
 
 void Validator::quantized(const char* owner, const QuantizedView& q) const {
   format(owner, q.format);
-  require(q.data.shape.columns % q.format->unit_bytes == 0, "a row of ", q.format->name,
-          " must be a multiple of ", q.format->unit_bytes, " bytes, got ", owner, "data of shape ",
+  require(q.data.shape.columns % q.format->type_size == 0, "a row of ", q.format->name,
+          " must be a multiple of ", q.format->type_size, " bytes, got ", owner, "data of shape ",
           q.data.shape);
   view(owner, "data", q.data, q.format->data_dtype, q.data.shape);
   const Shape values = q.shape();

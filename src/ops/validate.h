@@ -31,8 +31,8 @@ class Validator {
   void format(const char* owner, const Format* format) const;
   void block(const char* owner, const Format& format, const Block& block) const;
   void scale_dtype(const char* owner, const Format& format, DType dtype) const;
-  /// A row of `values` must be a whole number of the format's units.
-  void whole_units(const Format& format, const Shape& values) const;
+  /// A row of `values` must be a multiple of the format's `block_size`.
+  void whole_blocks(const Format& format, const Shape& values) const;
   /// Whether scales of this shape can be swizzled.
   void swizzled(const char* owner, const QuantizedView& q) const;
   void scales(const char* owner, const Format& format, const Shape& values, const Block& block,

@@ -88,8 +88,8 @@ TB_HD void finish_element(const Matmul& product, int64_t token, int64_t channel,
                               product.channel_offset(channel));
   }
   store_float(product.out.data, product.out.dtype, token * product.out.stride + channel,
-              finish_sum(value, product.x.factor(token), product.w.factor(channel),
-                         product.bias.at(channel)));
+              apply_epilogue(value, product.x.factor(token), product.w.factor(channel),
+                             product.bias.at(channel)));
 }
 
 }  // namespace tightbit::reference

@@ -156,9 +156,9 @@ TEST_P(Gguf, MseIsNeverWorseThanAbsmaxOnABlock) {
     for (const Format& format : gguf_formats()) {
       const Matrix standard = round_trip(x, format, ScaleRule::absmax, context_);
       const Matrix searched = round_trip(x, format, ScaleRule::mse, context_);
-      for (int64_t first = 0; first < x.size(); first += format.unit_values) {
-        ASSERT_LE(squared_error(x, searched, first, format.unit_values),
-                  squared_error(x, standard, first, format.unit_values))
+      for (int64_t first = 0; first < x.size(); first += format.block_size) {
+        ASSERT_LE(squared_error(x, searched, first, format.block_size),
+                  squared_error(x, standard, first, format.block_size))
             << format.name << ' ' << first;
       }
     }
@@ -233,8 +233,8 @@ TEST_P(Gguf, ANonFiniteValueAnywhereSpoilsItsBlockAndNoOther) {
     for (const ScaleRule rule : kRules) {
       const Matrix expected = round_trip(clean, format, rule, context_);
       for (int64_t row = 0; row < 32; row += 2) {
-        const int64_t first = place(row) / format.unit_values * format.unit_values;
-        for (int i = 0; i < format.unit_values; ++i) expected.set(first + i, std::nan(""));
+        const int64_t first = place(row) / format.block_size * format.block_size;
+        for (int i = 0; i < format.block_size; ++i) expected.set(first + i, std::nan(""));
       }
       EXPECT_TRUE(same(round_trip(x, format, rule, context_), expected)) << format.name;
     }
@@ -245,7 +245,7 @@ TEST_P(Gguf, ANonFiniteValueAnywhereSpoilsItsBlockAndNoOther) {
 TEST_P(Gguf, EverySpacingGivesTheBytesOfTheDenseCopy) {
   Random random(8);
   for (const Format& format : gguf_formats()) {
-    const Shape shape{3, 7, int64_t{format.unit_values == 32 ? 7 : 3} * format.unit_values};
+    const Shape shape{3, 7, int64_t{format.block_size == 32 ? 7 : 3} * format.block_size};
     const DType dtype = random.pick(kFloatTypes);
     const Matrix dense(dtype, shape);
     dense.fill([&] { return random.normal(); });
@@ -267,7 +267,7 @@ TEST_P(Gguf, ArbitraryBytesGiveTheReferenceValues) {
   Random random(7);
   for (const Format& format : gguf_formats()) {
     for (const Spacing spacing : kSpacings) {
-      Quantized q(format, {2, 9, int64_t{3} * format.unit_values}, {}, false, spacing);
+      Quantized q(format, {2, 9, int64_t{3} * format.block_size}, {}, false, spacing);
       // Infinite, NaN, zero and subnormal scales are far more common than by chance.
       q.data.fill([&] {
         return random.below(3) == 0 ? random.pick(std::array{0x00, 0x00, 0x80, 0x7C, 0xFC, 0x7B})

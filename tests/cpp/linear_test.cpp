@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "cpu/isa/levels.h"
+#include "cpu/isa/targets.h"
 #include "formats/registry.h"
 #include "product.h"
 
@@ -437,8 +437,8 @@ TEST_P(Linear, TheUsualPairsRunOnTunedKernels) {
   };
   const bool has_bf16 = GetParam() == "avx512";
   const std::string bf16 = has_bf16 && !cpu::has_slow_bf16_dots() ? "cpu_bf16" : "cpu_fp32";
-  const bool splits = GetParam() != "portable";
-  const std::string one_token = splits ? "cpu_split_decode" : bf16 + "_decode";
+  const bool uses_limbs = GetParam() != "portable";
+  const std::string one_token = uses_limbs ? "cpu_limb_decode" : bf16 + "_decode";
   EXPECT_EQ(kernel(kInt8, kInt8, 1), "cpu_int8_decode");
   EXPECT_EQ(kernel({"int8", {1, 32}}, {"int8", {1, 32}}, 64), "cpu_int8_prefill");
   EXPECT_EQ(kernel(kBf16, kInt8, 1), bf16 + "_decode");
@@ -463,7 +463,7 @@ TEST_P(Linear, TheUsualPairsRunOnTunedKernels) {
     EXPECT_EQ(kernel({"int8", {1, 7}, true}, w, 1), "cpu_fp32_decode");
   }
   EXPECT_EQ(kernel(kInt8, {"int4", {1, 32}, true}, 1), "cpu_int8_decode");
-  EXPECT_EQ(kernel(kBf16, {"int4", {1, 32}, true}, 1), splits ? one_token : "cpu_fp32_decode");
+  EXPECT_EQ(kernel(kBf16, {"int4", {1, 32}, true}, 1), uses_limbs ? one_token : "cpu_fp32_decode");
   EXPECT_EQ(kernel(kBf16, {"mxfp8"}, 1), kernel(kBf16, kFp8, 1));
   EXPECT_EQ(kernel(kFp16, kFp8, 1), "cpu_fp32_decode");
   EXPECT_EQ(kernel(kBf16, {"int8", Block::row(), true}, 64), "cpu_fp32_prefill");

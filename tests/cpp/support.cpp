@@ -116,7 +116,7 @@ bool Matrix::gaps_are_intact() const {
 }
 
 Shape fitted(const Format& format, Shape shape) {
-  shape.columns += (format.unit_values - shape.columns % format.unit_values) % format.unit_values;
+  shape.columns += (format.block_size - shape.columns % format.block_size) % format.block_size;
   return shape;
 }
 
@@ -208,6 +208,12 @@ void Threads::run(int count, Task task, const void* state) const {
   std::vector<std::jthread> threads;
   threads.reserve(count);
   for (int index = count - 1; index >= 0; --index) threads.emplace_back(task, state, index);
+}
+
+std::vector<std::string> cpu_targets() {
+  std::vector<std::string> names;
+  for (const auto& target : detail::targets(Device::Kind::cpu)) names.push_back(target.name);
+  return names;
 }
 
 void OnEachTarget::SetUp() {

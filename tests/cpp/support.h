@@ -154,6 +154,8 @@ class Threads final : public Executor {
   int count_;
 };
 
+std::vector<std::string> cpu_targets();
+
 /// Caps the CPU at the instruction set that is its parameter, or skips if the processor lacks it.
 class OnEachTarget : public ::testing::TestWithParam<std::string> {
  protected:
@@ -166,9 +168,9 @@ class OnEachTarget : public ::testing::TestWithParam<std::string> {
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
-#define TB_TEST_ON_EACH_TARGET(Suite)                                                        \
-  class Suite : public OnEachTarget {};                                                      \
-  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(detail::targets(Device::Kind::cpu)), \
+#define TB_TEST_ON_EACH_TARGET(Suite)                                   \
+  class Suite : public OnEachTarget {};                                 \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(cpu_targets()), \
                            [](const auto& test) { return test.param; })
 // NOLINTEND(bugprone-macro-parentheses)
 

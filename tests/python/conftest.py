@@ -9,7 +9,8 @@ import torch
 # Before the import, which would read the user's own tuning file.
 os.environ["TIGHTBIT_TUNING"] = "off"
 
-from tightbit import _targets, _timing
+from tightbit._native import targets
+from tightbit._tuning import timing
 
 CUDA_TARGETS = ("sm_80", "sm_90a")
 """Named here, so that a build without CUDA shows their tests as skipped."""
@@ -20,7 +21,7 @@ class Backend(NamedTuple):
     target: str
 
 
-CPU_BACKENDS = [pytest.param(Backend("cpu", t), id=t) for t in _targets.built_targets("cpu")]
+CPU_BACKENDS = [pytest.param(Backend("cpu", t), id=t) for t in targets.built_targets("cpu")]
 GPU_BACKENDS = [pytest.param(Backend("cuda", t), id=t, marks=pytest.mark.gpu) for t in CUDA_TARGETS]
 
 
@@ -41,12 +42,12 @@ def pytest_addoption(parser):
         "--real-layers",
         metavar="FILE",
         default=os.environ.get("TIGHTBIT_REAL_LAYERS"),
-        help="read the real model's layers from a file that tests/python/real_model.py wrote",
+        help="read the real model's layers from a file that support.real_model wrote",
     )
     parser.addoption(
         "--foreign-checkpoints",
         metavar="FOLDER",
-        help="also load the checkpoints that tests/python/foreign_writers.py wrote there",
+        help="also load the checkpoints that support.foreign_writers wrote there",
     )
 
 
@@ -63,11 +64,11 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         if not torch.cuda.is_available():
             pytest.skip("needs an NVIDIA GPU")
-        if not _targets.built_targets("cuda"):
+        if not targets.built_targets("cuda"):
             pytest.skip("needs a build with CUDA")
     # Here and not in the fixtures, so that the summary has one line for each instruction set.
     for value in item.callspec.params.values() if hasattr(item, "callspec") else ():
-        if isinstance(value, Backend) and value.target not in _targets.usable_targets(value.device):
+        if isinstance(value, Backend) and value.target not in targets.usable_targets(value.device):
             pytest.skip(f"this machine cannot run {value.target}")
 
 
@@ -88,12 +89,12 @@ def tuning_file(tmp_path, monkeypatch):
 
 @pytest.fixture
 def short_timings(monkeypatch):
-    monkeypatch.setattr(_timing, "ROTATED_BYTES", dict.fromkeys(("cpu", "cuda"), 2**18))
-    monkeypatch.setattr(_timing, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "ROTATED_BYTES", dict.fromkeys(("cpu", "cuda"), 2**18))
+    monkeypatch.setattr(timing, "REPEATS", 1)
 
 
 def _capped(backend):
-    with _targets.capped(*backend):
+    with targets.capped(*backend):
         yield backend
 
 

@@ -50,8 +50,14 @@ inline constexpr int kReadFloorParts = 1024;
 /// `checksums`, int32 [1, kReadFloorParts], is that of the row's little-endian words.
 void read_floor(const View& bytes, const MutableView& checksums, const Context& context);
 
-/// The names of this build's instruction sets for that kind of device, weakest first.
-std::vector<std::string> targets(Device::Kind kind);
+struct TargetInfo {
+  std::string name;
+  /// Such as "avx2" or "fp8_mma".
+  std::vector<std::string> features;
+};
+
+/// What this build has code for, on that kind of device. A device gets the last that it can run.
+std::vector<TargetInfo> targets(Device::Kind kind);
 
 /// Overrides TIGHTBIT_CPU_ISA or TIGHTBIT_CUDA_ARCH for the process. An empty name lifts the cap.
 void cap_target(Device::Kind kind, std::string_view name);

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from tightbit._core.file_errors import FileError, blaming, quote, reason_of
 from tightbit.checkpoints._companions import QUANTIZATION_FILES, TOKENIZER_FILES, matches
-from tightbit.checkpoints._errors import CheckpointError, blaming, quote, reason_of
 from tightbit.checkpoints._location import CONFIG, GENERATION_CONFIG
 from tightbit.checkpoints._shards import INDEX, NAMED_WEIGHTS, SINGLE, SUFFIX
 
@@ -34,9 +34,9 @@ def check_target(folder: str | os.PathLike[str], force: bool, flag: str) -> Path
     with blaming(f"cannot write {name}"):
         target = Path(folder).expanduser().resolve()
         if target.exists() and not target.is_dir():
-            raise CheckpointError(f"{name} is a file: name a folder")
+            raise FileError(f"{name} is a file: name a folder")
         if target.exists() and _contents(target) and not force:
-            raise CheckpointError(f"{name} is not empty: {flag} replaces the checkpoint in it")
+            raise FileError(f"{name} is not empty: {flag} replaces the checkpoint in it")
     return target
 
 
@@ -53,14 +53,14 @@ def staged(target: Path, force: bool) -> Iterator[Path]:
                 if not exists:
                     staging.rename(target)
                 elif _contents(target) and not force:
-                    raise CheckpointError(f"{quote(str(target))} is no longer empty")
+                    raise FileError(f"{quote(str(target))} is no longer empty")
                 else:
                     _switch(staging, target)
                 _flush(staging.parent)
                 stack.close()
                 _clear_leftovers(staging.parent)
     except OSError as error:
-        raise CheckpointError(f"cannot write {quote(str(target))}: {reason_of(error)}") from None
+        raise FileError(f"cannot write {quote(str(target))}: {reason_of(error)}") from None
 
 
 def _new_staging(parent: Path, stack: ExitStack) -> Path:

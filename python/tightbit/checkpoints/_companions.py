@@ -8,10 +8,11 @@ from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
 
-from tightbit.checkpoints._errors import blaming, quote
-from tightbit.checkpoints._gguf_tokenizer import gguf_tokenizer
+from tightbit._core.file_errors import blaming, quote
+from tightbit._core.settings import Settings
 from tightbit.checkpoints._location import CONFIG, Location
-from tightbit.checkpoints._readers.modelopt import SETTINGS_FILE
+from tightbit.checkpoints.conventions.gguf.tokenizer import gguf_tokenizer
+from tightbit.checkpoints.conventions.modelopt import SETTINGS_FILE
 
 TOKENIZER_FILES = (
     "tokenizer*",
@@ -92,8 +93,7 @@ def split_processor(folder: Path, but: Iterable[str]) -> None:
     """Moves each part to its own file, as it would overrule one that is saved there later."""
     if not (file := folder / _PROCESSOR).exists():
         return
-    with blaming(f"cannot read {_PROCESSOR}"):
-        whole = json.loads(file.read_bytes())
+    whole = dict(Settings.from_json(file).values)
     keys = {name: key for key, name in _PROCESSOR_PARTS.items() if key in whole}
     for name, key in keys.items():
         part = whole.pop(key)
@@ -114,8 +114,8 @@ def _listed_weights(root: Path) -> set[str]:
     """Shards may have any name."""
     names: set[str] = set()
     for index in root.glob("*.index.json"):
-        with blaming(f"cannot read {quote(str(index))}"):
-            names |= {index.name, *json.loads(index.read_bytes()).get("weight_map", {}).values()}
+        places = Settings.from_json(index).get("weight_map", dict, {})
+        names |= {index.name, *map(str, places.values())}
     return names
 
 

@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tightbit._formats import Block
-from tightbit._models._fusion import shared_global_scale
-from tightbit._models._mixtures import stacked_experts
-from tightbit._models._ties import declared_ties
-from tightbit._quantize import quantize
-from tightbit._rows import concatenate_rows, select_rows
-from tightbit.checkpoints import _encode, _own
-from tightbit.checkpoints._errors import CheckpointError, quote
-from tightbit.checkpoints._layer import Cache, Layer, Rounding, Value
+from tightbit._core.file_errors import FileError, quote
+from tightbit._core.rows import concatenate_rows, select_rows
+from tightbit._functional.quantize import quantize
+from tightbit._models.fusion import shared_global_scale
+from tightbit._models.mixtures import stacked_experts
+from tightbit._models.ties import declared_ties
+from tightbit._native.formats import Block
+from tightbit.checkpoints._layer import Cache, InputActivations, Layer, Value
 from tightbit.checkpoints._naming import Naming, Route, Shape
 from tightbit.checkpoints._notes import note_of
 from tightbit.checkpoints._open import LAYER_PARTS
 from tightbit.checkpoints._scales import check_scales
+from tightbit.checkpoints.conventions import compressed_tensors_writer, own
 
 _TIE = "tie_word_embeddings"
 _HEAD = "lm_head"
@@ -45,18 +45,20 @@ class Description(NamedTuple):
     block: Block
     columns: int
     is_symmetric: bool
-    rounding: Rounding | None
+    activations: InputActivations | None
     is_standard: bool
     """Whether compressed-tensors has a place for each of its tensors."""
 
     @staticmethod
     def of(layer: Layer) -> "Description":
         w = layer.weight
-        is_symmetric, is_standard = w.zero_point is None, _encode.can_hold(w)
-        return Description(w.format, w.block, w.shape[1], is_symmetric, layer.rounding, is_standard)
+        is_symmetric, is_standard = w.zero_point is None, compressed_tensors_writer.can_hold(w)
+        return Description(
+            w.format, w.block, w.shape[1], is_symmetric, layer.activations, is_standard
+        )
 
-    def scheme(self) -> _encode.Scheme:
-        return _encode.scheme_of(*self[:5])
+    def scheme(self) -> compressed_tensors_writer.Scheme:
+        return compressed_tensors_writer.scheme_of(*self[:5])
 
 
 class Tensors(NamedTuple):
@@ -110,8 +112,8 @@ class Container:
         w, module = value.weight.to("cpu"), name.removesuffix(".weight")
         check_scales(module, w)
         if not self.is_standard:
-            note = note_of(value, rounding=value.rounding, tensors=_own.optional_tensors(w))
-            return Tensors(_own.tensors_of(name, w), {name: note} if note else {})
+            note = note_of(value, rounding=value.activations, tensors=own.optional_tensors(w))
+            return Tensors(own.tensors_of(name, w), {name: note} if note else {})
         scheme = Description.of(value).scheme()
         exact = None
         if w.format == "nvfp4" and w.global_scale is not None:
@@ -119,9 +121,10 @@ class Container:
             exact = None if 1 / (1 / scale) == scale else scale.item()
         block = None if scheme.block == w.block else w.block
         note = note_of(value._replace(block=block), global_scale=exact)
-        input_scale = None if value.rounding is None else value.rounding.scale
+        input_scale = None if value.activations is None else value.activations.scale
         return Tensors(
-            _encode.tensors_of(module, w, scheme, input_scale), {name: note} if note else {}
+            compressed_tensors_writer.tensors_of(module, w, scheme, input_scale),
+            {name: note} if note else {},
         )
 
     def encode_route(
@@ -135,7 +138,7 @@ class Container:
             named = values
             for key in values:
                 if self._naming.rename(key) != (key, None):
-                    raise CheckpointError(
+                    raise FileError(
                         f"{quote(key)} cannot be saved quantized, as transformers rearranges it "
                         "when it loads: leave it in floats"
                     )
@@ -170,7 +173,7 @@ class Container:
 
     def _settings(self, towers: list[str]) -> dict[str, Any]:
         if not self.is_standard:
-            return _own.SETTINGS | ({} if self._cache is None else self._cache.settings)
+            return own.SETTINGS | ({} if self._cache is None else self._cache.settings)
         schemes = {
             name: layer.scheme()
             for key, layer in self._layers.items()
@@ -190,7 +193,7 @@ class Container:
                 schemes[name.removesuffix(".weight")] = extra.scheme()
             elif len(extra) == 2 and name.endswith(".weight"):
                 floats.append(name.removesuffix(".weight"))
-        settings = _encode.settings_of(schemes, list(dict.fromkeys(floats)))
+        settings = compressed_tensors_writer.settings_of(schemes, list(dict.fromkeys(floats)))
         return settings | {"kv_cache_scheme": self._cache and _cache_scheme(self._cache)}
 
     def _spellings(self, key: str, towers: list[str]) -> list[str]:
@@ -224,7 +227,7 @@ class Container:
         """The stored matrices that the route would cut these layers from, if there are such."""
         layers = [value for value in values.values() if isinstance(value, Layer)]
         first = layers[0]
-        kinds = [(each.weight.block, each.rounding, each.options) for each in layers]
+        kinds = [(each.weight.block, each.activations, each.options) for each in layers]
         if len(layers) < len(values) or any(kind != kinds[0] for kind in kinds):
             return None
         if (rows := self._naming.rows(route, stored)) is None:

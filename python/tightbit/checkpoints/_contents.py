@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightbit._float_layers import is_conv1d, is_plain_embedding, is_plain_layer
-from tightbit._models._fusion import fused_groups
-from tightbit._models._ties import declared_ties
+from tightbit._core.file_errors import FileError, quote
+from tightbit._models.fusion import fused_groups
+from tightbit._models.ties import declared_ties
 from tightbit.checkpoints._container import Container, Description, Tensors, on_one_global_scale
-from tightbit.checkpoints._errors import CheckpointError, quote, short
-from tightbit.checkpoints._layer import Checkpoint, Entry, Layer, Rounding, Value
+from tightbit.checkpoints._errors import short
+from tightbit.checkpoints._layer import Checkpoint, Entry, InputActivations, Layer, Value
 from tightbit.checkpoints._naming import Naming, Route, Shape, original_tensors
 from tightbit.checkpoints._open import open_checkpoint
 from tightbit.checkpoints._origin import DECLARED, STORED_OPTIONS, origin_of
@@ -22,6 +22,7 @@ from tightbit.checkpoints._parallel_layers import is_sharded
 from tightbit.checkpoints._placement import Placement
 from tightbit.checkpoints._skeleton import Model, build_skeleton, without_storage
 from tightbit.nn import Linear
+from tightbit.nn._float_layers import is_conv1d, is_plain_embedding, is_plain_layer
 from tightbit.nn._module import QuantizedModule
 from tightbit.nn._offload import fetch
 from tightbit.nn._weight import QuantizedWeight
@@ -127,13 +128,13 @@ class Contents:
         if values is None or values.is_meta:
             values = fetch(*self._owners[key])
         if values.is_meta:
-            raise CheckpointError(f"{quote(key)} is on the meta device, and has no values")
+            raise FileError(f"{quote(key)} is on the meta device, and has no values")
         return values.detach()
 
     def _layer(self, key: str) -> Layer:
         module = self._owners[key][0]
         if (weight := fetch(module, "weight")).is_meta:
-            raise CheckpointError(f"{quote(key)} is on the meta device, and has no values")
+            raise FileError(f"{quote(key)} is on the meta device, and has no values")
         return layer_of(module, weight, self._heads.get(key))
 
     def _check_given(self) -> None:
@@ -143,7 +144,7 @@ class Contents:
             for part, own in module._entries().items():
                 given = self._given.get(path + part, own)
                 if not (own.is_meta or given.is_meta or are_same_bytes(given, own)):
-                    raise CheckpointError(
+                    raise FileError(
                         f"{quote(key)} in state_dict is not the model's: load that state_dict first"
                     )
 
@@ -161,7 +162,7 @@ class Contents:
     def _check_structure(self) -> None:
         """Others will build the model from its configuration, so it must be that model."""
         if is_sharded(self._model):
-            raise CheckpointError("the model is sharded over a device_mesh: save it unsharded")
+            raise FileError("the model is sharded over a device_mesh: save it unsharded")
         slots, built = self._naming.slots, self._naming.model
         held = {key: tuple(self._held(key).shape) for key in self._owners}
         for key in self._quantized & slots.keys():
@@ -169,7 +170,7 @@ class Contents:
             if not (
                 key.endswith(".weight") and (is_plain_layer(module) or is_plain_embedding(module))
             ):
-                raise CheckpointError(
+                raise FileError(
                     f"{quote(key)} is quantized, but would be loaded into a {type(module).__name__}"
                 )
             held[key] = held[key][::-1] if is_conv1d(module) else held[key]
@@ -177,7 +178,7 @@ class Contents:
         kinds = set(map(_without_numbers, held))
         for key in (*held, *(key for key in slots if _without_numbers(key) in kinds)):
             if key not in slots or held.get(key) != slots[key].shape:
-                raise CheckpointError(
+                raise FileError(
                     f"at {quote(key)}, the model differs from the one that its configuration "
                     "describes"
                 )
@@ -211,7 +212,7 @@ class Contents:
                 routes |= dict.fromkeys(found, route)
         for key in empty.keys() - routes.keys():
             if self._naming.rename(key) != (key, None):
-                raise CheckpointError(f"transformers has no name under which it loads {quote(key)}")
+                raise FileError(f"transformers has no name under which it loads {quote(key)}")
             routes[key] = Route(key, [key])
         return {key: routes[key] for key in keys}
 
@@ -221,7 +222,7 @@ class Contents:
         try:
             entries = origin.extras and open_checkpoint(origin.location()).entries
             return {name: entries[name] for name in origin.extras}  # type: ignore[call-overload]
-        except (CheckpointError, KeyError):
+        except (FileError, KeyError):
             warnings.warn(
                 f"tightbit.save: {quote(origin.source)} no longer gives the tensors that the model "
                 f"does not use, such as {quote(origin.extras[0])}, so they are left out",
@@ -237,7 +238,7 @@ def layer_of(module: torch.nn.Module, weight: Tensor, head: torch.nn.Module | No
     if hasattr(owner, DECLARED):
         return Layer(standard, getattr(owner, DECLARED), getattr(owner, STORED_OPTIONS, {}))
     options = owner._options() if isinstance(owner, Linear) else {}
-    return Layer(standard, _rounding(options), options)
+    return Layer(standard, _input_activations(options), options)
 
 
 def describe(entry: Entry) -> Shape | Description:
@@ -256,11 +257,11 @@ def _owners(model: Model) -> Iterator[tuple[str, tuple[torch.nn.Module, str]]]:
                 yield f"{prefix}.{name}".lstrip("."), (module, name)
 
 
-def _rounding(options: Mapping[str, Any]) -> Rounding | None:
+def _input_activations(options: Mapping[str, Any]) -> InputActivations | None:
     """What is declared to other engines, which is nothing for "auto"."""
     if options.get("activations") is None:
         return None
-    return Rounding(
+    return InputActivations(
         options["activations"], options.get("activation_block"), options.get("activation_scale")
     )
 

@@ -7,19 +7,17 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from tightbit._float_layers import shape_of
-from tightbit._formats import BY_NAME, WHOLE, Block, extents_of
-from tightbit._models._recipe import Recipe
-from tightbit._models._report import account
-from tightbit._models._ties import declared_ties
-from tightbit._rows import decoded_rows
-from tightbit._tensor import QuantizedTensor
+from tightbit._core.file_errors import FileError, quote
+from tightbit._core.rows import decoded_rows
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._models.recipe import Recipe
+from tightbit._models.report import account
+from tightbit._models.ties import declared_ties
+from tightbit._native.formats import BY_NAME, WHOLE, Block, extents_of
 from tightbit.checkpoints._companions import copy_companions
 from tightbit.checkpoints._container import Container, Description, Tensors
 from tightbit.checkpoints._contents import describe
-from tightbit.checkpoints._encode import FORMATS
-from tightbit.checkpoints._errors import CheckpointError, quote
-from tightbit.checkpoints._layer import Layer, Rounding, Value
+from tightbit.checkpoints._layer import InputActivations, Layer, Value
 from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._naming import Route, original_tensors
 from tightbit.checkpoints._open import is_quantized, open_checkpoint
@@ -27,6 +25,8 @@ from tightbit.checkpoints._output import Output
 from tightbit.checkpoints._placement import Placement
 from tightbit.checkpoints._quantizing import Quantizing
 from tightbit.checkpoints._skeleton import skeleton_of
+from tightbit.checkpoints.conventions.compressed_tensors_writer import FORMATS
+from tightbit.nn._float_layers import shape_of
 
 _INT4_GROUPS = (128, 64, 32)
 
@@ -35,7 +35,7 @@ class Conversion:
     """Making one checks all that can be checked before the work.
 
     Args:
-        rounds_activations: Tells engines to round inputs to the weights' format.
+        quantizes_activations: Tells engines to quantize inputs to the weights' format.
 
     Attributes:
         shapes: Of the layers that are quantized, by name.
@@ -43,10 +43,10 @@ class Conversion:
         errors: Each finished layer's relative RMS error.
     """
 
-    def __init__(self, source: Location, recipe: Recipe, rounds_activations: bool) -> None:
+    def __init__(self, source: Location, recipe: Recipe, quantizes_activations: bool) -> None:
         if is_quantized(source):
             what = "a GGUF file" if source.gguf else "quantized already"
-            raise CheckpointError(f"{quote(source.name)} is {what}: give the original model")
+            raise FileError(f"{quote(source.name)} is {what}: give the original model")
         self._source, self._checkpoint = source, open_checkpoint(source)
         model = skeleton_of(source, self._checkpoint)
         self._placement = placement = Placement(model, self._checkpoint)
@@ -58,7 +58,7 @@ class Conversion:
         self.shapes = {name: shape_of(model.get_submodule(name)) for name in self.selection.formats}
         self.block = self._choose_block(recipe)
         self._quantizing.recipe = recipe._replace(block=self.block)
-        self._rounding = Rounding(recipe.format) if rounds_activations else None
+        self._activations = InputActivations(recipe.format) if quantizes_activations else None
         self.errors: dict[str, float] = {}
 
         layers = {f"{name}.weight": self._describe(name) for name in self.shapes}
@@ -102,7 +102,7 @@ class Conversion:
         rows, width = extents_of(block)
         for name, (_, k) in self.shapes.items():
             if rows == 1 and width != WHOLE and k % width != 0:
-                raise CheckpointError(
+                raise FileError(
                     f"{quote(name)} has rows of {k} values, and these blocks need a multiple of "
                     f"{width}: choose another block, or skip the layer"
                 )
@@ -112,7 +112,7 @@ class Conversion:
         recipe, format = self._quantizing.recipe, self.selection.formats[name]
         block = self.block if format == recipe.format else BY_NAME[format].default_block
         columns, is_standard = self.shapes[name][1], format in FORMATS
-        return Description(format, block, columns, recipe.symmetric, self._rounding, is_standard)
+        return Description(format, block, columns, recipe.symmetric, self._activations, is_standard)
 
     def _added_routes(self, ties: Iterable[tuple[str, str]], apart: set[str]) -> dict[str, Route]:
         """A quantized head and its table of floats are stored apart."""
@@ -137,7 +137,7 @@ class Conversion:
             return self._placement.read(self._placement.source_of(key) or key)
         weight, values = self._quantizing.quantize(name, device)
         self.errors[name] = _relative_error(weight, values)
-        return Layer(weight, self._rounding)
+        return Layer(weight, self._activations)
 
 
 def _relative_error(w: QuantizedTensor, values: Tensor) -> float:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tightbit._formats import Block
-from tightbit._tensor import QuantizedTensor
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._native.formats import Block
 
 
-class Rounding(NamedTuple):
-    """How a checkpoint says that a layer's input is quantized. Pickles name this class."""
+class InputActivations(NamedTuple):
+    """How a checkpoint says that a layer's input is quantized."""
 
     format: str
     block: Block | None = None
@@ -21,7 +21,7 @@ class Rounding(NamedTuple):
 
 class Layer(NamedTuple):
     weight: QuantizedTensor
-    rounding: Rounding | None = None
+    activations: InputActivations | None = None
     options: Mapping[str, Any] = MappingProxyType({})
     """Those of `nn.Linear` that it was given when tightbit quantized it."""
     block: Block | None = None

@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 
-from tightbit._checks import check_float_dtype
-from tightbit._models._config import TightbitConfig
-from tightbit._models._recipe import checked_layer_options
-from tightbit.checkpoints._errors import CheckpointError, blaming, public, quote
-from tightbit.checkpoints._gguf_sampling import gguf_sampling
+from tightbit._core.checks import check_float_dtype
+from tightbit._core.file_errors import FileError, blaming, quote
+from tightbit._core.settings import Settings
+from tightbit._models.config import TightbitConfig
+from tightbit._models.recipe import checked_layer_options
+from tightbit.checkpoints._errors import public
 from tightbit.checkpoints._layer import Checkpoint
 from tightbit.checkpoints._loading import Loading
 from tightbit.checkpoints._location import CONFIG, GENERATION_CONFIG, Location
 from tightbit.checkpoints._open import open_checkpoint
-from tightbit.checkpoints._settings import Settings
 from tightbit.checkpoints._skeleton import Model, model_class, read_config, stored_dtype
+from tightbit.checkpoints.conventions.gguf.sampling import gguf_sampling
 
 _OP = "load"
 
@@ -53,7 +54,7 @@ def load(
     checked_layer_options(_OP, activations)
     with public(_OP):
         if device_map is not None and (device is not None or device_mesh is not None):
-            raise CheckpointError("device_map goes with neither device nor device_mesh")
+            raise FileError("device_map goes with neither device nor device_mesh")
         where = _checked_device(device, device_mesh)
         location = Location(path_or_hub_id, revision)
         checkpoint = open_checkpoint(location)
@@ -79,15 +80,15 @@ def _main_device(device_map: Any) -> torch.device | None:
 
 def _checked_device(device: torch.device | str | int | None, mesh: Any) -> torch.device:
     if mesh is not None and (not hasattr(mesh, "get_group") or mesh.ndim != 1):
-        raise CheckpointError(f"device_mesh must be a DeviceMesh with one axis, got {quote(mesh)}")
+        raise FileError(f"device_mesh must be a DeviceMesh with one axis, got {quote(mesh)}")
     if device is None:
         device = "cpu" if mesh is None else mesh.device_type
     with blaming(f"cannot use the device {quote(device)}"):
         where = torch.empty(0, device=device).device
     if where.type not in ("cpu", "cuda"):
-        raise CheckpointError(f"device must be the CPU or CUDA, got {where}")
+        raise FileError(f"device must be the CPU or CUDA, got {where}")
     if mesh is not None and where.type != mesh.device_type:
-        raise CheckpointError(f"device must be the mesh's, {mesh.device_type}, got {where}")
+        raise FileError(f"device must be the mesh's, {mesh.device_type}, got {where}")
     return where
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightbit._formats import BY_NAME
-from tightbit._models._fallback import SMALLER_BLOCKS
-from tightbit._models._recipe import Recipe
-from tightbit._models._report import report
-from tightbit._models._swap import Replacements
-from tightbit._models._ties import forget_ties
-from tightbit.checkpoints._errors import CheckpointError, quote
+from tightbit._core.file_errors import FileError, quote
+from tightbit._models.fallback import SMALLER_BLOCKS
+from tightbit._models.recipe import Recipe
+from tightbit._models.report import report
+from tightbit._models.swap import Replacements
+from tightbit._models.ties import forget_ties
+from tightbit._native.formats import BY_NAME
 from tightbit.checkpoints._layer import Checkpoint, Layer
 from tightbit.checkpoints._origin import DECLARED, ORIGIN, STORED_OPTIONS, Origin
 from tightbit.checkpoints._parallel import Plan
@@ -88,7 +88,7 @@ class Loading:
             stored = sum(self._placement.entries[name].nbytes for name in route.names)
             return min(stored / max(self._placement.slots[key].numel(), 1), 1.125)
         format = BY_NAME[self._quantizing.selection.formats[key.removesuffix(".weight")]]
-        return format.unit_bytes / format.unit_values + (0 if format.has_inline_scales else 1 / 16)
+        return format.type_size / format.block_size + (0 if format.has_inline_scales else 1 / 16)
 
     def floats(self) -> dict[str, LazyTensor]:
         """Those that transformers is to load, by their keys."""
@@ -188,7 +188,7 @@ class Loading:
         if self._recipe is not None:
             wanted = self._recipe.format
             if weight.format not in (wanted, SMALLER_BLOCKS.get(wanted)):
-                raise CheckpointError(
+                raise FileError(
                     f"{stored} is in {weight.format} already, got format={wanted!r}: give no "
                     "format, or the original model"
                 )
@@ -201,14 +201,14 @@ class Loading:
             if module is None:
                 module = replacements.add(name, weight.to(device), options)
         except (TypeError, ValueError) as error:
-            raise CheckpointError(f"at {stored}: {error}") from None
-        vars(module).update({DECLARED: layer.rounding, STORED_OPTIONS: dict(layer.options)})
+            raise FileError(f"at {stored}: {error}") from None
+        vars(module).update({DECLARED: layer.activations, STORED_OPTIONS: dict(layer.options)})
         return module
 
     def _layer_options(self, layer: Layer) -> dict[str, Any]:
-        """Under "auto", a static scale counts where the layer rounds to its own 8-bit format."""
+        """Under "auto", a static scale counts where the layer quantizes to its own 8-bit format."""
         given = {k: value for k, value in self._options.items() if value != LAYER_OPTIONS[k]}
-        wanted, declared = self._options["activations"], layer.rounding
+        wanted, declared = self._options["activations"], layer.activations
         if layer.options and wanted in ("auto", layer.options.get("activations", "auto")):
             return dict(layer.options) | given
         if declared is not None:

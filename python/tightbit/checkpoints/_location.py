@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-from tightbit.checkpoints._errors import CheckpointError, blaming, quote, reason_of
+from tightbit._core.file_errors import FileError, blaming, quote, reason_of
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -18,7 +18,7 @@ class Location:
         self, name: str | os.PathLike[str], revision: str | None = None, cache: str | None = None
     ) -> None:
         if not isinstance(name, (str, os.PathLike)):
-            raise CheckpointError(f"the model must be a path or a hub id, got {quote(name)}")
+            raise FileError(f"the model must be a path or a hub id, got {quote(name)}")
         self.name = os.fspath(name)
         self.gguf: str | None = None
         """The name of the GGUF file, if it is one."""
@@ -30,14 +30,12 @@ class Location:
             return
         if os.path.isfile(path):
             if not is_gguf:
-                raise CheckpointError(
+                raise FileError(
                     f"{quote(self.name)} is a file: give the model's folder, or a {GGUF} file"
                 )
             self._folder, self.gguf = path.parent, path.name
         elif not all(parts) or parts[0][0] in ".~" or is_gguf != (len(parts) > 2):
-            raise CheckpointError(
-                f"there is no {'file' if is_gguf else 'folder'} {quote(self.name)}"
-            )
+            raise FileError(f"there is no {'file' if is_gguf else 'folder'} {quote(self.name)}")
         else:
             self._repository, self.gguf = "/".join(parts[:2]), "/".join(parts[2:]) or None
 
@@ -46,7 +44,7 @@ class Location:
         # Windows' rules take both kinds of slash, and drives.
         pure = PureWindowsPath(name)
         if pure.anchor or ".." in pure.parts or not name.isprintable():
-            raise CheckpointError(f"the file name {quote(name)} leads outside the checkpoint")
+            raise FileError(f"the file name {quote(name)} leads outside the checkpoint")
         if self._repository is not None:
             return self._download(self._repository, name)
         return self._folder / name if os.path.isfile(self._folder / name) else None
@@ -56,7 +54,7 @@ class Location:
         if path is None:
             hint = f". For a GGUF model, give its {GGUF} file" if name == CONFIG else ""
             hint = " that can be fetched" * (self._repository is not None) + hint
-            raise CheckpointError(f"{quote(self.name)} has no file {quote(name)}{hint}")
+            raise FileError(f"{quote(self.name)} has no file {quote(name)}{hint}")
         return path
 
     @property
@@ -93,7 +91,7 @@ class Location:
             if isinstance(error, errors.EntryNotFoundError) and not unreachable:
                 return None
             what = f"cannot fetch {quote(name)}" if was_found else "it is no local path"
-            raise CheckpointError(
+            raise FileError(
                 f"{quote(self.name)}: {what}, and Hugging Face gave: {reason_of(error)}"
             ) from None
         # The cache names the folder after the commit, so all other files come from that one.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tightbit.checkpoints._errors import blaming, quote
+from tightbit._core.file_errors import blaming, quote
 from tightbit.checkpoints._skeleton import Model
 
 Shape = tuple[int, ...]

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from tightbit._formats import check_block
-from tightbit.checkpoints._errors import blaming, quote
-from tightbit.checkpoints._layer import Layer, Rounding
+from tightbit._core.file_errors import blaming, quote
+from tightbit._native.formats import check_block
+from tightbit.checkpoints._layer import InputActivations, Layer
 from tightbit.nn._linear import LAYER_OPTIONS
 
 _KEY = "tightbit"
@@ -48,9 +48,9 @@ def with_note(name: str, layer: Layer, note: Any) -> Layer:
             exact = torch.full_like(weight.global_scale, note["global_scale"])
             if (1 / (1 / exact)).equal(weight.global_scale):
                 weight = weight._with({"global_scale": exact})
-        rounding = layer.rounding
+        activations = layer.activations
         if "rounding" in note:
             format, block, scale = note["rounding"]
-            rounding = Rounding(format, block and check_block("load", block), scale)
+            activations = InputActivations(format, block and check_block("load", block), scale)
         block = check_block("load", note["block"]) if "block" in note else None
-    return Layer(weight, rounding, options, block)
+    return Layer(weight, activations, options, block)

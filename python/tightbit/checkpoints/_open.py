@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from tightbit.checkpoints import _own
-from tightbit.checkpoints._errors import CheckpointError, quote, require_extra, short
-from tightbit.checkpoints._gguf import open_gguf
+from tightbit._core.file_errors import FileError, quote
+from tightbit._core.settings import Settings
+from tightbit.checkpoints._errors import require_extra, short
 from tightbit.checkpoints._layer import Cache, Checkpoint, Entry, Layer
 from tightbit.checkpoints._location import CONFIG, Location
 from tightbit.checkpoints._notes import with_note
-from tightbit.checkpoints._readers import awq, block_fp8, compressed_tensors, gptq, modelopt
-from tightbit.checkpoints._readers.parts import Parts, Reader
-from tightbit.checkpoints._settings import Settings
 from tightbit.checkpoints._shards import NAMED_WEIGHTS, Stored, open_shards
+from tightbit.checkpoints.conventions import awq, block_fp8, compressed_tensors, gptq, modelopt, own
+from tightbit.checkpoints.conventions.gguf.model import open_gguf
+from tightbit.checkpoints.conventions.parts import Parts, Reader
 
 SECTIONS = ("quantization_config", "compression_config")
 _READERS: dict[str, Callable[[Settings], Reader]] = {
@@ -27,7 +27,7 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
     "awq": awq.reader,
     "gptq": gptq.reader,
 }
-_METHODS = (*_READERS, _own.METHOD)
+_METHODS = (*_READERS, own.METHOD)
 _PACKED_CODES = ("weight_packed", "qweight")
 LAYER_PARTS = ("weight_scale", "weight_global_scale", "weight_zero_point", "input_scale", "qzeros")
 _CACHE_SETTINGS = ("kv_cache_scheme", "kv_cache_quant_algo", "static_kv_dtype")
@@ -53,7 +53,7 @@ def sort_tensors(
     reader = _READERS[method](settings) if method in _READERS else None
     cache = Cache({key: settings.values[key] for key in _CACHE_SETTINGS if settings.has(key)}, {})
     tensors = open_tensors()
-    entries = _own.take_entries(settings, tensors) if method == _own.METHOD else {}
+    entries = own.take_entries(settings, tensors) if method == own.METHOD else {}
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
     for name, stored in tensors.items():
         module, _, part = name.rpartition(".")
@@ -88,7 +88,7 @@ def _find_method(config: Settings, find: FindFile) -> tuple[str | None, Settings
     if key is not None and config.section(key).has("quant_method"):
         settings = config.section(key)
         if settings.values["quant_method"] == "mxfp4":
-            raise CheckpointError(
+            raise FileError(
                 f"the quant_method 'mxfp4' in {quote(config.file)} is for mixture-of-experts "
                 "layers, which are not supported"
             )
@@ -117,10 +117,10 @@ def _entries(module: str, tensors: dict[str, Stored], reader: Reader | None) -> 
             # Without settings, it may be a parameter of the model's own.
             if reader is not None and part.startswith(LAYER_PARTS):
                 why = "holds floats" if "weight" in tensors else "is missing"
-                raise CheckpointError(f"{quote(stored.name)} is unused: its layer's weight {why}")
+                raise FileError(f"{quote(stored.name)} is unused: its layer's weight {why}")
         return {stored.name: _float_entry(stored) for stored in tensors.values()}
     if reader is None:
-        raise CheckpointError(
+        raise FileError(
             f"{quote(codes.name)} is {short(codes.dtype)}, but {CONFIG} has no quantization_config "
             "for it"
         )

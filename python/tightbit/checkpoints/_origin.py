@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tightbit._models._source import source_of
+from tightbit._models.source import source_of
 from tightbit.checkpoints._layer import Cache
 from tightbit.checkpoints._location import Location
 
 ORIGIN = "_tightbit_origin"
 """The attribute of a model that holds its `Origin`."""
 DECLARED = "_declared_rounding"
-"""The attribute of a loaded layer that holds the checkpoint's `Rounding`."""
+"""The attribute of a loaded layer that holds its `InputActivations`. Pickles name it."""
 STORED_OPTIONS = "_stored_options"
 """That which holds the options in the checkpoint's note."""
 

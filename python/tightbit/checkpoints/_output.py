@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tightbit._core.file_errors import blaming, quote
 from tightbit.checkpoints._commit import staged
 from tightbit.checkpoints._container import Tensors
-from tightbit.checkpoints._errors import blaming, quote
 from tightbit.checkpoints._location import CONFIG
 from tightbit.checkpoints._notes import metadata_of
 from tightbit.checkpoints._shards import INDEX, SINGLE, SUFFIX

@@ -10,11 +10,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from tightbit._float_layers import is_plain_embedding
-from tightbit._tensor import QuantizedTensor, assemble
-from tightbit.checkpoints._errors import CheckpointError, quote
+from tightbit._core.file_errors import FileError, quote
+from tightbit._core.tensor import QuantizedTensor, assemble
 from tightbit.checkpoints._parallel_layers import ColumnShard, RowShard, TableShard
 from tightbit.checkpoints._skeleton import Model
+from tightbit.nn._float_layers import is_plain_embedding
 
 Role = Literal["column", "row", "table", "head"]
 
@@ -36,10 +36,10 @@ class Plan:
         config, kind = model.config, type(model).__name__
         styles = getattr(config, "base_model_tp_plan", None)
         if not styles or not set(styles.values()) <= set(_ROLES):
-            raise CheckpointError(f"device_mesh needs a model with Llama's layers, got a {kind}")
+            raise FileError(f"device_mesh needs a model with Llama's layers, got a {kind}")
         for key in ("num_attention_heads", "num_key_value_heads"):
             if (heads := getattr(config, key, None) or self._size) % self._size != 0:
-                raise CheckpointError(f"{key} must divide among {self._size} ranks, got {heads}")
+                raise FileError(f"{key} must divide among {self._size} ranks, got {heads}")
         table, head = model.get_input_embeddings(), model.get_output_embeddings()
         cuts_words = is_plain_embedding(table) and table.num_embeddings % self._size == 0
         for name, module in model.named_modules():
@@ -61,7 +61,7 @@ class Plan:
             return values
         dim = 1 if role == "row" else 0
         if values.shape[dim] % self._size != 0:
-            raise CheckpointError(
+            raise FileError(
                 f"{quote(key)} must divide among {self._size} ranks along axis {dim}, got shape "
                 f"{list(values.shape)}"
             )
@@ -80,7 +80,7 @@ class Plan:
             return w.shard(1 if role == "row" else 0, self._rank, self._size), columns
         except ValueError as error:
             reason = str(error).removeprefix("tightbit.shard: ")
-            raise CheckpointError(f"cannot shard {quote(module)}: {reason}") from None
+            raise FileError(f"cannot shard {quote(module)}: {reason}") from None
 
     def connect(self, model: Model, columns: dict[str, Tensor]) -> None:
         """Make the layers, which hold their shards by now, communicate."""

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tightbit._linear import linear
+from tightbit._functional.linear import linear
 from tightbit.nn import Linear
 
 
@@ -46,13 +46,13 @@ class RowShard(Shard):
             whole = _Share.apply(_Gather.apply(x, self._group), self._group)
             x = whole.index_select(-1, self._columns)
         if isinstance(local, Linear):
-            rounds = local.activations is not None
+            quantizes = local.activations is not None
             partial = linear(
                 x,
                 local.weight,
                 activations=local.activations,
                 activation_block=local.activation_block,
-                activation_scale=local.activation_scale if rounds else None,
+                activation_scale=local.activation_scale if quantizes else None,
                 out_dtype=torch.float32,
             )
         else:

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightbit._float_layers import is_layer, is_plain_embedding, is_plain_layer, shape_of
-from tightbit._models._ties import tie_groups
-from tightbit._rows import concatenate_rows, select_rows, with_block
-from tightbit._tensor import QuantizedTensor
-from tightbit.checkpoints._errors import NO_EXPERTS, CheckpointError, quote, short
+from tightbit._core.file_errors import FileError, quote
+from tightbit._core.rows import concatenate_rows, select_rows, with_block
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._models.ties import tie_groups
+from tightbit.checkpoints._errors import NO_EXPERTS, short
 from tightbit.checkpoints._layer import Checkpoint, Entry, Layer, Value
 from tightbit.checkpoints._naming import Naming, Route, Shape
 from tightbit.checkpoints._skeleton import Model
+from tightbit.nn._float_layers import is_layer, is_plain_embedding, is_plain_layer, shape_of
 
 _STALE = (r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$", r"\bposition_ids$")
 """Buffers that earlier releases of transformers stored."""
@@ -54,7 +55,7 @@ class Placement:
             self.routes |= {key: route for key in keys if key in self.slots}
         for name in self.unused:
             if self.entries[name].shape is None and "expert" in name and self.is_expected(name):
-                raise CheckpointError(f"{quote(self.entries[name].name)} is in {NO_EXPERTS}")
+                raise FileError(f"{quote(self.entries[name].name)} is in {NO_EXPERTS}")
 
     def source_of(self, key: str) -> str | None:
         """That key if it is stored, or else one that is tied to it."""
@@ -89,14 +90,14 @@ class Placement:
                 self._check_floats(self.entry_of(key), shape, self.slots[key])
         for stored in self.unused:
             if self.is_expected(stored) and not self.is_leftover(stored):
-                raise CheckpointError(
+                raise FileError(
                     f"{quote(self.entries[stored].name)} is unused: this "
                     f"{type(self.model).__name__} has no such tensor"
                 )
         optional = (_ONLY_FOR_TRAINING, *(self.model._keys_to_ignore_on_load_missing or ()))
         for key in self.slots:
             if self.source_of(key) is None and not _matches(optional, key):
-                raise CheckpointError(f"{quote(key)} is missing from {quote(name)}")
+                raise FileError(f"{quote(key)} is missing from {quote(name)}")
 
     def extras(self) -> list[str]:
         """The unused tensors that belong to other parts, such as a head for another task."""
@@ -150,8 +151,8 @@ class Placement:
         if part == "weight" and (is_plain_layer(module) or is_plain_embedding(module)):
             return module
         if "expert" in key:
-            raise CheckpointError(f"{name} is in {NO_EXPERTS}")
-        raise CheckpointError(
+            raise FileError(f"{name} is in {NO_EXPERTS}")
+        raise FileError(
             f"{name} is quantized, but belongs to a {type(module).__name__}: only plain Linear, "
             "Conv1D and Embedding layers can be"
         )
@@ -162,7 +163,7 @@ class Placement:
         self._layer_at(route.key, name)
         slot = self.slots[route.key]
         if slot.numel() > _MOST_VALUES_A_BYTE * sum(entry.nbytes for entry in entries):
-            raise CheckpointError(
+            raise FileError(
                 f"{name} is too small for the shape {list(slot.shape)} that the model's "
                 "configuration gives it"
             )
@@ -181,14 +182,14 @@ class Placement:
         refusal = (
             f"{quote(route.names[0])} is quantized, but transformers rearranges it as it loads"
         )
-        is_alike = len(layers) == len(values) and len({each.rounding for each in layers}) == 1
+        is_alike = len(layers) == len(values) and len({each.activations for each in layers}) == 1
         rows = is_alike and self.naming.rows(route, [each.weight.shape for each in layers])
         if not rows:
-            raise CheckpointError(refusal)
+            raise FileError(refusal)
         try:
             stack = concatenate_rows([each.weight for each in layers])
         except ValueError as error:
-            raise CheckpointError(f"{refusal}: {error}") from None
+            raise FileError(f"{refusal}: {error}") from None
         return {
             key: layers[0]._replace(weight=_with_one_global_scale(select_rows(stack, index)))
             for key, index in rows.items()
@@ -199,7 +200,7 @@ class Placement:
         _check_shape(entry, shape, slot.shape)
         dtype = entry.dtype or slot.dtype
         if slot.is_floating_point() and not (dtype.is_floating_point and dtype.itemsize > 1):
-            raise CheckpointError(f"{quote(entry.name)} must be floats, got {short(dtype)}")
+            raise FileError(f"{quote(entry.name)} must be floats, got {short(dtype)}")
 
 
 def _matches(patterns: Iterable[str], name: str) -> bool:
@@ -208,7 +209,7 @@ def _matches(patterns: Iterable[str], name: str) -> bool:
 
 def _check_shape(entry: Entry, shape: Sequence[int], wanted: Sequence[int]) -> None:
     if tuple(shape) != tuple(wanted):
-        raise CheckpointError(
+        raise FileError(
             f"{quote(entry.name)} must hold values of shape {list(wanted)} to fit the model's "
             f"configuration, got {list(shape)}"
         )

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from tightbit._float_layers import is_conv1d
-from tightbit._formats import FLOAT_DTYPES
-from tightbit._models._fusion import GlobalScales
-from tightbit._models._recipe import Recipe
-from tightbit._models._selection import SelectionError, select_layers
-from tightbit._tensor import QuantizedTensor
-from tightbit.checkpoints._errors import CheckpointError, quote, short
+from tightbit._core.file_errors import FileError, quote
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._models.fusion import GlobalScales
+from tightbit._models.recipe import Recipe
+from tightbit._models.selection import SelectionError, select_layers
+from tightbit._native.formats import FLOAT_DTYPES
+from tightbit.checkpoints._errors import short
 from tightbit.checkpoints._placement import Placement
+from tightbit.nn._float_layers import is_conv1d
 
 
 class Quantizing:
@@ -26,7 +27,7 @@ class Quantizing:
         try:
             self.selection = select_layers(placement.model, recipe, absent)
         except SelectionError as error:
-            raise CheckpointError(str(error)) from None
+            raise FileError(str(error)) from None
         self._global_scales = GlobalScales(self.selection.formats, self.values)
 
     def values(self, name: str) -> Tensor:
@@ -36,10 +37,10 @@ class Quantizing:
         values, stored = placement.read(source), quote(placement.entry_of(source).name)
         assert isinstance(values, Tensor)
         if values.dtype not in (*FLOAT_DTYPES, torch.float64):
-            raise CheckpointError(f"{stored} must be floats, got {short(values.dtype)}")
+            raise FileError(f"{stored} must be floats, got {short(values.dtype)}")
         values = values.to(placement.slots[key].dtype)
         if values.numel() > 0 and not torch.stack(values.aminmax()).isfinite().all():
-            raise CheckpointError(f"{stored} holds values that are not finite")
+            raise FileError(f"{stored} holds values that are not finite")
         return values.T if is_conv1d(placement.model.get_submodule(name)) else values
 
     def quantize(self, name: str, device: torch.device) -> tuple[QuantizedTensor, Tensor]:
@@ -49,4 +50,4 @@ class Quantizing:
         try:
             return self.recipe.quantize(values, self.selection.formats[name], scale), values
         except ValueError as error:
-            raise CheckpointError(f"at {quote(name)}: {error}") from None
+            raise FileError(f"at {quote(name)}: {error}") from None

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from tightbit.checkpoints import _encode, _own
 from tightbit.checkpoints._container import Description
 from tightbit.checkpoints._contents import are_same_bytes, layer_of
 from tightbit.checkpoints._layer import Layer
+from tightbit.checkpoints.conventions import compressed_tensors_writer
+from tightbit.checkpoints.conventions.own import tensors_of
 from tightbit.nn._module import QuantizedModule
 from tightbit.nn._state import DESCRIPTOR
 
@@ -34,7 +35,7 @@ def as_state_dict(model: torch.nn.Module, stored: Mapping[str, Tensor]) -> Mappi
 
 def _encodings(path: str, layer: Layer) -> Iterator[dict[str, Tensor]]:
     weight, described = layer.weight.to("cpu"), Description.of(layer)
-    yield _own.tensors_of(f"{path}.weight", weight)
+    yield tensors_of(f"{path}.weight", weight)
     if described.is_standard:
-        input_scale = None if layer.rounding is None else layer.rounding.scale
-        yield _encode.tensors_of(path, weight, described.scheme(), input_scale)
+        input_scale = None if layer.activations is None else layer.activations.scale
+        yield compressed_tensors_writer.tensors_of(path, weight, described.scheme(), input_scale)

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tightbit._checks import check_flags
+from tightbit._core.checks import check_flags
+from tightbit._core.file_errors import FileError, blaming, quote
 from tightbit.checkpoints._commit import check_target
 from tightbit.checkpoints._companions import (
     LEGACY_TOKENIZER_FILES,
@@ -19,7 +20,7 @@ from tightbit.checkpoints._companions import (
     split_processor,
 )
 from tightbit.checkpoints._contents import Contents
-from tightbit.checkpoints._errors import CheckpointError, blaming, public, quote, require_extra
+from tightbit.checkpoints._errors import public, require_extra
 from tightbit.checkpoints._location import CONFIG, GENERATION_CONFIG, Location
 from tightbit.checkpoints._open import is_quantized, open_checkpoint
 from tightbit.checkpoints._origin import origin_of
@@ -100,7 +101,7 @@ def write_model(
             elif origin.source:
                 but = () if tokenizer is None else TOKENIZER_FILES
                 copy_companions(origin.location(), output.folder, but)
-        except CheckpointError as error:
+        except FileError as error:
             lost = "tokenizer or other file" if tokenizer is None else "other file"
             message = f"tightbit.{_OP}: no {lost} of the source is saved: {error}"
             warnings.warn(message, stacklevel=3)
@@ -113,14 +114,14 @@ def _refuse_original(model: Model, contents: Contents, target: Path) -> None:
     if not (source and (target / CONFIG).exists()):
         return
     is_original = False
-    with suppress(CheckpointError):
+    with suppress(FileError):
         if not is_quantized(Location(target)):
             # Its name may leave out a subfolder, or the folder may have been moved.
             is_original = Path(source).expanduser().resolve() == target or contents.come_from(
                 open_checkpoint(Location(target))
             )
     if is_original:
-        raise CheckpointError(
+        raise FileError(
             f"{quote(str(target))} holds the model's original floats, which would be lost: name "
             "another folder"
         )

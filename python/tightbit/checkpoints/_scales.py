@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tightbit._formats import BY_NAME
-from tightbit._tensor import QuantizedTensor
-from tightbit.checkpoints._errors import CheckpointError, quote
+from tightbit._core.file_errors import FileError, quote
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._native.formats import BY_NAME
 
 E4M3_NAN, E8M0_NAN = 0x7F, 0xFF
 _FLOAT16_FIELDS = {
@@ -25,7 +25,7 @@ def check_scales(name: str, w: QuantizedTensor) -> None:
         _check_blocks(name, w)
     for table in (w.scale, w.global_scale):
         if table is not None and table.numel() > 0 and not _are_finite(w.format, table):
-            raise CheckpointError(f"{quote(name)} has scales that are not finite")
+            raise FileError(f"{quote(name)} has scales that are not finite")
 
 
 def _are_finite(format: str, scales: Tensor) -> bool:
@@ -37,11 +37,11 @@ def _are_finite(format: str, scales: Tensor) -> bool:
 
 def _check_blocks(name: str, w: QuantizedTensor) -> None:
     halves = w.data.contiguous().view(torch.float16)
-    blocks = halves.unflatten(1, (-1, BY_NAME[w.format].unit_bytes // 2))
+    blocks = halves.unflatten(1, (-1, BY_NAME[w.format].type_size // 2))
     for offset in _FLOAT16_FIELDS.get(w.format, (0,)):
         if len(wrong := (~blocks[..., offset // 2].isfinite()).nonzero()):
             row, block = wrong[0].tolist()
-            raise CheckpointError(
+            raise FileError(
                 f"{quote(name)} must have finite scales, got "
                 f"{blocks[row, block, offset // 2].item()} in block {block} of row {row}"
             )

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tightbit.checkpoints._errors import CheckpointError, blaming, quote
+from tightbit._core.file_errors import FileError, blaming, quote
+from tightbit._core.settings import Settings
 from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._notes import read_notes
-from tightbit.checkpoints._settings import Settings
 
 SUFFIX = ".safetensors"
 SINGLE = f"model{SUFFIX}"
@@ -68,9 +68,9 @@ def open_shards(location: Location, config: Settings) -> dict[str, Stored]:
     tensors = open_files((file, location.file(file)) for file in files)
     for name, file in listed.items():
         if name not in tensors:
-            raise CheckpointError(f"{quote(name)} is missing: the index puts it in {quote(file)}")
+            raise FileError(f"{quote(name)} is missing: the index puts it in {quote(file)}")
     if not tensors:
-        raise CheckpointError(f"{quote(location.name)} holds no tensors")
+        raise FileError(f"{quote(location.name)} holds no tensors")
     return tensors
 
 
@@ -86,12 +86,12 @@ def open_files(files: Iterable[tuple[str, Path]]) -> dict[str, Stored]:
             notes = read_notes(handle.metadata())
         for name in handle.offset_keys():
             if name in tensors:
-                raise CheckpointError(
+                raise FileError(
                     f"{quote(name)} is in both {quote(tensors[name].file)} and {quote(file)}"
                 )
             header = handle.get_slice(name)
             if (dtype := header.get_dtype()) not in _DTYPES:
-                raise CheckpointError(f"{quote(name)} has the unsupported dtype {dtype}")
+                raise FileError(f"{quote(name)} has the unsupported dtype {dtype}")
             shape = tuple(header.get_shape())
             tensors[name] = Stored(name, file, getattr(torch, _DTYPES[dtype]), shape, handle, notes)
     return tensors
@@ -115,7 +115,7 @@ def _file_names(location: Location, config: Settings) -> tuple[list[str], dict[s
     else:
         first = next((name for name in (SINGLE, INDEX) if location.find(name)), "")
     if not first:
-        raise CheckpointError(
+        raise FileError(
             f"{quote(location.name)} has neither {SINGLE} nor {INDEX}. Pickles are never read"
         )
     if first.endswith(SUFFIX):

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from tightbit._formats import FLOAT_DTYPES
-from tightbit.checkpoints._errors import CheckpointError, blaming, quote, short
+from tightbit._core.file_errors import FileError, blaming, quote
+from tightbit._native.formats import FLOAT_DTYPES
+from tightbit.checkpoints._errors import short
 from tightbit.checkpoints._layer import Checkpoint
 from tightbit.checkpoints._location import CONFIG, Location
 from tightbit.checkpoints._open import SECTIONS
@@ -26,7 +27,7 @@ def read_config(location: Location, checkpoint: Checkpoint) -> Any:
 
     kind = checkpoint.config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise CheckpointError(
+        raise FileError(
             f"{quote(location.name)} has the model_type {quote(kind)}, which transformers lacks. A "
             "checkpoint's own code is never run"
         )
@@ -66,7 +67,7 @@ def _check_depth(name: str, config: dict[str, Any], tensors: int) -> None:
         elif (
             key in _DEPTHS and isinstance(value, int) and value > max(tensors, _LEAST_ABSURD_DEPTH)
         ):
-            raise CheckpointError(f"{quote(name)} claims {value} layers, but has {tensors} tensors")
+            raise FileError(f"{quote(name)} claims {value} layers, but has {tensors} tensors")
 
 
 def model_class(name: str, config: Any) -> Any:
@@ -84,7 +85,7 @@ def model_class(name: str, config: Any) -> Any:
             if type(config) in mapping and (task is None or _has_head(config)):
                 found = mapping[type(config)]
                 return found[0] if isinstance(found, tuple) else found
-    raise CheckpointError(f"{quote(name)} names no class of transformers in 'architectures'")
+    raise FileError(f"{quote(name)} names no class of transformers in 'architectures'")
 
 
 def _takes(kind: Any, config: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 import typer
 
 from tightbit import __version__
-from tightbit.checkpoints._errors import CheckpointError
+from tightbit._core.file_errors import FileError
 from tightbit.cli._bench.command import bench
 from tightbit.cli._compare.command import compare
 from tightbit.cli._generate import generate
@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = error.format_message()
         stop = "" if message.endswith((".", "?")) else "."
         return _fail(f"{message}{stop} {advice}", error.exit_code)
-    except (CommandError, CheckpointError) as error:
+    except (CommandError, FileError) as error:
         return _fail(str(error))
     except (MemoryError, torch.OutOfMemoryError) as error:
         return _fail(f"out of memory: {first_line(error)}")

@@ -1,17 +1,16 @@
 """`tightbit generate`."""
 
+import io
 import math
 import sys
-import time
-import unicodedata
 from typing import Annotated, Any
 
 import torch
 import typer
 
-from tightbit.checkpoints._errors import blaming
-from tightbit.checkpoints._gguf_tokenizer import gguf_tokenizer
+from tightbit._core.file_errors import blaming
 from tightbit.checkpoints._location import Location
+from tightbit.checkpoints.conventions.gguf.tokenizer import gguf_tokenizer
 from tightbit.cli._models import DTYPES, StoredModel, context_length, is_causal
 from tightbit.cli._options import (
     ActivationsOption,
@@ -50,7 +49,7 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Run a model, quantized or not, and stream its answer."""
-    rounding = parse_activations(activations)
+    wanted = parse_activations(activations)
     dtype = choose_one("--dtype", dtype, DTYPES)
     if not math.isfinite(temperature):
         raise CommandError(f"--temperature must be finite, got {temperature}")
@@ -58,7 +57,7 @@ def generate(
         raise CommandError("the prompt is empty")
     where = torch.device(select_device(device).device)
     stored = StoredModel(model)
-    loaded = stored.load(where, dtype, rounding)
+    loaded = stored.load(where, dtype, wanted)
     if not is_causal(loaded):
         raise CommandError(f"'{model}' is a {type(loaded).__name__}, not a causal language model")
     tokenizer = _tokenizer(stored.location, loaded.config)
@@ -69,7 +68,11 @@ def generate(
     sampling = (
         {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     )
-    stream = _Stream(tokenizer, prints=not as_json)
+    from tightbit.cli._streamer import Streamer
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    stream = Streamer(tokenizer, prints=not as_json)
     inputs = torch.tensor([ids], device=where)
     try:
         with torch.inference_mode():
@@ -127,43 +130,7 @@ def _room(config: Any, ids: list[int]) -> int:
     return context - len(ids)
 
 
-class _Stream:
-    """A streamer for transformers, which is given the prompt and then each new token."""
-
-    def __init__(self, tokenizer: Any, prints: bool) -> None:
-        self._tokenizer, self._prints = tokenizer, prints
-        self.ids: list[int] = []
-        self.times: list[float] = []
-        self.text = ""
-
-    def put(self, ids: torch.Tensor) -> None:
-        if self.times:
-            self.ids += ids.flatten().tolist()
-            # A character may span tokens, and shows as U+FFFD until it is whole.
-            self._advance(self._decoded().rstrip("\ufffd"))
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        self._advance(self._decoded())
-        if self._prints:
-            print()
-
-    def _decoded(self) -> str:
-        text: str = self._tokenizer.decode(
-            self.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        return text
-
-    def _advance(self, text: str) -> None:
-        if self._prints:
-            new = text[len(self.text) :]
-            shown = "".join(c for c in new if c in "\n\t" or unicodedata.category(c) != "Cc")
-            encoding = sys.stdout.encoding or "utf-8"
-            print(shown.encode(encoding, "replace").decode(encoding), end="", flush=True)
-        self.text = text
-
-
-def _report(stream: _Stream, prompt_tokens: int, device: str, as_json: bool) -> None:
+def _report(stream: Any, prompt_tokens: int, device: str, as_json: bool) -> None:
     start, first, *later = stream.times
     speed = len(later) / (later[-1] - first) if later else None
     if as_json:
@@ -173,11 +140,11 @@ def _report(stream: _Stream, prompt_tokens: int, device: str, as_json: bool) -> 
                 "device": device,
                 "prompt_tokens": prompt_tokens,
                 "prompt_seconds": first - start,
-                "tokens": len(stream.ids),
+                "tokens": 1 + len(later),
                 "tokens_per_second": speed,
             }
         )
         return
-    written = "1 token" if speed is None else f"{len(stream.ids)} tokens at {speed:.1f} tokens/s"
+    written = "1 token" if speed is None else f"{1 + len(later)} tokens at {speed:.1f} tokens/s"
     read = f"after a prompt of {prompt_tokens} in {first - start:.2f} s"
     print(f"\n{written} on {device}, {read}", file=sys.stderr)

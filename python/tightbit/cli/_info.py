@@ -8,7 +8,7 @@ import torch
 import typer
 
 import tightbit
-from tightbit._targets import DeviceInfo, built_targets
+from tightbit._native.targets import DeviceInfo, built_targets
 from tightbit.cli._bench.plan import DEFAULT_FORMATS, pairs
 from tightbit.cli._options import JsonOption, missing_gpu_reason, usable_devices
 from tightbit.cli._support import PHASES, SHAPE, support_page
@@ -37,7 +37,7 @@ def info(
             "python": platform.python_version(),
         },
         "built_with_cuda": bool(built_targets("cuda")),
-        "built_targets": {kind: built_targets(kind) for kind in ("cpu", "cuda")},
+        "built_targets": {kind: list(built_targets(kind)) for kind in ("cpu", "cuda")},
         "formats": tightbit.formats(),
         "devices": [_describe(device) for device in devices],
     }

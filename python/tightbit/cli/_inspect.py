@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from tightbit._formats import Block
-from tightbit._models._fusion import fused_groups
-from tightbit.checkpoints._errors import CheckpointError, require_extra, short
+from tightbit._core.file_errors import FileError
+from tightbit._models.fusion import fused_groups
+from tightbit._native.formats import Block
+from tightbit.checkpoints._errors import require_extra, short
 from tightbit.checkpoints._layer import Checkpoint, Entry, Layer, Value
 from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._open import open_checkpoint
@@ -93,7 +94,7 @@ def _placement(location: Location, checkpoint: Checkpoint) -> tuple[Placement | 
     """A model that transformers lacks can still be listed."""
     try:
         model = skeleton_of(location, checkpoint)
-    except CheckpointError as error:
+    except FileError as error:
         return None, [f"it cannot be loaded: {error}"]
     placement = Placement(model, checkpoint)
     placement.check(location.name)
@@ -105,10 +106,10 @@ def _row(entry: Entry, value: Value) -> Row:
         row = Row(entry.name, short(value.dtype), list(value.shape), entry.nbytes)
         row.warnings += tensor_suspicions(value)
         return row
-    w, rounding = value.weight, value.rounding
+    w, activations = value.weight, value.activations
     row = Row(entry.name, w.format, list(w.shape), entry.nbytes, w.block)
-    if rounding is not None:
-        row.activations = rounding.format + ("" if rounding.scale is None else " static")
+    if activations is not None:
+        row.activations = activations.format + ("" if activations.scale is None else " static")
     if w.global_scale is not None and w.global_scale.numel() == 1:
         row.global_scale = w.global_scale.item()
     row.warnings += weight_suspicions(w)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 import tightbit
-from tightbit._targets import DeviceInfo
+from tightbit._native.targets import DeviceInfo
 
 
 @dataclass(frozen=True)

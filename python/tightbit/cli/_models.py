@@ -10,7 +10,7 @@ import torch
 
 from tightbit.checkpoints._errors import require_extra
 from tightbit.checkpoints._load import build_model
-from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._location import CONFIG, Location
 from tightbit.checkpoints._open import open_checkpoint
 from tightbit.checkpoints._skeleton import stored_dtype
 from tightbit.cli._terminal import CommandError, first_line
@@ -20,10 +20,10 @@ DTYPES = ("auto", "bfloat16", "float16", "float32")
 
 def causal_config(name: str) -> Any:
     require_extra("transformers")
-    _check_location(name)
     import transformers
 
     quiet_transformers()
+    Location(name).file(CONFIG)
     with loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
@@ -73,16 +73,6 @@ def _cpu_is_fast_in(dtype: torch.dtype) -> bool:
     return query is not None and bool(query())
 
 
-def _check_location(name: str) -> None:
-    if os.path.isdir(name):
-        if not os.path.isfile(os.path.join(name, "config.json")):
-            raise CommandError(f"the folder '{name}' holds no model: it has no config.json")
-    elif os.path.exists(name):
-        raise CommandError(f"'{name}' is a file: give a model's folder or its Hugging Face id")
-    elif name[:1] in ("", ".", "/", "~") or name.endswith("/") or name.count("/") > 1:
-        raise CommandError(f"there is no model folder '{name}'")
-
-
 def quiet_transformers() -> None:
     """Leaves only a download's progress bar, on a terminal."""
     from huggingface_hub import constants
@@ -108,6 +98,4 @@ def loading(name: str) -> Iterator[None]:
         reason = first_line(error)
         if "trust_remote_code" in str(error):
             reason = "it needs code of its own, which tightbit never runs"
-        elif not os.path.isdir(name):
-            reason = f"it is no folder, and Hugging Face gave: {reason}"
         raise CommandError(f"cannot load the model '{name}': {reason}") from None

@@ -8,9 +8,9 @@ from typing import Annotated
 import torch
 import typer
 
-from tightbit._formats import BY_NAME, Block
-from tightbit._quantize import SCALE_RULES
-from tightbit._targets import DeviceInfo, built_targets, devices
+from tightbit._functional.quantize import SCALE_RULES
+from tightbit._native.formats import BY_NAME, Block
+from tightbit._native.targets import DeviceInfo, built_targets, devices
 from tightbit.cli._models import DTYPES
 from tightbit.cli._terminal import CommandError, block_name
 
@@ -27,7 +27,7 @@ BlockOption = Annotated[
     typer.Option(metavar="NAME", help="What shares a scale: row, tensor, or as in 128x128."),
 ]
 ActivationsOption = Annotated[
-    str, typer.Option(metavar="NAME", help="auto, none, or a format to round activations to.")
+    str, typer.Option(metavar="NAME", help="auto, none, or a format to quantize activations to.")
 ]
 DtypeOption = Annotated[
     str, typer.Option(metavar="NAME", help=f"What the model runs in: {', '.join(DTYPES)}.")

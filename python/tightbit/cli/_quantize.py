@@ -12,9 +12,8 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from tightbit._auto import choose_scale_rule
-from tightbit._formats import BY_NAME
-from tightbit._models._recipe import Recipe
+from tightbit._models.recipe import Recipe
+from tightbit._native.formats import BY_NAME
 from tightbit.checkpoints._commit import check_target
 from tightbit.checkpoints._companions import TOKENIZER_FILES, matches
 from tightbit.checkpoints._convert import Conversion
@@ -44,9 +43,10 @@ from tightbit.cli._terminal import (
     show_json,
     size,
 )
+from tightbit.nn._defaults import choose_scale_rule
 
 _WORST_LAYERS = 5
-_ROUNDS_WITHOUT_CALIBRATION = ("fp8_e4m3", "int8", "mxfp4", "mxfp8")
+_DYNAMIC_WITHOUT_CALIBRATION = ("fp8_e4m3", "int8", "mxfp4", "mxfp8")
 
 
 def quantize(
@@ -64,7 +64,7 @@ def quantize(
     ] = False,
     activations: Annotated[
         str,
-        typer.Option(metavar="NAME", help="none, or the weights' format for engines to round to."),
+        typer.Option(metavar="NAME", help="none, or the weights' format for engines to use."),
     ] = "none",
     skip: Annotated[
         str | None, list_option("--skip", "Layers to leave alone, as in down_proj,layers.0.")
@@ -85,8 +85,8 @@ def quantize(
     """
     name, rule = parse_format("--format", format, BY_NAME)
     check_zero_points(zero_points, name)
-    roundings = ("none", name) if name in _ROUNDS_WITHOUT_CALIBRATION else ("none",)
-    rounds = choose_one(f"with {name}, --activations", activations, roundings) == name
+    allowed = ("none", name) if name in _DYNAMIC_WITHOUT_CALIBRATION else ("none",)
+    quantizes = choose_one(f"with {name}, --activations", activations, allowed) == name
     recipe = Recipe(
         format=name,
         block=parse_block(block, name),
@@ -106,7 +106,7 @@ def quantize(
     target = check_target(output, force, "--force")
     require_extra()
     quiet_transformers()
-    conversion = Conversion(Location(model), recipe, rounds)
+    conversion = Conversion(Location(model), recipe, quantizes)
 
     start = time.perf_counter()
     with (

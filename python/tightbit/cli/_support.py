@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from tightbit import QuantizedTensor, quantize
-from tightbit._choices import choices
-from tightbit._formats import FLOAT_DTYPES, REGISTRY, Block, Format
-from tightbit._operands import Activations, product_arguments
-from tightbit._targets import built_targets
+from tightbit._functional.explain import choices
+from tightbit._functional.operands import Activations, op_arguments
+from tightbit._native.formats import FLOAT_DTYPES, REGISTRY, Block, Format
+from tightbit._native.targets import built_targets
 from tightbit.cli._bench.plan import Operand, blocked
 
 SHAPE = (1024, 1024)
@@ -46,7 +46,7 @@ def support_page() -> str:
 
 
 def section(device_type: str) -> str:
-    targets = built_targets(device_type)[::-1]
+    targets = list(reversed(built_targets(device_type)))
     rows = list(_rows(targets))
     for column in reversed(range(len(_LABELS))):
         rows = _merge(rows, column)
@@ -68,7 +68,7 @@ def _rows(targets: list[str]) -> Iterator[_Row]:
         }
         for scales, w in weights.items():
             for name in activations["decode"]:
-                calls = {phase: product_arguments(x[name], w) for phase, x in activations.items()}
+                calls = {phase: op_arguments(x[name], w) for phase, x in activations.items()}
                 cells = (_cell(calls, target) for target in targets)
                 yield (f"`{format.name}`", scales, name, *cells)
 

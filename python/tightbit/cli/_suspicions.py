@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from tightbit._rows import decoded_rows
-from tightbit._tensor import QuantizedTensor
+from tightbit._core.rows import decoded_rows
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._native.formats import BY_NAME
 
 _PLAUSIBLE_AMAX = (1e-5, 1e3)
 """Trained weights lie well within this, and those read under a scale's reciprocal far outside."""
@@ -35,7 +36,7 @@ def weight_suspicions(w: QuantizedTensor) -> Iterator[str]:
         yield f"its largest value is {amax:.3g}: is a scale stored as its reciprocal?"
     if w.global_scale is not None and (w.global_scale < 0).any():
         yield "its global scale is negative"
-    if w.scale is None or w.format.startswith("mx"):
+    if w.scale is None or BY_NAME[w.format].has_e8m0_scales:
         return
     scales = w.scale.view(torch.float8_e4m3fn).float() if w.format == "nvfp4" else w.scale
     if amax != 0 and (zeros := int((scales == 0).sum())):

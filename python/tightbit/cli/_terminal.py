@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
-from tightbit._formats import Block
+from tightbit._native.formats import Block
 
 MICROSECONDS = 1e6
 _UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightbit._autograd import has_tangent
-from tightbit._checks import check_companion, check_tensor
-from tightbit._formats import BY_FP8_DTYPE, BY_NAME, Extents, Format
-from tightbit._ops import ops
-from tightbit._quantize import SCALE_RULES
+from tightbit._core.checks import check_companion, check_tensor
+from tightbit._functional.quantize import SCALE_RULES
+from tightbit._native.descriptor import describe
+from tightbit._native.formats import BY_FP8_DTYPE, BY_NAME, Extents, Format
+from tightbit._native.library import ops, typed
+from tightbit._native.linear import has_tangent
 
 INT8 = BY_NAME["int8"]
 E4M3 = BY_NAME["fp8_e4m3"]
@@ -26,11 +27,10 @@ def call(op: str, native: Callable[..., Any], *arguments: Any) -> Any:
     """Run a native op, and put the caller's name on its complaints."""
     try:
         return native(*arguments)
-    except (RuntimeError, ValueError) as error:  # Which one depends on torch's version.
-        name, _, rule = str(error).partition(": ")
-        if not name.startswith("tightbit."):
+    except (RuntimeError, ValueError) as error:
+        if not isinstance(typed(error), ValueError):
             raise
-        raise ValueError(f"tightbit.{op}: {rule}") from None
+        raise ValueError(f"tightbit.{op}: {str(error).split(': ', 1)[-1]}") from None
 
 
 def call_into(
@@ -105,7 +105,7 @@ def quantize_into(
     amax_ceiling: Tensor | None = None,
 ) -> None:
     """Dynamic symmetric quantization, into outputs of any strides."""
-    options = ([format.id, *extents], SCALE_RULES.index(rule), amax_floor, amax_ceiling)
+    options = (describe(format, extents), SCALE_RULES.index(rule), amax_floor, amax_ceiling)
     call_into(op, ops.quantize_into.default, (codes, scale), x, *options)
 
 
@@ -119,5 +119,5 @@ def encode_into(
     zero_point: Tensor | None = None,
 ) -> None:
     """Static quantization."""
-    spec = [format.id, *extents]
-    call_into(op, ops.quantize_static_into.default, (codes,), x, scale, zero_point, spec)
+    descriptor = describe(format, extents)
+    call_into(op, ops.quantize_static_into.default, (codes,), x, scale, zero_point, descriptor)

@@ -12,15 +12,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tightbit._autograd import product
-from tightbit._checks import check_companion, check_float_dtype, check_tensor, check_whole_units
-from tightbit._formats import BY_NAME, Format, data_shape, spec_of
-from tightbit._ops import ops
-from tightbit._quantize import SCALE_RULES
-from tightbit._subnormals import with_subnormals
+from tightbit._core.checks import check_companion, check_float_dtype, check_row_length, check_tensor
+from tightbit._core.subnormals import with_subnormals
+from tightbit._functional.quantize import SCALE_RULES
+from tightbit._native.descriptor import describe, extend
+from tightbit._native.formats import BY_NAME, Format, data_shape
+from tightbit._native.library import ops
+from tightbit._native.linear import run_linear
 from tightbit.compat._common import call, check_single
 
 NVFP4 = BY_NAME["nvfp4"]
+_SWIZZLED_NVFP4 = extend(
+    describe(NVFP4, (1, NVFP4.block_size)), x_format=NVFP4.name, swizzled_scales=1
+)
 MXFP4 = BY_NAME["mxfp4"]
 
 _TILE_ROWS, _TILE_COLUMNS, _ROW_RUN = 128, 4, 32
@@ -68,12 +72,12 @@ def quantize(
     op: str, x: Tensor, format: Format, global_scale: Tensor | None, swizzled: bool
 ) -> tuple[Tensor, Tensor]:
     """The codes and the 2-D scale bytes of a matrix. MX scales round up, so that nothing clips."""
-    check_whole_units(op, format, x.shape)
-    blocks = (x.shape[0], x.shape[1] // format.unit_values)
+    check_row_length(op, format, x.shape)
+    blocks = (x.shape[0], x.shape[1] // format.block_size)
     codes = x.new_empty(data_shape(format, x.shape), dtype=torch.uint8)
     scale = x.new_empty(swizzled_shape(*blocks) if swizzled else blocks, dtype=torch.uint8)
     rule = SCALE_RULES.index("absmax" if format.has_global_scale else "ceil")
-    options = (spec_of(format, format.default_block), rule, 0.0, None, global_scale, swizzled)
+    options = (describe(format, (1, format.block_size)), rule, 0.0, None, global_scale, swizzled)
     call(op, ops.quantize_into.default, codes, scale, x, *options)
     return codes, scale
 
@@ -109,7 +113,7 @@ def checked_scales(
     return scale.contiguous()
 
 
-def product_arguments(
+def op_arguments(
     names: Signature,
     a: Tensor,
     b: Tensor,
@@ -122,7 +126,7 @@ def product_arguments(
     op = names.op
     a = checked_bytes(op, names.a, a)
     b = checked_bytes(op, names.b, b, a.device)
-    a_blocks = count_blocks(op, names.a, a, NVFP4.unit_values)
+    a_blocks = count_blocks(op, names.a, a, NVFP4.block_size)
     if b.dim() != 2 or b.shape[1] != a.shape[-1]:
         raise ValueError(
             f"tightbit.{op}: {names.a} must be [..., K/2] and {names.b} [N, K/2], got "
@@ -132,10 +136,11 @@ def product_arguments(
     scale_b = checked_scales(op, names.scale_b, scale_b, (b.shape[0], a_blocks[1]), b)
     check_single(op, names.alpha, alpha, a)
     check_float_dtype(op, "out_dtype", out_dtype)
-    spec = spec_of(NVFP4, NVFP4.default_block)
-    return (a, spec, b, spec, None, out_dtype, scale_a, None, None, scale_b, None, alpha, False)
+    descriptor = extend(_SWIZZLED_NVFP4, out_dtype=out_dtype)
+    return (a, b, descriptor, None, scale_a, None, None, scale_b, None, alpha)
 
 
 def multiply(op: str, arguments: tuple[Any, ...], choice: int | None = None) -> Tensor:
-    out: Tensor = call(op, product, *arguments, None, choice, True)
+    a, b, descriptor, *tables = arguments
+    out: Tensor = call(op, run_linear, a, b, extend(descriptor, choice=choice), *tables)
     return out

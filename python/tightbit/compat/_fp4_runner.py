@@ -14,12 +14,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tightbit import _choices, _operands, _tune
-from tightbit._checks import check_float_dtype
-from tightbit._quantize import quantize
-from tightbit._targets import devices
-from tightbit._tensor import QuantizedTensor
-from tightbit._tuning_file import UNTUNED, Winner
+from tightbit._core.checks import check_float_dtype
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._functional import explain
+from tightbit._functional.operands import op_arguments
+from tightbit._functional.quantize import quantize
+from tightbit._native.targets import devices
+from tightbit._tuning import search
+from tightbit._tuning.cache import UNTUNED, Winner
 from tightbit.compat import _fp4
 from tightbit.compat._fp4 import NVFP4
 
@@ -39,7 +41,7 @@ def gemm_arguments(
         raise ValueError(f"tightbit.{op}: the scales must be ue4m3, got sfUseUE8M0={use_ue8m0!r}")
     names = _fp4.Signature(op, "mat1", "mat2", "mat1Scale", "mat2Scale", "globalScale")
     mat1, mat2, scale1, scale2, alpha = operands
-    return _fp4.product_arguments(names, mat1, mat2, scale1, scale2, alpha, dtype)
+    return _fp4.op_arguments(names, mat1, mat2, scale1, scale2, alpha, dtype)
 
 
 class FP4GemmRunner:
@@ -86,10 +88,10 @@ class FP4GemmRunner:
             raise ValueError(
                 f"tightbit.{op}: buckets must be one or more positive integers, got {buckets!r}"
             )
-        if not _are_positive([n, k]) or k % NVFP4.unit_values != 0:
+        if not _are_positive([n, k]) or k % NVFP4.block_size != 0:
             raise ValueError(
                 f"tightbit.{op}: n must be positive and k a positive multiple of "
-                f"{NVFP4.unit_values}, got n={n!r}, k={k!r}"
+                f"{NVFP4.block_size}, got n={n!r}, k={k!r}"
             )
         sizes = sorted(set(sizes))
         with self._lock:
@@ -153,7 +155,7 @@ class FP4GemmRunner:
         """The index of each choice that is worth running. On a CPU they depend on the threads."""
         m, n, k = shape
         x, w = (_unfilled(rows, k, device) for rows in (m, n))
-        choices = _choices.choices(_operands.product_arguments(x, w, out_dtype=self._dtype))
+        choices = explain.choices(op_arguments(x, w, out_dtype=self._dtype))
         return {
             Winner(choice.kernel, choice.configuration): index
             for index, choice in enumerate(choices)
@@ -164,21 +166,21 @@ class FP4GemmRunner:
         offered = self._offered(shape, self._device, torch.get_num_threads())
         self._configs += [config for config in offered if config not in self._configs]
 
-    def _tune(self, sizes: list[int], n: int, k: int) -> list[_tune.Tuning]:
-        _tune.check_can_wait(self._device)
+    def _tune(self, sizes: list[int], n: int, k: int) -> list[search.Tuning]:
+        search.check_can_wait(self._device)
         generator = torch.Generator(self._device).manual_seed(0)
 
         def random(rows: int) -> QuantizedTensor:
             values = torch.randn(rows, k, generator=generator, device=self._device)
             return quantize(values, NVFP4.name)
 
-        return _tune.tune_inputs(map(random, sizes), random(n), out_dtype=self._dtype)
+        return search.tune_inputs(map(random, sizes), random(n), out_dtype=self._dtype)
 
 
 def _unfilled(rows: int, k: int, device: torch.device) -> QuantizedTensor:
     data, scale = (
         torch.empty(rows, k // values, dtype=torch.uint8, device=device)
-        for values in (2, NVFP4.unit_values)
+        for values in (2, NVFP4.block_size)
     )
     return QuantizedTensor(NVFP4.name, (rows, k), data, scale)
 

@@ -5,12 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from tightbit._autograd import may_be_differentiated
-from tightbit._checks import check_companion, check_rows
-from tightbit._formats import TENSOR, Extents
-from tightbit._ops import ops
-from tightbit._producers import check_norm
-from tightbit._subnormals import with_subnormals
+from tightbit._core.checks import check_companion, check_rows
+from tightbit._core.subnormals import with_subnormals
+from tightbit._functional.fused import check_norm
+from tightbit._native.descriptor import describe
+from tightbit._native.formats import TENSOR, Extents
+from tightbit._native.library import ops
+from tightbit._native.linear import may_be_differentiated
 from tightbit.compat import _common
 from tightbit.compat._common import ALL_CODES, FP8_CODES
 
@@ -31,7 +32,7 @@ def norm_static(
         op,
         (result, None, residual),
         (input, None, weight, epsilon),
-        [format.id, *TENSOR],
+        describe(format, TENSOR),
         given_scale=scale,
         rounds_sum=True,
     )
@@ -53,14 +54,16 @@ def norm_dynamic(
     if scale_ub is not None:
         _common.check_single(op, "scale_ub", scale_ub, input)
     inputs = (input, None, weight, epsilon)
-    _run(op, (result, table, residual), inputs, [format.id, *extents], amax_ceiling=scale_ub)
+    _run(op, (result, table, residual), inputs, describe(format, extents), amax_ceiling=scale_ub)
 
 
 def silu_static(op: str, result: Tensor, input: Tensor, scale: Tensor) -> None:
     gate, up = halves(op, input)
     format = _common.output_format(op, "result", result, gate, FP8_CODES)
     _common.check_single(op, "scale", scale, input)
-    _run(op, (result, None, None), (gate, up, None, 0.0), [format.id, *TENSOR], given_scale=scale)
+    _run(
+        op, (result, None, None), (gate, up, None, 0.0), describe(format, TENSOR), given_scale=scale
+    )
 
 
 def silu_dynamic(
@@ -85,7 +88,7 @@ def silu_dynamic(
         op,
         (out, table, None),
         (gate, up, None, 0.0),
-        [format.id, 1, group_size],
+        describe(format, (1, group_size)),
         amax_ceiling=ceiling,
         rounds_product=False,
     )
@@ -128,7 +131,7 @@ def _run(
     op: str,
     outputs: tuple[Tensor, Tensor | None, Tensor | None],
     inputs: tuple[Tensor, Tensor | None, Tensor | None, float],
-    spec: list[int],
+    descriptor: str,
     *,
     given_scale: Tensor | None = None,
     amax_ceiling: Tensor | None = None,
@@ -136,7 +139,7 @@ def _run(
     rounds_product: bool = True,
 ) -> None:
     """The outputs are codes, scales and residual, and the inputs x, up, weight and epsilon."""
-    options = (spec, given_scale, amax_ceiling, rounds_sum, rounds_product)
+    options = (descriptor, given_scale, amax_ceiling, rounds_sum, rounds_product)
     (codes, scales, residual), x = outputs, inputs[0]
     if residual is None or not may_be_differentiated(x, residual):
         _common.call_into(op, ops.fused_quantize_into.default, outputs, *inputs, *options)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tightbit._autograd import product
-from tightbit._checks import check_companion, check_float_dtype, check_floats, check_tensor
-from tightbit._formats import ROW, TENSOR, Extents
+from tightbit._core.checks import check_companion, check_float_dtype, check_floats, check_tensor
+from tightbit._native.descriptor import describe, extend, pair
+from tightbit._native.formats import ROW, TENSOR, Extents, Format
+from tightbit._native.linear import run_linear
 from tightbit.compat._common import Codes, call, check_count, format_of
 
 _BLOCK = 128
@@ -73,14 +74,18 @@ def scaled_mm(
         azp = _vector(op, "azp", azp, torch.int32, a.device, [1, m]).unsqueeze(1).expand(m, 1)
         scale_a, a_block = scale_a.expand(m, 1), ROW
 
-    operands = (a, [a_format, *a_block], b.t(), [b_format, *b_block], bias, out_dtype)
-    tables = (scale_a, azp, None, scale_b, None, None)
-    out: Tensor = call(op, product, *operands, *tables, False, azp_adj)
+    descriptor = extend(
+        describe(b_format, b_block),
+        x_format=a_format.name,
+        x_block=pair(a_block),
+        out_dtype=out_dtype,
+    )
+    tables = (scale_a, azp, None, scale_b, None, None, azp_adj)
+    out: Tensor = call(op, run_linear, a, b.t(), descriptor, bias, *tables)
     return out
 
 
-def _check_operands(names: Signature, a: Tensor, b: Tensor) -> tuple[int, int]:
-    """The ids of their formats."""
+def _check_operands(names: Signature, a: Tensor, b: Tensor) -> tuple[Format, Format]:
     op = names.op
     a_format = format_of(op, names.a, check_tensor(op, names.a, a).dtype, names.codes)
     b_format = format_of(op, names.b, check_tensor(op, names.b, b).dtype, names.codes)
@@ -95,7 +100,7 @@ def _check_operands(names: Signature, a: Tensor, b: Tensor) -> tuple[int, int]:
             f"tightbit.{op}: {names.a} must be [..., K] and {names.b} [K, N], got {list(a.shape)} "
             f"and {list(b.shape)}"
         )
-    return a_format.id, b_format.id
+    return a_format, b_format
 
 
 def _is_one_or(scale: Tensor, rows: int) -> bool:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightbit._checks import check_companion, check_rows
-from tightbit._formats import ROW, TENSOR, Format
-from tightbit._ops import define, library, ops
+from tightbit._core.checks import check_companion, check_rows
+from tightbit._native.formats import ROW, TENSOR, Format
+from tightbit._native.library import define, library, ops
 from tightbit.compat import _common
 from tightbit.compat._common import ALL_CODES, E4M3, FP8_CODES
 

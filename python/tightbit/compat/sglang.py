@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tightbit._checks import check_floats
-from tightbit._ops import ops
+from tightbit._core.checks import check_floats
+from tightbit._native.library import ops
 from tightbit.compat._common import E4M3, FP8_CODES, INT8_CODES, call
 from tightbit.compat._scaled_mm import Signature, scaled_mm
 
@@ -60,5 +60,5 @@ def cvt_fp8_e4m3(src: Tensor) -> Tensor:
             f"tightbit.{op}: src must be 1-D, of an even and positive length, got shape "
             f"{list(src.shape)}"
         )
-    codes: Tensor = call(op, ops.cast.default, src, E4M3.id)
+    codes: Tensor = call(op, ops.cast.default, src, E4M3.name)
     return codes.view(torch.uint8)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tightbit._checks import check_rows, check_tensor, check_whole_units
-from tightbit._formats import Format, value_shape
-from tightbit._tensor import QuantizedTensor
+from tightbit._core.checks import check_row_length, check_rows, check_tensor
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._native.formats import Format, value_shape
 from tightbit.compat import _common, _fp4
 from tightbit.compat._fp4 import MXFP4, NVFP4
 from tightbit.compat._fp4_runner import FP4GemmRunner, gemm_arguments
@@ -43,10 +43,10 @@ def fp4_quantize(
     is_fp8 = check_tensor(op, "input", input).dtype == torch.float8_e4m3fn
     x = input.float() if is_fp8 else input.detach()
     check_rows(op, "input", x)
-    check_whole_units(op, NVFP4 if sfVecSize == NVFP4.unit_values else MXFP4, x.shape)
+    check_row_length(op, NVFP4 if sfVecSize == NVFP4.block_size else MXFP4, x.shape)
     x = _fp4.as_matrix(x)
 
-    has_half_blocks = sfVecSize != format.unit_values
+    has_half_blocks = sfVecSize != format.block_size
     global_scale = None
     if not sfUseUE8M0:
         global_scale = _fp4.reciprocal(op, "globalScale", globalScale, x)
@@ -63,7 +63,7 @@ def fp4_quantize(
         x = _padded_blocks(x, sfVecSize)
     codes, scale = _fp4.quantize(op, x, format, global_scale, bool(isSfSwizzledLayout))
     if has_half_blocks:
-        codes = _halved_blocks(codes, MXFP4.unit_bytes).contiguous()
+        codes = _halved_blocks(codes, MXFP4.type_size).contiguous()
     return codes.view(*input.shape[:-1], codes.shape[1]), scale.flatten()
 
 
@@ -95,15 +95,15 @@ def e2m1_and_ufp8sf_scale_to_float_v2(
         globalScale = globalScale.reshape(())
 
     codes = _fp4.as_matrix(packed)
-    has_half_blocks = sfVecSize != format.unit_values
+    has_half_blocks = sfVecSize != format.block_size
     if has_half_blocks:
-        codes = _padded_blocks(codes, NVFP4.unit_bytes)
+        codes = _padded_blocks(codes, NVFP4.type_size)
     shape = value_shape(format, codes.shape)
     values = QuantizedTensor(
         format.name, shape, codes, scale, global_scale=globalScale
     ).dequantize()
     if has_half_blocks:
-        values = _halved_blocks(values, MXFP4.unit_values).contiguous()
+        values = _halved_blocks(values, MXFP4.block_size).contiguous()
     return values.view(*packed.shape[:-1], values.shape[1])
 
 
@@ -128,7 +128,7 @@ def fp4_gemm(
 
 
 def _format_of(op: str, block: object, powers_of_two: bool) -> Format:
-    blocks = (NVFP4.unit_values, MXFP4.unit_values) if powers_of_two else (NVFP4.unit_values,)
+    blocks = (NVFP4.block_size, MXFP4.block_size) if powers_of_two else (NVFP4.block_size,)
     if not isinstance(block, int) or block not in blocks:
         raise ValueError(
             f"tightbit.{op}: sfVecSize must be 16, or 32 with ue8m0 scales, got {block!r} with "

@@ -5,10 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from tightbit._checks import check_companion, check_flags, check_matrix, check_rows, check_tensor
-from tightbit._formats import ROW, TENSOR, WHOLE, Extents, scale_shape
-from tightbit._ops import ops
-from tightbit._producers import check_norm
+from tightbit._core.checks import (
+    check_companion,
+    check_flags,
+    check_matrix,
+    check_rows,
+    check_tensor,
+)
+from tightbit._functional.fused import check_norm
+from tightbit._native.descriptor import describe
+from tightbit._native.formats import ROW, TENSOR, WHOLE, Extents, scale_shape
+from tightbit._native.library import ops
 from tightbit.compat import _common, _fp4, _fused
 from tightbit.compat._common import ALL_CODES, E4M3, FP8_CODES, INT8, INT8_CODES
 from tightbit.compat._scaled_mm import Signature, scaled_mm
@@ -152,14 +159,16 @@ def scaled_int8_quant(
             f"symmetric={symmetric}"
         )
     if scale is None:
-        spec = [INT8.id, *ROW]
-        codes, scales, zeros, _ = _common.call(op, ops.quantize.default, input, spec, symmetric, 0)
+        descriptor = describe(INT8, ROW)
+        codes, scales, zeros, _ = _common.call(
+            op, ops.quantize.default, input, descriptor, symmetric, 0
+        )
         column = (math.prod(input.shape[:-1]), 1)
         return codes, scales.view(column), None if symmetric else zeros.view(column)
     _common.check_single(op, "scale", scale, input)
     if azp is not None:
         _common.check_single(op, "azp", azp, input, torch.int32)
-    codes = _common.call(op, ops.quantize_static.default, input, scale, azp, [INT8.id, *TENSOR])
+    codes = _common.call(op, ops.quantize_static.default, input, scale, azp, describe(INT8, TENSOR))
     return codes, scale, azp
 
 
@@ -307,7 +316,7 @@ def cutlass_scaled_fp4_mm(
     `alpha` is the reciprocal of the product of their global scales.
     """
     operands = (a, b, block_scale_a, block_scale_b, alpha)
-    return _fp4.multiply(_FP4_MM.op, _fp4.product_arguments(_FP4_MM, *operands, out_dtype))
+    return _fp4.multiply(_FP4_MM.op, _fp4.op_arguments(_FP4_MM, *operands, out_dtype))
 
 
 def _padded_rows(op: str, rows: int, padding: int | None, output: Tensor | None) -> int:

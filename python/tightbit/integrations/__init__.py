@@ -9,9 +9,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from tightbit import _activation
-from tightbit._models._config import Method, TightbitConfig
+from tightbit._models.config import Method, TightbitConfig
 from tightbit.integrations._imports import when_imported
+from tightbit.nn import _first_use
 
 _TABLES = ("transformers", "diffusers")
 _WRAPPED = {
@@ -37,4 +37,4 @@ def _install(library: str, models: ModuleType) -> None:
 for _library in _TABLES:
     when_imported(f"{_library}.quantizers.auto", partial(_register, _library))
 for _library, _module in _WRAPPED.items():
-    _activation.on_activation(partial(when_imported, _module, partial(_install, _library)))
+    _first_use.on_activation(partial(when_imported, _module, partial(_install, _library)))

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tightbit.checkpoints._own import SETTINGS
+from tightbit.checkpoints.conventions.own import SETTINGS
 from tightbit.integrations._imports import when_imported
 from tightbit.nn import Linear
 from tightbit.nn._weight import has_quantized_weights

@@ -13,16 +13,16 @@ from diffusers.models.model_loading_utils import _determine_param_device
 from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor
 
-from tightbit._float_layers import is_conv1d, is_plain_embedding, is_plain_layer, shape_of
-from tightbit._models._config import TightbitConfig
-from tightbit._models._fusion import GlobalScales
-from tightbit._models._report import report
-from tightbit._models._selection import SelectionError, select_layers
-from tightbit._models._swap import Replacements
-from tightbit._tensor import QuantizedTensor
-from tightbit.checkpoints._own import SETTINGS
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._models.config import TightbitConfig
+from tightbit._models.fusion import GlobalScales
+from tightbit._models.report import report
+from tightbit._models.selection import SelectionError, select_layers
+from tightbit._models.swap import Replacements
 from tightbit.checkpoints._scales import check_scales
+from tightbit.checkpoints.conventions.own import SETTINGS
 from tightbit.nn import Linear
+from tightbit.nn._float_layers import is_conv1d, is_plain_embedding, is_plain_layer, shape_of
 from tightbit.nn._state import DESCRIPTOR, STATIC_SCALE, weight_from
 
 _OP = "TightbitConfig"

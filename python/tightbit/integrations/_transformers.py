@@ -13,9 +13,10 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from tightbit._models._config import TightbitConfig
+from tightbit._core.file_errors import FileError
+from tightbit._models.config import TightbitConfig
 from tightbit.checkpoints._commit import check_target
-from tightbit.checkpoints._errors import CheckpointError, public, require_extra
+from tightbit.checkpoints._errors import public, require_extra
 from tightbit.checkpoints._open import SECTIONS
 from tightbit.checkpoints._parallel_layers import is_sharded
 from tightbit.checkpoints._resume import as_state_dict
@@ -40,7 +41,7 @@ def install(modeling: ModuleType) -> None:
     base.load_state_dict = _resuming(base.load_state_dict)
     try:
         require_extra("transformers")
-    except CheckpointError:  # Whatever uses tightbit with it will say so.
+    except FileError:  # Whatever uses tightbit with it will say so.
         return
     vars(modeling)["get_hf_quantizer"] = _choosing(modeling.get_hf_quantizer)
     base._load_pretrained_model = staticmethod(_loading(base._load_pretrained_model))
@@ -112,7 +113,7 @@ def _save(model: Any, given: dict[str, Any]) -> None:
 
     for name, advice in _UNSUPPORTED.items():
         if given.get(name):
-            raise CheckpointError(f"a quantized model takes no {name}: {advice}")
+            raise FileError(f"a quantized model takes no {name}: {advice}")
     # Every rank is to refuse a sharded model.
     if not (
         model.should_save_on_this_rank(given.get("is_main_process", True)) or is_sharded(model)

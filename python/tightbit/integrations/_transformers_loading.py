@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from transformers.quantizers.base import HfQuantizer
 
-from tightbit._models._config import TightbitConfig
-from tightbit.checkpoints._errors import CheckpointError, require_extra
+from tightbit._core.file_errors import FileError
+from tightbit._core.settings import Settings
+from tightbit._models.config import TightbitConfig
+from tightbit.checkpoints._errors import require_extra
 from tightbit.checkpoints._layer import Checkpoint
 from tightbit.checkpoints._loading import Loading, Source
 from tightbit.checkpoints._location import CONFIG, Location
 from tightbit.checkpoints._open import SECTIONS, sort_tensors
-from tightbit.checkpoints._settings import Settings
 from tightbit.checkpoints._shards import SUFFIX, Stored, in_memory, open_files
 from tightbit.nn._module import QuantizedModule
 
@@ -58,7 +59,7 @@ class Quantizer(HfQuantizer):
         from transformers.integrations.accelerate import get_device
 
         if load_config.device_mesh is not None:
-            raise CheckpointError(
+            raise FileError(
                 "transformers cannot shard tightbit's layers: give tightbit.load the device_mesh"
             )
         loading = self._loading if self._is_planned else self._plan(state_dict)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from tightbit._formats import FLOAT_DTYPES
-from tightbit._rows import select_rows
+from tightbit._core.rows import select_rows
+from tightbit._native.formats import FLOAT_DTYPES
 from tightbit.nn._requantize import assign, write
 from tightbit.nn._weight import QuantizedWeight, wrap
 

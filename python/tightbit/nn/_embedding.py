@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from tightbit import _auto
-from tightbit._checks import check_float_dtype, check_tensor
-from tightbit._formats import BY_NAME, Block, find_format
-from tightbit._packed import PackedWeight, Weight, as_weight, quantized_of
-from tightbit._quantize import quantize
-from tightbit._rows import select_rows
-from tightbit._tensor import QuantizedTensor, assemble
+from tightbit._core.checks import check_float_dtype, check_tensor
+from tightbit._core.packed import PackedWeight, Weight, as_weight, quantized_of
+from tightbit._core.rows import select_rows
+from tightbit._core.tensor import QuantizedTensor, assemble
+from tightbit._functional.quantize import quantize
+from tightbit._native.formats import BY_NAME, Block, find_format
+from tightbit.nn import _defaults
 from tightbit.nn._module import QuantizedModule
 from tightbit.nn._storage import Storage
 from tightbit.nn._weight import QuantizedWeight, parameter_of
@@ -86,7 +86,7 @@ class Embedding(QuantizedModule, torch.nn.Embedding):
                 f"max_norm={module.max_norm}"
             )
         values = module.weight.detach()
-        rule = _auto.choose_scale_rule(find_format(op, format), scale_rule)
+        rule = _defaults.choose_scale_rule(find_format(op, format), scale_rule)
         weight = quantize(values, format, block=block, symmetric=symmetric, scale_rule=rule)
         layer = cls._holding(weight, values.dtype)
         layer.padding_idx = module.padding_idx

@@ -8,24 +8,30 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tightbit import _auto
-from tightbit._checks import (
+from tightbit._core.checks import (
     as_tensor,
+    check_activation_options,
     check_companion,
     check_flags,
     check_float_dtype,
     check_floats,
-    check_rounding_options,
-    check_whole_units,
+    check_row_length,
     find_activations,
 )
-from tightbit._direct import direct_linear
-from tightbit._float_layers import float_weight
-from tightbit._formats import FLOAT_DTYPES, Block, check_block, check_format_block, find_format
-from tightbit._linear import linear
-from tightbit._packed import PackedWeight, Weight, as_weight, quantized_of
-from tightbit._quantize import quantize
-from tightbit._tensor import QuantizedTensor
+from tightbit._core.packed import PackedWeight, Weight, as_weight, quantized_of
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._functional.linear import linear
+from tightbit._functional.quantize import quantize
+from tightbit._native.formats import (
+    FLOAT_DTYPES,
+    Block,
+    check_block,
+    check_format_block,
+    find_format,
+)
+from tightbit._native.linear import run_linear
+from tightbit.nn import _defaults
+from tightbit.nn._float_layers import float_weight
 from tightbit.nn._module import QuantizedModule
 from tightbit.nn._offload import fetch
 from tightbit.nn._state import STATIC_SCALE
@@ -110,7 +116,7 @@ class Linear(QuantizedModule, torch.nn.Linear):
         round_weights: bool = False,
     ) -> None:
         check_flags(_OP, round_weights=round_weights)
-        block, scale = _checked_rounding(activations, activation_block, activation_scale, weight)
+        block, scale = _checked_activations(activations, activation_block, activation_scale, weight)
         self._start(Storage.of(weight, Request(activations, block), scale, packs), dtype)
         self.out_features, self.in_features = weight.shape
         self.round_weights = round_weights
@@ -160,7 +166,7 @@ class Linear(QuantizedModule, torch.nn.Linear):
                 f"tightbit.{_OP}.from_float: module must be a torch.nn.Linear or a Conv1D, got "
                 f"{type(module).__name__}"
             )
-        rule = _auto.choose_scale_rule(find_format(f"{_OP}.from_float", format), scale_rule)
+        rule = _defaults.choose_scale_rule(find_format(f"{_OP}.from_float", format), scale_rule)
         layer = cls(
             quantize(values, format, block=block, symmetric=symmetric, scale_rule=rule),
             getattr(module, "bias", None),
@@ -199,14 +205,23 @@ class Linear(QuantizedModule, torch.nn.Linear):
             if isinstance(x, torch.fx.Proxy):
                 return torch.nn.functional.linear(x, self.weight, self.bias)
             return linear(x, quantized_of(weight), self.bias, round_weights=self.round_weights)
-        if is_compiling():
-            return self._general_forward(_autocast(x), weight)
-        if _may_autocast():
+        compiles = is_compiling()
+        if compiles or _may_autocast():
             x = _autocast(x)
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
-        held = weight._storage
-        out = direct_linear(x, held.buffer, held.specs, bias, held.scale, self.round_weights)
-        return self._general_forward(x, weight) if out is None else out
+        if not compiles and (cached := weight._storage.calls.get(self.round_weights)):
+            buffer, descriptor, scale = cached
+            return run_linear(x, buffer, descriptor, bias, scale)
+        activations, block = weight._activations
+        return linear(
+            x,
+            quantized_of(weight),
+            bias,
+            activations=activations,
+            activation_block=block,
+            activation_scale=None if activations is None else weight._activation_scale,
+            round_weights=self.round_weights,
+        )
 
     def extra_repr(self) -> str:
         sizes = super().extra_repr()
@@ -215,18 +230,6 @@ class Linear(QuantizedModule, torch.nn.Linear):
         return (
             f"{sizes}, format={weight.format!r}, block={weight.block!r}, "
             f"activations={self.activations!r}"
-        )
-
-    def _general_forward(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
-        activations, block = weight._activations
-        return linear(
-            x,
-            quantized_of(weight),
-            self.bias,
-            activations=activations,
-            activation_block=block,
-            activation_scale=None if activations is None else weight._activation_scale,
-            round_weights=self.round_weights,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -270,16 +273,16 @@ def _checked_bias(bias: Tensor | None, weight: Weight) -> torch.nn.Parameter | N
     return torch.nn.Parameter(bias.detach(), requires_grad=bias.requires_grad)
 
 
-def _checked_rounding(
+def _checked_activations(
     activations: str | None,
     block: Block | None,
     scale: object,
     weight: Weight,
 ) -> tuple[Block | None, Tensor | None]:
-    check_rounding_options(_OP, activations, block, scale)
+    check_activation_options(_OP, activations, block, scale)
     if activations not in (None, AUTO):
         info = find_activations(_OP, activations, "activations, unless 'auto' or None,")
-        check_whole_units(_OP, info, weight.shape)
+        check_row_length(_OP, info, weight.shape)
         if block is not None:
             check_format_block(_OP, info, block, "activation_block")
         if scale is not None and info.has_global_scale:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tightbit import _activation
-from tightbit.nn import _state
+from tightbit.nn import _first_use, _state
 from tightbit.nn._offload import adapt_hook
 from tightbit.nn._storage import Storage
 from tightbit.nn._weight import QuantizedWeight, check_new_values, parameter_of
@@ -32,7 +31,7 @@ class QuantizedModule(torch.nn.Module):
         """In place of the constructor of torch's layer, which would make floats."""
         torch.nn.Module.__init__(self)
         self._parameters["weight"] = parameter_of(storage, dtype)  # type: ignore[assignment]
-        _activation.activate()
+        _first_use.activate()
 
     @property
     def _weight(self) -> QuantizedWeight:
@@ -89,7 +88,7 @@ class QuantizedModule(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _activation.activate()
+        _first_use.activate()
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool

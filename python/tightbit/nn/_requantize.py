@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from tightbit._auto import choose_scale_rule
-from tightbit._formats import BY_NAME, FLOAT_DTYPES, extents_of
-from tightbit._quantize import quantize
-from tightbit._tensor import QuantizedTensor
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._functional.quantize import quantize
+from tightbit._native.formats import BY_NAME, FLOAT_DTYPES, extents_of
+from tightbit.nn._defaults import choose_scale_rule
 from tightbit.nn._storage import Storage
 
 _MOST_SHRINKING = 16

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightbit._formats import Block
-from tightbit._packed import PackedWeight, Weight
-from tightbit._tensor import QuantizedTensor
+from tightbit._core.file_errors import blaming
+from tightbit._core.packed import PackedWeight, Weight
+from tightbit._core.settings import Settings
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._native.formats import Block
 from tightbit.nn._storage import Storage
 
 DESCRIPTOR = "weight_descriptor"
@@ -29,7 +31,7 @@ def entries_of(w: QuantizedTensor, scale: Tensor | None = None) -> dict[str, Ten
 def keys_of(storage: Storage) -> list[str]:
     """The keys of `entries_of`. A packed weight is not unpacked for them."""
     w = storage.weight
-    fields = (w._empty(torch.device("meta")) if isinstance(w, PackedWeight) else w)._tensors()
+    fields = (w._on_meta() if isinstance(w, PackedWeight) else w)._tensors()
     return [*map(_key, fields), DESCRIPTOR, *([] if storage.scale is None else [STATIC_SCALE])]
 
 
@@ -60,14 +62,14 @@ def weight_from(
 
 
 def read_descriptor(descriptor: Tensor) -> dict[str, Any]:
-    try:
-        stored = json.loads(bytes(descriptor.tolist()))
-    except (AttributeError, TypeError, ValueError):
-        raise ValueError(f"{DESCRIPTOR} must be JSON in uint8, got {descriptor!r}") from None
-    fields = {"version", "format", "shape", "block"}
-    if not isinstance(stored, dict) or stored.keys() != fields or stored["version"] != _VERSION:
-        raise ValueError(f"{DESCRIPTOR} must be of version {_VERSION}, got {stored}")
-    return stored
+    with blaming(f"{DESCRIPTOR} must be JSON in uint8"):
+        stored = Settings.parse(bytes(descriptor.tolist()), DESCRIPTOR)
+    stored.choice("version", [_VERSION])
+    for key in ("format", "shape", "block"):
+        if not stored.has(key):
+            raise stored.refusal(key, "set")
+    stored.finish("format", "shape", "block")
+    return dict(stored.values)
 
 
 def _key(field: str) -> str:

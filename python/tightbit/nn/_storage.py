@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from tightbit import _auto
-from tightbit._choices import explain
-from tightbit._direct import direct_specs
-from tightbit._formats import FLOAT_DTYPES, Block
-from tightbit._linear import linear
-from tightbit._packed import PackedWeight, Weight, pack
-from tightbit._tensor import QuantizedTensor
+from tightbit._core.packed import PackedWeight, Weight, pack
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._functional.explain import explain
+from tightbit._functional.linear import linear
+from tightbit._functional.operands import describe_linear, takes_any_x
+from tightbit._native.formats import FLOAT_DTYPES, Block
+from tightbit.nn import _defaults
 
 AUTO = "auto"
 
@@ -37,10 +37,11 @@ class Storage:
         request: None for a table.
         scale: The static scale of the activations.
         activations, block: The outcome of the request.
-        buffer, specs: The arguments of `direct_linear`.
+        calls: By `round_weights`, what `op_arguments` gives beside `x` and the bias: the buffer,
+            the descriptor and the scale. It is empty if that depends on `x`.
     """
 
-    __slots__ = ("activations", "block", "buffer", "request", "scale", "specs", "weight")
+    __slots__ = ("activations", "block", "calls", "request", "scale", "weight")
 
     def __init__(
         self,
@@ -64,9 +65,9 @@ class Storage:
             return Storage(pytree.tree_map(Tensor.detach, weight), None, None, None, None)
         activations, block = request
         if activations == AUTO:
-            activations = _auto.choose_activations(weight)
+            activations = _defaults.choose_activations(weight)
             if block is None and scale is None:
-                block = _auto.choose_activation_block(weight)
+                block = _defaults.choose_activation_block(weight)
         is_packed = packs and not weight.data.is_meta
         held = pack(weight, activations=activations) if is_packed else weight
         return Storage(held, request, scale, activations, None if activations is None else block)
@@ -96,7 +97,7 @@ class Storage:
         check_device(device)
         weight = self.weight
         if device.type == "meta" and isinstance(weight, PackedWeight):
-            weight = weight._empty(device)
+            weight = weight._on_meta()
         else:
             weight = self.standard().to(device)
         return Storage.of(weight, self.request, _each(self.scale, lambda t: t.to(device)))
@@ -152,11 +153,12 @@ class Storage:
 
     def _hold(self, weight: Weight) -> None:
         self.weight = weight
-        self.buffer: Tensor | None = None
-        self.specs: str | None = None
-        if isinstance(weight, PackedWeight):
-            self.buffer = weight._buffer
-            self.specs = direct_specs(weight._layout, self.activations, self.block)
+        self.calls: dict[bool, tuple[Tensor, str, Tensor | None]] = {}
+        if isinstance(weight, PackedWeight) and takes_any_x(weight, self.block):
+            scale = None if self.activations is None else self.scale
+            options = (weight._layout.descriptor, None, self.activations, self.block, None)
+            for flag in (False, True):
+                self.calls[flag] = (weight._buffer, describe_linear(*options, flag), scale)
 
     def _has_kernels_of(self, other: Storage) -> bool:
         """`pack` finds the range of a weight's scales, on which the choice of kernel depends."""

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from tightbit._formats import Block
-from tightbit._packed import Layout, PackedWeight, Weight, quantized_of
-from tightbit._tensor import QuantizedTensor, assemble
+from tightbit._core.packed import Layout, PackedWeight, Weight, quantized_of
+from tightbit._core.tensor import QuantizedTensor, assemble
+from tightbit._native.formats import Block
 from tightbit.nn._requantize import assign
 from tightbit.nn._storage import Request, Storage
 

@@ -2,10 +2,10 @@
 // can be linked in where baseline code was meant.
 #pragma once
 
-#include "cpu/block_conversions.h"
-#include "cpu/block_kernels.h"
+#include "cpu/convert/gguf_kernels.h"
+#include "cpu/fused/kernels.h"
 #include "cpu/kernels.h"
-#include "cpu/producer_kernels.h"
+#include "cpu/matmul/gguf_microkernels.h"
 
 namespace tightbit::cpu {
 
@@ -14,20 +14,20 @@ extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512VnniKernels;
 extern const Kernels kAvx512Kernels;
 
-extern const BlockConversions kPortableBlockConversions;
-extern const BlockConversions kAvx2BlockConversions;
-extern const BlockConversions kAvx512VnniBlockConversions;
+extern const GgufConversions kPortableGgufConversions;
+extern const GgufConversions kAvx2GgufConversions;
+extern const GgufConversions kAvx512VnniGgufConversions;
 
-extern const BlockArithmetic kPortableInt8Blocks;
-extern const BlockArithmetic kPortableFp32Blocks;
-extern const BlockArithmetic kAvx2Int8Blocks;
-extern const BlockArithmetic kAvx2Fp32Blocks;
-extern const BlockArithmetic kAvx512VnniInt8Blocks;
-extern const BlockArithmetic kAvx512VnniFp32Blocks;
-extern const BlockArithmetic kAvx512Bf16Blocks;
+extern const GgufArithmetic kPortableInt8Gguf;
+extern const GgufArithmetic kPortableFp32Gguf;
+extern const GgufArithmetic kAvx2Int8Gguf;
+extern const GgufArithmetic kAvx2Fp32Gguf;
+extern const GgufArithmetic kAvx512VnniInt8Gguf;
+extern const GgufArithmetic kAvx512VnniFp32Gguf;
+extern const GgufArithmetic kAvx512Bf16Gguf;
 
-extern const ProducerKernels kPortableProducers;
-extern const ProducerKernels kAvx2Producers;
-extern const ProducerKernels kAvx512VnniProducers;
+extern const FusedKernels kPortableFused;
+extern const FusedKernels kAvx2Fused;
+extern const FusedKernels kAvx512VnniFused;
 
 }  // namespace tightbit::cpu

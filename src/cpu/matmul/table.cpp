@@ -5,9 +5,10 @@
 #include <array>
 #include <bit>
 
-#include "cpu/isa/levels.h"
-#include "cpu/matmul/block_plan.h"
-#include "cpu/matmul/plan.h"
+#include "cpu/isa/targets.h"
+#include "cpu/matmul/codes_plan.h"
+#include "cpu/matmul/driver.h"
+#include "cpu/matmul/gguf_plan.h"
 #include "reference/kernels.h"
 
 namespace tightbit::cpu {
@@ -15,31 +16,32 @@ namespace {
 
 enum class Form : uint8_t { decode, prefill };
 
-/// A configuration's `tokens` is the most that a block has: a power of two, so that it means the
-/// same for each M that is tuned together. The usual block's sums stay in a second-level cache.
-constexpr int kMinBlockTokens = 32;
-constexpr int kUsualBlockTokens = 512;
-constexpr int kMaxBlockTokens = 2048;
+/// A configuration's `tokens` is the most that a work tile has: a power of two, so that it means
+/// the same for each M that is tuned together. The usual one's accumulators stay in a second-level
+/// cache.
+constexpr int kMinWorkTokens = 32;
+constexpr int kUsualWorkTokens = 512;
+constexpr int kMaxWorkTokens = 2048;
 constexpr int kMaxDecodeTokens = 32;
 
-int one_block(const Matmul& product, int limit) {
+int one_tile(const Matmul& product, int limit) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(min_of<int64_t>(product.m, limit))));
 }
 
-/// Smaller blocks if there are too few groups to go round the threads.
+/// Smaller work tiles if there are too few groups to go round the threads.
 MatmulConfig choose(const Matmul& product, const Target& target) {
   const int64_t groups = ceil_div(product.n, kGroupChannels);
-  int tokens = one_block(product, kUsualBlockTokens);
-  while (tokens > 2 * kMinBlockTokens && groups * ceil_div(product.m, tokens) < target.processors)
+  int tokens = one_tile(product, kUsualWorkTokens);
+  while (tokens > 2 * kMinWorkTokens && groups * ceil_div(product.m, tokens) < target.processors)
     tokens /= 2;
   return {.tokens = tokens, .channels = kGroupChannels};
 }
 
-/// A larger block expands the weight less often. A smaller one keeps its activations and sums in
-/// a nearer cache, and shares the work more evenly.
+/// A larger work tile expands the weight less often. A smaller one keeps its activations and
+/// accumulators in a nearer cache, and shares the work more evenly.
 std::vector<MatmulConfig> candidates(const Matmul& product, const Target& /*target*/) {
   std::vector<MatmulConfig> all;
-  for (int tokens = one_block(product, kMaxBlockTokens); all.empty() || tokens >= kMinBlockTokens;
+  for (int tokens = one_tile(product, kMaxWorkTokens); all.empty() || tokens >= kMinWorkTokens;
        tokens /= 2) {
     all.push_back({.tokens = tokens, .channels = kGroupChannels});
   }
@@ -47,27 +49,27 @@ std::vector<MatmulConfig> candidates(const Matmul& product, const Target& /*targ
 }
 
 /// Prepared activations take up to 7 bytes each, so a pass has an eighth of the operands' rows, or
-/// else what the threads need to have an item each.
+/// else what the threads need to have a work tile each.
 int64_t pass_tokens(const Matmul& product, const MatmulConfig& config, const Target& target) {
   const uint64_t blocks = ceil_div(target.processors, ceil_div(product.n, kGroupChannels));
-  const uint64_t share = max_of<int64_t>((product.m + product.n) / 8, kUsualBlockTokens);
+  const uint64_t share = max_of<int64_t>((product.m + product.n) / 8, kUsualWorkTokens);
   return static_cast<int64_t>(max_of(std::bit_floor(share), std::bit_ceil(blocks) * config.tokens));
 }
 
 struct Int8Products {
   static constexpr Arithmetic Kernels::* kArithmetic = &Kernels::int8;
-  static constexpr auto kBlocks = &BlockProducts::int8;
+  static constexpr auto kGguf = &GgufProducts::int8;
   static constexpr std::optional<DType> kWidenTo{};
 
   static bool takes(const Matmul& product) {
-    if (product.has_integer_sums()) return product.k <= Matmul::kMaxInt32Depth;
+    if (product.has_integer_sums()) return product.k <= Matmul::kMaxInt32K;
     return product.x.is<Int8>() && !product.has_x_zero_points();
   }
 };
 
 struct Fp32Products {
   static constexpr Arithmetic Kernels::* kArithmetic = &Kernels::fp32;
-  static constexpr auto kBlocks = &BlockProducts::fp32;
+  static constexpr auto kGguf = &GgufProducts::fp32;
   static constexpr std::optional<DType> kWidenTo = DType::bfloat16;
 
   /// bf16 holds the code values of every format that has a vector codec.
@@ -75,13 +77,13 @@ struct Fp32Products {
     const Operand& x = product.x;
     if (!x.is_quantized()) return true;
     return !product.has_integer_sums() &&
-           kernels_at(0).of(DType::bfloat16).codecs[x.format].dequantize != nullptr;
+           kernels_for({}).of(DType::bfloat16).codecs[x.format].dequantize != nullptr;
   }
 };
 
 struct Bf16Products {
   static constexpr Arithmetic Kernels::* kArithmetic = &Kernels::bf16;
-  static constexpr auto kBlocks = &BlockProducts::bf16;
+  static constexpr auto kGguf = &GgufProducts::bf16;
   static constexpr std::optional<DType> kWidenTo = DType::bfloat16;
 
   /// A code less its zero point may not fit bf16.
@@ -94,22 +96,23 @@ struct Bf16Products {
 template <class Products, Form kForm>
 struct Entry {
   static const ProductKernels& loops(const Matmul& product, const Target& target) {
-    const Arithmetic& table = kernels_at(target.level).*Products::kArithmetic;
-    return (tiles_take_zero_points(product) ? table.with_zero_points
-                                            : table.symmetric)[product.w.format];
+    const Arithmetic& table = kernels_for(target).*Products::kArithmetic;
+    return (microkernels_take_zero_points(product) ? table.with_zero_points
+                                                   : table.symmetric)[product.w.format];
   }
 
-  /// Null on a level that lacks the arithmetic.
-  static const BlockKernels* block_loops(const Matmul& product, const Target& target) {
-    const BlockArithmetic* table = block_products_at(target.level).*Products::kBlocks;
+  /// Null on a target that lacks the arithmetic.
+  static const GgufKernels* gguf_loops(const Matmul& product, const Target& target) {
+    const GgufArithmetic* table = gguf_products_for(target).*Products::kGguf;
     return table == nullptr ? nullptr : &table->formats[product.w.format];
   }
 
   /// The most tokens that the decode form suits, or zero if there are no loops for the product.
   static int decode_tokens(const Matmul& product, const Target& target) {
     if (product.w.is_gguf()) {
-      const BlockKernels* kernels = block_loops(product, target);
-      const bool fits = kernels != nullptr && (kernels->folds || scales_whole_slabs(product.x));
+      const GgufKernels* kernels = gguf_loops(product, target);
+      const bool fits =
+          kernels != nullptr && (kernels->folds || scales_whole_sub_blocks(product.x));
       return fits ? kernels->direct.max_tokens : 0;
     }
     const ProductKernels& kernels = loops(product, target);
@@ -135,16 +138,16 @@ struct Entry {
     return kForm == Form::prefill || product.m <= decode_tokens(product, target);
   }
 
-  /// The blocks of tokens are of equal size.
+  /// The work tiles have equal numbers of tokens.
   template <class Visitor>
   static auto visit_plan(const Matmul& product, const MatmulConfig& config, const Target& target,
-                         const Visitor& visitor, const SplitToken* split = nullptr) {
+                         const Visitor& visitor, const LimbToken* limb_token = nullptr) {
     const auto tokens = static_cast<int>(ceil_div(product.m, ceil_div(product.m, config.tokens)));
-    Division division(product, kernels_at(target.level), kForm == Form::prefill, tokens,
-                      target.processors);
-    division.split = split;
-    if (product.w.is_gguf()) return visitor(BlockPlan(division, *block_loops(product, target)));
-    return visitor(Plan(division, loops(product, target)));
+    Partition partition(product, kernels_for(target), kForm == Form::prefill, tokens,
+                        target.processors);
+    partition.limb_token = limb_token;
+    if (product.w.is_gguf()) return visitor(GgufPlan(partition, *gguf_loops(product, target)));
+    return visitor(CodesPlan(partition, loops(product, target)));
   }
 
   static int64_t scratch_bytes(const Matmul& product, const MatmulConfig& config,
@@ -173,54 +176,54 @@ struct Entry {
   }
 };
 
-/// Its scratch holds a SplitToken, and then what the product of the digits needs.
-struct SplitEntry {
-  using Digits = Entry<Int8Products, Form::decode>;
+/// Its scratch holds a LimbToken, and then what the product of the limbs needs.
+struct LimbEntry {
+  using Limbs = Entry<Int8Products, Form::decode>;
   using Floats = Entry<Fp32Products, Form::decode>;
-  /// With more strays than one in this many columns, decoding all the weights to fp32 is faster.
-  static constexpr int kColumnsPerStray = 7;
-  static constexpr MatmulConfig kConfig{.tokens = kDigits, .channels = kGroupChannels};
+  /// With more outliers than one in this many columns, decoding all the weights to fp32 is faster.
+  static constexpr int kColumnsPerOutlier = 7;
+  static constexpr MatmulConfig kConfig{.tokens = kLimbs, .channels = kGroupChannels};
 
   static bool accepts(const Matmul& product, const Target& target) {
     const Operand& x = product.x;
-    if (product.m != 1 || x.is_quantized() || kernels_at(target.level).of(x.dtype).split == nullptr)
+    if (product.m != 1 || x.is_quantized() || kernels_for(target).of(x.dtype).to_limbs == nullptr)
       return false;
-    if (product.w.is_gguf()) return Digits::block_loops(product, target)->add_stray != nullptr;
-    return Digits::loops(product, target).add_stray != nullptr &&
-           Digits::decode_tokens(product, target) > 0;
+    if (product.w.is_gguf()) return Limbs::gguf_loops(product, target)->add_outlier != nullptr;
+    return Limbs::loops(product, target).add_outlier != nullptr &&
+           Limbs::decode_tokens(product, target) > 0;
   }
 
   static int64_t scratch_bytes(const Matmul& product, const MatmulConfig& config,
                                const Target& target) {
     Arena counter;
-    const SplitToken token(product, counter);
-    const int64_t for_digits = Digits::visit_plan(
-        token.digits(), kConfig, target, [](const auto& plan) { return scratch_bytes_of(plan); },
+    const LimbToken token(product, counter);
+    const int64_t for_limbs = Limbs::visit_plan(
+        token.limbs(), kConfig, target, [](const auto& plan) { return scratch_bytes_of(plan); },
         &token);
-    return max_of(static_cast<int64_t>(counter.required_bytes()) + for_digits,
+    return max_of(static_cast<int64_t>(counter.required_bytes()) + for_limbs,
                   Floats::scratch_bytes(product, config, target));
   }
 
   static void launch(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
                      const Queue& queue) {
-    const std::size_t bytes = bytes_of<SplitToken>(product);
+    const std::size_t bytes = bytes_of<LimbToken>(product);
     Arena arena({scratch, bytes});
-    const SplitToken token(product, arena);
-    if (token.fill(kernels_at(queue.target.level)) * kColumnsPerStray > product.k)
+    const LimbToken token(product, arena);
+    if (token.fill(kernels_for(queue.target)) * kColumnsPerOutlier > product.k)
       return Floats::launch(product, config, scratch, queue);
-    Digits::visit_plan(
-        token.digits(), kConfig, queue.target,
+    Limbs::visit_plan(
+        token.limbs(), kConfig, queue.target,
         [&](const auto& plan) { run(plan, scratch + bytes, *queue.executor); }, &token);
   }
 };
 
-constexpr MatmulKernel kSplitDecode{
-    .name = "cpu_split_decode",
-    .purpose = "one token is split exactly into two bytes a value, for integer dot products",
-    .accepts = SplitEntry::accepts,
+constexpr MatmulKernel kLimbDecode{
+    .name = "cpu_limb_decode",
+    .purpose = "one token is split exactly into high and low INT8 limbs, for integer dot products",
+    .accepts = LimbEntry::accepts,
     .choose = choose,
-    .scratch_bytes = SplitEntry::scratch_bytes,
-    .launch = SplitEntry::launch};
+    .scratch_bytes = LimbEntry::scratch_bytes,
+    .launch = LimbEntry::launch};
 constexpr MatmulKernel kInt8Decode = Entry<Int8Products, Form::decode>::describe(
     "cpu_int8_decode", "few tokens, so the weight streams once through integer dot products");
 constexpr MatmulKernel kInt8Prefill = Entry<Int8Products, Form::prefill>::describe(
@@ -236,7 +239,7 @@ constexpr MatmulKernel kFp32Decode = Entry<Fp32Products, Form::decode>::describe
 constexpr MatmulKernel kFp32Prefill = Entry<Fp32Products, Form::prefill>::describe(
     "cpu_fp32_prefill", "many tokens share each chunk of the weight, expanded to fp32");
 
-constexpr std::array kKernels{&kInt8Decode,  &kInt8Prefill, &kSplitDecode, &kBf16Decode,
+constexpr std::array kKernels{&kInt8Decode,  &kInt8Prefill, &kLimbDecode,  &kBf16Decode,
                               &kBf16Prefill, &kFp32Decode,  &kFp32Prefill, &reference::kMatmul};
 
 }  // namespace

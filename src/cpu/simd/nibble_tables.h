@@ -12,7 +12,7 @@ template <class Isa, class F>
 struct NibbleTables {
   /// Dividing the values by this makes integers. INT4's are negated, to -7..8, which lets one more
   /// power of two of their products with -128..127 fit 16 bits.
-  static constexpr float kUnit = F::kIsInteger ? -1.0F : 0.5F;
+  static constexpr float kQuantum = F::kIsInteger ? -1.0F : 0.5F;
   static constexpr int kLowest = F::kIsInteger ? -7 : -12;
   static constexpr int kHighest = F::kIsInteger ? 8 : 12;
 
@@ -27,7 +27,7 @@ struct NibbleTables {
     for (int code = 0; code < kNibbles; ++code) {
       const float value =
           F::kIsInteger ? static_cast<float>(code - kNibbleOrigin) : E2m1::decode(code);
-      raised[code] = static_cast<uint8_t>(value / kUnit - kLowest);
+      raised[code] = static_cast<uint8_t>(value / kQuantum - kLowest);
       fp32[code] = bits_of(value);
       bf16[code] = static_cast<uint16_t>(fp32[code] >> 16);
       bf16_low[code] = static_cast<uint8_t>(bf16[code]);

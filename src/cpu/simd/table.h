@@ -3,22 +3,22 @@
 
 #include <type_traits>
 
-#include "cpu/simd/coded_tile.h"
-#include "cpu/simd/epilogue.h"
-#include "cpu/simd/measure.h"
-#include "cpu/simd/reorder.h"
+#include "cpu/simd/convert/measure.h"
+#include "cpu/simd/convert/scales.h"
+#include "cpu/simd/matmul/epilogue.h"
+#include "cpu/simd/matmul/fp4_microkernel.h"
+#include "cpu/simd/matmul/limbs.h"
+#include "cpu/simd/pack.h"
 #include "cpu/simd/scale_entries.h"
-#include "cpu/simd/scales.h"
-#include "cpu/simd/split.h"
 
 namespace tightbit::cpu {
 
 template <class Decode, int Tokens>
-consteval TileKernels tile_kernels() {
-  TileKernels kernels;
-  if constexpr (Tokens > 1) kernels = tile_kernels<Decode, Tokens - 1>();
+consteval Microkernels<MicroTile> microkernels() {
+  Microkernels<MicroTile> kernels;
+  if constexpr (Tokens > 1) kernels = microkernels<Decode, Tokens - 1>();
   kernels.max_tokens = Tokens;
-  kernels.by_tokens[Tokens - 1] = multiply_tile<Decode, Tokens>;
+  kernels.by_tokens[Tokens - 1] = microkernel<Decode, Tokens>;
   return kernels;
 }
 
@@ -33,15 +33,15 @@ consteval ProductKernels product_kernels() {
   ProductKernels kernels{.step_values = Dot::kStepValues,
                          .run_values = Decode::kRunValues,
                          .max_segment_columns = Decode::kMaxSegmentColumns,
-                         .unit = Decode::kUnit,
+                         .quantum = Decode::kQuantum,
                          .prepare = Dot::template prepare<Decode::kRunValues>,
-                         .direct = tile_kernels<Decode, kDirectTokens>(),
+                         .direct = microkernels<Decode, kDirectTokens>(),
                          .expand = expand<Decode>,
-                         .expanded = tile_kernels<Reread, kMaxTileTokens>()};
+                         .expanded = microkernels<Reread, kMaxTileTokens>()};
   if constexpr (Dot::kIsUnsigned) kernels.start_segments = start_segments<Decode>;
   if constexpr (kHasFastBytes<typename Dot::Isa> && Dot::kIsUnsigned &&
                 Decode::kRunValues == kRunNibbles)
-    kernels.add_stray = add_stray<Decode>;
+    kernels.add_outlier = add_outlier<Decode>;
   return kernels;
 }
 
@@ -57,11 +57,10 @@ consteval void add_products_with_zero_points(Arithmetic& table) {
 }
 
 template <class Dot, class... Fs>
-consteval void add_coded_products(Arithmetic& table) {
-  ((table.symmetric[kFormatId<Fs>]
-        .coded = {2,
-                  {multiply_coded_tile<Decoder<Dot, CodesOf<Fs>>, Fs, 1>,
-                   multiply_coded_tile<Decoder<Dot, CodesOf<Fs>>, Fs, 2>}}),
+consteval void add_fp4_products(Arithmetic& table) {
+  ((table.symmetric[kFormatId<Fs>].fp4 = {2,
+                                          {fp4_microkernel<Decoder<Dot, CodesOf<Fs>>, Fs, 1>,
+                                           fp4_microkernel<Decoder<Dot, CodesOf<Fs>>, Fs, 2>}}),
    ...);
 }
 
@@ -71,7 +70,7 @@ consteval void add_product_kernels(Kernels& kernels) {
   using ForNibbles = std::conditional_t<Isa::kHasByteDot, ByteDot<Isa>, PairDot<Isa>>;
   add_products<ForBytes>(kernels.int8, FormatList<Int8>{});
   add_products<ForNibbles>(kernels.int8, FormatList<Int4, Nvfp4, Mxfp4>{});
-  if constexpr (kHasFastBytes<Isa>) add_coded_products<ForNibbles, Nvfp4, Mxfp4>(kernels.int8);
+  if constexpr (kHasFastBytes<Isa>) add_fp4_products<ForNibbles, Nvfp4, Mxfp4>(kernels.int8);
   add_products_with_zero_points<ForNibbles, Int4>(kernels.int8);
   add_products<Fp32Dot<Isa>>(kernels.fp32, VectorFormats{});
   add_products_with_zero_points<Fp32Dot<Isa>, Int8, Int4>(kernels.fp32);
@@ -82,7 +81,8 @@ template <class Isa, class T, class... Fs>
 consteval void add_float_kernels(Kernels& kernels, FormatList<Fs...> /*formats*/) {
   FloatKernels& table = kernels.floats[static_cast<int>(T::kDType)];
   table = {.measure = measure<Isa, T>, .widen = widen<Isa, T>, .finish = finish<Isa, T>};
-  if constexpr (kHasFastBytes<Isa> && T::kDType != DType::float32) table.split = split<Isa, T>;
+  if constexpr (kHasFastBytes<Isa> && T::kDType != DType::float32)
+    table.to_limbs = to_limbs<Isa, T>;
   ((table.codecs[kFormatId<Fs>] = {encode<Isa, CodesOf<Fs>, T>, dequantize<Isa, CodesOf<Fs>, T>,
                                    add_errors<Isa, CodesOf<Fs>, T>}),
    ...);

@@ -101,10 +101,12 @@ TB_DEVICE uint32_t encode_e2m1(float a, float b, float c, float d) {
 struct Encoder {
   int format;
   int bits;
-  bool use_fp8_unit;
+  bool has_fp8_cvt;
 
   Encoder(int format, const Target& target)
-      : format(format), bits(code_bits(format)), use_fp8_unit(target.level == kHopper) {}
+      : format(format),
+        bits(code_bits(format)),
+        has_fp8_cvt(target.features.has(Feature::fp8_mma)) {}
 
   /// Calls `store(i, codes)` for each chunk. No magnitude in them is above `largest`.
   /// The format is one of `formats`.
@@ -165,7 +167,7 @@ struct Encoder {
       return run(encode_e2m1);
     } else if constexpr (ptx::kHasFp8 &&
                          (std::is_base_of_v<Floating<E4m3>, F> || std::is_same_v<F, Fp8E5m2>)) {
-      return use_fp8_unit && run([](auto... quotients) {
+      return has_fp8_cvt && run([](auto... quotients) {
                return ptx::encode_fp8<typename F::Element>(quotients...);
              });
     } else {

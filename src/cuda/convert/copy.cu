@@ -14,7 +14,7 @@ struct Params {
 template <class T>
 __global__ void __launch_bounds__(Walk::kThreads) copy_chunks(const __grid_constant__ Params p) {
   const Position start = p.walk.start(blockIdx.x);
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   if (start.column >= p.to.shape.columns) return;
   Chunk<T> chunks[Walk::kChunksPerThread];
 #pragma unroll

@@ -1,6 +1,6 @@
 // Codes to floats.
 #include "cuda/convert/codec.cuh"
-#include "cuda/decode_pair.cuh"
+#include "cuda/convert/decode_pair.cuh"
 #include "cuda/kernels.h"
 #include "reference/elements.h"
 
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
   const auto is_inside = [&](int i) {
     return p.walk.chunk(start, i).column < job.out.shape.columns;
   };
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   if (!is_inside(0)) return;
 
   CodeChunk chunks[kChunks] = {};
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
     if (!job.scale.present() || !is_inside(i)) continue;
     const int64_t column = p.walk.chunk(start, i).column;
     const int64_t block = F::kFormat.has_fixed_block
-                              ? static_cast<uint64_t>(column) / F::kFormat.unit_values
+                              ? static_cast<uint64_t>(column) / F::kFormat.block_size
                               : job.scale.block_column(column);
     scales[i] = scale_row[job.scale.column_offset(block)];
     if (F::kIsInteger && job.zero_point.present()) {
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
 template <class Float>
 __global__ void __launch_bounds__(Walk::kThreads)
     dequantize_elements(const __grid_constant__ Params p) {
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   p.walk.for_each_element(blockIdx.x, [&](const Position& at) {
     visit_format(p.job.format,
                  [&]<class F>(F) { reference::dequantize_element<F, Float>(p.job, at); });
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
 }  // namespace
 
 void dequantize(const Dequantize& job, const Queue& queue) {
-  if (is_gguf(job.format)) return dequantize_blocks(job, queue);
+  if (is_gguf(job.format)) return dequantize_gguf(job, queue);
   const Params params{job, Walk(job.out.shape), has_whole_chunks(job.out, job.codes, job.format)};
   const Grid grid = params.walk.grid();
   // Zero points without scales would have no block to go by, and chunks take INT4's in 16 bits.

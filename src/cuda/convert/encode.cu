@@ -16,7 +16,7 @@ template <class Float>
 __global__ void __launch_bounds__(Walk::kThreads) encode_chunks(const __grid_constant__ Params p) {
   const Encode& job = p.job;
   const Position start = p.walk.start(blockIdx.x);
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   if (start.column >= job.x.shape.columns) return;
 
   FloatChunk<Float> chunks[Walk::kChunksPerThread];
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(Walk::kThreads) encode_rows(const __grid_const
   const auto* x = element<typename Floats::Element>(job.x, {start.batch, start.row, 0});
   uint8_t* codes = element<uint8_t>(job.codes, {start.batch, start.row, 0});
   const auto column = [&](int i) { return p.walk.chunk(start, i).column; };
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   if (start.column >= job.x.shape.columns) return;
 
   Floats chunks[Walk::kChunksPerThread] = {};
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(Walk::kThreads) encode_rows(const __grid_const
 /// For blocks so narrow or so odd that a chunk would need several scales.
 __global__ void __launch_bounds__(Walk::kThreads, 2)
     encode_elements(const __grid_constant__ Params p) {
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   p.walk.for_each_element(blockIdx.x, [&](Position at) {
     if (at.column * p.encoder.bits % 8 != 0) return;
     at.column = at.column * p.encoder.bits / 8;

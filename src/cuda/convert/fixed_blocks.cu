@@ -25,7 +25,7 @@ struct Params {
 template <class Float, class F, bool Aligned>
 __global__ void __launch_bounds__(kThreads) quantize_runs(const __grid_constant__ Params p) {
   using Floats = FloatChunk<Float>;
-  constexpr int kBlock = F::kFormat.unit_values;
+  constexpr int kBlock = F::kFormat.block_size;
   constexpr int kBlockChunks = kBlock / kChunk;
   constexpr int kChunkWords = F::kCodeBits / 4;
   const Quantize& job = p.job;
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) quantize_runs(const __grid_constant_
   const auto chunk_at = [&](int chunk) {
     return Position{first.batch, first.row, first.column + chunk * kChunk};
   };
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   if (run >= p.runs) return;
 
   Floats blocks[kRun / kBlock][kBlockChunks];

@@ -60,7 +60,7 @@ struct Extremes {
     }
   }
 
-  /// Over the whole thread block.
+  /// Over the whole CTA.
   TB_DEVICE void merge_block() {
     __shared__ uint2 of_warp[kWarpSize];
     const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;

@@ -32,7 +32,7 @@ TB_DEVICE void finish(const Params& p, float largest, bool is_whole) {
 /// Goes from the last tile to the first, which the next kernel then finds in the cache.
 template <class Float>
 __global__ void __launch_bounds__(Walk::kThreads) measure_finite(const __grid_constant__ Params p) {
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   float largest = 0.0F;
   for (int64_t tile = p.walk.tiles() - 1 - blockIdx.x; tile >= 0; tile -= p.parts) {
     const Position start = p.walk.start(tile);
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(Walk::kThreads) measure_finite(const __grid_co
 }
 
 __global__ void __launch_bounds__(kMaxParts) merge_parts(const __grid_constant__ Params p) {
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   finish(p, threadIdx.x < p.parts ? p.of_part[threadIdx.x] : 0.0F, /*is_whole=*/true);
 }
 

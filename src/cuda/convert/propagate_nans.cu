@@ -13,11 +13,11 @@ struct Params {
   int64_t first_block = 0;
 };
 
-/// One thread block to a row.
+/// One CTA to a row.
 template <class Float>
 __global__ void __launch_bounds__(kThreads) fill_nan_rows(const __grid_constant__ Params p) {
   const int64_t row = p.first_block + blockIdx.x;
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   bool found = false;
 #pragma unroll 4
   for (Position at{0, row, threadIdx.x * kChunk}; at.column < p.x.shape.columns;

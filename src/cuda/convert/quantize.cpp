@@ -11,7 +11,7 @@ int64_t quantize_scratch_bytes(const Quantize& job) {
 }
 
 void quantize(const Quantize& job, std::byte* scratch, const Queue& queue) {
-  if (is_gguf(job.format)) return encode_blocks(job, queue);
+  if (is_gguf(job.format)) return encode_gguf(job, queue);
   if (job.new_global_scale != nullptr) choose_global_scale(job, scratch, queue);
   if (job.blocks.count() == 0) return;
   if (job.policy.rule == ScaleRule::mse) {

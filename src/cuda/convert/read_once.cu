@@ -1,4 +1,4 @@
-// Scales and codes for blocks that fit in the registers of one thread block. A team of threads
+// Scales and codes for blocks that fit in the registers of one CTA. A team of threads
 // loads a block, agrees on its range, and encodes it.
 #include "cuda/convert/codec.cuh"
 #include "cuda/convert/steps.h"
@@ -182,7 +182,7 @@ __global__ void __maxnreg__(Chunks::kRegisters)
   const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const bool has_block = index < job.blocks.count();
   const Chunks mine(p, has_block ? index : 0);
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   FloatChunk<Float> chunks[kTeamChunks];
 #pragma unroll
   for (int i = 0; i < kTeamChunks; ++i) chunks[i] = mine.load(i);

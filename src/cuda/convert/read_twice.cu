@@ -1,4 +1,4 @@
-// Scales and codes for blocks of any size. Thread blocks measure a part of a block each, a second
+// Scales and codes for blocks of any size. CTAs measure a part of a block each, a second
 // kernel joins the parts into scales, and `encode` reads the values again.
 #include "cuda/convert/codec.cuh"
 #include "cuda/convert/steps.h"
@@ -6,7 +6,7 @@
 namespace tightbit::cuda {
 namespace {
 
-/// Enough thread blocks to keep any GPU's memory busy. No block of values has more parts.
+/// Enough CTAs to keep any GPU's memory busy. No block of values has more parts.
 constexpr int kMeasuringBlocks = 1024;
 
 struct PartParams {
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
   View x = p.job.x;
   x.data = element<typename Float::Storage>(x, region.first);
   x.shape = region.shape;
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
 
   Extremes<Float> extremes;
   for (int64_t tile = p.walk.tiles() - 1 - index % p.parts; tile >= 0; tile -= p.parts) {
@@ -46,11 +46,11 @@ __global__ void __launch_bounds__(Walk::kThreads)
   if (threadIdx.x == 0 && threadIdx.y == 0) p.ranges[index] = extremes.range();
 }
 
-/// One thread block for each block of values, and one thread for each part.
+/// One CTA for each block of values, and one thread for each part.
 __global__ void __launch_bounds__(kMeasuringBlocks)
     scale_from_parts(const __grid_constant__ PartParams p) {
   const int64_t block = p.first_block + blockIdx.x;
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   Extremes<Float32> extremes;
   if (threadIdx.x < p.parts) {
     const Range part = p.ranges[block * p.parts + threadIdx.x];

@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kMaxTeam) search_in_teams(const __grid_constan
                                        first.column + i - row * shape.columns}));
     }
   };
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
 
   Extremes<Float32> extremes;
   for_each_value([&](float value) { extremes.include(bits_of(value)); });

@@ -15,14 +15,14 @@ void choose_global_scale(const Quantize& job, std::byte* scratch, const Queue& q
 void search_scales(const Quantize& job, const Queue& queue);
 
 /// Writes the blocks of one of GGUF's formats, under any rule.
-void encode_blocks(const Quantize& job, const Queue& queue);
+void encode_gguf(const Quantize& job, const Queue& queue);
 
 // The rest write scales and codes, under any rule but "mse".
 
 /// For a format with a fixed block.
 void quantize_fixed_blocks(const Quantize& job, const Queue& queue);
 
-/// Whether each block fits in the registers of one thread block, as `quantize_once` needs.
+/// Whether each block fits in the registers of one CTA, as `quantize_once` needs.
 bool fits_a_team(const Quantize& job);
 void quantize_once(const Quantize& job, const Queue& queue);
 

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kRowsPerBlock* kWarpSize)
     sum_by_warps(const __grid_constant__ Params p) {
   constexpr int kOnes = 0x01010101;
   const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   if (row >= p.codes.shape.rows) return;
   int32_t sum = 0;
 #pragma unroll 4

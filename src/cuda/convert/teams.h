@@ -1,7 +1,7 @@
 // Teams of threads, each of which has one block of values.
 //
 // threadIdx.y is the team and threadIdx.x its member. A team is a power of two up to a warp, and
-// then shares its thread block with others, or else it is several whole warps, and alone.
+// then shares its CTA with others, or else it is several whole warps, and alone.
 #pragma once
 
 #include "cuda/runtime.h"

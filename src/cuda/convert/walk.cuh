@@ -20,7 +20,7 @@ inline int power_of_two_for(int64_t count, int limit) {
   return size;
 }
 
-/// Cuts a shape into tiles, each of which one thread block covers at once.
+/// Cuts a shape into tiles, each of which one CTA covers at once.
 class Walk {
  public:
   static constexpr int kThreads = 256;

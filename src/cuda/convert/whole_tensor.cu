@@ -1,5 +1,5 @@
 // One symmetric scale for a dense tensor, in two launches. The first leaves the largest magnitude
-// of each of its thread blocks. They are few enough that every warp of the second joins them for
+// of each of its CTAs. They are few enough that every warp of the second joins them for
 // itself, while its values are on their way.
 #include "cuda/convert/codec.cuh"
 #include "cuda/convert/steps.h"
@@ -26,7 +26,7 @@ struct Params {
   int parts;
 };
 
-/// A tile is what a thread block holds at once. Zeros stand in for chunks beyond the end.
+/// A tile is what a CTA holds at once. Zeros stand in for chunks beyond the end.
 template <class Float>
 TB_DEVICE void load_tile(const Params& p, int64_t first,
                          FloatChunk<Float> (&chunks)[kThreadChunks]) {
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     measure_tensor(const __grid_constant__ Params p) {
   const int tile = kThreadChunks * blockDim.x;
   int64_t first = ((p.chunks - 1) / tile - blockIdx.x) * tile + threadIdx.x;
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   float largest = 0.0F;
   for (; first >= 0; first -= p.parts * tile) {
     FloatChunk<Float> chunks[kThreadChunks];
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
 template <class Float>
 __global__ void __launch_bounds__(kFewestThreads) encode_tensor(const __grid_constant__ Params p) {
   const int64_t first = int64_t{blockIdx.x} * kThreadChunks * blockDim.x + threadIdx.x;
-  ptx::follow_predecessor();
+  ptx::wait_and_launch_dependents();
   FloatChunk<Float> chunks[kThreadChunks];
   load_tile<Float>(p, first, chunks);
   uint32_t parts[kMaxParts / kWarpSize];

@@ -8,30 +8,30 @@ namespace {
 
 using namespace fragments;
 
-constexpr int kUnitRowBytes = kUnitColumns / 2;
+constexpr int kTileRowBytes = kTileColumns / 2;
 
 struct Params {
   Reorder job;
-  int64_t row_units;
+  int64_t row_tiles;
 };
 
-/// The standard byte at that place in this thread block's unit, or null if that is padding.
+/// The standard byte at that place in this CTA's packed tile, or null if that is padding.
 TB_DEVICE uint8_t* standard_at(const Params& p, int row, int byte) {
-  const Position at{0, blockIdx.x / p.row_units * kUnitRows + row,
-                    blockIdx.x % p.row_units * kUnitRowBytes + byte};
+  const Position at{0, blockIdx.x / p.row_tiles * kTileRows + row,
+                    blockIdx.x % p.row_tiles * kTileRowBytes + byte};
   const MutableView& standard = p.job.standard;
   const bool inside = at.row < standard.shape.rows && at.column < standard.shape.columns;
   return inside ? element<uint8_t>(standard, at) : nullptr;
 }
 
-TB_DEVICE uint32_t* own_unit(const Params& p) {
-  return reinterpret_cast<uint32_t*>(p.job.packed) + int64_t{blockIdx.x} * kUnitWords;
+TB_DEVICE uint32_t* own_tile(const Params& p) {
+  return reinterpret_cast<uint32_t*>(p.job.packed) + int64_t{blockIdx.x} * kTileWords;
 }
 
-/// A thread block to a unit, and a thread to a word.
+/// A CTA to a packed tile, and a thread to a word.
 template <Fragments Kind>
-__global__ void __launch_bounds__(kUnitWords) scatter_units(const __grid_constant__ Params p) {
-  ptx::follow_predecessor();
+__global__ void __launch_bounds__(kTileWords) scatter_tiles(const __grid_constant__ Params p) {
+  ptx::wait_and_launch_dependents();
   uint32_t word = 0;
 #pragma unroll
   for (int index = 0; index < 8; index += 2) {
@@ -40,23 +40,23 @@ __global__ void __launch_bounds__(kUnitWords) scatter_units(const __grid_constan
       word |= scatter(Kind, index, *byte) | scatter(Kind, index + 1, *byte >> 4);
     }
   }
-  own_unit(p)[threadIdx.x] = word;
+  own_tile(p)[threadIdx.x] = word;
 }
 
-__global__ void __launch_bounds__(kUnitWords) gather_units(const __grid_constant__ Params p) {
-  ptx::follow_predecessor();
-  for (int i = threadIdx.x; i < kUnitBytes; i += kUnitWords) {
-    if (uint8_t* byte = standard_at(p, i / kUnitRowBytes, i % kUnitRowBytes)) {
+__global__ void __launch_bounds__(kTileWords) gather_tiles(const __grid_constant__ Params p) {
+  ptx::wait_and_launch_dependents();
+  for (int i = threadIdx.x; i < kTileBytes; i += kTileWords) {
+    if (uint8_t* byte = standard_at(p, i / kTileRowBytes, i % kTileRowBytes)) {
       *byte =
-          standard_byte(p.job.order.fragments, own_unit(p), i / kUnitRowBytes, i % kUnitRowBytes);
+          standard_byte(p.job.order.fragments, own_tile(p), i / kTileRowBytes, i % kTileRowBytes);
     }
   }
 }
 
 template <auto Kernel>
-void launch_units(const Reorder& job, const Queue& queue) {
-  const Params params{job, ceil_div(job.standard.shape.columns, kUnitRowBytes)};
-  launch<Kernel>({ceil_div(job.standard.shape.rows, kUnitRows) * params.row_units, kUnitWords},
+void launch_tiles(const Reorder& job, const Queue& queue) {
+  const Params params{job, ceil_div(job.standard.shape.columns, kTileRowBytes)};
+  launch<Kernel>({ceil_div(job.standard.shape.rows, kTileRows) * params.row_tiles, kTileWords},
                  params, queue);
 }
 
@@ -64,17 +64,17 @@ void launch_units(const Reorder& job, const Queue& queue) {
 
 void pack_fragments(const Reorder& job, const Queue& queue) {
   switch (job.order.fragments) {
-    case Fragments::e2m1_pairs:
-      return launch_units<scatter_units<Fragments::e2m1_pairs>>(job, queue);
-    case Fragments::uint4_pairs:
-      return launch_units<scatter_units<Fragments::uint4_pairs>>(job, queue);
+    case Fragments::w4a16_e2m1:
+      return launch_tiles<scatter_tiles<Fragments::w4a16_e2m1>>(job, queue);
+    case Fragments::w4a16_uint4:
+      return launch_tiles<scatter_tiles<Fragments::w4a16_uint4>>(job, queue);
     default:
-      return launch_units<scatter_units<Fragments::e2m1_quads>>(job, queue);
+      return launch_tiles<scatter_tiles<Fragments::w4a8_e2m1>>(job, queue);
   }
 }
 
 void unpack_fragments(const Reorder& job, const Queue& queue) {
-  launch_units<gather_units>(job, queue);
+  launch_tiles<gather_tiles>(job, queue);
 }
 
 }  // namespace tightbit::cuda

@@ -1,4 +1,4 @@
-// Ordering between kernels, between the blocks of a cluster, and between warps.
+// Ordering between kernels, between the CTAs of a cluster, and between warps.
 #pragma once
 
 #include "base/bits.h"
@@ -7,36 +7,37 @@ namespace tightbit::cuda::ptx {
 
 #define TB_DEVICE __device__ __forceinline__
 
-/// An address in the shared window: of this block, unless it comes from `in_block`.
+/// An address in the shared window: of this CTA, unless it comes from `map_to_cta`.
 using SharedAddress = uint32_t;
 
 TB_DEVICE SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
-/// Under programmatic dependent launch a kernel starts while its predecessor runs. Every kernel
-/// that is launched so must call this before it touches global memory (packed weights aside).
-TB_DEVICE void wait_for_predecessor() {
+/// Under programmatic dependent launch (PDL) a grid starts while the primary grid, the one before
+/// it, runs. Every kernel that is launched so must call this before it touches global memory
+/// (packed weights aside).
+TB_DEVICE void wait_for_primary_grid() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-/// Lets the next kernel start, once a thread of every block has called this or has left.
-TB_DEVICE void release_successor() {
+/// Lets the dependent grid start, once a thread of every CTA has called this or has left.
+TB_DEVICE void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-/// Both, for a kernel with no better moment to release its successor.
-TB_DEVICE void follow_predecessor() {
-  wait_for_predecessor();
-  release_successor();
+/// Both, for a kernel with no better moment to launch its dependents.
+TB_DEVICE void wait_and_launch_dependents() {
+  wait_for_primary_grid();
+  launch_dependents();
 }
 
-/// A barrier, numbered from 1, for `threads` threads of the block.
-TB_DEVICE void sync_group(int barrier, int threads) {
+/// A barrier, numbered from 1, for `threads` threads of the CTA.
+TB_DEVICE void named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
@@ -48,14 +49,8 @@ TB_DEVICE int cluster_rank() {
   return rank;
 }
 
-TB_DEVICE uint32_t cluster_index() {
-  uint32_t index = 0;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
-
-/// The same place in the shared memory of another block of the cluster.
-TB_DEVICE SharedAddress in_block(SharedAddress address, int rank) {
+/// The same place in the shared memory of another CTA of the cluster.
+TB_DEVICE SharedAddress map_to_cta(SharedAddress address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
@@ -69,27 +64,27 @@ TB_DEVICE uint4 load_from_cluster(SharedAddress address) {
   return words;
 }
 
-/// A barrier for the whole cluster, in two halves, after which each block sees the others' shared
+/// A barrier for the whole cluster, in two halves, after which each CTA sees the others' shared
 /// memory. The barrier's own fences would also wait for global memory, which takes most of a
 /// microsecond.
-TB_DEVICE void arrive_in_cluster() {
+TB_DEVICE void cluster_arrive() {
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster;\nbarrier.cluster.arrive.relaxed;" ::
           : "memory");
 }
 
-TB_DEVICE void wait_for_cluster() {
+TB_DEVICE void cluster_wait() {
   asm volatile("barrier.cluster.wait;\nfence.acquire.sync_restrict::shared::cluster.cluster;" ::
                    : "memory");
 }
 
-TB_DEVICE void sync_cluster() {
-  arrive_in_cluster();
-  wait_for_cluster();
+TB_DEVICE void cluster_sync() {
+  cluster_arrive();
+  cluster_wait();
 }
 
-/// The same barrier, publishing nothing. It keeps a block alive while others still use its memory.
-TB_DEVICE void meet_cluster() {
+/// The same barrier, publishing nothing. It keeps a CTA alive while others still use its memory.
+TB_DEVICE void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
@@ -104,12 +99,12 @@ TB_DEVICE bool elect_one() {
 }
 
 template <int Registers>
-TB_DEVICE void shrink_registers() {
+TB_DEVICE void warpgroup_reg_dealloc() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
 template <int Registers>
-TB_DEVICE void grow_registers() {
+TB_DEVICE void warpgroup_reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 

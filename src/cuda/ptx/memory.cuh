@@ -8,21 +8,21 @@
 namespace tightbit::cuda::ptx {
 
 /// Starts a copy of 16 bytes, of which those from `valid_bytes` on are zeros and are not read.
-TB_DEVICE void copy_async(SharedAddress to, const void* from, int valid_bytes) {
+TB_DEVICE void cp_async(SharedAddress to, const void* from, int valid_bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(valid_bytes)
                : "memory");
 }
 
-TB_DEVICE void copy_async(float* to, const float* from) {
+TB_DEVICE void cp_async(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
 }
 
-TB_DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+TB_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Pending>
-TB_DEVICE void wait_for_copy_groups() {
+TB_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
@@ -69,7 +69,7 @@ TB_DEVICE void load_shared_words(uint32_t (&words)[Count], SharedAddress from) {
 
 /// Four matrices of 8 rows of 16 bytes. Lane i names row i % 8 of matrix i / 8, and receives
 /// word i % 4 of row i / 4 of each.
-TB_DEVICE void load_matrices(uint32_t (&words)[4], SharedAddress row) {
+TB_DEVICE void ldmatrix(uint32_t (&words)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(row)
@@ -78,7 +78,7 @@ TB_DEVICE void load_matrices(uint32_t (&words)[4], SharedAddress row) {
 
 /// The reverse, on Hopper. Each matrix may be transposed on the way, as 16-bit elements.
 template <bool Transposed>
-TB_DEVICE void store_matrices(SharedAddress row, const uint32_t (&words)[4]) {
+TB_DEVICE void stmatrix(SharedAddress row, const uint32_t (&words)[4]) {
   if constexpr (Transposed) {
     asm volatile(
         "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),

@@ -1,4 +1,4 @@
-// The warp-wide matrix instruction of sm_80: sums[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes].T
+// The warp-wide matrix instruction of sm_80: acc[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes].T
 #pragma once
 
 #include "cuda/ptx/control.cuh"
@@ -7,11 +7,11 @@
 
 namespace tightbit::cuda::ptx {
 
-#define TB_MMA(element, sum, constraint, instruction)                                            \
-  TB_DEVICE void mma(element, sum(&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { \
+#define TB_MMA(element, type, constraint, instruction)                                           \
+  TB_DEVICE void mma(element, type(&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { \
     asm("mma.sync.aligned." instruction                                                          \
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
-        : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3])     \
+        : constraint(acc[0]), constraint(acc[1]), constraint(acc[2]), constraint(acc[3])         \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                         \
   }
 

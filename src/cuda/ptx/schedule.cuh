@@ -13,13 +13,13 @@ TB_DEVICE void issue_loads(int positive) {
   asm volatile("{\n.reg .pred p;\nsetp.le.s32 p, %0, 0;\n@p exit;\n}" ::"r"(positive) : "memory");
 }
 
-/// Has an address worked out by now: before the wait for the predecessor, that takes no time.
+/// Has an address worked out by now: before the wait for the primary grid, that takes no time.
 TB_DEVICE void settle(const void* not_null) {
   asm volatile("{\n.reg .pred p;\nsetp.eq.u64 p, %0, 0;\n@p exit;\n}" ::"l"(not_null) : "memory");
 }
 
 /// The lane's index, read anew. What is worked out from it then stays where it is written, and
-/// holds no register through a main loop.
+/// holds no register through a mainloop.
 TB_DEVICE int fresh_lane_index() {
   uint32_t lane = 0;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));

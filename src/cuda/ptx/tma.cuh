@@ -1,4 +1,4 @@
-// Hopper's tensor copies, and the shared-memory barriers that they complete on.
+// TMA's loads and stores, and the mbarriers that they complete on.
 #pragma once
 
 #include <cuda.h>
@@ -8,7 +8,7 @@
 namespace tightbit::cuda::ptx {
 
 /// A phase ends when the expected arrivals, and all announced bytes, are in.
-class Barrier {
+class Mbarrier {
  public:
   TB_DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
@@ -18,19 +18,19 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  /// On the barrier at an address from `in_block`.
+  /// On the barrier at an address from `map_to_cta`.
   TB_DEVICE static void arrive_at(SharedAddress barrier) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
   }
 
-  TB_DEVICE void arrive_expecting(int bytes) {
+  TB_DEVICE void arrive_and_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
   }
 
-  /// Arrives once this thread's earlier `copy_async` calls have landed.
-  TB_DEVICE void arrive_after_copies() {
+  /// Arrives once this thread's earlier `cp_async` calls have landed.
+  TB_DEVICE void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
@@ -51,23 +51,20 @@ class Barrier {
   uint64_t state_;
 };
 
-/// Makes new barriers visible to the copy engine and to the cluster.
-TB_DEVICE void publish_barriers() {
+/// Makes new barriers visible to TMA and to the cluster.
+TB_DEVICE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-/// Makes the writes to shared memory that this thread has made or waited for visible to the copy
-/// engine.
-TB_DEVICE void publish_to_copy_engine() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+/// Makes the writes to shared memory that this thread has made or waited for visible to TMA.
+TB_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-TB_DEVICE void prefetch_map(const CUtensorMap& map) {
+TB_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 /// Whether what a copy reads will be wanted again. If not, it leaves L2 first. Other copies name no
-/// policy at all: with one, even the normal one, many multiprocessors that read the same lines at
+/// policy at all: with one, even the normal one, many SMs that read the same lines at
 /// the same time get them a third more slowly.
 enum class Reuse : bool { none, likely };
 
@@ -96,29 +93,29 @@ struct BoxOrigin {
                "r"(to), "l"(&map), "r"(landed.address()), __VA_ARGS__                         \
                : "memory")
 
-TB_DEVICE void load_box(SharedAddress to, const CUtensorMap& map, BoxOrigin at, Barrier& landed,
+TB_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, BoxOrigin at, Mbarrier& landed,
                         Reuse reuse = Reuse::likely) {
   TB_LOAD("2d", "", "[%1], [%2, {%4, %5}], [%3]", "r"(at.byte), "r"(at.row));
 }
 
 /// From a map made by `line_map`.
-TB_DEVICE void load_lines(SharedAddress to, const CUtensorMap& map, int line, int row,
-                          Barrier& landed, Reuse reuse) {
+TB_DEVICE void tma_load_lines(SharedAddress to, const CUtensorMap& map, int line, int row,
+                              Mbarrier& landed, Reuse reuse) {
   TB_LOAD("3d", "", "[%1], [%2, {0, %4, %5}], [%3]", "r"(line), "r"(row));
 }
 
-/// Lands at the same address, and on the same barrier, in the first `blocks` blocks of the cluster.
-TB_DEVICE void broadcast_box(SharedAddress to, const CUtensorMap& map, BoxOrigin at,
-                             Barrier& landed, int blocks, Reuse reuse) {
+/// Lands at the same address, and on the same barrier, in the first `ctas` CTAs of the cluster.
+TB_DEVICE void tma_load_multicast(SharedAddress to, const CUtensorMap& map, BoxOrigin at,
+                                  Mbarrier& landed, int ctas, Reuse reuse) {
   TB_LOAD("2d", ".multicast::cluster", "[%1], [%2, {%4, %5}], [%3], %6", "r"(at.byte), "r"(at.row),
-          "h"(static_cast<uint16_t>((1U << blocks) - 1)));
+          "h"(static_cast<uint16_t>((1U << ctas) - 1)));
 }
 
 #undef TB_LOAD
 #undef TB_LOAD_AS
 
 /// Whatever lies outside the matrix is not written.
-TB_DEVICE void store_box(const CUtensorMap& map, BoxOrigin at, SharedAddress from) {
+TB_DEVICE void tma_store(const CUtensorMap& map, BoxOrigin at, SharedAddress from) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
@@ -126,9 +123,9 @@ TB_DEVICE void store_box(const CUtensorMap& map, BoxOrigin at, SharedAddress fro
       : "memory");
 }
 
-/// Waits until all but this thread's last `Pending` stores have read their source.
+/// Waits until all but this thread's last `Pending` stores have read their scheme.
 template <int Pending>
-TB_DEVICE void wait_for_store_sources() {
+TB_DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 

@@ -1,8 +1,8 @@
 // Hopper's asynchronous matrix instruction, for one warpgroup (four warps):
 //
-//   sums[64 x N] = a[64 x 32 bytes] * b[N x 32 bytes].T, plus the old sums if `accumulate`
+//   acc[64 x N] = a[64 x 32 bytes] * b[N x 32 bytes].T, plus the old accumulators if `accumulate`
 //
-// Warp w holds rows 16w to 16w + 15. In each lane, sums[i] is at row lane / 4 + 8 * (i / 2 % 2) and
+// Warp w holds rows 16w to 16w + 15. In each lane, acc[i] is at row lane / 4 + 8 * (i / 2 % 2) and
 // column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
 
@@ -14,45 +14,45 @@
 
 namespace tightbit::cuda::ptx {
 
-inline constexpr uint32_t kDescriptorUnit = 16;
+inline constexpr uint32_t kDescriptorStep = 16;
 inline constexpr uint32_t kDescriptorAddress = 0x3FFFF;
 
 /// Names a tile in shared memory with rows of 128 bytes, swizzled, that starts at a multiple of
-/// 1024 bytes. Adding `units` of 16 bytes moves to another such tile, or by 32 bytes along the
+/// 1024 bytes. Adding `steps` of 16 bytes moves to another such tile, or by 32 bytes along the
 /// rows.
-TB_DEVICE uint64_t describe_tile(SharedAddress tile, uint32_t units) {
-  constexpr uint64_t kEightRowStride = uint64_t{1024 / kDescriptorUnit} << 32;
+TB_DEVICE uint64_t swizzled_descriptor(SharedAddress tile, uint32_t steps) {
+  constexpr uint64_t kEightRowStride = uint64_t{1024 / kDescriptorStep} << 32;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return kSwizzle128 | kEightRowStride | ((tile & kDescriptorAddress) / kDescriptorUnit + units);
+  return kSwizzle128 | kEightRowStride | ((tile & kDescriptorAddress) / kDescriptorStep + steps);
 }
 
 /// Names a tile that is not swizzled. Its rows are 16 bytes long and follow one another, and the
 /// next 16 bytes of each lie `piece_stride` further on.
-TB_DEVICE uint64_t describe_pieces(SharedAddress first, int piece_stride) {
+TB_DEVICE uint64_t unswizzled_descriptor(SharedAddress first, int piece_stride) {
   constexpr uint64_t kEightRowStride = uint64_t{8} << 32;
-  return kEightRowStride | (piece_stride / kDescriptorUnit << 16) |
-         (first & kDescriptorAddress) / kDescriptorUnit;
+  return kEightRowStride | (piece_stride / kDescriptorStep << 16) |
+         (first & kDescriptorAddress) / kDescriptorStep;
 }
 
-/// Stops the compiler from moving reads or writes of the sums across this point.
+/// Stops the compiler from moving reads or writes of the accumulators across this point.
 template <int Count>
-TB_DEVICE void pin(float (&sums)[Count]) {
+TB_DEVICE void fence_operands(float (&acc)[Count]) {
 #pragma unroll
-  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(acc[i])::"memory");
 }
 
 template <std::integral Word, int Count>
-TB_DEVICE void pin(Word (&sums)[Count]) {
+TB_DEVICE void fence_operands(Word (&acc)[Count]) {
 #pragma unroll
-  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(acc[i])::"memory");
 }
 
-/// Goes before a batch of instructions whose registers other code has touched.
-TB_DEVICE void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-TB_DEVICE void close_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+/// Goes before a group of instructions whose registers other code has touched.
+TB_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+TB_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int Pending>
-TB_DEVICE void wait_for_batches() {
+TB_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
@@ -80,34 +80,34 @@ TB_DEVICE void wait_for_batches() {
   ", %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123" \
   ", %124, %125, %126, %127"
 
-#define TB_SUMS_4(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
-#define TB_SUMS_8(c, i) TB_SUMS_4(c, i), TB_SUMS_4(c, i + 4)
-#define TB_SUMS_16(c, i) TB_SUMS_8(c, i), TB_SUMS_8(c, i + 8)
-#define TB_SUMS_32(c, i) TB_SUMS_16(c, i), TB_SUMS_16(c, i + 16)
-#define TB_SUMS_48(c, i) TB_SUMS_32(c, i), TB_SUMS_16(c, i + 32)
-#define TB_SUMS_64(c, i) TB_SUMS_32(c, i), TB_SUMS_32(c, i + 32)
-#define TB_SUMS_96(c, i) TB_SUMS_64(c, i), TB_SUMS_32(c, i + 64)
-#define TB_SUMS_128(c, i) TB_SUMS_64(c, i), TB_SUMS_64(c, i + 64)
+#define TB_ACC_4(c, i) c(acc[i]), c(acc[i + 1]), c(acc[i + 2]), c(acc[i + 3])
+#define TB_ACC_8(c, i) TB_ACC_4(c, i), TB_ACC_4(c, i + 4)
+#define TB_ACC_16(c, i) TB_ACC_8(c, i), TB_ACC_8(c, i + 8)
+#define TB_ACC_32(c, i) TB_ACC_16(c, i), TB_ACC_16(c, i + 16)
+#define TB_ACC_48(c, i) TB_ACC_32(c, i), TB_ACC_16(c, i + 32)
+#define TB_ACC_64(c, i) TB_ACC_32(c, i), TB_ACC_32(c, i + 32)
+#define TB_ACC_96(c, i) TB_ACC_64(c, i), TB_ACC_32(c, i + 64)
+#define TB_ACC_128(c, i) TB_ACC_64(c, i), TB_ACC_64(c, i + 64)
 
-// `r` is the number of sums, so the other operands are numbered r, r1, r2 and so on.
-#define TB_FROM_SHARED(element, sum, c, types, signs, n, r, r1, r2)                       \
-  TB_DEVICE void wgmma(element, sum(&sums)[r], uint64_t a, uint64_t b, bool accumulate) { \
+// `r` is the number of accumulators, so the other operands are numbered r, r1, r2 and so on.
+#define TB_FROM_SHARED(element, type, c, types, signs, n, r, r1, r2)                      \
+  TB_DEVICE void wgmma(element, type(&acc)[r], uint64_t a, uint64_t b, bool accumulate) { \
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" #r2                                 \
                  ", 0;\n"                                                                 \
                  "wgmma.mma_async.sync.aligned.m64n" #n "k32." types " {" TB_NAMES_##r    \
                  "}, %" #r ", %" #r1 ", p" signs ";\n}"                                   \
-                 : TB_SUMS_##r(c, 0)                                                      \
+                 : TB_ACC_##r(c, 0)                                                       \
                  : "l"(a), "l"(b), "r"(int{accumulate}));                                 \
   }
 
 #define TB_FROM_REGISTERS(element, types, flags, n, r, r1, r2, r3, r4, r5)                    \
-  TB_DEVICE void wgmma(element, float (&sums)[r], const uint32_t (&a)[4], uint64_t b,         \
+  TB_DEVICE void wgmma(element, float (&acc)[r], const uint32_t (&a)[4], uint64_t b,          \
                        bool accumulate) {                                                     \
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" #r5                                     \
                  ", 0;\n"                                                                     \
                  "wgmma.mma_async.sync.aligned.m64n" #n types " {" TB_NAMES_##r               \
                  "}, {%" #r ", %" #r1 ", %" #r2 ", %" #r3 "}, %" #r4 ", p, " flags ";\n}"     \
-                 : TB_SUMS_##r("+f", 0)                                                       \
+                 : TB_ACC_##r("+f", 0)                                                        \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate})); \
   }
 

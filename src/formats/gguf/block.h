@@ -63,8 +63,8 @@ struct Blocks {
 
   static constexpr Format describe(std::string_view name) {
     return {.name = name,
-            .unit_values = Values,
-            .unit_bytes = Bytes,
+            .block_size = Values,
+            .type_size = Bytes,
             .scale_dtype = DType::float16,
             .default_block = {1, Values},
             .has_fixed_block = true,

@@ -141,8 +141,8 @@ TB_HD Fit<L> fit_step_and_offset(const Group<F, L>& x) {
   TB_GPU_NO_UNROLL
   for (int trial = 0; trial < kLow.count * kHigh.count; ++trial) {
     const float below = kLow.at(trial / kHigh.count);
-    const float span = Code::kMax + below + kHigh.at(trial % kHigh.count);
-    const Floats per_step = per_width * span;
+    const float levels = Code::kMax + below + kHigh.at(trial % kHigh.count);
+    const Floats per_step = per_width * levels;
     const Floats level_of_mean = (mean - ends.lowest) * per_step - below;
     Floats sum{};
     Floats squares{};

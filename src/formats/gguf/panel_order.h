@@ -1,7 +1,7 @@
 // GGUF blocks in the order in which a CPU's vector lanes take them, one row to a lane.
 //
 // A panel is 16 rows, padded with zeros, and holds their first blocks, then their second ones, and
-// so on. Within those the rows take turns, a run of four bytes at a time:
+// so on. Within those the rows are interleaved, a run of four bytes at a time:
 //
 //   row 0 bytes 0-3 | row 1 bytes 0-3 | ... | row 15 bytes 0-3 | row 0 bytes 4-7 | ...
 //

@@ -1,1 +1,1 @@
-"""`tightbit bench`: each kernel beside its peers and its floor."""
+"""`tightbit bench`: each kernel beside its baselines and its floor."""

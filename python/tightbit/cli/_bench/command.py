@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 import typer
 
-from tightbit._formats import BY_NAME
+from tightbit._native.formats import BY_NAME
 from tightbit.cli._bench import plan, report
 from tightbit.cli._bench.conversions import time_conversion
 from tightbit.cli._bench.measure import Measurement
@@ -65,7 +65,7 @@ def bench(
     for name, size in product(names, sizes):
         if not plan.holds(name, size):
             raise CommandError(
-                f"{name} needs K to be a multiple of {BY_NAME[name].unit_values}, got {size[1]}"
+                f"{name} needs K to be a multiple of {BY_NAME[name].block_size}, got {size[1]}"
             )
     counts = None if tokens is None else parse_counts("--m", tokens)
     names = names or list(plan.DEFAULT_FORMATS)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 
 from tightbit import QuantizedTensor
-from tightbit._targets import built_targets, capped
-from tightbit._timing import Contender, rotation
-from tightbit.cli._bench import ggml, producers
+from tightbit._native.targets import capped
+from tightbit._tuning.timing import Contender, rotation
+from tightbit.cli._bench import fused, ggml
 from tightbit.cli._bench.measure import (
     Baselines,
     Entry,
@@ -25,28 +25,28 @@ _OUTLIER = 8.0
 _PAGE_BYTES = 4096
 _COMPILED_ERROR = 0.02
 """The compiler's codes may differ from ours by a step here and there."""
-_PEER_ERROR = 1.25
+_BASELINE_ERROR = 1.25
 """Another encoder's result is right if its error is within this multiple of ours."""
 
 
 def time_conversion(case: Case, device: torch.device) -> Measurement:
     """The reference is the CPU's plainest kernel on three bands of rows: the bits must agree."""
-    encode, cpu = producers.ours(case, device), torch.device("cpu")
+    encode, cpu = fused.ours(case, device), torch.device("cpu")
 
     def decode(codes: QuantizedTensor) -> torch.Tensor:
         return codes.dequantize(torch.float16 if case.to_float16 else torch.bfloat16)
 
-    inputs = [random_floats(*case.shape, device) for _ in range(producers.input_count(case))]
+    inputs = [random_floats(*case.shape, device) for _ in range(fused.input_count(case))]
     x = inputs[0]
     x[-1, -1] = _OUTLIER  # The bands hold the largest value, so a scale for the whole is theirs.
     rows = _sample_bands(len(x)).to(device)
-    with capped("cpu", built_targets("cpu")[0]):
-        expected = decode(producers.ours(case, cpu)([each[rows].cpu() for each in inputs]).codes)
+    with capped("cpu", "portable"):
+        expected = decode(fused.ours(case, cpu)([each[rows].cpu() for each in inputs]).codes)
 
     def is_right(values: torch.Tensor) -> bool:
         return torch.equal(values[rows].cpu(), expected)
 
-    def is_close(out: producers.Output) -> bool:
+    def is_close(out: fused.Output) -> bool:
         error = torch.dist(decode(out.codes)[rows].cpu().float(), expected.float())
         return bool(error <= _COMPILED_ERROR * expected.float().norm())
 
@@ -77,8 +77,8 @@ def time_conversion(case: Case, device: torch.device) -> Measurement:
         baselines["aligned"] = ours
         ours = encoder([[_misaligned(copy[0], case.view)] for copy in copies])
     if case.beside_compiler:
-        peer = Contender(producers.compiled(case, device), copies)
-        baselines["torch.compile"] = Entry(peer, is_close)
+        compiled = Contender(fused.compiled(case, device), copies)
+        baselines["torch.compile"] = Entry(compiled, is_close)
     return measure(case, device, ours, baselines)
 
 
@@ -101,7 +101,8 @@ def _ggml(x: torch.Tensor, ours: QuantizedTensor) -> Entry | str:
         return float(torch.dist(QuantizedTensor(ours.format, ours.shape, data).dequantize(), x))
 
     return Entry(
-        ggml.encoder(library, x, ours), lambda data: error(data) <= _PEER_ERROR * error(ours.data)
+        ggml.encoder(library, x, ours),
+        lambda data: error(data) <= _BASELINE_ERROR * error(ours.data),
     )
 
 

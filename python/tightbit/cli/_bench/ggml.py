@@ -1,4 +1,4 @@
-"""ggml as a peer on the CPU, through its shared libraries if they can be found."""
+"""ggml as a baseline on the CPU, through its shared libraries if they can be found."""
 
 import ctypes
 import ctypes.util
@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from tightbit import QuantizedTensor
-from tightbit._targets import usable_targets
-from tightbit._timing import Contender, rotation
+from tightbit._native.targets import usable_targets
+from tightbit._tuning.timing import Contender, rotation
 
 NAME = "ggml"
 VARIABLE = "TIGHTBIT_GGML"
@@ -38,7 +38,7 @@ _TYPES = {
     "mxfp4": 39,
 }
 _FEATURES = {"avx2": "avx2", "avx512_vnni": "avx512_vnni", "avx512": "avx512_vnni"}
-"""What ggml must be built for, to be a fair peer of each of our instruction sets."""
+"""What ggml must be built for, to be a fair baseline of each of our instruction sets."""
 _GRAPH_NODES = 4
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tightbit import Explanation
-from tightbit._timing import Contender, prepare, race, wall_seconds
+from tightbit._tuning.timing import Contender, prepare, race, wall_seconds
 from tightbit.cli._bench.plan import Case
 from tightbit.cli._terminal import first_line
 
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 
 Baselines = dict[str, Entry | str]
-"""Floors and peers by name. Text in place of one says why it is left out."""
+"""By name. Text in place of one says why it is left out."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Measurement:
     seconds: float
     correct: bool
     baselines: dict[str, float]
-    """The seconds of each floor and peer that ran."""
+    """The seconds of each baseline that ran."""
     absent: dict[str, str]
     """Why each of the others did not."""
 

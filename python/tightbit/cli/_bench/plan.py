@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from tightbit import QuantizedTensor, quantize
-from tightbit._auto import rounds_on_cpu_only
-from tightbit._formats import BY_NAME, Block
+from tightbit._native.formats import BY_NAME, Block
 from tightbit.cli._terminal import block_name
+from tightbit.nn._defaults import quantizes_on_cpu_only
 
 Shape = tuple[int, int]
 
@@ -56,7 +56,7 @@ class Operand(NamedTuple):
     format: str
     block: Block
     variant: str | None = None
-    """ZERO_POINTS, or GIVEN_GLOBAL_SCALE or a producer's STATIC scale in place of a chosen one."""
+    """ZERO_POINTS, or GIVEN_GLOBAL_SCALE or a fused op's STATIC scale in place of a chosen one."""
 
     @property
     def reads_twice(self) -> bool:
@@ -84,8 +84,8 @@ def _global_scale(device: torch.device) -> torch.Tensor:
 class Pair(NamedTuple):
     w: Operand
     x: Operand | None = None
-    peer: str | None = None
-    """torch's matmul on the same operands: a name in `products.PEERS`."""
+    torch_matmul: str | None = None
+    """torch's matmul on the same operands: a name in `products.TORCH_MATMULS`."""
     is_fp4_gemm: bool = False
     """Ours is the drop-in function, on operands that are not packed."""
     device_type: str | None = None
@@ -103,8 +103,8 @@ class Pair(NamedTuple):
         return f"{self.x.format.partition('_')[0]}{block} x {self.w}{rounded}"
 
 
-def _both(format: str, w_block: Block, x_block: Block, peer: str | None = None) -> Pair:
-    return Pair(Operand(format, w_block), Operand(format, x_block), peer)
+def _both(format: str, w_block: Block, x_block: Block, torch_matmul: str | None = None) -> Pair:
+    return Pair(Operand(format, w_block), Operand(format, x_block), torch_matmul)
 
 
 def _standard(format: str, variant: str | None = None) -> Operand:
@@ -123,7 +123,7 @@ _MORE_PAIRS = (
     *(
         Pair(_standard(name), Operand("int8", (1, 128)), device_type="cpu")
         for name, format in BY_NAME.items()
-        if rounds_on_cpu_only(format)
+        if quantizes_on_cpu_only(format)
     ),
     Pair(_standard("mxfp4"), Operand("fp8_e4m3", "row"), device_type="cuda"),
     Pair(_standard("nvfp4"), Operand("fp8_e4m3", "row"), device_type="cuda"),
@@ -143,12 +143,12 @@ _MISALIGNED = (
     _standard("q8_0"),
 )
 """These are also quantized from each of VIEWS."""
-_PRODUCED: tuple[tuple[str, Block, str | None], ...] = (
-    *((producer, "row", None) for producer in (NORM, ADD_NORM, SILU)),
-    *((producer, (1, 128), None) for producer in (NORM, SILU)),
-    *((producer, "tensor", STATIC) for producer in (NORM, SILU)),
+_FUSED: tuple[tuple[str, Block, str | None], ...] = (
+    *((fused_op, "row", None) for fused_op in (NORM, ADD_NORM, SILU)),
+    *((fused_op, (1, 128), None) for fused_op in (NORM, SILU)),
+    *((fused_op, "tensor", STATIC) for fused_op in (NORM, SILU)),
 )
-"""The fused producers that are timed, to each format that scales by row."""
+"""The fused ops that are timed, to each format that scales by row."""
 _COMPILED_BLOCKS: tuple[Block, ...] = ("row", (1, 128), "tensor")
 _SMALL_CONVERSIONS = [(16, 4096), (1024, 4096)]
 _TO_FLOAT16 = {"q4_k": (18432, 3072)}
@@ -168,7 +168,7 @@ def pairs(format: str, device_type: str) -> list[Pair]:
 
 
 def holds(format: str, shape: Shape) -> bool:
-    return shape[1] % BY_NAME[format].unit_values == 0
+    return shape[1] % BY_NAME[format].block_size == 0
 
 
 def group_of(tokens: int) -> str:
@@ -190,7 +190,7 @@ class Case:
     """For `dequantize` on a CPU, to memory that is mapped already."""
     on_one_thread: bool = False
     """For `quantize` on a CPU, to be beside ggml's encoder."""
-    producer: str | None = None
+    fused_op: str | None = None
     """NORM, ADD_NORM or SILU, fused with `quantize`."""
     beside_compiler: bool = False
     """For `quantize` to FP8, to be beside `torch.compile`."""
@@ -203,8 +203,8 @@ class Case:
 
     @property
     def operands(self) -> str:
-        if self.producer is not None:
-            return f"{self.producer} to {self.pair.w}"
+        if self.fused_op is not None:
+            return f"{self.fused_op} to {self.pair.w}"
         if self.view is not None:
             return f"{self.pair.w} from {self.view}"
         if self.on_one_thread:
@@ -244,19 +244,19 @@ def all_cases(
 def compiler_cases(device_type: str, formats: list[str], shapes: list[Shape] | None) -> list[Case]:
     """Those that `torch.compile` can be beside. Each costs a compilation, so they are few."""
     cases = []
-    for format in (format for format in formats if format.startswith("fp8")):
+    for format in (format for format in formats if BY_NAME[format].is_plain_fp8):
         for shape in shapes or _SMALL_CONVERSIONS:
             cases += [Case("quantize", Pair(Operand(format, b)), shape) for b in _COMPILED_BLOCKS]
-            cases += _producers(format, shape)
+            cases += _fused_cases(format, shape)
         if not shapes:
             whole = Pair(Operand(format, "tensor"))
             cases.append(Case("quantize", whole, SIZES[device_type].conversion))
     return [replace(case, beside_compiler=True) for case in cases]
 
 
-def _producers(format: str, shape: Shape) -> Iterator[Case]:
-    for producer, block, variant in _PRODUCED if BY_NAME[format].default_block == "row" else ():
-        yield Case("quantize", Pair(Operand(format, block, variant)), shape, producer=producer)
+def _fused_cases(format: str, shape: Shape) -> Iterator[Case]:
+    for fused_op, block, variant in _FUSED if BY_NAME[format].default_block == "row" else ():
+        yield Case("quantize", Pair(Operand(format, block, variant)), shape, fused_op=fused_op)
 
 
 def _on_one_thread(formats: list[str], shapes: list[Shape]) -> Iterator[Case]:
@@ -273,7 +273,7 @@ def _conversions(formats: list[str], shapes: list[Shape] | None, default: Shape)
                 yield Case("quantize", Pair(_standard(format, GIVEN_GLOBAL_SCALE)), shape)
             for operand in blocked(format):
                 yield from (Case(group, Pair(operand), shape) for group in CONVERSIONS)
-            yield from _producers(format, shape)
+            yield from _fused_cases(format, shape)
             for operand in (operand for operand in _MISALIGNED if operand.format == format):
                 yield from (Case("quantize", Pair(operand), shape, view=view) for view in VIEWS)
             if format in _TO_FLOAT16:

@@ -1,4 +1,4 @@
-"""linear on a packed weight, against the read floor and the peers' matmuls."""
+"""linear on a packed weight, against the read floor and others' matmuls."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -6,9 +6,9 @@ from functools import cached_property, partial
 import torch
 
 from tightbit import PackedWeight, QuantizedTensor, explain, linear, pack, quantize
-from tightbit._formats import BY_NAME
-from tightbit._ops import ops
-from tightbit._timing import Contender, rotation
+from tightbit._native.formats import BY_NAME
+from tightbit._native.library import ops
+from tightbit._tuning.timing import Contender, rotation
 from tightbit.cli._bench import ggml, rivals
 from tightbit.cli._bench.measure import (
     Baselines,
@@ -120,11 +120,13 @@ def time_product(case: Case, weights: Weights) -> Measurement:
         Contender(lambda w: torch.nn.functional.linear(floats, w), weights.dense),
         _Reference(floats, weights.dense[0][weights.channels], weights.channels),
     )
-    if case.pair.peer is not None and isinstance(x, QuantizedTensor):
-        baselines[case.pair.peer] = PEERS[case.pair.peer](x, weights, reference)
+    if case.pair.torch_matmul is not None and isinstance(x, QuantizedTensor):
+        baselines[case.pair.torch_matmul] = TORCH_MATMULS[case.pair.torch_matmul](
+            x, weights, reference
+        )
     elif weights.device.type == "cpu" and (case.group, case.activations) == ("prefill", "int8"):
         baselines["_int_mm"] = _int8_by_row(floats, weights)
-    if case.group == "mid" and case.pair.peer and case.pair.w.block == "row":
+    if case.group == "mid" and case.pair.torch_matmul and case.pair.w.block == "row":
         baselines[_PER_TENSOR] = _per_tensor(floats, weights)
     for rival in weights.rivals:
         theirs, is_right = rival.contender(x), partial(reference, slack=_RIVALS_SLACK)
@@ -143,13 +145,13 @@ def time_product(case: Case, weights: Weights) -> Measurement:
         rounds = case.pair.round_weights
         ours = Contender(lambda w: linear(x, w, round_weights=rounds), weights.packed)
         kernel = explain(x, weights.packed[0], round_weights=rounds)
-        if rounds and "fp4_fp8" in kernel.kernel and weights.sampled_rounded is not None:
+        if rounds and "w4a8" in kernel.kernel and weights.sampled_rounded is not None:
             reference = _Reference(values, weights.sampled_rounded, weights.channels)
     return measure(case, weights.device, Entry(ours, reference), baselines, kernel)
 
 
 def _ggml(floats: torch.Tensor, weights: Weights) -> Entry | str:
-    """It rounds the activations to INT8, in blocks as long as the weight's."""
+    """It quantizes the activations to INT8, in blocks as long as the weight's."""
     if isinstance(weights.in_ggml, str):
         return weights.in_ggml
     block = BY_NAME[weights.quantized.format].default_block
@@ -227,7 +229,7 @@ def _scale(q: QuantizedTensor) -> torch.Tensor:
     return q.scale
 
 
-PEERS: dict[str, Callable[[QuantizedTensor, Weights, _Reference], Entry | str]] = {
+TORCH_MATMULS: dict[str, Callable[[QuantizedTensor, Weights, _Reference], Entry | str]] = {
     "_int_mm": _int_mm,
     "_scaled_mm": _scaled_mm,
 }

@@ -88,7 +88,7 @@ def print_json(
 def plot(machine: Machine, summaries: Sequence[Summary], path: Path) -> None:
     """A panel for each group, with a bar from 1x for each row of the summary.
 
-    The axis is logarithmic, so that one slow peer does not flatten the other bars.
+    The axis is logarithmic, so that one slow baseline does not flatten the other bars.
     """
     panels: dict[str, list[Summary]] = defaultdict(list)
     for row in summaries:

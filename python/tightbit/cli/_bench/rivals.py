@@ -1,4 +1,4 @@
-"""Other libraries' GPU kernels as peers, if they are installed. They multiply our own bytes."""
+"""Other libraries' GPU kernels as baselines, if they are installed. They multiply our own bytes."""
 
 import functools
 import importlib
@@ -11,9 +11,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tightbit import QuantizedTensor
-from tightbit._timing import Contender, rotation
-from tightbit.checkpoints._encode import scheme_of, settings_of, tensors_of
-from tightbit.checkpoints._readers.parts import nibbles
+from tightbit._tuning.timing import Contender, rotation
+from tightbit.checkpoints.conventions.compressed_tensors_writer import (
+    scheme_of,
+    settings_of,
+    tensors_of,
+)
+from tightbit.checkpoints.conventions.parts import nibbles
 from tightbit.cli._bench.plan import Operand, Pair
 from tightbit.cli._terminal import first_line
 

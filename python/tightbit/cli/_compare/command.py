@@ -10,11 +10,10 @@ import torch
 import typer
 
 from tightbit import nn, quantize_model
-from tightbit._float_layers import shape_of
-from tightbit._formats import BY_NAME
-from tightbit._models._fallback import FallbackWarning, format_for
-from tightbit._models._recipe import Recipe
-from tightbit._models._selection import select_layers
+from tightbit._models.fallback import FallbackWarning, format_for
+from tightbit._models.recipe import Recipe
+from tightbit._models.selection import select_layers
+from tightbit._native.formats import BY_NAME
 from tightbit.checkpoints._errors import short
 from tightbit.checkpoints._skeleton import Model
 from tightbit.cli._compare import report
@@ -46,6 +45,7 @@ from tightbit.cli._options import (
 )
 from tightbit.cli._plot import check_plot_path
 from tightbit.cli._terminal import Advance, CommandError, first_line, plain, progress
+from tightbit.nn._float_layers import shape_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORTLIST = ("int8", "fp8_e4m3", "q8_0", "q4_k", "int4:mse", "nvfp4:mse", "nvfp4:absmax")
@@ -87,7 +87,7 @@ def compare(
     Measures the size, quality and speed of the original and of each format.
     """
     names = None if formats is None else _parse_formats(formats)
-    rounding = parse_activations(activations)
+    wanted = parse_activations(activations)
     dtype = choose_one("--dtype", dtype, DTYPES)
     info = select_device(device)
     check_plot_path(plot)
@@ -105,7 +105,7 @@ def compare(
         steps = (1 + len(names) + len(stored)) * (1 + len(windows) + SPEED_RUNS)
         with torch.inference_mode(), progress(steps) as advance:
             candidates: list[str | StoredModel] = [*names, *stored]
-            rows = list(_rows(original, candidates, rounding, scorer, windows[0], floats, advance))
+            rows = list(_rows(original, candidates, wanted, scorer, windows[0], floats, advance))
     except (RuntimeError, ValueError) as error:
         raise CommandError(f"cannot run '{model}': {first_line(error)}") from None
 

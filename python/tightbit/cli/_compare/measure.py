@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from tightbit._timing import wall_seconds
+from tightbit._tuning.timing import wall_seconds
 from tightbit.checkpoints._skeleton import Model
 from tightbit.cli._compare.model import cache_argument, size_in_bytes, takes
 from tightbit.cli._models import context_length

@@ -2,14 +2,14 @@
 
 import copy
 import inspect
-import json
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 import torch
 
-from tightbit.checkpoints._location import GGUF
+from tightbit._core.settings import Settings
+from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._shards import INDEX, SUFFIX
 from tightbit.checkpoints._skeleton import Model
 from tightbit.cli._models import causal_config, context_length, loading, running_dtype
@@ -22,7 +22,7 @@ _WINDOW = 512
 def read_config(name: str) -> Any:
     """Refuses what can be refused without the weights."""
     advice = "give the original model, and this one as --checkpoint"
-    if name.lower().endswith(GGUF):
+    if Location(name).gguf:
         raise CommandError(f"'{name}' is a GGUF file: {advice}")
     config = causal_config(name)
     with loading(name):
@@ -112,16 +112,8 @@ def _tensors(model: Model) -> Iterator[torch.Tensor]:
 
 def _weight_files(name: str, config: Any) -> list[str]:
     """Those that the model names for itself, which could be pickles."""
-    from transformers.utils.hub import cached_file
-
     chosen = getattr(config, "transformers_weights", None) or INDEX
     if not chosen.endswith(".index.json"):
         return [chosen]
-    try:
-        index = cached_file(name, chosen)
-    except OSError:
-        return []
-    if index is None:
-        return []
-    with open(index, "rb") as file:
-        return list(json.load(file)["weight_map"].values())
+    index = Location(name).find(chosen)
+    return [] if index is None else list(Settings.from_json(index).get("weight_map", dict).values())

@@ -7,9 +7,10 @@ import torch
 import typer
 
 import tightbit
-from tightbit import _tuning_file
-from tightbit._formats import BY_NAME
-from tightbit._tune import largest_of_each_bucket
+from tightbit._core.file_errors import FileError
+from tightbit._native.formats import BY_NAME
+from tightbit._tuning import cache
+from tightbit._tuning.search import largest_of_each_bucket
 from tightbit.checkpoints._errors import short
 from tightbit.cli._machine import describe
 from tightbit.cli._models import DTYPES
@@ -70,7 +71,7 @@ def tune(
         recipe = Recipe(format, parse_block(block, format), not zero_points, include_head)
     elif block is not None or zero_points or include_head:
         raise CommandError("--block, --zero-points and --include-head need --format")
-    rounding = parse_activations(activations)
+    wanted = parse_activations(activations)
     dtype = choose_one("--dtype", dtype, DTYPES)
     info = select_device(device)
     where = torch.device(info.device)
@@ -81,9 +82,9 @@ def tune(
         torch.set_num_threads(threads)
     torch.manual_seed(0)
     if recipe is None:
-        found = stored_layers(model, where, dtype, rounding)
+        found = stored_layers(model, where, dtype, wanted)
     else:
-        found = random_layers(model, recipe, where, dtype, rounding)
+        found = random_layers(model, recipe, where, dtype, wanted)
     dtype_name = short(found.dtype)
 
     def tune_layers() -> Iterator[report.Layer]:
@@ -101,8 +102,8 @@ def tune(
                         activation_block=layer.activation_block,
                         activation_scale=layer.activation_scale,
                     )
-                rounded = layer.activations or dtype_name
-                yield report.Layer((n, k), count, layer.weight.format, rounded, results)
+                x_name = layer.activations or dtype_name
+                yield report.Layer((n, k), count, layer.weight.format, x_name, results)
 
     try:
         layers = list(tune_layers())
@@ -115,8 +116,8 @@ def tune(
 def _writable_file() -> str | None:
     """Fails now, and not after minutes of timing, if nothing could be saved."""
     try:
-        _tuning_file.save({})
-    except _tuning_file.UnusableFileError as error:
+        cache.save({})
+    except FileError as error:
         raise CommandError(str(error)) from None
-    path = _tuning_file.location()
+    path = cache.location()
     return None if path is None else str(path)

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tightbit import nn
-from tightbit._float_layers import shape_of
-from tightbit._formats import Block
-from tightbit._models import _recipe
-from tightbit._models._selection import SelectionError, select_layers
+from tightbit._models.recipe import Recipe as ModelRecipe
+from tightbit._models.selection import SelectionError, select_layers
+from tightbit._native.formats import Block
 from tightbit.checkpoints._errors import require_extra
-from tightbit.checkpoints._location import GGUF, Location
+from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._open import is_quantized
 from tightbit.cli._models import (
     StoredModel,
@@ -22,6 +21,7 @@ from tightbit.cli._models import (
     running_dtype,
 )
 from tightbit.cli._terminal import CommandError
+from tightbit.nn._float_layers import shape_of
 
 Shape = tuple[int, int]
 
@@ -50,8 +50,8 @@ def stored_layers(name: str, device: torch.device, dtype: str, activations: str 
     alike: dict[object, list[nn.Linear]] = defaultdict(list)
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
-            rounding = (layer.activation_block, layer.activation_scale is None)
-            alike[layer.weight._packed_layout, rounding].append(layer)
+            x_options = (layer.activation_block, layer.activation_scale is None)
+            alike[layer.weight._packed_layout, x_options].append(layer)
     if not alike:
         raise CommandError(f"'{name}' has no quantized linear layer to tune")
     groups = list(alike.values())
@@ -62,7 +62,7 @@ def random_layers(
     name: str, recipe: Recipe, device: torch.device, dtype: str, activations: str | None
 ) -> Layers:
     """Only the configuration is read, and each layer is made when its turn comes."""
-    if name.lower().endswith(GGUF):
+    if Location(name).gguf:
         raise CommandError(f"'{name}' has formats of its own: leave out --format")
     config = causal_config(name)
     kinds = _layer_kinds(name, config, recipe)
@@ -87,7 +87,7 @@ def _layer_kinds(name: str, config: Any, recipe: Recipe) -> Counter[tuple[Shape,
 
     with loading(name), torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    options = _recipe.Recipe(recipe.format, include_head=recipe.include_head)
+    options = ModelRecipe(recipe.format, include_head=recipe.include_head)
     try:
         formats = select_layers(model, options).formats
     except SelectionError as error:

@@ -1,0 +1,129 @@
+#include "descriptor.h"
+
+#include <charconv>
+#include <map>
+#include <sstream>
+#include <unordered_map>
+
+namespace tightbit::binding {
+namespace {
+
+/// Each field is taken once, so that any left over can be refused.
+class Fields {
+ public:
+  Fields(const char* op, const std::string& text) : op_(op), text_(text) {
+    std::istringstream words(text);
+    for (std::string word; words >> word;) {
+      const std::size_t sign = word.find('=');
+      require(sign != std::string::npos &&
+              values_.emplace(word.substr(0, sign), word.substr(sign + 1)).second);
+    }
+  }
+
+  void require(bool holds) const {
+    if (!holds) reject("a descriptor must be known fields, each once as name=value", text_);
+  }
+  [[nodiscard]] bool empty() const { return values_.empty(); }
+
+  const Format* format(const char* name) {
+    const std::optional<std::string> value = take(name);
+    return value ? &format_named(*value) : nullptr;
+  }
+
+  std::optional<std::int64_t> integer(const char* name) {
+    const std::optional<std::string> value = take(name);
+    return value ? std::optional(to_integer(*value)) : std::nullopt;
+  }
+
+  std::optional<Block> pair(const char* name) {
+    const std::optional<std::string> value = take(name);
+    if (!value) return std::nullopt;
+    const std::size_t cross = value->find('x');
+    require(cross != std::string::npos);
+    const Block pair{to_integer(value->substr(0, cross)), to_integer(value->substr(cross + 1))};
+    require(pair.rows >= 0 && pair.columns >= 0);
+    return pair;
+  }
+
+  /// A float type, or uint8 too for scales.
+  std::optional<DType> dtype(const char* name, bool may_be_bytes) {
+    const std::optional<std::string> value = take(name);
+    if (!value) return std::nullopt;
+    for (const DType type : {DType::float32, DType::float16, DType::bfloat16, DType::uint8}) {
+      if (*value == "torch." + std::string(name_of(type)) && (may_be_bytes || type != DType::uint8))
+        return type;
+    }
+    reject(name + std::string(" must be float32, float16 or bfloat16"), *value);
+  }
+
+ private:
+  [[noreturn]] void reject(const std::string& rule, const std::string& value) const {
+    throw ArgumentError("tightbit." + std::string(op_) + ": " + rule + ", got '" + value + "'");
+  }
+
+  std::optional<std::string> take(const char* name) {
+    const auto field = values_.extract(name);
+    return field ? std::optional(field.mapped()) : std::nullopt;
+  }
+
+  [[nodiscard]] std::int64_t to_integer(const std::string& digits) const {
+    std::int64_t number = 0;
+    const char* end = digits.data() + digits.size();
+    require(std::from_chars(digits.data(), end, number) == std::from_chars_result{end, {}});
+    return number;
+  }
+
+  const char* op_;
+  const std::string& text_;
+  std::map<std::string, std::string> values_;
+};
+
+Descriptor parse(Fields fields) {
+  const std::optional<Block> block = fields.pair("block");
+  Descriptor parsed{.format = fields.format("format"),
+                    .block = block.value_or(Block{}),
+                    .x_format = fields.format("x_format"),
+                    .activations = fields.format("activations"),
+                    .x_block = fields.pair("x_block"),
+                    .out_dtype = fields.dtype("out_dtype", /*may_be_bytes=*/false),
+                    .round_weights = fields.integer("round_weights") == 1,
+                    .swizzled_scales = fields.integer("swizzled_scales") == 1,
+                    .choice = fields.integer("choice")};
+  if (const std::optional<std::int64_t> id = fields.integer("layout_id")) {
+    const Block shape = fields.pair("shape").value_or(Block{});
+    parsed.packed = {
+        .id = static_cast<int>(*id),
+        .format = parsed.format,
+        .rows = shape.rows,
+        .columns = shape.columns,
+        .block = parsed.block,
+        .has_zero_point = fields.integer("has_zero_point") == 1,
+        .global_scales = fields.integer("global_scales").value_or(0),
+        .scale_dtype = fields.dtype("scale_dtype", /*may_be_bytes=*/true).value_or(DType::float32)};
+  }
+  fields.require(parsed.format != nullptr && block.has_value() && fields.empty());
+  return parsed;
+}
+
+}  // namespace
+
+Descriptor parse_descriptor(const char* op, const std::string& text) {
+  constexpr std::size_t kMostCached = 4096;
+  thread_local std::unordered_map<std::string, Descriptor> cache;
+  if (const auto found = cache.find(text); found != cache.end()) return found->second;
+  if (cache.size() >= kMostCached) cache.clear();
+  return cache.emplace(text, parse({op, text})).first->second;
+}
+
+std::string describe(const PackedLayout& layout) {
+  using std::to_string;
+  return "format=" + std::string(layout.format->name) +                                      //
+         " block=" + to_string(layout.block.rows) + 'x' + to_string(layout.block.columns) +  //
+         " layout_id=" + to_string(layout.id) +                                              //
+         " shape=" + to_string(layout.rows) + 'x' + to_string(layout.columns) +              //
+         " has_zero_point=" + (layout.has_zero_point ? '1' : '0') +                          //
+         " global_scales=" + to_string(layout.global_scales) +                               //
+         " scale_dtype=torch." + std::string(name_of(layout.scale_dtype));
+}
+
+}  // namespace tightbit::binding

@@ -1,0 +1,44 @@
+// All that an op needs to know beside its tensors, as text with named fields:
+//
+//   format=int4 block=1x128 activations=int8 out_dtype=torch.float32
+//
+// torch passes one string on faster than a list of integers, and stores it in an exported graph as
+// it is. Python builds each once (python/tightbit/_native/descriptor.py), and each thread here
+// parses it once.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "tightbit/tightbit.h"
+
+namespace tightbit::binding {
+
+/// A block is written ROWSxCOLUMNS, with 0 for a whole axis. A flag is 0 or 1.
+struct Descriptor {
+  /// Of the weight, or of the only quantized operand. Every descriptor has these.
+  const Format* format = nullptr;
+  Block block;
+  /// For a packed weight: `layout_id`, `shape`, `has_zero_point`, `global_scales`, `scale_dtype`.
+  std::optional<PackedLayout> packed;
+
+  /// Set if x is codes.
+  const Format* x_format = nullptr;
+  /// Set if a float x is to be quantized.
+  const Format* activations = nullptr;
+  /// For either. `activations` may leave it to the library.
+  std::optional<Block> x_block;
+  /// By default that of a float x, or else bfloat16.
+  std::optional<DType> out_dtype;
+  bool round_weights = false;
+  // See detail::LinearExtras.
+  bool swizzled_scales = false;
+  std::optional<int> choice;
+};
+
+/// Throws ArgumentError in the name of `op`.
+Descriptor parse_descriptor(const char* op, const std::string& text);
+
+std::string describe(const PackedLayout& layout);
+
+}  // namespace tightbit::binding

@@ -1,5 +1,0 @@
-"""Stored pickles name `Embedding` by this module."""
-
-from tightbit.nn import Embedding
-
-__all__ = ["Embedding"]

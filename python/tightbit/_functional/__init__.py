@@ -1,0 +1,1 @@
+"""The functions on tensors: quantize, the fused ops, linear and explain."""

@@ -1,0 +1,196 @@
+"""The one way into the `linear` op, with its derivatives and its rule for vmap.
+
+The derivatives belong to the op, so that an exported graph keeps them. They are on an overload of
+their own, because an autograd kernel in Python doubles the host's time for a call that needs none.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from tightbit._native.descriptor import parse, unpacked_like
+from tightbit._native.library import LINEAR_SCHEMA, library, ops, typed
+
+_NAME = "linear.differentiable"
+library.define(_NAME + LINEAR_SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
+_native = ops.linear.default
+_differentiable = ops.linear.differentiable
+
+
+class _Arguments(NamedTuple):
+    """The dispatcher drops any at the end that have their defaults."""
+
+    x: Tensor
+    w: Tensor
+    descriptor: str
+    bias: Tensor | None = None
+    x_scale: Tensor | None = None
+    x_zero_point: Tensor | None = None
+    x_global_scale: Tensor | None = None
+    w_scale: Tensor | None = None
+    w_zero_point: Tensor | None = None
+    w_global_scale: Tensor | None = None
+    w_sums: Tensor | None = None
+
+
+_X, _BIAS, _X_SCALE = map(_Arguments._fields.index, ("x", "bias", "x_scale"))
+_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
+_count_modes = torch._C._len_torch_dispatch_stack
+# TorchScript is on its way out of torch.
+is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
+
+
+def may_be_differentiated(*values: object) -> bool:
+    """Whether a derivative may be taken through these, now or from a graph that is being traced.
+
+    Tangents, and tensors under a transform such as vmap, do not show in `requires_grad`.
+    """
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return True
+    if torch.compiler.is_compiling():
+        # Where torch has that flag, `is_exporting()` may be true under torch.compile too.
+        if getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting():
+            return True
+    elif is_jit_tracing() or (_count_modes() and torch._C._get_dispatch_mode(_MAKE_FX) is not None):
+        return True
+    if torch.is_grad_enabled():
+        for value in values:
+            if isinstance(value, Tensor) and value.requires_grad:
+                return True
+    return False
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def run_linear(*arguments: Any) -> Tensor:
+    """The op, with derivatives where they may be wanted. It checks shapes, dtypes and devices."""
+    op = _differentiable if may_be_differentiated(*arguments) else _native
+    try:
+        out: Tensor = op(*arguments)
+    except RuntimeError as error:
+        raise typed(error) from None
+    return out
+
+
+def _weight_values(call: _Arguments, dtype: torch.dtype) -> Tensor:
+    """With their columns in the order of the codes, as those of the op's `x` are."""
+    parts = [call.w, call.w_scale, call.w_zero_point, call.w_global_scale]
+    if parse(call.descriptor).shape is not None:
+        parts = unpacked_like(call.w, call.descriptor)
+        ops.unpack_into.default(*parts, call.w, call.descriptor)
+    values: Tensor = ops.dequantize.default(*parts, call.descriptor, dtype)
+    return values
+
+
+def _check_wanted(call: _Arguments, wanted: Sequence[bool]) -> None:
+    """Quantizing a float `x` counts as the identity, so its static scale's derivative is zero."""
+    known = (_X, _X_SCALE, _BIAS) if call.x.element_size() > 1 else (_BIAS,)
+    for index, name in enumerate(_Arguments._fields):
+        if wanted[index] and index not in known:
+            raise ValueError(
+                "tightbit.linear: only a float x and the bias have derivatives, but one is needed "
+                f"for {name}: detach it"
+            )
+
+
+def _version_of(w: Tensor) -> int | None:
+    """The weight is not among the saved tensors, which hooks would copy or offload."""
+    return w._version if type(w) is Tensor and not w.is_inference() else None
+
+
+class _Derivatives(_SingleLevelFunction):
+    """Attaches them to a finished product.
+
+    As with torch's own ops, each level of `torch.func` comes here in turn, so this is no
+    `autograd.Function`, which would go through all the levels itself.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        """The op's arguments, then the product in a list, where autograd takes it for no input."""
+        call = _Arguments(*arguments[:-1])
+        out: Tensor = arguments[-1].pop()
+        ctx.set_materialize_grads(False)
+        # Of x and the bias, only the dtypes are kept.
+        bias = None if call.bias is None else call.bias.detach().new_empty(0)
+        ctx.call = call._replace(x=call.x.detach().new_empty(0), bias=bias)
+        ctx.shape, ctx.dtype = out.shape, out.dtype
+        ctx.version = _version_of(call.w)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        call = ctx.call
+        grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        if grad is None:
+            return tuple(grads)
+        _check_wanted(call, ctx.needs_input_grad)
+        if ctx.needs_input_grad[_X]:
+            if _version_of(call.w) != ctx.version:
+                raise RuntimeError("tightbit.linear: the weight was written to before its backward")
+            grads[_X] = (grad @ _weight_values(call, grad.dtype)).to(call.x.dtype)
+        if ctx.needs_input_grad[_BIAS]:
+            rows = grad.unsqueeze(0).flatten(end_dim=-2)
+            grads[_BIAS] = rows.sum(0, dtype=torch.float32).to(call.bias.dtype)
+        return tuple(grads)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        call, x, bias = ctx.call, tangents[_X], tangents[_BIAS]
+        _check_wanted(call, [tangent is not None for tangent in tangents])
+        # torch turns forward mode off here, which would make an outer jvp's tangent zero.
+        with forward_ad._set_fwd_grad_enabled(True):
+            out: Tensor = call.x.new_zeros(ctx.shape, dtype=ctx.dtype)
+            if x is not None:
+                dtype = torch.promote_types(x.dtype, ctx.dtype)
+                out = out + x.to(dtype) @ _weight_values(call, dtype).T
+            return (out if bias is None else out + bias).to(ctx.dtype)
+
+
+def _autograd_kernel(keys: torch._C.DispatchKeySet, *arguments: Any) -> Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        result = _differentiable.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+    with enable_single_level_autograd_function():
+        out: Tensor = _Derivatives.apply(*_Arguments(*arguments), [result])  # type: ignore[attr-defined]
+    return out
+
+
+def _rows_are_independent(call: _Arguments) -> bool:
+    """Whether `x` is floats, no two rows of which share a scale."""
+    fields = parse(call.descriptor)
+    if fields.activations is None:
+        return fields.x_format is None
+    has_row_blocks = fields.x_block is None or fields.x_block[0] == 1
+    return call.x_scale is None and not fields.activations.has_global_scale and has_row_blocks
+
+
+def _vmap_rule(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
+    batched = {index: axis for index, axis in enumerate(axes) if isinstance(axis, int)}
+    call = _Arguments(*arguments)
+    if batched.keys() == {_X} and call.x.dim() > 1 and _rows_are_independent(call):
+        return _differentiable(call.x.movedim(batched[_X], 0), *call[1:]), 0
+
+    def one(sample: int) -> list[Any]:
+        return [
+            a.select(batched[i], sample) if i in batched else a for i, a in enumerate(arguments)
+        ]
+
+    return torch.stack([_differentiable(*one(sample)) for sample in range(info.batch_size)]), 0
+
+
+def _call_native(*arguments: Any) -> Tensor:
+    out: Tensor = _native(*arguments)
+    return out
+
+
+library.impl(_NAME, _call_native, "CompositeExplicitAutograd")
+library.impl(_NAME, _autograd_kernel, "Autograd", with_keyset=True)
+torch.library.register_fake(_differentiable, _call_native, lib=library)
+torch.library.register_vmap(_differentiable, _vmap_rule, lib=library)

@@ -1,0 +1,1 @@
+"""Finds the fastest kernel for a product by timing, and remembers it."""

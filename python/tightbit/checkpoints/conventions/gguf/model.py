@@ -1,0 +1,155 @@
+"""GGUF models of the Llama and Qwen families, under the names that transformers uses."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from tightbit._core.file_errors import FileError, quote
+from tightbit._core.settings import Settings
+from tightbit._core.tensor import QuantizedTensor
+from tightbit._native.formats import BY_NAME
+from tightbit.checkpoints._errors import NO_EXPERTS, require_extra
+from tightbit.checkpoints._layer import Checkpoint, Entry, InputActivations, Layer
+from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._scales import check_scales
+from tightbit.checkpoints.conventions.gguf.config import model_config, optional_biases
+from tightbit.checkpoints.conventions.gguf.file import GgufTensor, read_header
+from tightbit.checkpoints.conventions.gguf.rope import ROPE_FACTORS
+
+_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_LAYER_MODULES = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+_FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_FP4 = ("mxfp4", "nvfp4")
+_MXFP4_BYTES = 17
+_GLOBAL_SCALES = ("scale", "input_scale")
+
+
+def open_gguf(location: Location, file: str) -> Checkpoint:
+    require_extra("gguf")
+    keys, tensors = _read_splits(location, file)
+    for name in tensors:
+        if "_exps." in name or re.search(r"\.ffn_(gate|up|down)\.\d", name):
+            raise FileError(f"{quote(name)} is in {NO_EXPERTS}")
+    config = model_config(keys, tensors)
+    entries = {}
+    for name, tensor in tensors.items():
+        module, _, part = name.rpartition(".")
+        weight = tensors.get(f"{module}.weight")
+        if name == ROPE_FACTORS or (part in _GLOBAL_SCALES and weight and weight.type == "nvfp4"):
+            continue
+        # llama.cpp would use it, or refuse it too.
+        if _module_name(module) == module:
+            raise FileError(f"{quote(name)} is unused: the model has no such tensor")
+        _check_type(tensor)
+        read = partial(_read, tensor, _permuted_heads(module, config), tensors)
+        shape = tensor.shape if tensor.type in _FLOATS else None
+        entry = Entry(name, tensor.path.name, tensor.nbytes, shape, read)
+        entries[f"{_module_name(module)}.{part}"] = entry
+    for module in optional_biases(config):
+        for name, tensor in tensors.items():
+            bias = name.removesuffix("weight") + "bias"
+            if name.endswith(f".{module}.weight") and bias not in tensors:
+                zeros = partial(torch.zeros, tensor.shape[0])
+                entry = Entry(bias, tensor.path.name, 0, tensor.shape[:1], zeros)
+                entries[f"{_module_name(name.removesuffix('.weight'))}.bias"] = entry
+    return Checkpoint("gguf", config, entries)
+
+
+def _read_splits(location: Location, file: str) -> tuple[Settings, dict[str, GgufTensor]]:
+    keys, found = read_header(location.file(file))
+    count = keys.get("split.count", int, 1)
+    if count > 1:
+        ending = f"-of-{count:05}.gguf"
+        stem = file.removesuffix(f"00001{ending}")
+        if stem == file:
+            raise FileError(
+                f"{quote(file)} is one of {count} files: give the one named *-00001{ending}"
+            )
+        for number in range(2, count + 1):
+            found += read_header(location.file(f"{stem}{number:05}{ending}"))[1]
+    tensors: dict[str, GgufTensor] = {}
+    for tensor in found:
+        if tensors.setdefault(tensor.name, tensor) is not tensor:
+            raise FileError(f"{quote(tensor.name)} is in {quote(file)} twice")
+    keys.choice("split.tensors.count", [len(tensors)], len(tensors))
+    return keys, tensors
+
+
+def _module_name(module: str) -> str:
+    match = re.fullmatch(r"blk\.(\d+)\.(\w+)", module)
+    if match and match[2] in _LAYER_MODULES:
+        return f"model.layers.{match[1]}.{_LAYER_MODULES[match[2]]}"
+    return _MODULES.get(module, module)
+
+
+def _check_type(tensor: GgufTensor) -> None:
+    if tensor.type in _FLOATS:
+        return
+    if tensor.type not in BY_NAME:
+        raise FileError(
+            f"{quote(tensor.name)} has the GGUF type {tensor.type.upper()}, which is not supported"
+        )
+    if len(tensor.shape) != 2:
+        raise FileError(
+            f"{quote(tensor.name)} must be a matrix to be quantized, got shape {list(tensor.shape)}"
+        )
+
+
+def _permuted_heads(module: str, config: dict[str, Any]) -> int | None:
+    """llama.cpp rotates a Llama head's neighbouring rows, and transformers its two halves."""
+    key = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
+    name = module.rpartition(".")[2]
+    return int(config[key[name]]) if config["model_type"] == "llama" and name in key else None
+
+
+def _read(
+    tensor: GgufTensor, heads: int | None, tensors: Mapping[str, GgufTensor]
+) -> torch.Tensor | Layer:
+    data = tensor.read_bytes()
+    if tensor.type in _FLOATS:
+        data = data.view(_FLOATS[tensor.type])
+    if heads is not None:
+        if len(data) % (2 * heads) != 0:
+            raise FileError(
+                f"{quote(tensor.name)} must have the rows of {heads} heads, got {len(data)}"
+            )
+        data = data.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+    if tensor.type in _FLOATS:
+        return data
+    if tensor.type not in _FP4:
+        weight = QuantizedTensor.from_gguf(data, tensor.type)
+        check_scales(tensor.name, weight)
+        return Layer(weight)
+    module = tensor.name.rpartition(".")[0]
+    scale, x_scale = (_number(tensors.get(f"{module}.{part}")) for part in _GLOBAL_SCALES)
+    weight = QuantizedTensor.from_gguf(data, tensor.type, global_scale=scale)
+    if tensor.type == "mxfp4" and (data[:, ::_MXFP4_BYTES] == 0xFF).any():
+        raise FileError(f"{quote(tensor.name)} must have finite scales, got 2^128")
+    return Layer(
+        weight, None if x_scale is None else InputActivations("nvfp4", scale=x_scale.item())
+    )
+
+
+def _number(tensor: GgufTensor | None) -> torch.Tensor | None:
+    if tensor is None:
+        return None
+    if tensor.type in _FLOATS:
+        value = tensor.read_bytes().view(_FLOATS[tensor.type]).float()
+        if value.numel() == 1 and 0 < value.item() < torch.inf:
+            return value.view(1, 1)
+    raise FileError(f"{quote(tensor.name)} must be one finite, positive number")

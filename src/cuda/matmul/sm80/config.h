@@ -1,0 +1,53 @@
+// The `mma.sync` kernel's tile sizes and split-K.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "cuda/matmul/common/scheme.h"
+#include "cuda/runtime.h"
+
+namespace tightbit::cuda::mma {
+
+inline constexpr std::array kTokenTiles{16, 64, 128};
+inline constexpr int kMaxSplitK = 8;
+
+TB_HD constexpr int channels_for(int tokens) { return tokens <= 16 ? 64 : 128; }
+
+/// Splits K while the CTAs still fit on the GPU at once, and each keeps a pipeline's worth.
+inline MatmulConfig with_split_k(int tokens, const Matmul& product, const Target& target) {
+  constexpr int kMinKTilesPerSplit = 4;
+  MatmulConfig config{.tokens = tokens, .channels = channels_for(tokens)};
+  const int resident = target.processors * (tokens <= 16 ? 4 : 2);
+  const int64_t split_k = min_of(resident / TileScheduler(product, config).tiles(),
+                                 product.k / (kMinKTilesPerSplit * kTileK));
+  config.split_k = static_cast<int>(clamped<int64_t>(split_k, 1, kMaxSplitK));
+  return config;
+}
+
+inline MatmulConfig choose(const Matmul& product, const Target& target) {
+  for (const int tokens : kTokenTiles) {
+    if (product.m <= tokens) return with_split_k(tokens, product, target);
+  }
+  return with_split_k(kTokenTiles.back(), product, target);
+}
+
+inline std::vector<MatmulConfig> candidates(const Matmul& product, const Target& target) {
+  std::vector<MatmulConfig> configs;
+  for (const int tokens : kTokenTiles) {
+    for (MatmulConfig config = with_split_k(tokens, product, target); config.split_k > 0;
+         config.split_k /= 2) {
+      configs.push_back(config);
+    }
+  }
+  return configs;
+}
+
+inline int64_t scratch_bytes(const Matmul& product, const MatmulConfig& config,
+                             const Target& /*target*/) {
+  if (config.split_k == 1) return 0;
+  return TileScheduler(product, config).ctas() * config.tokens * config.channels *
+         int64_t{sizeof(float)};
+}
+
+}  // namespace tightbit::cuda::mma

@@ -1,0 +1,135 @@
+// The TMA loads that fill a stage with `wgmma`'s A operand. That is nearly always the weight, as
+// weights/stage.h lays it out.
+//
+// One thread issues them all, and its instructions do not overlap. With small stages it is the
+// limit, so the host works out all that it can.
+#pragma once
+
+#include "cuda/matmul/sm90/tensor_map.h"
+#include "cuda/matmul/weights/stage.h"
+#include "cuda/ptx/tma.cuh"
+
+namespace tightbit::cuda {
+
+/// Division by one product, for a dividend and a divisor whose product is under 2^31.
+class SmallDivisor {
+ public:
+  explicit SmallDivisor(int64_t divisor = 1)
+      : inverse_(
+            static_cast<uint32_t>(((int64_t{1} << 31) - 1) / max_of<int64_t>(divisor, 1) + 1)) {}
+
+  [[nodiscard]] TB_DEVICE uint32_t divide(uint32_t dividend) const {
+    return __umulhi(2 * dividend, inverse_);
+  }
+
+ private:
+  uint32_t inverse_;
+};
+
+class OperandLoader {
+ public:
+  /// For an operand [rows, k], in stages of `channels` rows by `stage_k` columns.
+  OperandLoader(const Operand& w, int64_t rows, int64_t k, int channels, int stage_k)
+      : stage_{channels / fragments::kTileRows, stage_k} {
+    if (w.order.gguf_order == GgufOrder::tiles) {
+      map_gguf(w, rows, k);
+      return;
+    }
+    if (w.order.fragments == Fragments::none) {
+      row_bytes_ = static_cast<int>(w.row_bytes(stage_k));
+      // Any other rows of a stage keep what they held, and nothing reads their accumulators.
+      const auto box_rows = static_cast<int>(min_of<int64_t>(channels, rows));
+      bytes_ = box_rows * row_bytes_;
+      codes_ = tensor_map(w, rows, k, {box_rows, row_bytes_});
+      return;
+    }
+    // A row of these maps is a whole panel.
+    const auto map_panels = [&](const void* data, int64_t stride, int box_bytes) {
+      return tensor_map({data, ceil_div(rows, fragments::kTileRows), stride, stride},
+                        {stage_.panels, box_bytes, /*swizzled=*/false});
+    };
+    const int entries = stage_.panel_entries(w);
+    const int scale_size = w.block_scale.entries.bytes();
+    const int scale_bytes = entries * scale_size;
+    const int zero_point_bytes = w.zero_point.present() ? entries : 0;
+    scale_width_ = scale_bytes / kPlainBoxElement;
+    zero_point_width_ = zero_point_bytes / kPlainBoxElement;
+    stages_to_a_scale_ = SmallDivisor(w.block_scale.block_columns / stage_k);
+    scales_start_ = stage_.scales();
+    zero_points_start_ = stage_.zero_points();
+    bytes_ = stage_.scales() + stage_.panels * (scale_bytes + zero_point_bytes);
+    codes_ = line_map({w.data, ceil_div(rows, fragments::kTileRows), w.stride, w.stride},
+                      fragments::kTileBytes, {stage_.panels, stage_.codes(1)});
+    scales_ = map_panels(w.block_scale.data, w.block_scale.strides.row * scale_size, scale_bytes);
+    if (w.zero_point.present())
+      zero_points_ = map_panels(w.zero_point.data, w.zero_point.strides.row, entries);
+  }
+
+  /// What one `load` brings.
+  [[nodiscard]] TB_DEVICE int bytes() const { return bytes_; }
+
+  TB_DEVICE void prefetch_tensor_maps() const {
+    ptx::prefetch_tensor_map(codes_);
+    if (scale_width_ > 0) ptx::prefetch_tensor_map(scales_);
+    if (zero_point_width_ > 0) ptx::prefetch_tensor_map(zero_points_);
+  }
+
+  /// Starts the copies of the `step`th stage along K.
+  template <Scheme S, int StageK>
+  TB_DEVICE void load(ptx::SharedAddress to, uint32_t step, uint32_t channel, ptx::Mbarrier& landed,
+                      ptx::Reuse reuse) const {
+    constexpr int kFragments = StageK / kFragmentK;
+    const int panel = channel / fragments::kTileRows;
+    if constexpr (S == Scheme::gguf) {
+      ptx::tma_load_lines(to, codes_, step * kFragments * kTileLines, panel, landed, reuse);
+      if (scale_width_ == 0) return;
+      // The next stages want the same header, so it should stay in the cache.
+      const int block = step / (gguf::kHeaderColumns / StageK);
+      ptx::tma_load(to + scales_start_, scales_, {block * scale_width_, panel}, landed);
+    } else if constexpr (is_in_fragments(S)) {
+      const int column = stages_to_a_scale_.divide(step);
+      ptx::tma_load_lines(to, codes_, step * kFragments, panel, landed, reuse);
+      ptx::tma_load(to + scales_start_, scales_, {column * scale_width_, panel}, landed, reuse);
+      if (zero_point_width_ == 0) return;
+      ptx::tma_load(to + zero_points_start_, zero_points_, {column * zero_point_width_, panel},
+                    landed, reuse);
+    } else {
+      ptx::tma_load(to, codes_, {static_cast<int>(step * row_bytes_), static_cast<int>(channel)},
+                    landed, reuse);
+    }
+  }
+
+ private:
+  /// Any packed tile is this many lines of a size that TMA takes.
+  static constexpr int kTileLines = 4;
+
+  void map_gguf(const Operand& w, int64_t rows, int64_t k) {
+    const GgufStage stage{gguf_tile_sizes(w.format), stage_.panels, stage_.stage_k};
+    const int64_t panels = ceil_div(rows, gguf::kTileRows);
+    const int64_t headers = stage.sizes.headers_start(k);
+    bytes_ = stage.bytes();
+    scales_start_ = stage.header(0);
+    scale_width_ = stage.sizes.header_bytes / kPlainBoxElement;
+    codes_ = line_map({w.data, panels, headers, w.stride}, stage.sizes.tile_bytes / kTileLines,
+                      {stage.panels, stage.tiles(1)});
+    if (scale_width_ == 0) return;
+    scales_ = tensor_map({w.data + headers, panels, w.stride - headers, w.stride},
+                         {stage.panels, stage.sizes.header_bytes, /*swizzled=*/false});
+  }
+
+  CUtensorMap codes_{};
+  CUtensorMap scales_{};
+  CUtensorMap zero_points_{};
+  FragmentStage stage_;
+  int bytes_ = 0;
+  int row_bytes_ = 0;
+  // Within a stage.
+  int scales_start_ = 0;
+  int zero_points_start_ = 0;
+  // Of one panel, in the elements of their maps.
+  int scale_width_ = 0;
+  int zero_point_width_ = 0;
+  SmallDivisor stages_to_a_scale_;
+};
+
+}  // namespace tightbit::cuda

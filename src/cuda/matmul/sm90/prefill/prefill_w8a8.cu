@@ -1,0 +1,259 @@
+// The prefill mainloop for W8A8: `wgmma` reads both operands from shared memory. Tokens are the
+// rows of a tile and channels its columns, so that a lane needs only two activation scales, and one
+// weight scale for each 128 channels.
+//
+//   INT8, no block scales   one int32 accumulator through all of K, which is exact
+//   FP8                     each K tile's accumulators are promoted: scaled, and added in fp32
+//   INT8, block scales      the same, after a conversion to float, and one K tile late
+#include <array>
+
+#include "cuda/kernels.h"
+#include "cuda/matmul/sm90/prefill/kernel.cuh"
+#include "cuda/matmul/sm90/prefill/scale_pipeline.cuh"
+
+namespace tightbit::cuda {
+namespace {
+
+using namespace prefill;
+
+/// `Scaled` says whether promotion applies block scales.
+template <class Traits, int Channels, bool Scaled>
+struct W8A8Mainloop {
+  using Shape = TileShape<Scheme::w8a8, Channels, Scaled>;
+  using Element = typename Traits::Element;
+  using ScaleLoader = ScaleProducer<Shape>;
+  static constexpr int kAccumulators = Channels / 2;
+
+  TB_DEVICE static void run(Consumer<Shape>& consumer, const Tile& tile) {
+    typename Traits::Accumulator acc[kAccumulators] = {};
+    if constexpr (Traits::kPromotes) {
+      if constexpr (std::is_same_v<Element, Int8>) {
+        accumulate_converted(consumer, acc);
+      } else {
+        accumulate_promoted(consumer, acc);
+      }
+      consumer.write(tile, acc);
+    } else {
+      accumulate_exactly(consumer, acc);
+      consumer.write_batches(tile, [&](int first, auto& values) {
+        remove_zero_points(consumer, tile, acc, first, values);
+      });
+    }
+  }
+
+ private:
+  using Factors = KTileScales<Shape::kParts>;
+
+  TB_DEVICE static StageTile x_tile(const Consumer<Shape>& consumer, int stage) {
+    return consumer.tile_at(stage, consumer.warp / kWarpgroupWarps * kWarpgroupRows * kRowBytes);
+  }
+
+  /// One stage's instructions are always queued behind the last's.
+  TB_DEVICE static void accumulate_exactly(Consumer<Shape>& consumer,
+                                           int32_t (&acc)[kAccumulators]) {
+    int previous = 0;
+    for (int k_tile = 0; k_tile < consumer.params.k_steps; ++k_tile) {
+      const int stage = consumer.acquire();
+      issue_wgmmas<Element>(acc, x_tile(consumer, stage), consumer.columns(stage, 0),
+                            /*accumulate=*/true);
+      ptx::wgmma_wait<1>();
+      if (k_tile > 0) consumer.release(previous);
+      previous = stage;
+    }
+    wait_for_wgmmas(acc);
+    consumer.release(previous);
+  }
+
+  /// Calls `body(factors, is_last)` for each K tile.
+  template <class Body>
+  TB_DEVICE static void for_each_k_tile(Consumer<Shape>& consumer, const Body& body) {
+    if constexpr (Scaled) {
+      const auto run = [&](auto with_weight) {
+        for_each_scaled_k_tile<with_weight.value>(consumer.params, consumer.shared.scales,
+                                                  consumer.scale_state, consumer.place(0).x, body);
+      };
+      if (consumer.params.product.w.block_scale.present()) return run(std::true_type{});
+      run(std::false_type{});
+    } else {
+#pragma unroll 1
+      for (int left = consumer.params.k_steps; left > 0; --left) body(Factors{}, left <= 1);
+    }
+  }
+
+  TB_DEVICE static void accumulate_promoted(Consumer<Shape>& consumer,
+                                            float (&acc)[kAccumulators]) {
+    int stage = consumer.acquire();
+    for_each_k_tile(consumer, [&](const Factors& factors, bool is_last) {
+      stage = add_k_tile(consumer, stage, factors, is_last, acc);
+    });
+  }
+
+  /// While one warpgroup promotes its accumulators, the other has the tensor cores. That
+  /// leaves no time to spare, so it waits for the next stage, which it returns, while its own
+  /// instructions run.
+  TB_DEVICE static int add_k_tile(Consumer<Shape>& consumer, int stage, const Factors& factors,
+                                  bool is_last, float (&acc)[kAccumulators]) {
+    constexpr int kParts = Shape::kParts;
+    constexpr int kPartAccumulators = kAccumulators / kParts;
+    int next = stage;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      float tile_acc[kPartAccumulators];
+      issue_wgmmas<Element>(tile_acc, x_tile(consumer, stage),
+                            consumer.columns(stage, part * Channels / kParts),
+                            /*accumulate=*/false);
+      if (part == kParts - 1 && !is_last) next = consumer.acquire();
+      wait_for_wgmmas(tile_acc);
+      if (part == kParts - 1) consumer.release(stage);
+#pragma unroll
+      for (int i = 0; i < kPartAccumulators; ++i) {
+        float& promoted = acc[part * kPartAccumulators + i];
+        const float value = tile_acc[i];
+        promoted =
+            Scaled ? fmaf(value, factors.of_part[part][i / 2 % 2], promoted) : promoted + value;
+      }
+    }
+    return next;
+  }
+
+  /// Converting integer accumulators takes as long as the other warpgroup's MMAs. So a K tile's
+  /// floats are held, and are promoted while the next one's MMAs run.
+  TB_DEVICE static void accumulate_converted(Consumer<Shape>& consumer,
+                                             float (&acc)[kAccumulators]) {
+    static_assert(Scaled && Shape::kParts == 1);
+    float held[kAccumulators] = {};
+    Factors of_held{};
+    const auto add_held = [&] {
+#pragma unroll
+      for (int i = 0; i < kAccumulators; ++i)
+        acc[i] = fmaf(held[i], of_held.of_part[0][i / 2 % 2], acc[i]);
+    };
+    int next = consumer.acquire();
+    for_each_k_tile(consumer, [&](const Factors& factors, bool is_last) {
+      const int stage = next;
+      int32_t tile_acc[kAccumulators];
+      issue_wgmmas<Element>(tile_acc, x_tile(consumer, stage), consumer.columns(stage, 0),
+                            /*accumulate=*/false);
+      add_held();
+      ptx::fence_operands(acc);
+      if (!is_last) next = consumer.acquire();
+      wait_for_wgmmas(tile_acc);
+      consumer.release(stage);
+      of_held = factors;
+#pragma unroll
+      for (int i = 0; i < kAccumulators; ++i) held[i] = static_cast<float>(tile_acc[i]);
+      ptx::fence_operands(held);
+    });
+    add_held();
+  }
+
+  /// For the batch that starts at acc[first].
+  template <int Count>
+  TB_DEVICE static void remove_zero_points(const Consumer<Shape>& consumer, const Tile& tile,
+                                           const int32_t (&acc)[kAccumulators], int first,
+                                           float (&values)[Count]) {
+    const Matmul& product = consumer.params.product;
+    if (__builtin_expect(!product.has_zero_points(), 1)) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) values[i] = static_cast<float>(acc[first + i]);
+      return;
+    }
+    const int lane = ptx::fresh_lane_index();
+    IntegerOffset tokens[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t token =
+          tile.first_token + consumer.warp * kWarpRows + accumulator_row(2 * half, lane);
+      tokens[half] = product.token_offset(min_of(token, product.m - 1));
+    }
+    // Each lane looks up one channel in 32, and lends it to those that need it.
+    IntegerOffset own[2 * Count / kWarpSize];
+#pragma unroll
+    for (int i = 0; i < 2 * Count / kWarpSize; ++i) {
+      const int64_t channel = tile.first_channel + 2 * first + i * kWarpSize + lane;
+      own[i] = product.channel_offset(min_of(channel, product.n - 1));
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const IntegerOffset& lent = own[2 * i / kWarpSize];
+      const IntegerOffset channel{
+          __shfl_sync(kAllLanes, lent.zero_point, accumulator_column(i, lane)),
+          __shfl_sync(kAllLanes, lent.sum, accumulator_column(i, lane))};
+      values[i] = product.corrected(acc[first + i], tokens[i / 2 % 2], channel);
+    }
+  }
+};
+
+/// INT8 accumulators are promoted only for block scales. E5M2 is too rare to have kernels without
+/// them.
+bool is_scaled(const Matmul& product) {
+  return product.has_block_scales() || product.w.is<Fp8E5m2>();
+}
+
+constexpr int kFewestChannels = 64;
+/// Its parts would straddle the blocks of a weight's scales.
+constexpr int kUnscaledChannels = 192;
+/// Wider tiles leave no registers to hold a K tile's converted accumulators.
+constexpr int kMostConvertedChannels = 128;
+
+Tiling tiling_for(const Matmul& product) {
+  static constexpr std::array kChannels{256, kMostConvertedChannels, kFewestChannels,
+                                        kUnscaledChannels};
+  std::span<const int> channels = kChannels;
+  if (is_scaled(product)) channels = channels.first(channels.size() - 1);
+  if (is_scaled(product) && product.w.is<Int8>()) channels = channels.subspan(1);
+  return {.tokens_are_rows = true, .columns = channels, .fixed_columns = 32};
+}
+
+bool accepts(const Matmul& product, const Target& /*target*/) {
+  constexpr int64_t kLongestScaledK = 1 << 22;  // For SmallDivisor.
+  const int64_t scale_rows = product.w.block_scale.block_rows;
+  if (product.has_block_scales() && product.k > kLongestScaledK) return false;
+  return product.m > kMaxDecodeTokens && scheme_accepts(Scheme::w8a8, product) &&
+         (scale_rows == ScaleTable::kUndivided || scale_rows % kScaledChannels == 0);
+}
+
+void launch_w8a8(const Matmul& product, const MatmulConfig& config, std::byte* /*scratch*/,
+                 const Queue& queue) {
+  visit_element<Scheme::w8a8>(product, [&]<class Element>(Element) {
+    visit_traits<Scheme::w8a8, Element>(product, [&]<class Traits>(Traits) {
+      constexpr bool kMayScale = Traits::kPromotes;
+      constexpr bool kMustScale = kMayScale && !std::is_same_v<Element, Fp8E4m3>;
+      constexpr int kMostScaled = std::is_same_v<Element, Int8> ? kMostConvertedChannels : 256;
+      visit_size<256, kUnscaledChannels, 128, kFewestChannels>(config.channels, [&](auto channels) {
+        if constexpr (kMayScale && channels.value != kUnscaledChannels &&
+                      channels.value <= kMostScaled) {
+          if (is_scaled(product))
+            return launch_prefill<W8A8Mainloop<Traits, channels.value, true>>(product, config,
+                                                                              queue);
+        }
+        if constexpr (!kMustScale)
+          launch_prefill<W8A8Mainloop<Traits, channels.value, false>>(product, config, queue);
+      });
+    });
+  });
+}
+
+}  // namespace
+
+constinit const MatmulKernel kHopperPrefillW8A8{
+    .name = "hopper_prefill_w8a8",
+    .purpose = "keeps the 8-bit tensor cores busy with large tiles, on a persistent grid",
+    .needs = sm90_needs(Scheme::w8a8),
+    .row_alignment = kTensorMapAlignment,
+    .accepts = accepts,
+    // With too few tiles for the SMs, the decode kernel's split-K does better. But
+    // it pays more for the scales of many tokens.
+    .suits =
+        [](const Matmul& product, const Target& target) {
+          const int64_t tiles = ceil_div(product.m, kRows) * ceil_div(product.n, kFewestChannels);
+          return (product.has_block_scales() ? 4 : 3) * tiles > 2 * target.processors;
+        },
+    .choose = [](const Matmul& product,
+                 const Target& target) { return tiling_for(product).choose(product, target); },
+    .candidates = [](const Matmul& product,
+                     const Target&) { return tiling_for(product).candidates(); },
+    .launch = launch_w8a8,
+};
+
+}  // namespace tightbit::cuda

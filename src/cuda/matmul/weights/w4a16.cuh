@@ -1,0 +1,182 @@
+// Scheme::w4a16: packed 4-bit codes to scaled 16-bit operands. One load fetches a lane's share of a
+// fragment. A word of E2M1 then takes 8 integer operations and 4 products, and one of INT4 takes 5
+// and 8, or in the commonest case 5 and 4.
+#pragma once
+
+#include "cuda/matmul/weights/multipliers.cuh"
+
+namespace tightbit::cuda {
+
+/// The four registers in a word of Fragments::w4a16_e2m1, each Nibbles::kE2m1Factor times too
+/// small.
+template <class Half>
+TB_DEVICE void spread_e2m1(uint32_t word, uint32_t (&pairs)[4]) {
+  constexpr uint32_t kMask = Nibbles<BFloat16>::kE2m1Mask;
+  // After the rotation the last pair has bits 0, 1, 3 and 4. This sends them to 7, 8, 15 and 6, and
+  // its partial products do not overlap.
+  constexpr uint32_t kLeftOver = 0x1BU * kBothHalves;
+  constexpr uint32_t kGather = 1U << 7 | 1U << 12 | 1U << 2;
+  const uint32_t rotated = __funnelshift_l(word, word, 6);
+  pairs[0] = word & kMask;
+  pairs[1] = (word << 3) & kMask;
+  pairs[2] = rotated & kMask;
+  pairs[3] = ((rotated & kLeftOver) * kGather) & kMask;
+  if constexpr (std::is_same_v<Half, Float16>) {
+    constexpr uint32_t kAndShifted =
+        1U + (1U << (Nibbles<Float16>::kE2m1Shift - Nibbles<BFloat16>::kE2m1Shift));
+#pragma unroll
+    for (uint32_t& pair : pairs) pair = (pair * kAndShifted) & Nibbles<Float16>::kE2m1Mask;
+  }
+}
+
+/// The four registers in a word of Fragments::w4a16_uint4. Each nibble stays where it is in its
+/// byte, so that those of the lower row are 16 times too large. The byte counts from
+/// Nibbles::kCounters in float16, and from zero, in steps of 2^-133, in bfloat16.
+template <class Half>
+TB_DEVICE void spread_uint4(uint32_t word, uint32_t (&pairs)[4]) {
+  constexpr uint32_t kFirst = Nibbles<Half>::kIsFloat16 ? Nibbles<Half>::kCounters : 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    pairs[i] = ptx::mask_and_set(word >> (i / 2 * 8), 0xFU * kBothHalves << (i % 2 * 4), kFirst);
+}
+
+template <class Half, int StageK>
+class W4A16Decoder {
+ public:
+  /// `Steps` MMAs share a scale. `Fused` is for INT4 with no zero points, all in
+  /// bfloat16: 8 times a scale is exact, so one multiply-add takes out the origin and scales.
+  template <ScaleCoding Coding, int Steps, bool Fused = false>
+  struct Variant {};
+
+  W4A16Decoder() = default;
+  TB_DEVICE W4A16Decoder(const Matmul& product, const WarpPlace& place)
+      : coding_(product.w.block_scale.entries.coding),
+        block_(static_cast<int>(product.w.block_scale.block_columns)),
+        has_zero_points_(product.w.zero_point.present()) {
+    const FragmentStage stage{place.channels / fragments::kTileRows, StageK};
+    codes_ = stage.lane_codes(place.row, lane_index());
+    // A lane reads the column of one of the fragment's blocks.
+    const int columns = static_cast<int>(product.w.block_scale.block_column(kFragmentK));
+    const int entry = place.row / kTableGroup * stage.panel_entries(product.w) +
+                      (lane_index() & max(columns - 1, 0)) * kTableGroup + place.row % kTableGroup +
+                      accumulator_row(0);
+    fragment_entries_ = columns * kTableGroup;
+    scales_ = stage.scales() + entry * product.w.block_scale.entries.bytes();
+    zero_points_ = stage.zero_points() + entry;
+
+    // Codes that are far too small get multipliers at the top of the type's range.
+    const bool are_small = is_e2m1() || is_fused();
+    factors_ = RowFactors(are_small || kIsFloat16 ? product.w.normalizers : nullptr, product.n,
+                          place, are_small ? Nibbles<Half>::kE2m1Factor : 2 * kFloat16Normalizer,
+                          kIsFloat16 ? 0.0F : 1.0F);
+  }
+
+  template <class Visitor>
+  TB_DEVICE void visit(const Visitor& visitor) const {
+    using enum ScaleCoding;
+    if (coding_ == e4m3) return visitor(Variant<e4m3, 1>{});
+    if (coding_ == e8m0) return visitor(Variant<e8m0, 2>{});
+    if constexpr (!kIsFloat16) {
+      if (is_fused()) {
+        return block_ < kFragmentK ? visitor(Variant<bfloat16, 2, true>{})
+                                   : visitor(Variant<bfloat16, kSteps, true>{});
+      }
+    }
+    if (block_ < kFragmentK) {
+      return coding_ == float16 ? visitor(Variant<float16, 2>{}) : visitor(Variant<bfloat16, 2>{});
+    }
+    return coding_ == float16 ? visitor(Variant<float16, kSteps>{})
+                              : visitor(Variant<bfloat16, kSteps>{});
+  }
+
+  template <ScaleCoding Coding, int Steps, bool Fused>
+  TB_DEVICE void decode(Variant<Coding, Steps, Fused> /*variant*/, SharedAddress stage, int part,
+                        int /*next_fragment*/, uint32_t (&a)[kSteps][4]) const {
+    constexpr bool kIsE2m1 = Coding >= ScaleCoding::e4m3;
+    using Scale = std::conditional_t<kIsE2m1, uint8_t, uint16_t>;
+    const int entries = part * (Steps == kSteps ? fragment_entries_ : kSteps / Steps * kTableGroup);
+    const uint4 loaded = ptx::load_shared<uint4>(stage + codes_ + part * fragments::kTileBytes);
+    const uint32_t words[kSteps] = {loaded.x, loaded.y, loaded.z, loaded.w};
+
+    const SharedAddress scales = stage + scales_ + entries * sizeof(Scale);
+    const auto own = Multipliers<Half, Coding>::of(factors_.apply(widen_scales<Coding>(
+        ptx::load_shared<Scale>(scales), ptx::load_shared<Scale>(scales + 8 * sizeof(Scale)))));
+    const uint32_t own_origins = kIsE2m1 || Fused ? 0 : origins_at(stage + zero_points_ + entries);
+
+#pragma unroll
+    for (int block = 0; block < kSteps / Steps; ++block) {
+      const auto multipliers = Steps == kSteps ? own : own.of_lane(block);
+      uint32_t origins = own_origins;
+      if constexpr (Fused) {
+        constexpr uint32_t kNegatedOrigins =
+            0x8000U * kBothHalves | kNibbleOrigin | kNibbleOrigin << 20;
+        origins = ptx::multiply_pairs<Half>(multipliers.leading, kNegatedOrigins);
+      } else if constexpr (!kIsE2m1 && Steps != kSteps) {
+        origins = from_quad(own_origins, block);
+      }
+#pragma unroll
+      for (int step = block * Steps; step < (block + 1) * Steps; ++step) {
+        kIsE2m1 ? spread_e2m1<Half>(words[step], a[step])
+                : spread_uint4<Half>(words[step], a[step]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          uint32_t& pair = a[step][i];
+          if constexpr (!kIsE2m1) {
+            pair = ptx::multiply_add_pairs<Half>(
+                pair, ptx::repeat_half(Fused ? multipliers.leading : kPlaces, i % 2),
+                ptx::repeat_half(origins, i % 2));
+          }
+          if constexpr (!Fused) pair = multipliers.times(pair, i % 2);
+        }
+      }
+    }
+  }
+
+  template <int Count>
+  TB_DEVICE void restore(float (&acc)[Count]) const {
+    constexpr float kSmall = Nibbles<Half>::kE2m1Factor;
+    factors_.restore(acc, is_e2m1() || is_fused() ? kSmall : 1.0F);
+    if (kIsFloat16 || is_e2m1()) return;
+    // What is left of the 2^133.
+    const float rests[2] = {is_fused() ? 0x1p7F : 0x1p6F, is_fused() ? 0x1p3F : 0x1p6F};
+#pragma unroll
+    for (int i = 0; i < Count; ++i) acc[i] *= rests[i / 2 % 2];
+  }
+
+ private:
+  static constexpr bool kIsFloat16 = Nibbles<Half>::kIsFloat16;
+  /// What brings each row's nibbles to one size: 1 and 2^-4 in float16, 2^127 and 2^123 in
+  /// bfloat16.
+  static constexpr uint32_t kPlaces = kIsFloat16 ? 0x2C003C00U : 0x7D007F00U;
+
+  [[nodiscard]] TB_DEVICE bool is_e2m1() const { return coding_ >= ScaleCoding::e4m3; }
+  [[nodiscard]] TB_DEVICE bool is_fused() const {
+    return !kIsFloat16 && coding_ == ScaleCoding::bfloat16 && !has_zero_points_;
+  }
+
+  /// What each row adds to its nibbles, once they are times kPlaces.
+  [[nodiscard]] TB_DEVICE uint32_t origins_at(SharedAddress zero_points) const {
+    uint32_t zeros = kNibbleOrigin * kBothHalves;
+    if (has_zero_points_)
+      zeros = ptx::load_shared<uint8_t>(zero_points) | ptx::load_shared<uint8_t>(zero_points + 8)
+                                                           << 16;
+    if constexpr (kIsFloat16) {
+      // The lower row's nibbles now count from 64, which is 960 less.
+      return ptx::subtract_pairs<Half>(ptx::narrow_pair<Half>(0.0F, 960.0F),
+                                       zeros | Nibbles<Half>::kCounters);
+    }
+    return ptx::multiply_pairs<Half>(zeros, ptx::narrow_pair<Half>(-0x1p127F, -0x1p127F));
+  }
+
+  ScaleCoding coding_;
+  int block_;
+  bool has_zero_points_;
+  int fragment_entries_;
+  // This lane's places in a stage.
+  int codes_;
+  int scales_;
+  int zero_points_;
+  RowFactors factors_;
+};
+
+}  // namespace tightbit::cuda

@@ -1,9 +1,0 @@
-#pragma once
-
-#include "backend/producer.h"
-
-namespace tightbit::cuda {
-
-const Producers& producers();
-
-}  // namespace tightbit::cuda

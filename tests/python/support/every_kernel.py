@@ -1,0 +1,136 @@
+"""Launches each family of GPU kernels a few times, on small operands, for a sanitizer to watch.
+
+    export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+    for tool in memcheck racecheck; do
+        compute-sanitizer --tool $tool --kernel-name kns=tightbit \\
+            PYTHONPATH=tests/python python -m support.every_kernel
+    done
+
+Arguments name the parts to run, so that several processes can share the work. Under racecheck a
+part can take minutes.
+"""
+
+import itertools
+import re
+import sys
+
+import torch
+
+import tightbit as tb
+from support import samples
+from tightbit._functional import explain
+from tightbit._functional.operands import op_arguments
+from tightbit._native import targets
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FP8 = "fp8_e4m3"
+CHANNELS = 136
+DEPTH = 1024
+"""More than the prefill kernels' rings hold."""
+MANY_CHANNELS = 17_500
+"""More tiles than a GPU has multiprocessors."""
+DEEP_SHAPE = (250, 3328)
+"""The decode kernel quantizes a dozen tokens of it in several stretches, and can put several of its
+tiles in one cluster."""
+
+PRODUCTS = {
+    "int8": [("int8+zp", "row", "int8", "row")],
+    "int8_blocks": [("int8", (1, 128), "int8", "row"), ("int8", (1, 128), "int8", (128, 128))],
+    "fp8": [(FP8, "row", FP8, "row")],
+    "blockwise": [(FP8, (1, 128), FP8, (128, 128)), (torch.bfloat16, None, FP8, (128, 128))],
+    "w8a16": [(torch.bfloat16, None, "int8", "row"), (torch.float16, None, "mxfp8", None)],
+    "w4a16": [(torch.bfloat16, None, "nvfp4", None), (torch.float16, None, "int4+zp", (1, 128))],
+    "w4a8": [(FP8, "row", "mxfp4", None), (FP8, "row", "nvfp4", None)],
+    "gguf": [(torch.bfloat16, None, "q4_k", None), (torch.bfloat16, None, "q5_0", None)],
+}
+
+
+def run_each_kernel(x, w, **options):
+    """One configuration of each kernel for each way in which its thread blocks cooperate."""
+    bias = torch.randn(w.shape[0], device=DEVICE)
+    arguments = op_arguments(x, w, bias, **options)
+    sharing = "split_k=[12] |cluster=1" if "activations" in options else "split_k=1 |cluster=1"
+    seen = set()
+    for index, choice in enumerate(explain.choices(arguments)):
+        kind = choice.kernel, *re.findall(sharing, choice.configuration + " ")
+        if kind not in seen:
+            seen.add(kind)
+            explain.run_choice(arguments, index)
+    return {kernel for kernel, *_ in seen}
+
+
+def run_each_way_of_scales(x_kind, w_kind, w_block):
+    """Three rounds of the prefill kernel's scales, in both orders, by the copy engine or not."""
+    for m, blocks in [(132, 20), (130, 19)]:
+        w = samples.operand(w_kind, (CHANNELS, blocks * 128), w_block, device=DEVICE)
+        x = samples.operand(x_kind, (m, blocks * 128), (1, 128), device=DEVICE)
+        for scale in (x.scale, x.scale.T.contiguous().T):
+            run_each_kernel(samples.with_fields(x, scale=scale), w)
+
+
+def products(cases):
+    kernels = set()
+    for x_kind, x_block, w_kind, w_block in cases:
+        w = samples.operand(w_kind, (CHANNELS, DEPTH), w_block, device=DEVICE)
+        activations = x_kind.removesuffix("+zp") if isinstance(x_kind, str) else None
+        packed = tb.pack(w, activations=activations)
+        packed.unpack()
+        for m in (3, 130):
+            x = samples.operand(x_kind, (m, DEPTH), x_block, device=DEVICE)
+            kernels |= run_each_kernel(x, packed)
+            tb.linear(x, w, out_dtype=torch.float32)
+        if activations is not None:
+            floats = torch.randn(3, DEPTH, device=DEVICE).bfloat16()
+            run_each_kernel(floats, packed, activations=activations, round_weights=True)
+            deep = samples.operand(w_kind, DEEP_SHAPE, w_block, device=DEVICE)
+            floats = torch.randn(12, DEEP_SHAPE[1], device=DEVICE).bfloat16()
+            deep = tb.pack(deep, activations=activations)
+            run_each_kernel(floats, deep, activations=activations, round_weights=True)
+        if x_block == (1, 128):
+            run_each_way_of_scales(x_kind, w_kind, w_block)
+    wide = samples.operand(w_kind, (MANY_CHANNELS, 256), w_block, device=DEVICE)
+    x = samples.operand(x_kind, (260, 256), x_block, device=DEVICE)
+    tb.linear(x, tb.pack(wide, activations=activations), round_weights=True)
+    return kernels
+
+
+def conversions():
+    wide = torch.randn(130, 1031, device=DEVICE).bfloat16()
+    views = wide[:, :1024].contiguous(), wide[:, 1:-6]
+    for x, format in itertools.product(views, tb.formats()):
+        tb.quantize(x, format).dequantize()
+    for x, block in itertools.product(views, ["tensor", (1, 128), (128, 128), (3, 7)]):
+        tb.quantize(x, "int8", block=block, symmetric=False).dequantize(torch.bfloat16)
+        tb.quantize(x, FP8, block=block)
+    for x in views:
+        tb.cast(x, torch.float8_e5m2)
+        tb.quantize(x, FP8, scale=0.1)
+        for format in ("int4", "nvfp4", "q4_0"):
+            tb.quantize(x, format, scale_rule="mse")
+    tb.quantize(torch.randn(2, 40_000, device=DEVICE), "int8")
+
+
+def producers():
+    x = torch.randn(5, 1032, device=DEVICE).bfloat16()
+    for options in ({}, {"block": (1, 128)}, {"scale": 0.1}, {"block": "tensor"}):
+        tb.rms_norm_quantize(x, x[0], FP8, **options)
+        tb.rms_norm_quantize(x, x[0], "int8", residual=x, **options)
+        tb.silu_mul_quantize(x, x, FP8, **options)
+
+
+def main(parts):
+    others = {"conversions": conversions, "producers": producers}
+    for part in parts or [*PRODUCTS, *others]:
+        kernels = set()
+        if part in PRODUCTS:
+            kernels = products(PRODUCTS[part])
+        else:
+            for target in targets.usable_targets(DEVICE):
+                with targets.capped(DEVICE, target):
+                    others[part]()
+        torch.empty(1, device=DEVICE).cpu()
+        print(part, "ran", *sorted(kernels), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

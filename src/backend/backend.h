@@ -41,7 +41,8 @@ struct MatmulKernel {
   const char* name = nullptr;
   /// What it is for: the reason that `explain` gives.
   const char* purpose = nullptr;
-  bool tuned = true;
+  /// Set for the slow kernel that takes every product.
+  bool is_generic = false;
   /// It is passed over on a target that lacks any of these.
   Features needs;
   /// Each row must start at a multiple of this many bytes. Operands that do not are copied first.
@@ -55,8 +56,8 @@ struct MatmulKernel {
   /// The scales of a format with a fixed block are folded in, which only bfloat16 can take: so
   /// those arrive as bfloat16, whatever this says. The product is exact.
   std::optional<DType> widen_activations_to;
-  /// Treats all quantized activations so, zero points included, though that rounds them. If they
-  /// are to be widened to float32, they stay that.
+  /// Folds in the block scales and zero points of any format, though that rounds the values. If
+  /// they are to be widened to float32, they stay that.
   bool folds_activation_scales = false;
 
   bool (*accepts)(const Matmul&, const Target&) = nullptr;
@@ -104,7 +105,8 @@ class Backend {
 
   /// The environment variable that limits the features to those of a named architecture.
   [[nodiscard]] virtual const char* cap_variable() const = 0;
-  /// A device gets the last one whose features it has. The first runs on every usable device.
+  /// A device gets the last one whose features it has, so none may follow one that includes it. The
+  /// first runs on every usable device.
   [[nodiscard]] virtual std::span<const Architecture> architectures() const = 0;
 
   [[nodiscard]] virtual int device_count() const = 0;
@@ -126,9 +128,10 @@ class Backend {
   /// For each row of `x` that holds a NaN or an infinity, fills that row of `out` with NaN.
   virtual void propagate_nans(const View& x, const MutableView& out, const Queue& queue) const = 0;
 
-  /// The orders that `pack` may give, and the index of the one to use. Null stands for floats.
+  /// The orders that `pack` may give.
   [[nodiscard]] virtual std::span<const CodeOrder> packed_orders() const = 0;
-  /// It is asked again once the safe type is known, and must then choose an order of the same size.
+  /// The index of the one to use, where null `activations` stands for floats. It is asked again
+  /// once the safe type is known, and must then choose an order of the same size.
   [[nodiscard]] virtual int choose_order(const PackedLayout& weight, const Format* activations,
                                          SafeType safe_type) const = 0;
   /// Whether `pack` calls `analyze_range` for weights whose scales are inline, or are narrower than

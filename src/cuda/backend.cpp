@@ -13,7 +13,8 @@
 namespace tightbit::cuda {
 namespace {
 
-/// sources.cmake compiles for each of these. A GPU with no row of its own runs sm_80's PTX.
+/// A GPU gets the last whose features it has, so a row with fewer goes earlier. sources.cmake
+/// compiles for each, and a GPU with no row of its own runs sm_80's PTX.
 constexpr std::array kArchitectures{
     Architecture{"sm_80", {{}, kSm80SharedBytes}},
     Architecture{
@@ -37,7 +38,8 @@ Fragments choose_fragments(const PackedLayout& weight, const Format* activations
   const Block& block = weight.block;
   const int format = weight.format->id;
   const bool has_block_scales = block.columns != Block::kWhole && block.columns < weight.columns;
-  if (code_bits(format) != 4 || block.rows != 1 || !has_block_scales) return Fragments::none;
+  if (!is_among(format, W4A16Formats{}) || block.rows != 1 || !has_block_scales)
+    return Fragments::none;
   if (format == kFormatId<Int4>) {
     const bool suits = is_tuned_group(block.columns) && weight.scale_dtype != DType::float32;
     return suits ? Fragments::w4a16_uint4 : Fragments::none;
@@ -46,6 +48,7 @@ Fragments choose_fragments(const PackedLayout& weight, const Format* activations
   return meets_fp8 && safe_type == SafeType::fp8 ? Fragments::w4a8_e2m1 : Fragments::w4a16_e2m1;
 }
 
+/// A product gets the first that it can use.
 constexpr std::array kKernels{
     &kHopperPrefillW8A8,  &kHopperDecodeW8A8,  &kMmaW8A8,   //
     &kHopperPrefillW4A8,  &kHopperDecodeW4A8,               //
@@ -172,7 +175,8 @@ class CudaBackend final : public Backend {
   }
   [[nodiscard]] bool analyzes_ranges() const override { return true; }
   [[nodiscard]] SafeType narrowest_type(const Target& target) const override {
-    return target.features.has(Feature::fp8_mma) ? SafeType::fp8 : SafeType::float16;
+    // Only W4A8 has a use for E4M3, and a weight that is packed for it suits no other scheme.
+    return target.features.include(kHopperDecodeW4A8.needs) ? SafeType::fp8 : SafeType::float16;
   }
   [[nodiscard]] SafeType analyze_range(const RangeAnalysis& job,
                                        const Queue& queue) const override {

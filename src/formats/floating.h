@@ -9,7 +9,7 @@ template <class Float>
 struct Floating {
   using Element = Float;
   static constexpr int kCodeBits = Element::kMagnitudeBits + 1;
-  static constexpr float kTop = Element::kMax;
+  static constexpr float kQMax = Element::kMax;
   static constexpr bool kIsInteger = false;
 
   TB_HD static uint8_t encode(float quotient, int32_t /*zero_point*/) {

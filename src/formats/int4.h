@@ -18,7 +18,7 @@ struct Int4 : Integer<4, kNibbleOrigin> {
                                   .other_scale_dtype = DType::float16,
                                   .zero_point_dtype = DType::uint8,
                                   .default_block = {1, 128}};
-  static constexpr float kTop = 7.5F;
+  static constexpr float kQMax = 7.5F;
   static constexpr ScaleCoding kScaleCoding = ScaleCoding::bfloat16;
 };
 

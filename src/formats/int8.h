@@ -10,7 +10,7 @@ namespace tightbit {
 struct Int8 : Integer<8, 0> {
   static constexpr Format kFormat{
       .name = "int8", .data_dtype = DType::int8, .zero_point_dtype = DType::int32};
-  static constexpr float kTop = 127.0F;
+  static constexpr float kQMax = 127.0F;
   static constexpr ScaleCoding kScaleCoding = ScaleCoding::float32;
 };
 

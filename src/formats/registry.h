@@ -17,16 +17,16 @@ namespace tightbit {
 
 /// What a format provides if its codes and scales are apart. For the other kind, see gguf/block.h.
 ///   kFormat                       its entry in `formats()`, less the id
-///   kTop                          the code value that a block's largest magnitude maps to
+///   kQMax                         the code value that a block's largest magnitude maps to
 ///   kIsInteger                    whether codes are integers, from kMinCode to kMaxCode
 ///   encode(quotient, zero_point)  the code for a value that has been divided by its scale
-///   decode(code)                  the value of a code
+///   decode(code)                  the value of a code. It must be exact in float16 and bfloat16
 ///   kCodeBits                     8, or 4 for two codes to a byte with the even element low
 ///   kScaleCoding                  how a scale of the format's `scale_dtype` is stored
 template <class F>
 concept ElementFormat = requires(float quotient, uint8_t code) {
   { F::kFormat } -> std::convertible_to<Format>;
-  { F::kTop } -> std::convertible_to<float>;
+  { F::kQMax } -> std::convertible_to<float>;
   { F::kIsInteger } -> std::convertible_to<bool>;
   { F::encode(quotient, 0) } -> std::same_as<uint8_t>;
   { F::decode(code) } -> std::same_as<float>;
@@ -91,9 +91,11 @@ constexpr auto select(FormatList<Kept...> /*kept*/, FormatList<First, Rest...> /
 template <class F>
 inline constexpr int kFormatId = registry::position<F>(Registry{});
 
-inline constexpr int kFormatCount = []<class... Fs>(FormatList<Fs...>) {
+template <class... Fs>
+constexpr int count_of(FormatList<Fs...> /*list*/) {
   return sizeof...(Fs);
-}(Registry{});
+}
+inline constexpr int kFormatCount = count_of(Registry{});
 
 using ElementFormats = decltype(registry::select<false>(FormatList<>{}, Registry{}));
 using GgufFormats = decltype(registry::select<true>(FormatList<>{}, Registry{}));

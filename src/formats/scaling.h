@@ -65,14 +65,14 @@ TB_HD float finish_scale(float step, const ScalePolicy& policy) {
 template <class F>
 TB_HD float microscale(float amax) {
   constexpr int kTopExponent =
-      static_cast<int>(bits_of(F::kTop) >> kFloatMantissaBits) - kFloatBias;
+      static_cast<int>(bits_of(F::kQMax) >> kFloatMantissaBits) - kFloatBias;
   return E8m0::decode(max_of(static_cast<int>(E8m0::encode(amax)) - kTopExponent, 0));
 }
 
 /// `amax` is the largest finite magnitude of the whole tensor.
 template <class F>
 TB_HD float choose_global_scale(float amax) {
-  return max_of(amax / (F::kTop * E4m3::kMax), kMinScale);
+  return max_of(amax / (F::kQMax * E4m3::kMax), kMinScale);
 }
 
 /// A block that holds a NaN or an infinity gets a NaN scale. Values are to be divided by the
@@ -99,7 +99,7 @@ TB_HD Scaling choose_scaling(const Range& range, const ScalePolicy& policy,
   if constexpr (F::kScaleCoding == ScaleCoding::e8m0) {
     if (policy.rule != ScaleRule::ceil) return {microscale<F>(amax), 0};
   }
-  float step = amax / F::kTop;
+  float step = amax / F::kQMax;
   if constexpr (F::kScaleCoding == ScaleCoding::e4m3) {
     // The bounds also absorb the zero, infinite and negative quotients of a hopeless global scale.
     step /= global_scale;

@@ -26,7 +26,8 @@ class Planner {
   Planner(const ops::LinearCall& call, const Context& context)
       : Planner(call, ops::queue_for(kLinear, call.device, context)) {}
 
-  /// The first kernel in the table that accepts the product, or the `index`th of `choices`.
+  /// The first kernel in the table that accepts and suits the product, or the `index`th of
+  /// `choices`.
   [[nodiscard]] Choice choose(std::optional<int> index = std::nullopt) const {
     if (!index) return preferred();
     const std::vector<Choice> all = choices();
@@ -109,7 +110,7 @@ class Planner {
             .reason = join(product.x.dtype, ' ', Shape{1, product.m, product.k}, " by ",
                            product.w.dtype, ' ', Shape{1, product.n, product.k}, ": ",
                            is_empty() ? "there is nothing to multiply" : choice.kernel->purpose),
-            .generic = !choice.kernel->tuned,
+            .generic = choice.kernel->is_generic,
             .workspace_bytes = workspace_bytes(choice)};
   }
 
@@ -118,9 +119,9 @@ class Planner {
     return call_.product.m == 0 || call_.product.n == 0 || call_.product.k == 0;
   }
 
-  /// Tuned kernels never see an empty product.
+  /// Only the generic kernel sees an empty product.
   [[nodiscard]] bool accepts(const MatmulKernel& kernel) const {
-    if (is_empty()) return !kernel.tuned;
+    if (is_empty()) return kernel.is_generic;
     return queue_.target.features.include(kernel.needs) &&
            kernel.accepts(call_.product, queue_.target);
   }

@@ -68,7 +68,7 @@ void launch(const Matmul& product, const MatmulConfig& /*config*/, std::byte* /*
 constinit const MatmulKernel kMatmul{
     .name = "cpu_generic",
     .purpose = "no tuned kernel takes this pair of operands, so tiles are expanded to fp32",
-    .tuned = false,
+    .is_generic = true,
     .accepts = [](const Matmul&, const Target&) { return true; },
     .choose = [](const Matmul&, const Target&) { return MatmulConfig{kTile, kTile}; },
     .launch = launch,

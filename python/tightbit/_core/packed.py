@@ -80,7 +80,10 @@ class PackedWeight:
         shapes = (layout.scale_shape, layout.zero_point_shape, layout.global_scale_shape)
         parts = {"data": data}
         for name, table, shape in zip(_TABLES, tables, shapes, strict=True):
-            parts[name] = None if table is None or shape is None else table.view(shape)
+            if shape is not None:
+                # With no rows, the library keeps no global scales.
+                kept = buffer.new_empty(0, dtype=torch.float32) if table is None else table
+                parts[name] = kept.view(shape)
         if (order := self._column_order()) is not None:
             parts["column_order"] = order.clone()
         return assemble(layout.format, layout.block, parts)

@@ -1,12 +1,16 @@
 // The loops around the microkernels, for every format. In BLIS's terms:
 //
 //   pack x, on all threads                     prepare_chunk, into [chunk][token]
-//   each thread, for each work tile            MC x NC = up to 2048 tokens x 64 channels
+//   each thread, for each work tile            MC x NC = up to 2048 tokens x 64 channels; NR = NC
 //     for each chunk of K                      KC = 128 to 512 columns
-//       read its scales, and maybe expand it   Reader::load
+//       pack w, if it came row-major           2048 columns at a time
+//       read its scales, and maybe expand it
 //       for each micro-tile of tokens          MR = 1 to 6
 //         microkernel, which also prefetches a share of the next chunk
+//       add the values of x that its INT8 limbs could not hold, if it is in limbs: see limbs.h
 //     epilogue                                 Partition::finish
+//
+// Many tokens come here in several passes: see ops/linear_run.cpp.
 //
 // There are two families of microkernels: for codes with tables of scales (codes_plan.h), and for
 // GGUF's blocks (gguf_plan.h). A family's `Plan` is a Partition that also has:
@@ -16,7 +20,8 @@
 //   microkernels                    by the number of tokens
 //   prepare_chunk(x, token, chunk)  fills in part of the Activations
 //   pack_panel(rows, count, bytes, panel)
-//   Reader                          the MicroTile argument of the microkernels, for one work tile
+//   Reader                          holds `tile`, the microkernels' argument, for one work tile. It
+//                                   has load, expand, prefetched_bytes, skip_tokens and add_outlier
 #pragma once
 
 #include <algorithm>
@@ -70,7 +75,7 @@ class Worker {
         index = queue.take();
         plan_.prefetch_ending(work);
       }
-      const Group next_group = is_last ? plan_.work(index).group : work.group;
+      const ChannelGroup next_group = is_last ? plan_.work(index).group : work.group;
       const int64_t next_chunk = is_last ? 0 : chunk + 1;
       locate(next_group, next_chunk, tile.ahead);
       locate(work.group, chunk, tile.w.panels);
@@ -89,7 +94,7 @@ class Worker {
   }
 
  private:
-  void pack(const Group& group, int64_t column) const {
+  void pack(const ChannelGroup& group, int64_t column) const {
     const int64_t columns = min_of<int64_t>(Plan::kPackedColumns, plan_.product.k - column);
     const uint8_t* first = w_.data + group.first * w_.stride + w_.row_bytes(column);
     for (int panel = 0; panel < group.panels; ++panel) {
@@ -100,7 +105,8 @@ class Worker {
   }
 
   /// A group that is short of panels repeats its last one, whose results are never written.
-  void locate(const Group& group, int64_t chunk, const uint8_t* (&panels)[kGroupPanels]) const {
+  void locate(const ChannelGroup& group, int64_t chunk,
+              const uint8_t* (&panels)[kGroupPanels]) const {
     const bool is_copy = scratch_.packed != nullptr;
     const int64_t stride = is_copy ? plan_.packed_stride : w_.stride;
     const uint8_t* first =

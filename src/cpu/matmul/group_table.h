@@ -18,7 +18,7 @@ using PerChannel = std::array<T, kGroupChannels>;
 template <class Entries>
 class GroupTable {
  public:
-  GroupTable(const BlockTable<Entries, const void>& table, const Group& group,
+  GroupTable(const BlockTable<Entries, const void>& table, const ChannelGroup& group,
              const Kernels& kernels)
       : table_(table), kernels_(kernels), first_row_(table.block_row(group.first)) {
     const bool is_dense = table.order == TableOrder::strided && table.block_rows == 1 &&

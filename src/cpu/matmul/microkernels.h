@@ -37,7 +37,7 @@ struct WeightChunk {
   const float* zero_points = nullptr;
   /// In a direct micro-tile, segment i has row `i >> table_shift` of those tables.
   int table_shift = 0;
-  /// For ProductKernels::coded, in place of `scales`: their bytes, in the same order.
+  /// For ProductKernels::fp4, in place of `scales`: their bytes, in the same order.
   const uint8_t* scale_codes = nullptr;
 };
 
@@ -62,7 +62,7 @@ struct MicroTile {
   /// Weights to prefetch from each panel, moving on by `pace` bytes for each run multiplied.
   const uint8_t* ahead[kGroupPanels] = {};
   int pace = 0;
-  /// For ProductKernels::coded: the next chunk's `scale_codes`, and the segments in a row that
+  /// For ProductKernels::fp4: the next chunk's `scale_codes`, and the segments in a row that
   /// share each token's scale.
   const uint8_t* scales_ahead = nullptr;
   int alike_segments = 0;

@@ -68,7 +68,7 @@ void Partition::finish(const WorkTile& work, float* acc) const {
     for (int c = 0; c < kGroupChannels; ++c) acc[c] += std::exchange(acc[row + c], 0.0F);
   }
   const int tokens = limb_token != nullptr ? 1 : work.tokens;
-  const Group& group = work.group;
+  const ChannelGroup& group = work.group;
   alignas(kLineBytes) PerChannel<float> factors;
   alignas(kLineBytes) PerChannel<float> bias;
   GroupTable(product.w.row_scale, group, kernels).read(0, factors.data());

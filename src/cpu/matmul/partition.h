@@ -12,8 +12,8 @@ namespace tightbit::cpu {
 int columns_under_one_scale(const Operand& operand, int columns);
 
 /// The channels of one group that the weight has.
-struct Group {
-  Group(const Matmul& product, int64_t index)
+struct ChannelGroup {
+  ChannelGroup(const Matmul& product, int64_t index)
       : first(index * kGroupChannels),
         channels(static_cast<int>(min_of<int64_t>(kGroupChannels, product.n - first))),
         panels(ceil_div(channels, kPanelChannels)) {}
@@ -28,7 +28,7 @@ struct Group {
 struct WorkTile {
   int64_t first_token;
   int tokens;
-  Group group;
+  ChannelGroup group;
 };
 
 struct Partition {
@@ -43,10 +43,10 @@ struct Partition {
   [[nodiscard]] WorkTile work(int64_t index) const {
     const int64_t first_token = index / groups * work_tokens;
     return {first_token, static_cast<int>(min_of<int64_t>(work_tokens, product.m - first_token)),
-            Group(product, interleaved_group(index % groups))};
+            ChannelGroup(product, interleaved_group(index % groups))};
   }
 
-  /// Work micro-tiles that run at the same time lie far apart, or they would contend for the
+  /// Work tiles that run at the same time lie far apart, or they would contend for the
   /// output's lines.
   [[nodiscard]] int64_t interleaved_group(int64_t index) const {
     const int64_t part = index % tasks;

@@ -199,6 +199,10 @@ struct Encoder {
 
 /// The formats whose blocks may have any shape.
 using FreeFormats = FormatList<Fp8E4m3, Int8, Int4, Fp8E5m2, Fp8E4m3Fnuz, Fp8E5m2Fnuz>;
+/// Those of fixed_blocks.cu.
+using FixedFormats = FormatList<Nvfp4, Mxfp4, Mxfp8>;
+static_assert(count_of(FreeFormats{}) + count_of(FixedFormats{}) == count_of(ElementFormats{}),
+              "a new format joins one of these two lists");
 
 /// `choose_scaling`, for a job in any of those.
 TB_DEVICE Scaling scaling_for(const Quantize& job, const Range& range) {
@@ -211,17 +215,17 @@ class ByteScaleRule {
  public:
   ByteScaleRule(int format, const ScalePolicy& policy)
       : policy_(policy),
-        top_(visit_format(format, ByteFormats{}, []<class F>(F) { return F::kTop; })) {}
+        qmax_(visit_format(format, ByteFormats{}, []<class F>(F) { return F::kQMax; })) {}
 
   [[nodiscard]] TB_DEVICE float scale_for(float largest) const {
     float amax = max_of(largest, policy_.amax_floor);
     if (policy_.amax_ceiling != nullptr) amax = min_of(amax, *policy_.amax_ceiling);
-    return is_finite(largest) ? finish_scale<Int8>(amax / top_, policy_) : float_of(kFloatNanBits);
+    return is_finite(largest) ? finish_scale<Int8>(amax / qmax_, policy_) : float_of(kFloatNanBits);
   }
 
  private:
   ScalePolicy policy_;
-  float top_;
+  float qmax_;
 };
 
 /// Whether every chunk lies within one block of the table.

@@ -93,6 +93,8 @@ TB_DEVICE uint32_t count_nibbles(uint32_t codes) {
 /// The values of the nibbles at bits 0 and 16. Only INT4 uses `origin`.
 template <class F, class Half>
 TB_DEVICE uint32_t decode_nibbles(uint32_t codes, uint32_t origin = kNibbleOrigin) {
+  static_assert(std::is_same_v<F, Int4> || std::is_base_of_v<Floating<E2m1>, F>,
+                "a new kind of 4-bit code needs its case here");
   using Bits = Nibbles<Half>;
   if constexpr (F::kIsInteger) {
     return ptx::subtract_pairs<Half>(count_nibbles<Half>(codes),

@@ -49,7 +49,7 @@ TB_DEVICE float widen_scale(uint32_t bits, ScaleCoding coding) {
 template <class F, class Float>
 TB_DEVICE void apply(const Scaling& scaling, float global_scale, float (&values)[kChunk]) {
   const float zero_point = F::kIsInteger ? static_cast<float>(scaling.zero_point) : 0.0F;
-  const float farthest = F::kTop + (F::kIsInteger ? 1.0F + fabsf(zero_point) : 0.0F);
+  const float farthest = F::kQMax + (F::kIsInteger ? 1.0F + fabsf(zero_point) : 0.0F);
   if (fabsf(farthest * scaling.scale * global_scale) <= Float::kMax) {
 #pragma unroll
     for (float& value : values) value = (value - zero_point) * scaling.scale * global_scale;
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
   // As they are stored: converting one would wait for it before the next load starts.
   using Scale = std::conditional_t<
       F::kScaleCoding == ScaleCoding::float32, uint32_t,
-      std::conditional_t<F::kScaleCoding == ScaleCoding::bfloat16, uint16_t, uint8_t>>;
+      std::conditional_t<(F::kScaleCoding < ScaleCoding::e4m3), uint16_t, uint8_t>>;
   using ZeroPoint = std::conditional_t<F::kCodeBits == 4, uint8_t, int32_t>;
   constexpr int32_t kOrigin = F::kCodeBits == 4 ? kNibbleOrigin : 0;
   const Position first_block{start.batch, job.scale.block_row(start.row), 0};
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(Walk::kThreads)
     if (!job.scale.present() || !is_inside(i)) continue;
     const int64_t column = p.walk.chunk(start, i).column;
     const int64_t block = F::kFormat.has_fixed_block
-                              ? static_cast<uint64_t>(column) / F::kFormat.block_size
+                              ? static_cast<uint64_t>(column) / F::kFormat.default_block.columns
                               : job.scale.block_column(column);
     scales[i] = scale_row[job.scale.column_offset(block)];
     if (F::kIsInteger && job.zero_point.present()) {

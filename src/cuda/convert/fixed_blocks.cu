@@ -11,8 +11,6 @@ constexpr int kThreads = 128;
 constexpr int kRunChunks = 4;
 constexpr int kRun = kRunChunks * kChunk;
 
-using FixedFormats = FormatList<Nvfp4, Mxfp4, Mxfp8>;
-
 struct Params {
   Quantize job;
   Encoder encoder;

@@ -74,7 +74,7 @@ class GgufChunk {
     for (int word = 0; word < 2; ++word) {
       uint32_t bytes = word == 0 ? codes_.x : codes_.y;
       float lowest = -128.0F;
-      if constexpr (F::Code::kIsEven) {
+      if constexpr (F::Code::kIsUniform) {
         bytes ^= F::Code::kFlip * kAllBytes;
         lowest = F::Code::kMin;
       } else {

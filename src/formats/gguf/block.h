@@ -18,32 +18,33 @@ namespace tightbit::gguf {
 
 /// Unsigned, counting from -Origin.
 template <int Bits, int Origin>
-struct Counted {
+struct OffsetBinary {
   static constexpr int kBits = Bits;
   static constexpr int kMin = -Origin;
   static constexpr int kMax = (1 << Bits) - 1 - Origin;
   /// Whether every integer from kMin to kMax is there, at (bits ^ kFlip) + kMin.
-  static constexpr bool kIsEven = true;
+  static constexpr bool kIsUniform = true;
   static constexpr uint32_t kFlip = 0;
 
   TB_HD static constexpr int value(uint32_t bits) { return static_cast<int>(bits) - Origin; }
 };
 
 /// Two's complement.
-struct SignedByte : Counted<8, 128> {
+struct SignedByte : OffsetBinary<8, 128> {
   static constexpr uint32_t kFlip = 0x80;
 
   TB_HD static constexpr int value(uint32_t bits) { return static_cast<int8_t>(bits); }
 };
 
 /// A field that the format does not have.
-using One = Counted<0, -1>;
+using One = OffsetBinary<0, -1>;
 
 enum class Offset : uint8_t { none, added, subtracted };
 
 /// The base of a format, which adds:
 ///   kFormat                         `describe(name)`
-///   Code, and SubScale if any       one of the types above. SubScale serves `sub_min` too
+///   Code, and SubScale if any       one of the types above, or a table as in iq4.h. SubScale
+///                                   serves `sub_min` too
 ///   kOffset, if any
 ///   code(i), scale()                the Field of element i, and of the scale
 ///   min(), sub_scale(g), sub_min(g) those that it has

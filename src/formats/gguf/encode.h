@@ -14,7 +14,7 @@ namespace tightbit::gguf {
 
 /// Whether the format has a rule with no search, which ScaleRule::absmax then means.
 template <BlockFormat F>
-inline constexpr bool kHasPlainRule = !kHasSubScales<F> && F::Code::kIsEven;
+inline constexpr bool kHasPlainRule = !kHasSubScales<F> && F::Code::kIsUniform;
 
 /// Calls `visitor` with whether this rule searches, as a std::bool_constant.
 template <BlockFormat F, class Visitor>
@@ -214,7 +214,7 @@ TB_HD Fit<L> fit_group(Group<F, L>& x, Needs<L>& needs) {
 template <BlockFormat F, class L>
 struct BlockFloats {
   using SubScale = typename F::SubScale;
-  static_assert(SubScale::kIsEven && (SubScale::kMin == 0) == kHasOffset<F>);
+  static_assert(SubScale::kIsUniform && (SubScale::kMin == 0) == kHasOffset<F>);
 
   TB_HD explicit BlockFloats(const Needs<L>& needs) : probed(needs.probed) {
     const auto& [lowest, highest] = needs.steps;

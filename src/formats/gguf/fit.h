@@ -39,7 +39,7 @@ struct Overshoots {
 template <BlockFormat F>
 TB_HD constexpr Overshoots overshoots() {
   constexpr int kBits = F::Code::kBits;
-  if (!F::Code::kIsEven) return {{6, -21.0F, 14.0F}, {3, -8.0F, 8.0F}};
+  if (!F::Code::kIsUniform) return {{6, -21.0F, 14.0F}, {3, -8.0F, 8.0F}};
   if (kHasOffset<F>) {
     const Sweep both = kBits <= 2 ? Sweep{3, -0.1F, 0.6F} : Sweep{4, -0.85F, 0.5F};
     return {both, both};

@@ -10,7 +10,7 @@ struct UnevenNibble {
   static constexpr int kBits = 4;
   static constexpr int kMin = -127;
   static constexpr int kMax = 113;
-  static constexpr bool kIsEven = false;
+  static constexpr bool kIsUniform = false;
 
   /// The levels as signed bytes, the first lowest: a table that a GPU can hold in registers.
   ///   -127, -104, -83, -65, -49, -35, -22, -10,    1, 13, 25, 38, 53, 69, 89, 113
@@ -33,7 +33,7 @@ struct Iq4Nl : SmallBlocks<18> {
 struct Iq4Xs : Blocks<256, 136, 32> {
   static constexpr Format kFormat = describe("iq4_xs");
   using Code = UnevenNibble;
-  using SubScale = Counted<6, 32>;
+  using SubScale = OffsetBinary<6, 32>;
 
   TB_HD static constexpr Field scale() { return float16_at(0); }
   TB_HD static constexpr Field sub_scale(int group) {

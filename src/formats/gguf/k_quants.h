@@ -15,8 +15,8 @@ TB_HD constexpr Bits stacked(int first_byte, int i) {
 /// sub-scales and sub-mins[16] | codes[64] | scale | min
 struct Q2K : Blocks<256, 84, 16> {
   static constexpr Format kFormat = describe("q2_k");
-  using Code = Counted<2, 0>;
-  using SubScale = Counted<4, 0>;
+  using Code = OffsetBinary<2, 0>;
+  using SubScale = OffsetBinary<4, 0>;
   static constexpr Offset kOffset = Offset::subtracted;
 
   TB_HD static constexpr Field sub_scale(int group) { return {nibble(group, 0)}; }
@@ -29,8 +29,8 @@ struct Q2K : Blocks<256, 84, 16> {
 /// third bits[32] | low bits[64] | sub-scales' nibbles[8] | their high bits[4] | scale
 struct Q3K : Blocks<256, 110, 16> {
   static constexpr Format kFormat = describe("q3_k");
-  using Code = Counted<3, 4>;
-  using SubScale = Counted<6, 32>;
+  using Code = OffsetBinary<3, 4>;
+  using SubScale = OffsetBinary<6, 32>;
 
   TB_HD static constexpr Field code(int i) { return {stacked<2>(32, i), stacked<1>(0, i)}; }
   TB_HD static constexpr Field sub_scale(int group) {
@@ -45,7 +45,7 @@ struct Q3K : Blocks<256, 110, 16> {
 /// bits that the first four leave.
 template <int Bytes>
 struct SixBitScales : Blocks<256, Bytes, 32> {
-  using SubScale = Counted<6, 0>;
+  using SubScale = OffsetBinary<6, 0>;
   static constexpr Offset kOffset = Offset::subtracted;
 
   TB_HD static constexpr Field scale() { return float16_at(0); }
@@ -65,21 +65,21 @@ struct SixBitScales : Blocks<256, Bytes, 32> {
 /// ... | nibbles[128]
 struct Q4K : SixBitScales<144> {
   static constexpr Format kFormat = describe("q4_k");
-  using Code = Counted<4, 0>;
+  using Code = OffsetBinary<4, 0>;
   TB_HD static constexpr Field code(int i) { return {stacked<4>(16, i)}; }
 };
 
 /// ... | fifth bits[32] | nibbles[128]
 struct Q5K : SixBitScales<176> {
   static constexpr Format kFormat = describe("q5_k");
-  using Code = Counted<5, 0>;
+  using Code = OffsetBinary<5, 0>;
   TB_HD static constexpr Field code(int i) { return {stacked<4>(48, i), stacked<1>(16, i)}; }
 };
 
 /// nibbles[128], 64 codes at a time | high bits[64] | sub-scales[16] | scale
 struct Q6K : Blocks<256, 210, 16> {
   static constexpr Format kFormat = describe("q6_k");
-  using Code = Counted<6, 32>;
+  using Code = OffsetBinary<6, 32>;
   using SubScale = SignedByte;
 
   TB_HD static constexpr Field code(int i) {

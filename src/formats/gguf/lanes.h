@@ -71,7 +71,7 @@ struct Levels {
   using Ints = typename L::Ints;
 
   TB_HD static Floats nearest(Floats number) {
-    if constexpr (Code::kIsEven) {
+    if constexpr (Code::kIsUniform) {
       return (L::bounded(number, Code::kMin, Code::kMax) + kRounder) - kRounder;
     } else {
       return climb<Floats>(number, all<Floats>(float{Code::kMin}));
@@ -79,7 +79,7 @@ struct Levels {
   }
 
   TB_HD static Ints bits_of_nearest(Floats number) {
-    if constexpr (Code::kIsEven) {
+    if constexpr (Code::kIsUniform) {
       const Floats rounded = L::bounded(number, Code::kMin, Code::kMax) + kRounder;
       return bits_of_level(__builtin_bit_cast(Ints, rounded) - int32_t{bits_of(kRounder)});
     } else {
@@ -88,7 +88,7 @@ struct Levels {
   }
 
   TB_HD static Ints bits_of_level(Ints level)
-    requires(Code::kIsEven)
+    requires(Code::kIsUniform)
   {
     return (level - Code::kMin) ^ int32_t { Code::kFlip };
   }

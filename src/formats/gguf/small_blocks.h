@@ -23,28 +23,28 @@ struct SmallBlocksWithMin : SmallBlocks<Bytes> {
 /// scale | nibbles[16]
 struct Q4Symmetric : SmallBlocks<18> {
   static constexpr Format kFormat = describe("q4_0");
-  using Code = Counted<4, 8>;
+  using Code = OffsetBinary<4, 8>;
   TB_HD static constexpr Field code(int i) { return {halved(2, i)}; }
 };
 
 /// scale | min | nibbles[16]
 struct Q4WithMin : SmallBlocksWithMin<20> {
   static constexpr Format kFormat = describe("q4_1");
-  using Code = Counted<4, 0>;
+  using Code = OffsetBinary<4, 0>;
   TB_HD static constexpr Field code(int i) { return {halved(4, i)}; }
 };
 
 /// scale | fifth bits[4] | nibbles[16]
 struct Q5Symmetric : SmallBlocks<22> {
   static constexpr Format kFormat = describe("q5_0");
-  using Code = Counted<5, 16>;
+  using Code = OffsetBinary<5, 16>;
   TB_HD static constexpr Field code(int i) { return {halved(6, i), one_bit(2 + i / 8, i % 8)}; }
 };
 
 /// scale | min | fifth bits[4] | nibbles[16]
 struct Q5WithMin : SmallBlocksWithMin<24> {
   static constexpr Format kFormat = describe("q5_1");
-  using Code = Counted<5, 0>;
+  using Code = OffsetBinary<5, 0>;
   TB_HD static constexpr Field code(int i) { return {halved(8, i), one_bit(4 + i / 8, i % 8)}; }
 };
 

@@ -262,8 +262,8 @@ W = tb.QuantizedTensor("q4_k", (2, 256), BLOCKS)
         (lambda: tb.quantize(X, "q8_0", scale_rule="ceil"), "absmax or mse for q8_0, got 'ceil'"),
         (lambda: tb.quantize(X, "q4_1", symmetric=False), "no zero points"),
         (lambda: tb.quantize(X, "q8_0", block=(1, 64)), r"\(1, 32\) for q8_0"),
-        (lambda: tb.linear(X, W, activations="q8_0"), "cannot be rounded to q8_0"),
-        (lambda: tb.nn.Linear(W, activations="q8_0"), "cannot be rounded to q8_0"),
+        (lambda: tb.linear(X, W, activations="q8_0"), "cannot be quantized to q8_0"),
+        (lambda: tb.nn.Linear(W, activations="q8_0"), "cannot be quantized to q8_0"),
     ],
 )
 def test_bad_arguments(call, message):

@@ -126,7 +126,7 @@ def test_every_fake_kernel_reports_the_real_layout(device):
         torch.ops.tightbit.read_floor(packed["q4_k"]._buffer)
     names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
     assert check.seen == {
-        name for space, _, name in names if space == "tightbit" and name[0] != "_"
+        name.split(".")[0] for space, _, name in names if space == "tightbit" and name[0] != "_"
     }
 
 

@@ -88,7 +88,7 @@ def test_auto_follows_the_documented_rule(backend):
         layer = tb.nn.Linear(w, **options)
         return layer.activations, layer.activation_block
 
-    fp8 = "fp8_e4m3" if backend.target == "sm_90a" else None
+    fp8 = "fp8_e4m3" if "fp8_mma" in targets.built_targets(backend.device)[backend.target] else None
     assert auto("int8") == auto("int8", "tensor") == ("int8", (1, 128))
     assert auto("int8", (128, 128)) == auto("int8", activation_scale=0.1) == ("int8", None)
     assert auto("int8", activation_block="row") == ("int8", "row")

@@ -96,7 +96,7 @@ def test_pip_configures_the_build_with_the_systems_cmake(tmp_path):
     )
     commands = (tmp_path / "build/compile_commands.json").read_text()
     assert "linear_ops.cpp" in commands
-    assert "generic_matmul.cu" in commands or not built_targets("cuda")
+    assert "generic.cu" in commands or not built_targets("cuda")
 
 
 def test_the_pip_that_python_bundles_takes_every_command_of_the_manual():

@@ -1,6 +1,8 @@
-"""One module for each convention in safetensors files.
+"""A module for each convention of quantized checkpoints. `awq` is a short one to copy.
 
-Each has a `reader`, which checks the checkpoint's settings and returns a function from a layer's
-tensors to a `Layer`, whose scales all multiply. Every setting is applied, listed as harmless, or
-refused by `Settings.finish`.
+Its `reader` takes the checkpoint's `Settings` (`_core/settings.py`). Every setting must be applied,
+listed as harmless, or refused by `Settings.finish`. It returns a function from one layer's tensors,
+a `Parts` (`parts.py`), to a `Layer` (`../_layer.py`). A scale that divides is inverted on the way.
+
+`own` and `gguf` open whole files instead, and `shared_settings` serves several readers.
 """

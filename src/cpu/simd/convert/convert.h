@@ -141,7 +141,7 @@ TB_INLINE bool cannot_overflow(RowSegment segment, const Scalings& scalings, flo
   const int64_t blocks = ceil_div(segment.count, segment.block);
   uint32_t largest = 0;
   for (int64_t i = 0; i < blocks; ++i) {
-    float farthest = F::kTop;
+    float farthest = F::kQMax;
     if constexpr (F::kIsInteger)
       farthest = __builtin_fabsf(static_cast<float>(scalings.zero_points[i])) - F::kMinCode;
     largest = max_of(largest, bits_of(farthest * scalings.scales[i]) & ~kFloatSignBit);

@@ -39,7 +39,7 @@ consteval bool has_neighbouring_high_bits() {
 
 template <class F>
 inline constexpr bool kIsReadInRuns =
-    F::kGroup % kCodeRun == 0 && (F::Code::kIsEven || F::Code::kBits == 4) &&
+    F::kGroup % kCodeRun == 0 && (F::Code::kIsUniform || F::Code::kBits == 4) &&
     is_in_neighbouring_bytes<F>(&gguf::Field::low) &&
     (is_in_neighbouring_bytes<F>(&gguf::Field::high) || has_neighbouring_high_bits<F>());
 
@@ -122,13 +122,13 @@ float unpack_blocks(const uint8_t* bytes, int blocks, Unpacked& out) {
     TB_UNROLL
     for (int i = 0; i < F::kValues; i += kCodeRun) {
       RunBytes run = read_run<F>(bytes, F::code(i));
-      if constexpr (Code::kIsEven) {
+      if constexpr (Code::kIsUniform) {
         run = (run ^ uint8_t{Code::kFlip}) + static_cast<uint8_t>(Code::kMin);
       }
       store(out.levels + block * F::kValues + i, run);
     }
   }
-  if constexpr (!Code::kIsEven) look_up_levels<Isa, Code>(out.levels, blocks * F::kValues);
+  if constexpr (!Code::kIsUniform) look_up_levels<Isa, Code>(out.levels, blocks * F::kValues);
 
   const auto product = [](const uint16_t* halves, const uint8_t* integers) TB_INLINE_LAMBDA {
     const Floats floats = load_floats<Isa, Float16>(halves);

@@ -15,7 +15,7 @@ TB_INLINE typename Isa::Floats choose_e4m3_scales(typename Isa::Floats lowest,
   using Floats = typename Isa::Floats;
   const auto largest = max_of(magnitudes_of<Isa>(lowest), magnitudes_of<Isa>(highest));
   const Floats amax = max_of(as<Floats>(largest), splat<Floats>(amax_floor));
-  const Floats step = Isa::bounded(amax / F::kTop / global_scale,
+  const Floats step = Isa::bounded(amax / F::kQMax / global_scale,
                                    splat<Floats>(E4m3::kMinSubnormal), splat<Floats>(E4m3::kMax));
   return largest < int32_t{kFloatInfinityBits}
              ? Rounding<Isa, E4m3>(as<typename Isa::Ints>(step)).value()

@@ -207,7 +207,7 @@ class DirectSubBlock {
 
   /// Each plus kOrigin.
   TB_INLINE static auto levels(typename Isa::Uchars codes) {
-    if constexpr (!Code::kIsEven) {
+    if constexpr (!Code::kIsUniform) {
       static constexpr LevelTable<Code, Rules::kOrigin> kTable{};
       if constexpr (Isa::kHasByteLookup) {
         return Isa::look_up(kTable.bytes, codes);

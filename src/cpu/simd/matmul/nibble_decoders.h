@@ -1,4 +1,4 @@
-// The decoders of 4-bit codes. All that they know of a format is its 16 values.
+// The decoders of INT4 and E2M1 codes, by the tables of nibble_tables.h.
 #pragma once
 
 #include "cpu/simd/matmul/decoders.h"

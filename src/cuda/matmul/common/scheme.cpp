@@ -54,7 +54,7 @@ bool scheme_accepts(Scheme scheme, const Matmul& product) {
       return is_w8a16(product);
     case Scheme::wna16:
       // One MMA covers 16 columns, which must share a scale.
-      return !is_among(w.format, ByteFormats{}) && fragments == Fragments::none &&
+      return is_among(w.format, WNA16Formats{}) && fragments == Fragments::none &&
              (!w.block_scale.present() || w.block_scale.block_columns % 16 == 0) &&
              holds_weight(product);
     case Scheme::gguf:

@@ -88,7 +88,7 @@ void launch_generic(const Matmul& product, const MatmulConfig& /*config*/, std::
 constinit const MatmulKernel kGenericMatmul{
     .name = "cuda_generic",
     .purpose = "no tuned kernel takes this pair of operands, so tiles are expanded to fp32",
-    .tuned = false,
+    .is_generic = true,
     .accepts = [](const Matmul&, const Target&) { return true; },
     .choose = [](const Matmul&, const Target&) { return MatmulConfig{kTile, kTile}; },
     .launch = launch_generic,

@@ -1,7 +1,7 @@
 // out[M, N] = x[M, K] * w[N, K].T on any GPU from sm_80 on: a multistage `cp.async` pipeline, and
 // `mma.sync`. There is no warp specialization, so every warp both loads and multiplies.
 //
-//   all warps --cp.async--> 2 to 4 stages of one K tile each: [w | x | block scales]
+//   all warps --cp.async--> 2 to 4 stages of one K tile each: [w | x], and any fp32 block scales
 //   each warp <-- ldmatrix x; decode w in registers (W8A8: ldmatrix) --> mma.sync
 //   epilogue: accumulators -> shared memory, as [token][channel] -> scales and bias -> out
 //

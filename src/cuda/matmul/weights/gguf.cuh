@@ -16,7 +16,7 @@ class TileCodes {
  public:
   using PackedTile = gguf::PackedTile<F>;
   static constexpr int kCentre = 1 << (PackedTile::kBits - 1);
-  static_assert(gguf::kHasOffset<F> || !F::Code::kIsEven || F::Code::kMin == -kCentre);
+  static_assert(gguf::kHasOffset<F> || !F::Code::kIsUniform || F::Code::kMin == -kCentre);
 
   /// bfloat16 counts its low byte in steps of 2^-133, and its largest multiplier is 2^127.
   template <class Half>
@@ -56,7 +56,7 @@ class TileCodes {
   [[nodiscard]] TB_DEVICE Isolated isolate(int index, uint32_t counters) const {
     const int place = PackedTile::main_place(index);
     const uint32_t word = main_[place / 16];
-    if constexpr (!F::Code::kIsEven) {
+    if constexpr (!F::Code::kIsUniform) {
       constexpr uint32_t kSigns = 0x80 * kBothHalves;
       const uint32_t both =
           __byte_perm(look_up_levels<typename F::Code>(word),

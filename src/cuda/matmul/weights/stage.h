@@ -19,13 +19,13 @@ inline constexpr int kFragmentK = fragments::kTileColumns;
 /// Swizzled tiles start at multiples of this in shared memory.
 inline constexpr int kTileAlignment = 1024;
 
-/// By the bits of the weight and of the activations. Each kernel's name ends in its scheme's.
+/// Named by the bits of the weight and of the activations. Each kernel's name ends in its scheme's.
 enum class Scheme : uint8_t {
   /// Row-major 8-bit codes, which the tensor cores read from shared memory as they are.
   w8a8,
   /// Row-major FP8 or INT8, decoded to 16 bits. Block scales apply in the promotion.
   w8a16,
-  /// Row-major INT4, NVFP4 or MX, decoded to 16 bits and scaled there.
+  /// Row-major 4- or 8-bit codes with fine block scales, decoded to 16 bits and scaled there.
   wna16,
   /// Packed GGUF blocks, decoded to 16 bits and scaled there.
   gguf,
@@ -35,7 +35,14 @@ enum class Scheme : uint8_t {
   w4a8,
 };
 
-TB_HD constexpr bool is_in_fragments(Scheme scheme) { return scheme >= Scheme::w4a16; }
+/// What two of the decoders know. W8A16's has ByteFormats. A format on no list runs on the generic
+/// kernel.
+using WNA16Formats = FormatList<Nvfp4, Mxfp4, Int4, Mxfp8>;
+using W4A16Formats = FormatList<Nvfp4, Mxfp4, Int4>;
+
+TB_HD constexpr bool is_in_fragments(Scheme scheme) {
+  return scheme == Scheme::w4a16 || scheme == Scheme::w4a8;
+}
 
 /// Where a warp's rows lie.
 struct WarpPlace {

@@ -43,9 +43,9 @@ TB_DEVICE void spread_uint4(uint32_t word, uint32_t (&pairs)[4]) {
 template <class Half, int StageK>
 class W4A16Decoder {
  public:
-  /// `Steps` MMAs share a scale. `Fused` is for INT4 with no zero points, all in
+  /// `Steps` MMAs share a scale. `OneFma` is for INT4 with no zero points, all in
   /// bfloat16: 8 times a scale is exact, so one multiply-add takes out the origin and scales.
-  template <ScaleCoding Coding, int Steps, bool Fused = false>
+  template <ScaleCoding Coding, int Steps, bool OneFma = false>
   struct Variant {};
 
   W4A16Decoder() = default;
@@ -65,7 +65,7 @@ class W4A16Decoder {
     zero_points_ = stage.zero_points() + entry;
 
     // Codes that are far too small get multipliers at the top of the type's range.
-    const bool are_small = is_e2m1() || is_fused();
+    const bool are_small = is_e2m1() || is_one_fma();
     factors_ = RowFactors(are_small || kIsFloat16 ? product.w.normalizers : nullptr, product.n,
                           place, are_small ? Nibbles<Half>::kE2m1Factor : 2 * kFloat16Normalizer,
                           kIsFloat16 ? 0.0F : 1.0F);
@@ -77,7 +77,7 @@ class W4A16Decoder {
     if (coding_ == e4m3) return visitor(Variant<e4m3, 1>{});
     if (coding_ == e8m0) return visitor(Variant<e8m0, 2>{});
     if constexpr (!kIsFloat16) {
-      if (is_fused()) {
+      if (is_one_fma()) {
         return block_ < kFragmentK ? visitor(Variant<bfloat16, 2, true>{})
                                    : visitor(Variant<bfloat16, kSteps, true>{});
       }
@@ -89,8 +89,8 @@ class W4A16Decoder {
                               : visitor(Variant<bfloat16, kSteps>{});
   }
 
-  template <ScaleCoding Coding, int Steps, bool Fused>
-  TB_DEVICE void decode(Variant<Coding, Steps, Fused> /*variant*/, SharedAddress stage, int part,
+  template <ScaleCoding Coding, int Steps, bool OneFma>
+  TB_DEVICE void decode(Variant<Coding, Steps, OneFma> /*variant*/, SharedAddress stage, int part,
                         int /*next_fragment*/, uint32_t (&a)[kSteps][4]) const {
     constexpr bool kIsE2m1 = Coding >= ScaleCoding::e4m3;
     using Scale = std::conditional_t<kIsE2m1, uint8_t, uint16_t>;
@@ -101,13 +101,13 @@ class W4A16Decoder {
     const SharedAddress scales = stage + scales_ + entries * sizeof(Scale);
     const auto own = Multipliers<Half, Coding>::of(factors_.apply(widen_scales<Coding>(
         ptx::load_shared<Scale>(scales), ptx::load_shared<Scale>(scales + 8 * sizeof(Scale)))));
-    const uint32_t own_origins = kIsE2m1 || Fused ? 0 : origins_at(stage + zero_points_ + entries);
+    const uint32_t own_origins = kIsE2m1 || OneFma ? 0 : origins_at(stage + zero_points_ + entries);
 
 #pragma unroll
     for (int block = 0; block < kSteps / Steps; ++block) {
       const auto multipliers = Steps == kSteps ? own : own.of_lane(block);
       uint32_t origins = own_origins;
-      if constexpr (Fused) {
+      if constexpr (OneFma) {
         constexpr uint32_t kNegatedOrigins =
             0x8000U * kBothHalves | kNibbleOrigin | kNibbleOrigin << 20;
         origins = ptx::multiply_pairs<Half>(multipliers.leading, kNegatedOrigins);
@@ -123,10 +123,10 @@ class W4A16Decoder {
           uint32_t& pair = a[step][i];
           if constexpr (!kIsE2m1) {
             pair = ptx::multiply_add_pairs<Half>(
-                pair, ptx::repeat_half(Fused ? multipliers.leading : kPlaces, i % 2),
+                pair, ptx::repeat_half(OneFma ? multipliers.leading : kPlaces, i % 2),
                 ptx::repeat_half(origins, i % 2));
           }
-          if constexpr (!Fused) pair = multipliers.times(pair, i % 2);
+          if constexpr (!OneFma) pair = multipliers.times(pair, i % 2);
         }
       }
     }
@@ -135,10 +135,10 @@ class W4A16Decoder {
   template <int Count>
   TB_DEVICE void restore(float (&acc)[Count]) const {
     constexpr float kSmall = Nibbles<Half>::kE2m1Factor;
-    factors_.restore(acc, is_e2m1() || is_fused() ? kSmall : 1.0F);
+    factors_.restore(acc, is_e2m1() || is_one_fma() ? kSmall : 1.0F);
     if (kIsFloat16 || is_e2m1()) return;
     // What is left of the 2^133.
-    const float rests[2] = {is_fused() ? 0x1p7F : 0x1p6F, is_fused() ? 0x1p3F : 0x1p6F};
+    const float rests[2] = {is_one_fma() ? 0x1p7F : 0x1p6F, is_one_fma() ? 0x1p3F : 0x1p6F};
 #pragma unroll
     for (int i = 0; i < Count; ++i) acc[i] *= rests[i / 2 % 2];
   }
@@ -150,7 +150,7 @@ class W4A16Decoder {
   static constexpr uint32_t kPlaces = kIsFloat16 ? 0x2C003C00U : 0x7D007F00U;
 
   [[nodiscard]] TB_DEVICE bool is_e2m1() const { return coding_ >= ScaleCoding::e4m3; }
-  [[nodiscard]] TB_DEVICE bool is_fused() const {
+  [[nodiscard]] TB_DEVICE bool is_one_fma() const {
     return !kIsFloat16 && coding_ == ScaleCoding::bfloat16 && !has_zero_points_;
   }
 

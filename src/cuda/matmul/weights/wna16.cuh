@@ -35,7 +35,7 @@ class WNA16Decoder {
 
   template <class Visitor>
   TB_DEVICE void visit(const Visitor& visitor) const {
-    visit_format(product_->w.format, FormatList<Nvfp4, Mxfp4, Int4, Mxfp8>{}, visitor);
+    visit_format(product_->w.format, WNA16Formats{}, visitor);
   }
 
   template <class F>

@@ -1,4 +1,5 @@
-// The decode kernel: out[M, N] = x[M, K] * w[N, K].T for few tokens (small M), on `wgmma` and TMA.
+// The decode kernel: out[M, N] = x[M, K] * w[N, K].T for few tokens (an LLM's decode phase), on
+// `wgmma` and TMA.
 //
 // The time goes to reading the weight, so the aim is to have loads in flight on every SM from the
 // first microsecond to the last. A CTA computes one tile of 8 to 128 tokens by 64 to 256 channels
@@ -7,13 +8,14 @@
 //
 //   producer warps       pipeline in shared memory          1 to 4 consumer warpgroups
 //
-//   weight warp --TMA--> stage = one K tile of 128 --full--> decode w in registers (not for W8A8)
-//   x warp      --TMA-->   [x | w | block scales]  <-empty-- wgmma into accumulators
+//   weight warp --TMA--> stage = one K tile of 128 --full--> dequantize w in registers (not W8A8)
+//   x warp      --TMA-->         [x | w]           <-empty-- wgmma into accumulators
 //                                                                    |
 //   all warps: add the parts in order, apply scales and bias <-- shared memory of the cluster
 //
 // There are two producer warps because one cannot issue both operands' TMA loads fast enough. The
-// weight warp then loads the epilogue's scales and bias, and the x warp brings any block scales.
+// weight warp then loads the epilogue's scales and bias. The x warp also copies any fp32 block
+// scales of FP8 and INT8, for the promotion of each K tile. Other scales come with the weight.
 //
 // Few tokens make few tiles, so K is divided twice:
 // - Split-K, among the CTAs of a cluster. Each takes a run of consecutive K tiles.
@@ -69,7 +71,7 @@ struct Params {
   int stage_bytes;
   /// Of all the stages. The accumulators take that memory over for the epilogue.
   int pipeline_bytes;
-  /// Whether block scales multiply each K tile's accumulators.
+  /// Whether fp32 block scales multiply each K tile's accumulators.
   bool scaled;
   /// For `FusesQuant`: how x is encoded, and where in shared memory it goes.
   Encoder encoder;
@@ -121,7 +123,7 @@ class DecodeCta {
     const int row_warps = 1 << p_.row_warp_bits;
     const int consumer_warps = p_.config.warpgroups * kWarpgroupWarps;
 
-    // A consumer warp's first channel in the tile, and its fragment of K.
+    // A consumer warp's first channel in the tile, and its slice of K.
     const int row = (warp & (row_warps - 1)) * kWarpRows;
     const int k_slice = warp >> p_.row_warp_bits;
     if (warp == consumer_warps) init_barriers(row_warps);
@@ -144,6 +146,7 @@ class DecodeCta {
       } else {
         produce_activations();
       }
+      // With more K tiles than stages, `for_each_empty_stage` has waited already.
       if (work_.k_tiles.count <= p_.config.stages) wait_for_amax();
     }
 
@@ -206,7 +209,7 @@ class DecodeCta {
   }
 
   /// `full` counts the two producers, and with block scales each lane that copies them. `empty`
-  /// counts the consumer warps of one fragment, or with block scales their lanes.
+  /// counts the consumer warps of one slice, or with block scales their lanes.
   TB_DEVICE void init_barriers(int readers) const {
     const int lane = lane_index();
     if (ptx::elect_one()) {
@@ -328,8 +331,8 @@ class DecodeCta {
     }
   }
 
-  /// Each lane arrives for its own reads of scales: `compute-sanitizer` follows nothing less
-  /// direct.
+  /// With block scales every lane arrives, since `compute-sanitizer` reports a race if one lane
+  /// arrives for the others' reads.
   TB_DEVICE void release(int stage) const {
     __syncwarp();
     if (scaled_ || lane_index() == 0) control_.empty[stage].arrive();
@@ -436,7 +439,8 @@ class DecodeCta {
     const int thread = work_.split * writers + threadIdx.x;
     const TileWriter writer(product_, work_.tile, control_.epilogue, {thread, split_k * writers});
     const int parts = split_k * p_.k_slices;
-    // Few tokens leave a thread one at most, and many leave few parts.
+    // The loads in flight: a small tile has many parts and a token at most for each thread, and
+    // a large tile the reverse.
     constexpr int kTokensAtOnce = Tokens >= 64 ? 4 : 1;
     constexpr int kPartsAtOnce = Tokens >= 64 ? 2 : 4;
     if (is_alone) {

@@ -1,11 +1,10 @@
 // Fused activation quantization for the decode kernel: each CTA's consumers quantize up to 16
 // tokens for themselves, to save a launch. The codes and scales are those that `quantize` gives.
 //
-// They take the CTA's K tiles a chunk at a time. Four neighbouring threads share one token's K
-// tile. The next fours have the other tokens, and then the next K tile, until the threads run out:
-// that is a chunk. A load of x queues behind all the weight that the pipeline has asked for. So
-// each thread prefetches its floats a whole chunk before it needs them, and holds them in
-// registers.
+// They take the CTA's K tiles a chunk at a time. The threads are laid out as [K tile][token][4], so
+// four of them share 128 values, and a chunk is as many K tiles as that covers. A load of x queues
+// behind all the weight that the pipeline has asked for. So each thread prefetches its floats a
+// whole chunk before it needs them, and holds them in registers.
 //
 // A chunk lies in shared memory as
 //

@@ -28,7 +28,7 @@ struct ScaleStages {
   float of_x[kScaleStages][kRows * kScaleStageTiles];
   float of_weight[kScaleStages][kScaleStageTiles * Parts];
   ptx::Mbarrier full[kScaleStages];
-  /// Each lane arrives for its own reads: `compute-sanitizer` follows nothing less direct.
+  /// Every lane arrives: `compute-sanitizer` reports a race if one does so for the others' reads.
   ptx::Mbarrier empty[kScaleStages];
 
   /// For an x without block scales. They are written once.

@@ -1,7 +1,8 @@
 """The one way into the `linear` op, with its derivatives and its rule for vmap.
 
-The derivatives belong to the op, so that an exported graph keeps them. They are on an overload of
-their own, because an autograd kernel in Python doubles the host's time for a call that needs none.
+The derivatives belong to the op, so that an exported graph keeps them. They are under a second
+name, because an autograd kernel in Python doubles the host's time for a call that needs none. An
+overload would not do: TorchScript tells those apart by their arguments alone.
 """
 
 from collections.abc import Sequence
@@ -16,10 +17,10 @@ from torch.autograd.function import _SingleLevelFunction
 from tightbit._native.descriptor import parse, unpacked_like
 from tightbit._native.library import LINEAR_SCHEMA, library, ops, typed
 
-_NAME = "linear.differentiable"
+_NAME = "differentiable_linear"
 library.define(_NAME + LINEAR_SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
 _native = ops.linear.default
-_differentiable = ops.linear.differentiable
+_differentiable = ops.differentiable_linear.default
 
 
 class _Arguments(NamedTuple):

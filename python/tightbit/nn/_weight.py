@@ -182,13 +182,14 @@ class QuantizedWeight(Tensor):
         kind = self._packed_layout if is_packed else (self.format, self.block)
         request = None if storage.request is None else tuple(storage.request)
         dtypes = (self._stored_dtype, self.dtype)
-        return names, (kind, request, *self._activations, *dtypes, self.storage_offset())
+        place = (self.storage_offset(), str(self.device))
+        return names, (kind, request, *self._activations, *dtypes, *place)
 
     @staticmethod
     def __tensor_unflatten__(
         tensors: dict[str, Tensor], context: Any, sizes: Sequence[int], strides: Sequence[int]
     ) -> QuantizedWeight:
-        kind, request, activations, block, stored_dtype, dtype, offset = context
+        kind, request, activations, block, stored_dtype, dtype, offset, device = context
         parts = {name.removeprefix("_inner_"): tensor for name, tensor in tensors.items()}
         weight: Weight
         if "buffer" in parts:
@@ -197,6 +198,11 @@ class QuantizedWeight(Tensor):
             weight = assemble(kind[0], kind[1], parts)
         request = None if request is None else Request(*request)
         storage = Storage(weight, request, parts.get("_activation_scale"), activations, block)
+        if type(buffer := parts.get("buffer")) is Tensor:
+            home = torch.device(device)
+            if {home.type, buffer.device.type} == {"cpu", "cuda"}:
+                # diffusers moves the inner tensors, but only their own device reads packed bytes.
+                storage = storage.map(lambda tensor: tensor.to(home)).to(buffer.device)
         return wrap(storage, stored_dtype, (sizes, strides, offset), dtype)
 
     @classmethod

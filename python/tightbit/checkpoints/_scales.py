@@ -1,5 +1,7 @@
 """No checkpoint is written or read with a scale that is not finite."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -8,16 +10,6 @@ from tightbit._core.tensor import QuantizedTensor
 from tightbit._native.formats import BY_NAME
 
 E4M3_NAN, E8M0_NAN = 0x7F, 0xFF
-_FLOAT16_FIELDS = {
-    "q4_1": (0, 2),
-    "q5_1": (0, 2),
-    "q2_k": (80, 82),
-    "q3_k": (108,),
-    "q4_k": (0, 2),
-    "q5_k": (0, 2),
-    "q6_k": (208,),
-}
-"""Where a GGUF block's scales start, unless it has only one, at its head."""
 
 
 def check_scales(name: str, w: QuantizedTensor) -> None:
@@ -38,10 +30,18 @@ def _are_finite(format: str, scales: Tensor) -> bool:
 def _check_blocks(name: str, w: QuantizedTensor) -> None:
     halves = w.data.contiguous().view(torch.float16)
     blocks = halves.unflatten(1, (-1, BY_NAME[w.format].type_size // 2))
-    for offset in _FLOAT16_FIELDS.get(w.format, (0,)):
-        if len(wrong := (~blocks[..., offset // 2].isfinite()).nonzero()):
+    for field in _scale_fields(w.format):
+        if len(wrong := (~blocks[..., field].isfinite()).nonzero()):
             row, block = wrong[0].tolist()
             raise FileError(
                 f"{quote(name)} must have finite scales, got "
-                f"{blocks[row, block, offset // 2].item()} in block {block} of row {row}"
+                f"{blocks[row, block, field].item()} in block {block} of row {row}"
             )
+
+
+@functools.cache
+def _scale_fields(format: str) -> list[int]:
+    """Which 16-bit fields of a GGUF block are scales: a NaN in those alone spoils its values."""
+    probes = torch.full([BY_NAME[format].type_size // 2], torch.nan, device="cpu").half().diag()
+    values = QuantizedTensor.from_gguf(probes.view(torch.uint8), format).dequantize()
+    return values.isnan().any(1).nonzero().flatten().tolist()

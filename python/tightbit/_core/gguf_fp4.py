@@ -4,9 +4,6 @@ A block is its scale bytes, and then for each of them a run of E2M1 codes: the f
 nibbles, and the second in the high. These are plain torch ops, so they run on any device.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -34,12 +31,8 @@ def _mend_nvfp4(codes: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scale.masked_fill(scale == _E4M3_NAN, 0) & _E4M3_MAGNITUDE
 
 
-class _Blocks(NamedTuple):
-    scales: int
-    mend: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-
-
-FP4_BLOCKS = {"mxfp4": _Blocks(1, _mend_mxfp4), "nvfp4": _Blocks(4, _mend_nvfp4)}
+FP4_BLOCKS = {"mxfp4": (1, _mend_mxfp4), "nvfp4": (4, _mend_nvfp4)}
+"""How many scales a block has, and what makes them and its codes standard."""
 
 
 def split_blocks(op: str, format: Format, data: Tensor) -> tuple[Tensor, Tensor]:

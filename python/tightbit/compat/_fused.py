@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from tightbit._core.checks import check_companion, check_rows
-from tightbit._core.subnormals import with_subnormals
 from tightbit._functional.fused import check_norm
 from tightbit._native.descriptor import describe
 from tightbit._native.formats import TENSOR, Extents
@@ -28,7 +27,7 @@ def norm_static(
     check_norm(op, "input", input, weight, "epsilon", epsilon, residual)
     format = _common.output_format(op, "result", result, input, FP8_CODES)
     _common.check_single(op, "scale", scale, input)
-    _run(
+    run(
         op,
         (result, None, residual),
         (input, None, weight, epsilon),
@@ -54,44 +53,7 @@ def norm_dynamic(
     if scale_ub is not None:
         _common.check_single(op, "scale_ub", scale_ub, input)
     inputs = (input, None, weight, epsilon)
-    _run(op, (result, table, residual), inputs, describe(format, extents), amax_ceiling=scale_ub)
-
-
-def silu_static(op: str, result: Tensor, input: Tensor, scale: Tensor) -> None:
-    gate, up = halves(op, input)
-    format = _common.output_format(op, "result", result, gate, FP8_CODES)
-    _common.check_single(op, "scale", scale, input)
-    _run(
-        op, (result, None, None), (gate, up, None, 0.0), describe(format, TENSOR), given_scale=scale
-    )
-
-
-def silu_dynamic(
-    op: str,
-    out: Tensor,
-    input: Tensor,
-    scales: Tensor,
-    group_size: int,
-    scale_ub: Tensor | None,
-    is_transposed: bool,
-) -> None:
-    gate, up = halves(op, input)
-    format = _common.output_format(op, "out", out, gate, ALL_CODES)
-    groups = _common.count_groups(op, gate, group_size)
-    table = scale_table(op, "scales", scales, gate, groups, is_transposed)
-    ceiling = None
-    if scale_ub is not None:
-        _common.check_single(op, "scale_ub", scale_ub, input)
-        limits = torch.finfo if format.data_dtype.is_floating_point else torch.iinfo
-        ceiling = with_subnormals(torch.mul, scale_ub, limits(format.data_dtype).max)
-    _run(
-        op,
-        (out, table, None),
-        (gate, up, None, 0.0),
-        describe(format, (1, group_size)),
-        amax_ceiling=ceiling,
-        rounds_product=False,
-    )
+    run(op, (result, table, residual), inputs, describe(format, extents), amax_ceiling=scale_ub)
 
 
 def halves(op: str, input: Tensor) -> tuple[Tensor, Tensor]:
@@ -127,7 +89,7 @@ def scale_table(
     return scale.view(shape)
 
 
-def _run(
+def run(
     op: str,
     outputs: tuple[Tensor, Tensor | None, Tensor | None],
     inputs: tuple[Tensor, Tensor | None, Tensor | None, float],

@@ -12,6 +12,7 @@ from tightbit._core.checks import (
     check_rows,
     check_tensor,
 )
+from tightbit._core.subnormals import with_subnormals
 from tightbit._functional.fused import check_norm
 from tightbit._native.descriptor import describe
 from tightbit._native.formats import ROW, TENSOR, WHOLE, Extents, scale_shape
@@ -235,7 +236,13 @@ def rms_norm_per_block_quant(
 
 def silu_and_mul_quant(result: Tensor, input: Tensor, scale: Tensor) -> None:
     """Write the FP8 codes of `silu(gate) * up`, the halves of `[..., 2 * K]`, under one scale."""
-    _fused.silu_static("compat.vllm.silu_and_mul_quant", result, input, scale)
+    op = "compat.vllm.silu_and_mul_quant"
+    gate, up = _fused.halves(op, input)
+    format = _common.output_format(op, "result", result, gate, FP8_CODES)
+    _common.check_single(op, "scale", scale, input)
+    _fused.run(
+        op, (result, None, None), (gate, up, None, 0.0), describe(format, TENSOR), given_scale=scale
+    )
 
 
 def silu_and_mul_per_block_quant(
@@ -253,7 +260,23 @@ def silu_and_mul_per_block_quant(
         scale_ub: One float32 that caps the scales themselves.
     """
     op = "compat.vllm.silu_and_mul_per_block_quant"
-    _fused.silu_dynamic(op, out, input, scales, group_size, scale_ub, is_scale_transposed)
+    gate, up = _fused.halves(op, input)
+    format = _common.output_format(op, "out", out, gate, ALL_CODES)
+    groups = _common.count_groups(op, gate, group_size)
+    table = _fused.scale_table(op, "scales", scales, gate, groups, is_scale_transposed)
+    ceiling = None
+    if scale_ub is not None:
+        _common.check_single(op, "scale_ub", scale_ub, input)
+        limits = torch.finfo if format.data_dtype.is_floating_point else torch.iinfo
+        ceiling = with_subnormals(torch.mul, scale_ub, limits(format.data_dtype).max)
+    _fused.run(
+        op,
+        (out, table, None),
+        (gate, up, None, 0.0),
+        describe(format, (1, group_size)),
+        amax_ceiling=ceiling,
+        rounds_product=False,
+    )
 
 
 def cutlass_scaled_mm(
@@ -381,7 +404,4 @@ def _even_share(extent: int, groups: int) -> int:
 def _column_major(shape: list[int], alignment: int) -> list[int]:
     """Strides under which the columns of each matrix are contiguous."""
     column = max((shape[-2] + alignment - 1) // alignment * alignment, 1)
-    strides, step = [1, column], column * shape[-1]
-    for extent in reversed(shape[:-2]):
-        strides, step = [step, *strides], step * extent
-    return strides
+    return list(torch.empty(*shape[:-2], shape[-1], column, device="meta").mT.stride())

@@ -10,13 +10,11 @@ import typer
 from tightbit._core.file_errors import FileError
 from tightbit._models.fusion import fused_groups
 from tightbit._native.formats import Block
-from tightbit.checkpoints._errors import require_extra, short
-from tightbit.checkpoints._layer import Checkpoint, Entry, Layer, Value
-from tightbit.checkpoints._location import Location
-from tightbit.checkpoints._open import open_checkpoint
+from tightbit.checkpoints._errors import short
+from tightbit.checkpoints._layer import Entry, Layer, Value
 from tightbit.checkpoints._placement import Placement
 from tightbit.checkpoints._skeleton import skeleton_of
-from tightbit.cli._models import quiet_transformers
+from tightbit.cli._models import StoredModel
 from tightbit.cli._options import CheckpointArgument, JsonOption
 from tightbit.cli._suspicions import tensor_suspicions, weight_suspicions
 from tightbit.cli._terminal import block_name, new_table, plain, progress, show, show_json, size
@@ -45,11 +43,9 @@ def inspect(
 
     Fails, naming the tensor, on whatever would stop it from loading.
     """
-    require_extra()
-    quiet_transformers()
-    location = Location(path)
-    checkpoint = open_checkpoint(location)
-    placement, notes = _placement(location, checkpoint)
+    stored = StoredModel(path)
+    checkpoint = stored.checkpoint
+    placement, notes = _placement(stored)
     keys = {} if placement is None else {r.names[0]: key for key, r in placement.routes.items()}
     rows = {}
     with progress(len(checkpoint.entries)) as advance:
@@ -90,14 +86,14 @@ def inspect(
         _print_report(report, list_tensors)
 
 
-def _placement(location: Location, checkpoint: Checkpoint) -> tuple[Placement | None, list[str]]:
+def _placement(stored: StoredModel) -> tuple[Placement | None, list[str]]:
     """A model that transformers lacks can still be listed."""
     try:
-        model = skeleton_of(location, checkpoint)
+        model = skeleton_of(stored.location, stored.checkpoint)
     except FileError as error:
         return None, [f"it cannot be loaded: {error}"]
-    placement = Placement(model, checkpoint)
-    placement.check(location.name)
+    placement = Placement(model, stored.checkpoint)
+    placement.check(stored.location.name)
     return placement, []
 
 

@@ -38,14 +38,14 @@ class StoredModel:
         require_extra()
         quiet_transformers()
         self.location = Location(name)
-        self._checkpoint = open_checkpoint(self.location)
+        self.checkpoint = open_checkpoint(self.location)
 
     def dtype(self, device: torch.device) -> torch.dtype:
-        return stored_dtype(self._checkpoint, device)
+        return stored_dtype(self.checkpoint, device)
 
     def load(self, device: torch.device, dtype: str, activations: str | None) -> Any:
         running = running_dtype(self.dtype(device), dtype, device)
-        return build_model(self.location, self._checkpoint, device, running, activations)
+        return build_model(self.location, self.checkpoint, device, running, activations)
 
 
 def is_causal(model: Any) -> bool:

@@ -1,6 +1,8 @@
 """A model's quality against the original's, and its speed."""
 
 import statistics
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -85,25 +87,19 @@ def time_model(model: Model, window: torch.Tensor, advance: Advance) -> Speed:
     runs = []
     for _ in range(SPEED_RUNS):
         advance("timing")
-        sequence = _Sequence(model)
-        runs.append([sequence.seconds_to_add(piece) for piece in pieces])
+        runs.append(_seconds_to_add(model, pieces))
     return Speed(
         prefill=length / statistics.median(run[0] for run in runs),
         decode=1 / statistics.median(seconds for run in runs for seconds in run[1:]),
     )
 
 
-class _Sequence:
+def _seconds_to_add(model: Model, pieces: Sequence[torch.Tensor]) -> list[float]:
     """Feeds a model as generation does: with a cache, and with logits for the last token only."""
+    cache = cache_argument(model)
+    options = {"logits_to_keep": 1} if takes(model, "logits_to_keep") else {}
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._cache = cache_argument(model)
-        self._options = {"logits_to_keep": 1} if takes(model, "logits_to_keep") else {}
+    def add(tokens: torch.Tensor) -> None:
+        options[cache] = model(tokens, use_cache=True, **options)[cache]
 
-    def seconds_to_add(self, tokens: torch.Tensor) -> float:
-        def add() -> None:
-            out = self._model(tokens, use_cache=True, **self._options)
-            self._options[self._cache] = out[self._cache]
-
-        return wall_seconds(add, tokens.device)
+    return [wall_seconds(partial(add, piece), piece.device) for piece in pieces]

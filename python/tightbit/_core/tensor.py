@@ -37,7 +37,7 @@ from tightbit._native.formats import (
 from tightbit._native.library import ops
 
 _OP = "QuantizedTensor"
-_TENSOR_FIELDS = ("data", "scale", "zero_point", "global_scale", "column_order")
+TENSOR_FIELDS = ("data", "scale", "zero_point", "global_scale", "column_order")
 _ORDERED_FORMAT = "int4"
 _GGUF_TYPES = (*(name for name, f in BY_NAME.items() if f.has_inline_scales), *FP4_BLOCKS)
 
@@ -104,7 +104,7 @@ class QuantizedTensor:
         if column_order is not None:
             _check_column_order(column_order, format, shape[-1], data.device)
         tensors = (data, scale, zero_point, global_scale, column_order)
-        self._fill(format, block, dict(zip(_TENSOR_FIELDS, tensors, strict=True)))
+        self._fill(format, block, dict(zip(TENSOR_FIELDS, tensors, strict=True)))
 
     @staticmethod
     def from_gguf(
@@ -230,12 +230,12 @@ class QuantizedTensor:
     def _fill(self, format: str, block: Block, tensors: dict[str, Any]) -> None:
         object.__setattr__(self, "format", format)
         object.__setattr__(self, "block", block)
-        for name in _TENSOR_FIELDS:
+        for name in TENSOR_FIELDS:
             object.__setattr__(self, name, tensors.get(name))
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         """The tensor fields that are set."""
-        fields = {name: getattr(self, name) for name in _TENSOR_FIELDS}
+        fields = {name: getattr(self, name) for name in TENSOR_FIELDS}
         return {name: tensor for name, tensor in fields.items() if tensor is not None}
 
     def _with(self, tensors: dict[str, Any]) -> QuantizedTensor:

@@ -121,9 +121,8 @@ class Container:
             exact = None if 1 / (1 / scale) == scale else scale.item()
         block = None if scheme.block == w.block else w.block
         note = note_of(value._replace(block=block), global_scale=exact)
-        input_scale = None if value.activations is None else value.activations.scale
         return Tensors(
-            compressed_tensors_writer.tensors_of(module, w, scheme, input_scale),
+            compressed_tensors_writer.tensors_of(module, w, scheme, value.activations),
             {name: note} if note else {},
         )
 

@@ -124,18 +124,16 @@ class Contents:
     def _value(self, key: str) -> Value:
         if key in self._quantized:
             return self._layer(key)
-        values = self._given.get(key)
-        if values is None or values.is_meta:
-            values = fetch(*self._owners[key])
-        if values.is_meta:
-            raise FileError(f"{quote(key)} is on the meta device, and has no values")
-        return values.detach()
+        given = self._given.get(key)
+        return (self._fetch(key) if given is None or given.is_meta else given).detach()
 
     def _layer(self, key: str) -> Layer:
-        module = self._owners[key][0]
-        if (weight := fetch(module, "weight")).is_meta:
+        return layer_of(self._owners[key][0], self._fetch(key), self._heads.get(key))
+
+    def _fetch(self, key: str) -> Tensor:
+        if (values := fetch(*self._owners[key])).is_meta:
             raise FileError(f"{quote(key)} is on the meta device, and has no values")
-        return layer_of(module, weight, self._heads.get(key))
+        return values
 
     def _check_given(self) -> None:
         for key in self._quantized & self._given.keys():

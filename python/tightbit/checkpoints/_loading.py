@@ -72,7 +72,7 @@ class Loading:
         sources = {key: placement.source_of(key) for key in placement.slots}
         self._keys = {key: at for key, at in sources.items() if at and placement.is_quantized(at)}
         for key, at in self._keys.items():
-            placement.layer_of(key, at)
+            placement.layer_of(key, placement.entry_of(at))
         if self._recipe is not None and not self._keys:
             self._quantizing = Quantizing(placement, self._recipe)
             chosen = (f"{name}.weight" for name in self._quantizing.selection.formats)

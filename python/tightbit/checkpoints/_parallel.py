@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tightbit._core.file_errors import FileError, quote
-from tightbit._core.tensor import QuantizedTensor, assemble
+from tightbit._core.tensor import QuantizedTensor
 from tightbit.checkpoints._parallel_layers import ColumnShard, RowShard, TableShard
 from tightbit.checkpoints._skeleton import Model
 from tightbit.nn._float_layers import is_plain_embedding
@@ -56,8 +56,8 @@ class Plan:
 
     def cut_floats(self, key: str, values: Tensor) -> Tensor:
         module, _, part = key.rpartition(".")
-        role = self._roles.get(module)
-        if role is None or (role == "row" and part == "bias"):
+        role = self._roles[module]
+        if role == "row" and part == "bias":
             return values
         dim = 1 if role == "row" else 0
         if values.shape[dim] % self._size != 0:
@@ -75,7 +75,7 @@ class Plan:
             return w, None
         if role == "row" and w.column_order is not None:
             columns = w.column_order.chunk(self._size)[self._rank].clone()
-            w = assemble(w.format, w.block, w._tensors() | {"column_order": None})
+            w = w._with({"column_order": None})
         try:
             return w.shard(1 if role == "row" else 0, self._rank, self._size), columns
         except ValueError as error:

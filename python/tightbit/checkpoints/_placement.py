@@ -74,14 +74,22 @@ class Placement:
             tensors = [self.entries[name].read() for name in route.names]
             return self.naming.convert(route, tensors)[key]  # type: ignore[arg-type]
         layer = self._read_layers(route)[key]
-        module = self.layer_of(key)
-        _check_shape(self.entry_of(key), layer.weight.shape, shape_of(module))
+        entry = self.entry_of(key)
+        _check_shape(entry, layer.weight.shape, shape_of(self.layer_of(key, entry)))
         return _in_own_blocks(layer)
 
-    def layer_of(self, key: str, stored: str | None = None) -> torch.nn.Module:
-        """The module that is to hold a quantized weight, which by default is stored at this key."""
-        name = quote(self.entry_of(stored or key).name)
-        return self._layer_at(key, name)
+    def layer_of(self, key: str, entry: Entry) -> torch.nn.Module:
+        """The module that is to hold that quantized weight."""
+        path, _, part = key.rpartition(".")
+        module: torch.nn.Module = self.model.get_submodule(path)
+        if part == "weight" and (is_plain_layer(module) or is_plain_embedding(module)):
+            return module
+        if "expert" in key:
+            raise FileError(f"{quote(entry.name)} is in {NO_EXPERTS}")
+        raise FileError(
+            f"{quote(entry.name)} is quantized, but belongs to a {type(module).__name__}: only "
+            "plain Linear, Conv1D and Embedding layers can be"
+        )
 
     def check(self, name: str) -> None:
         """Refuses floats that do not fit, and tensors that are missing or that a layer lacks."""
@@ -145,27 +153,14 @@ class Placement:
                 continue
         return None, key
 
-    def _layer_at(self, key: str, name: str) -> torch.nn.Module:
-        path, _, part = key.rpartition(".")
-        module: torch.nn.Module = self.model.get_submodule(path)
-        if part == "weight" and (is_plain_layer(module) or is_plain_embedding(module)):
-            return module
-        if "expert" in key:
-            raise FileError(f"{name} is in {NO_EXPERTS}")
-        raise FileError(
-            f"{name} is quantized, but belongs to a {type(module).__name__}: only plain Linear, "
-            "Conv1D and Embedding layers can be"
-        )
-
     def _quantized_keys(self, route: Route) -> list[str]:
         entries = [self.entries[name] for name in route.names]
-        name = quote(entries[0].name)
-        self._layer_at(route.key, name)
+        self.layer_of(route.key, entries[0])
         slot = self.slots[route.key]
         if slot.numel() > _MOST_VALUES_A_BYTE * sum(entry.nbytes for entry in entries):
             raise FileError(
-                f"{name} is too small for the shape {list(slot.shape)} that the model's "
-                "configuration gives it"
+                f"{quote(entries[0].name)} is too small for the shape {list(slot.shape)} that the "
+                "model's configuration gives it"
             )
         return [route.key] if route.converter is None else list(self._read_layers(route))
 

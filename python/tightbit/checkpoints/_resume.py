@@ -37,5 +37,6 @@ def _encodings(path: str, layer: Layer) -> Iterator[dict[str, Tensor]]:
     weight, described = layer.weight.to("cpu"), Description.of(layer)
     yield tensors_of(f"{path}.weight", weight)
     if described.is_standard:
-        input_scale = None if layer.activations is None else layer.activations.scale
-        yield compressed_tensors_writer.tensors_of(path, weight, described.scheme(), input_scale)
+        yield compressed_tensors_writer.tensors_of(
+            path, weight, described.scheme(), layer.activations
+        )

@@ -10,8 +10,7 @@ from torch import Tensor
 from tightbit._core.file_errors import blaming
 from tightbit._core.packed import PackedWeight, Weight
 from tightbit._core.settings import Settings
-from tightbit._core.tensor import QuantizedTensor
-from tightbit._native.formats import Block
+from tightbit._core.tensor import TENSOR_FIELDS, QuantizedTensor
 from tightbit.nn._storage import Storage
 
 DESCRIPTOR = "weight_descriptor"
@@ -42,17 +41,8 @@ def weight_from(
     stored = read_descriptor(entries[DESCRIPTOR])
     if like is not None and stored != _describe(like):
         raise ValueError(f"{DESCRIPTOR} must be {_describe(like)}, got {stored}")
-    block: Block = stored["block"]
-    weight = QuantizedTensor(
-        stored["format"],
-        stored["shape"],
-        entries[_key("data")],
-        entries.get(_key("scale")),
-        zero_point=entries.get(_key("zero_point")),
-        global_scale=entries.get(_key("global_scale")),
-        block=block,
-        column_order=entries.get(_key("column_order")),
-    )
+    fields: dict[str, Any] = {name: entries.get(_key(name)) for name in TENSOR_FIELDS}
+    weight = QuantizedTensor(stored["format"], stored["shape"], block=stored["block"], **fields)
     scale = entries.get(STATIC_SCALE)
     if scale is not None and (scale.dtype != torch.float32 or scale.numel() != 1):
         raise ValueError(

@@ -104,12 +104,12 @@ def _whole_groups(block: Block, columns: int) -> Block:
 
 
 def tensors_of(
-    name: str, w: QuantizedTensor, scheme: Scheme, input_scale: float | None = None
+    name: str, w: QuantizedTensor, scheme: Scheme, activations: InputActivations | None = None
 ) -> dict[str, Tensor]:
     """The tensors of the layer of this name, but for its bias."""
     parts = _float_parts(w) if w.format in _SCALE_DTYPES else _scaled_parts(w, scheme)
-    if scheme.has_input_scale:
-        scale = torch.tensor([input_scale], dtype=torch.float32)
+    if activations is not None and scheme.has_input_scale:
+        scale = torch.tensor([activations.scale], dtype=torch.float32)
         parts |= (
             {"input_global_scale": 1 / scale} if w.format == "nvfp4" else {"input_scale": scale}
         )

@@ -31,3 +31,11 @@ def blaming(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise FileError(f"{what}: {reason_of(error)}") from None
+
+
+@contextmanager
+def public(op: str) -> Iterator[None]:
+    try:
+        yield
+    except FileError as error:
+        raise ValueError(f"tightbit.{op}: {error}") from None

@@ -6,10 +6,11 @@ from typing import TypeVar
 from torch import Tensor
 from torch.nn import Module
 
+from tightbit._core.file_errors import public
 from tightbit._models.fusion import GlobalScales
 from tightbit._models.recipe import Recipe
 from tightbit._models.report import report
-from tightbit._models.selection import SelectionError, select_layers
+from tightbit._models.selection import select_layers
 from tightbit._models.source import pin_sources
 from tightbit._models.swap import Replacements
 from tightbit._native.formats import Block
@@ -69,10 +70,8 @@ def quantize_model(
             f"tightbit.{_OP}: a lone layer cannot be replaced in place, got "
             f"{type(model).__name__}. Use from_float() of nn.Linear or nn.Embedding"
         )
-    try:
+    with public(_OP):
         selection = select_layers(model, recipe)
-    except SelectionError as error:
-        raise ValueError(f"tightbit.{_OP}: {error}") from None
 
     def values_of(name: str) -> Tensor:
         layer = model.get_submodule(name)

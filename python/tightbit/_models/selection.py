@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from tightbit._core.file_errors import FileError
 from tightbit._models.fallback import describe, format_for
 from tightbit._models.mixtures import routers, stacked_experts
 from tightbit._models.recipe import Recipe
@@ -29,8 +30,8 @@ ROUTER = "routers, which choose the experts"
 _TASK_HEADS = ("classifier", "score", "qa_outputs")
 
 
-class SelectionError(ValueError):
-    """Its message lacks the name of the caller."""
+class SelectionError(FileError):
+    """Its message lacks the name of the caller, which `public` adds."""
 
 
 class Selection(NamedTuple):

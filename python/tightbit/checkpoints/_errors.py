@@ -1,7 +1,5 @@
 """What the refusals of checkpoints share, beside `FileError`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -14,14 +12,6 @@ _OLDEST_TRANSFORMERS = (5, 17)
 
 def short(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-@contextmanager
-def public(op: str) -> Iterator[None]:
-    try:
-        yield
-    except FileError as error:
-        raise ValueError(f"tightbit.{op}: {error}") from None
 
 
 def require_extra(*packages: str) -> None:

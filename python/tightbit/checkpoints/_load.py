@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from tightbit._core.checks import check_float_dtype
-from tightbit._core.file_errors import FileError, blaming, quote
+from tightbit._core.file_errors import FileError, blaming, public, quote
 from tightbit._core.settings import Settings
 from tightbit._models.config import TightbitConfig
 from tightbit._models.recipe import checked_layer_options
-from tightbit.checkpoints._errors import public
 from tightbit.checkpoints._layer import Checkpoint
 from tightbit.checkpoints._loading import Loading
 from tightbit.checkpoints._location import CONFIG, GENERATION_CONFIG, Location

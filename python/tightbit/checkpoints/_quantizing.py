@@ -7,7 +7,7 @@ from tightbit._core.file_errors import FileError, quote
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._models.fusion import GlobalScales
 from tightbit._models.recipe import Recipe
-from tightbit._models.selection import SelectionError, select_layers
+from tightbit._models.selection import select_layers
 from tightbit._native.formats import FLOAT_DTYPES
 from tightbit.checkpoints._errors import short
 from tightbit.checkpoints._placement import Placement
@@ -24,10 +24,7 @@ class Quantizing:
             for key, slot in placement.slots.items()
             if placement.shapes.get(placement.source_of(key) or "") != slot.shape
         }
-        try:
-            self.selection = select_layers(placement.model, recipe, absent)
-        except SelectionError as error:
-            raise FileError(str(error)) from None
+        self.selection = select_layers(placement.model, recipe, absent)
         self._global_scales = GlobalScales(self.selection.formats, self.values)
 
     def values(self, name: str) -> Tensor:

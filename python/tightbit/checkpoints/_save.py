@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from tightbit._core.checks import check_flags
-from tightbit._core.file_errors import FileError, blaming, quote
+from tightbit._core.file_errors import FileError, blaming, public, quote
 from tightbit.checkpoints._commit import check_target
 from tightbit.checkpoints._companions import (
     LEGACY_TOKENIZER_FILES,
@@ -20,7 +20,7 @@ from tightbit.checkpoints._companions import (
     split_processor,
 )
 from tightbit.checkpoints._contents import Contents
-from tightbit.checkpoints._errors import public, require_extra
+from tightbit.checkpoints._errors import require_extra
 from tightbit.checkpoints._location import CONFIG, GENERATION_CONFIG, Location
 from tightbit.checkpoints._open import is_quantized, open_checkpoint
 from tightbit.checkpoints._origin import origin_of

@@ -13,11 +13,12 @@ from diffusers.models.model_loading_utils import _determine_param_device
 from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor
 
+from tightbit._core.file_errors import public
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._models.config import TightbitConfig
 from tightbit._models.fusion import GlobalScales
 from tightbit._models.report import report
-from tightbit._models.selection import SelectionError, select_layers
+from tightbit._models.selection import select_layers
 from tightbit._models.swap import Replacements
 from tightbit.checkpoints._scales import check_scales
 from tightbit.checkpoints.conventions.own import SETTINGS
@@ -32,7 +33,8 @@ class Quantizer(DiffusersQuantizer):
     """It leaves `is_quantized` unset, under which diffusers would refuse `to(dtype)`."""
 
     quantization_config: Any
-    use_keep_in_fp32_modules = True
+    use_keep_in_fp32_modules = is_serializable = is_trainable = is_compileable = True
+    supports_parallel_loading = False
 
     def __init__(self, quantization_config: Any, **options: Any) -> None:
         super().__init__(quantization_config, **options)
@@ -92,22 +94,6 @@ class Quantizer(DiffusersQuantizer):
         self._layers = self._names = None
         return model
 
-    @property
-    def supports_parallel_loading(self) -> bool:
-        return False
-
-    @property
-    def is_serializable(self) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
-
 
 class _Layers:
     """The layers that still wait for their tensors."""
@@ -122,10 +108,8 @@ class _Layers:
         """The tensors that must all have come before each layer is made."""
         if self._recipe is not None:
             absent = set() if names is None else model.state_dict().keys() - set(names)
-            try:
+            with public(_OP):
                 selection = select_layers(model, self._recipe, absent)
-            except SelectionError as error:
-                raise ValueError(f"tightbit.{_OP}: {error}") from None
             report(_OP, model, selection, stacklevel=1)
             self._formats = selection.formats
         self._scales = GlobalScales(self._formats, self._floats)

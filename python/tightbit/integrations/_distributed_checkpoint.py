@@ -4,27 +4,25 @@ It writes to the dictionary's tensors, which for floats are the model's own, and
 weight are copies.
 """
 
-import functools
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
+from tightbit.integrations._imports import wrap
 from tightbit.nn._module import descriptor_owners
 from tightbit.nn._state import DESCRIPTOR
 
 
 def install(loader: ModuleType) -> None:
-    original = loader._load_state_dict
+    wrap(loader, "_load_state_dict", _load_state_dict)
 
-    @functools.wraps(original)
-    def _load_state_dict(state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(state_dict, *args, **kwargs)
-        _write_back(state_dict)
-        return result
 
-    vars(loader)["_load_state_dict"] = _load_state_dict
+def _load_state_dict(original: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(state_dict, *args, **kwargs)
+    _write_back(state_dict)
+    return result
 
 
 def _write_back(state: object) -> None:

@@ -1,5 +1,7 @@
-"""Runs a function once a module has been imported, whether that is before or after tightbit."""
+"""Waits for a module, whether it is imported before or after tightbit, and wraps its functions."""
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable
 from importlib.abc import MetaPathFinder
@@ -42,3 +44,15 @@ def when_imported(name: str, callback: Callback) -> None:
         callback(sys.modules[name])
     else:
         _watcher.callbacks[name] = callback
+
+
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """Calls of that function or method then go to `wrapper(original, ...)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)

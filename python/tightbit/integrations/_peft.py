@@ -1,36 +1,29 @@
 """Gives PEFT floats for the modules that it trains whole, such as a classifier's head."""
 
 import copy
-import functools
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.nn import Module
 
+from tightbit.integrations._imports import wrap
 from tightbit.nn import Embedding, Linear
 from tightbit.nn._offload import fetch
 from tightbit.nn._weight import has_quantized_weights
 
 
 def install(module: ModuleType) -> None:
-    module.ModulesToSaveWrapper.update = _updating(module.ModulesToSaveWrapper.update)
+    wrap(module.ModulesToSaveWrapper, "update", _update)
 
 
-def _updating(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def update(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-        is_copied = adapter_name not in self.modules_to_save and not kwargs.get("tied_module")
-        if is_copied and has_quantized_weights(self.original_module):
-            layers = (
-                m for m in self.original_module.modules() if isinstance(m, (Linear, Embedding))
-            )
-            floats = {id(layer): _in_floats(layer) for layer in layers}
-            self.modules_to_save[adapter_name] = copy.deepcopy(self.original_module, floats)
-        return original(self, adapter_name, *args, **kwargs)
-
-    return update
+def _update(original: Any, self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    is_copied = adapter_name not in self.modules_to_save and not kwargs.get("tied_module")
+    if is_copied and has_quantized_weights(self.original_module):
+        layers = (m for m in self.original_module.modules() if isinstance(m, (Linear, Embedding)))
+        floats = {id(layer): _in_floats(layer) for layer in layers}
+        self.modules_to_save[adapter_name] = copy.deepcopy(self.original_module, floats)
+    return original(self, adapter_name, *args, **kwargs)
 
 
 def _in_floats(layer: Linear | Embedding) -> Module:

@@ -7,21 +7,21 @@ load_state_dict          `Trainer` resumes by giving it the tensors of the saved
 """
 
 import copy
-import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from tightbit._core.file_errors import FileError
+from tightbit._core.file_errors import FileError, public
 from tightbit._models.config import TightbitConfig
 from tightbit.checkpoints._commit import check_target
-from tightbit.checkpoints._errors import public, require_extra
+from tightbit.checkpoints._errors import require_extra
 from tightbit.checkpoints._open import SECTIONS
 from tightbit.checkpoints._parallel_layers import is_sharded
 from tightbit.checkpoints._resume import as_state_dict
 from tightbit.checkpoints._save import write_model
 from tightbit.checkpoints._skeleton import config_parts
+from tightbit.integrations._imports import wrap
 from tightbit.nn._weight import has_quantized_weights
 
 _UNSUPPORTED = {
@@ -37,74 +37,60 @@ class _WrittenSettings(dict[str, Any]):
 
 def install(modeling: ModuleType) -> None:
     base = modeling.PreTrainedModel
-    base.save_pretrained = _saving(base.save_pretrained)
-    base.load_state_dict = _resuming(base.load_state_dict)
+    wrap(base, "save_pretrained", _save_pretrained)
+    wrap(base, "load_state_dict", _load_state_dict)
     try:
         require_extra("transformers")
     except FileError:  # Whatever uses tightbit with it will say so.
         return
-    vars(modeling)["get_hf_quantizer"] = _choosing(modeling.get_hf_quantizer)
-    base._load_pretrained_model = staticmethod(_loading(base._load_pretrained_model))
+    wrap(modeling, "get_hf_quantizer", _get_hf_quantizer)
+    wrap(base, "_load_pretrained_model", _load_pretrained_model)
 
 
-def _choosing(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def get_hf_quantizer(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
-        if quantization_config is None and _has_written_settings(config):
-            quantization_config = TightbitConfig()
-        if not isinstance(quantization_config, TightbitConfig):
-            return original(config, quantization_config, *args, **kwargs)
-        ours = copy.copy(quantization_config)
-        ours._loading = quantization_config._loading
-        for part in config_parts(config):
-            for key in reversed(SECTIONS):
-                if stored := vars(part).pop(key, None):
-                    ours._stored = dict(stored) if isinstance(stored, dict) else stored.to_dict()
-        return original(config, ours, *args, **kwargs)
-
-    return get_hf_quantizer
+def _get_hf_quantizer(
+    original: Any, config: Any, quantization_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if quantization_config is None and _has_written_settings(config):
+        quantization_config = TightbitConfig()
+    if not isinstance(quantization_config, TightbitConfig):
+        return original(config, quantization_config, *args, **kwargs)
+    ours = copy.copy(quantization_config)
+    ours._loading = quantization_config._loading
+    for part in config_parts(config):
+        for key in reversed(SECTIONS):
+            if stored := vars(part).pop(key, None):
+                ours._stored = dict(stored) if isinstance(stored, dict) else stored.to_dict()
+    return original(config, ours, *args, **kwargs)
 
 
 def _has_written_settings(config: Any) -> bool:
     return isinstance(getattr(config, "quantization_config", None), _WrittenSettings)
 
 
-def _loading(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def _load_pretrained_model(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
-        quantizer = given["load_config"].hf_quantizer
-        # An adapter's weights come this way too, after the model's.
-        if not getattr(quantizer, "has_weights_to_load", False):
-            return original(*args, **kwargs)
-        return quantizer.load_weights(original, given["state_dict"], given["load_config"])
-
-    return _load_pretrained_model
+def _load_pretrained_model(original: Any, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    quantizer = given["load_config"].hf_quantizer
+    # An adapter's weights come this way too, after the model's.
+    if not getattr(quantizer, "has_weights_to_load", False):
+        return original(*args, **kwargs)
+    return quantizer.load_weights(original, given["state_dict"], given["load_config"])
 
 
-def _resuming(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(state_dict, Mapping) and has_quantized_weights(self):
-            state_dict = as_state_dict(self, state_dict)
-        return original(self, state_dict, *args, **kwargs)
-
-    return load_state_dict
+def _load_state_dict(original: Any, self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(state_dict, Mapping) and has_quantized_weights(self):
+        state_dict = as_state_dict(self, state_dict)
+    return original(self, state_dict, *args, **kwargs)
 
 
-def _saving(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = has_quantized_weights(self) or is_sharded(self)
-        if not is_ours and _has_written_settings(self.config):
-            del self.config.quantization_config
-        # With adapters, transformers saves only those.
-        if getattr(self, "_hf_peft_config_loaded", False) or not is_ours:
-            return original(self, *args, **kwargs)
-        with public("save_pretrained"):
-            return _save(self, inspect.signature(original).bind(self, *args, **kwargs).arguments)
-
-    return save_pretrained
+def _save_pretrained(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    is_ours = has_quantized_weights(self) or is_sharded(self)
+    if not is_ours and _has_written_settings(self.config):
+        del self.config.quantization_config
+    # With adapters, transformers saves only those.
+    if getattr(self, "_hf_peft_config_loaded", False) or not is_ours:
+        return original(self, *args, **kwargs)
+    with public("save_pretrained"):
+        return _save(self, inspect.signature(original).bind(self, *args, **kwargs).arguments)
 
 
 def _save(model: Any, given: dict[str, Any]) -> None:

@@ -25,6 +25,7 @@ class Quantizer(HfQuantizer):
     """It leaves `is_quantized` unset, under which transformers refuses `half()` and training."""
 
     quantization_config: Any
+    is_trainable = is_compileable = True
 
     def __init__(self, quantization_config: TightbitConfig, **options: Any) -> None:
         require_extra()
@@ -91,14 +92,6 @@ class Quantizer(HfQuantizer):
         return model
 
     def is_serializable(self) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
         return True
 
     def _plan(self, state_dict: Mapping[str, torch.Tensor] | None) -> Loading:

@@ -35,9 +35,9 @@ def test_weights_and_logits_are_those_of_the_tool(path):
         # Some tools convert the other tensors to float16.
         floats = dict(model.named_parameters(remove_duplicate=False))
         expanded.load_state_dict({n: (theirs | floats)[n] for n in expanded.state_dict()})
-        assert len(dict(samples.quantized_weights(model))) == len(theirs)
+        assert len(samples.quantized_weights(model)) == len(theirs)
     step = 4 * FLOAT32_STEP
-    for name, w in samples.quantized_weights(model):
+    for name, w in samples.quantized_weights(model).items():
         ours, expected = w.dequantize(), theirs[f"{name}.weight"]
         step = max(step, torch.finfo(expected.dtype).eps)
         bound = step * expected.float().abs().clamp(min=torch.finfo(expected.dtype).tiny)

@@ -22,11 +22,6 @@ GAIN = {"rope.scaling.attn_factor": 1.25}
 FACTORS = [("rope_freqs.weight", torch.linspace(1, 9, 32))]
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.gguf"
-
-
 def write_floats(path, family="llama", keys=(), changes=(), **options):
     """`keys` are under the architecture's prefix."""
     model = wide_model(family, max_position_embeddings=256, **dict(changes))

@@ -24,11 +24,6 @@ from tightbit.checkpoints.conventions.gguf.tokenizer import gguf_tokenizer
 pytestmark = pytest.mark.filterwarnings("error:tightbit")
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.gguf"
-
-
 def tokenizer_of(path, keys):
     return gguf_tokenizer(Location(write_vocabulary(path, keys)))
 

@@ -18,7 +18,7 @@ def test_each_convention(tmp_path, device, convention):
     expanded = write(tmp_path, convention)
     model = tb.load(tmp_path, device=device, dtype=torch.float32, activations=None)
     assert type(model) is type(expanded) and not model.training
-    assert dict(samples.quantized_weights(model)).keys() == samples.projections(expanded).keys()
+    assert samples.quantized_weights(model).keys() == samples.projections(expanded).keys()
     assert_same_weights(model, expanded)
     assert_same_logits(model, expanded)
     assert_same_logits(tb.load(tmp_path, device=device), expanded, share=0.5)
@@ -52,7 +52,7 @@ def test_the_model_is_an_ordinary_one(tmp_path, device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_dtype_is_the_checkpoints_unless_given(tmp_path, device, dtype):
     expanded = write(tmp_path, "fp8-dynamic")
-    samples.edit_config(tmp_path, lambda c: c.update(dtype=str(dtype).removeprefix("torch.")))
+    samples.set_config(tmp_path, dtype=str(dtype).removeprefix("torch."))
     model = tb.load(tmp_path, device=device, activations=None)
     assert model.dtype == dtype and model.model.rotary_emb.inv_freq.dtype == torch.float32
     assert_same_logits(model, expanded, share=16 * torch.finfo(dtype).eps)
@@ -78,6 +78,7 @@ def test_a_hub_id_is_read_from_one_commit(tmp_path, monkeypatch):
     folder, requests = tmp_path / "commit", []
     expanded = write(folder, "awq")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **named: str(folder))
     model = tb.load("owner/name", revision="branch", activations=None)
     assert_same_logits(model, expanded)
     tb.save(model, tmp_path / "saved")
@@ -167,7 +168,7 @@ def test_float32_scales_of_int4_are_kept_exactly(tmp_path, precision):
 
     expanded = write(tmp_path, "w4a16", layer=widened)
     model = tb.load(tmp_path, activations=None)
-    assert {w.scale.dtype for _, w in samples.quantized_weights(model)} == {precision}
+    assert {w.scale.dtype for w in samples.quantized_weights(model).values()} == {precision}
     assert_same_weights(model, expanded, step=0)
     assert_same_logits(model, expanded)
     tb.save(model, tmp_path / "saved")

@@ -9,15 +9,8 @@ import torch
 
 import tightbit as tb
 from support import checkpoint_samples as samples
-from support.checkpoint_samples import FIRST, edit_config, edit_tensors, write
+from support.checkpoint_samples import FIRST, edit_tensors, refused, set_config, write
 from support.cli_runner import refusal
-
-
-def refused(path, **options):
-    with pytest.raises(ValueError, match=r"^tightbit\.load: ") as caught:
-        tb.load(path, **options)
-    assert str(caught.value).isprintable()
-    return str(caught.value)
 
 
 def parts_of(convention):
@@ -98,7 +91,7 @@ def test_quantized_experts(tmp_path):
     name = "model.layers.0.block_sparse_moe.experts.0.w1"
     edit_tensors(tmp_path, {f"{name}.{part}": t for part, t in samples.int8(192, 128)[0].items()})
     settings = samples.CONVENTIONS["w8a8"][1]
-    edit_config(tmp_path, lambda config: config.update(quantization_config=settings))
+    set_config(tmp_path, quantization_config=settings)
     assert f"'{name}.weight' is in a mixture-of-experts layer" in refused(tmp_path)
 
 
@@ -133,7 +126,7 @@ def group_with(**changes):
 )
 def test_wrong_settings(tmp_path, settings, expected):
     write(tmp_path, "w4a16")
-    edit_config(tmp_path, lambda config: config.update(quantization_config=settings))
+    set_config(tmp_path, quantization_config=settings)
     assert expected in refused(tmp_path)
 
 
@@ -150,7 +143,7 @@ def test_wrong_settings(tmp_path, settings, expected):
 )
 def test_wrong_models(tmp_path, changes, expected):
     write(tmp_path, "w8a8")
-    edit_config(tmp_path, lambda config: config.update(changes))
+    set_config(tmp_path, **changes)
     assert expected in refused(tmp_path)
 
 
@@ -158,7 +151,7 @@ def test_a_checkpoints_own_code_is_passed_over(tmp_path):
     write(tmp_path, "w8a8")
     (tmp_path / "mine.py").write_text("raise SystemExit")
     own = {"auto_map": {"AutoModelForCausalLM": "mine.Model"}, "attn_implementation": "mine"}
-    edit_config(tmp_path, lambda config: config.update(own))
+    set_config(tmp_path, **own)
     model = tb.load(tmp_path)
     assert type(model).__name__ == "LlamaForCausalLM"
     assert model.config._attn_implementation == "sdpa"

@@ -14,11 +14,6 @@ from support.cli_runner import refusal, run_json
 from support.gguf_samples import MIXED, TYPES, Q, encoded, gguf, wide_model, write
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.gguf"
-
-
 @pytest.mark.parametrize(
     ("family", "changes"),
     [

@@ -15,6 +15,7 @@ from support.checkpoint_samples import (
     INVERSE_FP8,
     assert_same_logits,
     assert_same_weights,
+    refused,
 )
 from tightbit._core.settings import Settings
 from tightbit.checkpoints._location import Location
@@ -31,7 +32,7 @@ GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}
 
 def write(folder, settings, layer):
     expanded = samples.write(folder, "gptq", samples.tiny_model(num_hidden_layers=1), layer=layer)
-    samples.edit_config(folder, lambda config: config.update(quantization_config=settings))
+    samples.set_config(folder, quantization_config=settings)
     return expanded
 
 
@@ -41,13 +42,6 @@ def assert_loads(folder, settings, layer):
     assert_same_weights(model, expanded)
     assert_same_logits(model, expanded)
     return model
-
-
-def refused(folder):
-    with pytest.raises(ValueError, match=r"^tightbit\.load: ") as caught:
-        tb.load(folder)
-    assert str(caught.value).isprintable()
-    return str(caught.value)
 
 
 def down_proj_as(special, usual):
@@ -111,7 +105,7 @@ def test_a_gptq_zero_point_of_0(tmp_path, word, zeros, writer):
         return
     expected = torch.full((128, 4), 8)
     expected[16:24, 1] = torch.tensor(zeros)
-    w = dict(samples.quantized_weights(tb.load(tmp_path)))[FIRST]
+    w = samples.quantized_weights(tb.load(tmp_path))[FIRST]
     assert w.zero_point.tolist() == expected.tolist()
 
 
@@ -119,7 +113,7 @@ def test_awq_without_zero_points(tmp_path):
     model = assert_loads(
         tmp_path, AWQ | {"zero_point": False}, partial(samples.awq, symmetric=True)
     )
-    assert all(w.zero_point is None for _, w in samples.quantized_weights(model))
+    assert all(w.zero_point is None for w in samples.quantized_weights(model).values())
     samples.edit_tensors(tmp_path, {f"{FIRST}.qzeros": torch.zeros_like})
     assert f"'{FIRST}.qzeros' must be 8 where zero_point is false" in refused(tmp_path)
 

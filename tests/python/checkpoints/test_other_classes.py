@@ -6,9 +6,9 @@ import torch
 import tightbit as tb
 from support import checkpoint_samples as samples
 from support.architectures import tiny_config
-from support.checkpoint_samples import transformers
+from support.checkpoint_samples import layers_of, transformers
 from support.cli_runner import run_json
-from support.round_trip import assert_near, layers_of
+from support.round_trip import assert_near
 
 pytest.importorskip("compressed_tensors")
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay in floats")

@@ -1,8 +1,5 @@
 """Two gloo ranks on loopback give the results of one process."""
 
-import os
-import socket
-import subprocess
 import sys
 
 import pytest
@@ -10,6 +7,7 @@ import torch
 
 from support import ROOT, parallel_ranks
 from support import checkpoint_samples as samples
+from support.child_process import free_port, run_program
 
 CONVENTIONS = ("nvfp4", "fp8", "w8a8", "deepseek", "mxfp4", "awq", "gptq-ordered")
 CASES = (*CONVENTIONS, "biases", "qwen3", "odd-vocabulary", "table", "floats")
@@ -39,27 +37,9 @@ def folder(tmp_path_factory):
     samples.write(folder / "odd-heads", "w4a16", model_of(num_key_value_heads=1))
     samples.write(folder / "odd-groups", "w4a16", model_of(intermediate_size=96))
     samples.write(folder / "fused", "w4a16", model_of("phi3", pad_token_id=0))
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    result = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            *options,
-            "-m",
-            parallel_ranks.__name__,
-            folder,
-        ],
-        cwd=ROOT / "tests/python",
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert result.returncode == 0, result.stderr
+    ranks = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *ranks, "-m", parallel_ranks.__name__]
+    run_program(*command, folder, cwd=ROOT / "tests/python", timeout=600, GLOO_SOCKET_IFNAME="lo")
     return folder
 
 

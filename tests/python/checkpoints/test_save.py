@@ -1,7 +1,6 @@
 """`save` writes compressed-tensors checkpoints that others read as we do, or else its own."""
 
 import copy
-import json
 import os
 from unittest import mock
 
@@ -15,9 +14,10 @@ from support.checkpoint_samples import (
     assert_same_files,
     assert_same_logits,
     assert_same_weights,
+    from_pretrained,
     stored_tensors,
 )
-from support.comparisons import assert_same_bits, assert_same_quantized
+from support.comparisons import assert_same_bits
 from support.samples import with_fields
 
 safe_open = pytest.importorskip("safetensors").safe_open
@@ -61,10 +61,7 @@ def test_save_load_and_save_again(tmp_path, device, recipe):
     model = quantized(recipe, device)
     tb.save(model, tmp_path / "first")
     loaded = tb.load(tmp_path / "first", device=device)
-    before, after = (dict(samples.quantized_weights(m)) for m in (model, loaded))
-    assert before.keys() == after.keys()
-    for name, w in before.items():
-        assert_same_quantized(after[name], w, name)
+    samples.assert_same_layers(loaded, model)
     assert_same_logits(loaded, model, share=0)
     tb.save(loaded, tmp_path / "second")
     assert_same_files(tmp_path / "first", tmp_path / "second")
@@ -77,7 +74,7 @@ def test_stock_transformers_gives_the_same_logits(tmp_path, recipe):
     tb.save(model, tmp_path)
     # It expands NVFP4 and MX to bfloat16, whatever the model's dtype.
     is_narrow = recipe in ("nvfp4", "mxfp4", "mxfp8")
-    stock, report = samples.transformers.AutoModelForCausalLM.from_pretrained(
+    stock, report = from_pretrained(
         tmp_path, dtype=torch.bfloat16 if is_narrow else torch.float32, output_loading_info=True
     )
     assert not any(report.values())
@@ -135,7 +132,7 @@ def test_its_own_container_is_small_and_stops_a_process_without_tightbit(tmp_pat
     with mock.patch.dict(auto.AUTO_QUANTIZATION_CONFIG_MAPPING) as methods:
         del methods["tightbit"]
         with pytest.raises(RuntimeError, match="mismatch"):
-            samples.transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+            from_pretrained(tmp_path)
 
 
 def test_an_activation_order_is_kept(tmp_path):
@@ -208,8 +205,9 @@ def test_the_scales_of_the_cache_are_kept(tmp_path, convention):
     tb.load(tmp_path / "first").save_pretrained(tmp_path / "second")
     stored = stored_tensors(tmp_path / "second")
     assert [stored[f"{attention}.{part}_scale"] for part in "kv"] == [scales[0], scales[-1]]
-    config = json.loads((tmp_path / "second" / "config.json").read_text())
-    assert config["quantization_config"]["kv_cache_scheme"] == scheme
+    assert (
+        samples.config_in(tmp_path / "second")["quantization_config"]["kv_cache_scheme"] == scheme
+    )
 
 
 @pytest.mark.parametrize(

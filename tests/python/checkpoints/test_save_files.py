@@ -11,11 +11,19 @@ import torch
 import tightbit as tb
 from support import checkpoint_samples as samples
 from support import gguf_samples
-from support.checkpoint_samples import assert_same_logits, stored_tensors, transformers
+from support.checkpoint_samples import (
+    assert_same_logits,
+    from_pretrained,
+    load_as,
+    stored_tensors,
+    transformers,
+)
 from support.child_process import run_python
 from support.cli_runner import run_json
 from support.round_trip import float_names, stored_names
 from tightbit.checkpoints import _commit, _output, _save
+
+SAVED_FILES = {"config.json", "generation_config.json", "model.safetensors"}
 
 
 def quantized(format="int8"):
@@ -49,9 +57,7 @@ def test_shards(tmp_path, monkeypatch):
 
 WRITERS = {
     "save": lambda source, out: tb.save(tb.quantize_model(tb.load(source), "int8"), out),
-    "save_pretrained": lambda source, out: transformers.AutoModelForCausalLM.from_pretrained(
-        source, quantization_config=tb.TightbitConfig("int8")
-    ).save_pretrained(out),
+    "save_pretrained": lambda source, out: load_as(source, "int8").save_pretrained(out),
     "command": lambda source, out: run_json("quantize", source, "--format", "int8", "-o", out),
 }
 
@@ -94,9 +100,7 @@ def test_tensors_keep_their_names_and_unused_parts_are_carried(tmp_path, writer,
     WRITERS[writer](source, out)
     assert float_names(out) == stored_names(source)
     assert stored_tensors(out)["mtp.fc.weight"].equal(state["mtp.fc.weight"])
-    assert (
-        "mtp.fc" in json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
-    )
+    assert "mtp.fc" in samples.config_in(out)["quantization_config"]["ignore"]
     with pytest.warns(UserWarning, match="has no place for 'mtp.fc.weight'"):
         assert format_in(out) == "int8"
 
@@ -129,14 +133,10 @@ def test_only_force_replaces_a_checkpoint_and_it_keeps_other_files(tmp_path):
     tb.save(quantized(), folder, force=True)
     after = files_in(folder)
     assert others.items() <= after.items()
-    assert after.keys() - others.keys() == {
-        "config.json",
-        "generation_config.json",
-        "model.safetensors",
-    }
+    assert after.keys() - others.keys() == SAVED_FILES
 
 
-@pytest.mark.parametrize("load", [tb.load, transformers.AutoModelForCausalLM.from_pretrained])
+@pytest.mark.parametrize("load", [tb.load, from_pretrained])
 def test_the_original_floats_are_never_overwritten(tmp_path, load):
     samples.tiny_model().save_pretrained(tmp_path / "source")
     (tmp_path / "link").symlink_to("source")
@@ -198,23 +198,14 @@ def test_a_save_that_is_killed_leaves_the_old_checkpoint_or_the_new(tmp_path, nu
     models = {"int8": quantized(), "mxfp4": quantized("mxfp4")}
     models["int8"].save_pretrained(tmp_path / "old", max_shard_size="200kB")
     tb.save(models["mxfp4"], tmp_path / "new")
-    child = run_python(
-        KILLED_SAVES, ROOT=str(tmp_path), SHARD=str(shard_bytes), SIGNAL=str(int(number))
-    )
-    assert child.returncode == 0, child.stderr
+    run_python(KILLED_SAVES, ROOT=str(tmp_path), SHARD=str(shard_bytes), SIGNAL=str(int(number)))
     found = []
     for folder in sorted((tmp_path / "tries").iterdir(), key=lambda path: int(path.name)):
         found.append(format_in(folder))
-        loaded = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, quantization_config=tb.TightbitConfig()
-        )
+        loaded = load_as(folder)
         assert_same_logits(loaded, models[found[-1]], share=0)
         tb.save(models["int8"], folder, force=True)
-        assert sorted(os.listdir(folder)) == [
-            "config.json",
-            "generation_config.json",
-            "model.safetensors",
-        ]
+        assert set(os.listdir(folder)) == SAVED_FILES
     assert [format for format, _ in itertools.groupby(found)] == ["int8", "mxfp4"]
     assert found.count("mxfp4") > 5
 
@@ -242,14 +233,13 @@ def test_a_file_system_without_hard_links(tmp_path, monkeypatch):
     assert format_in(tmp_path) == "int8" and len(os.listdir(tmp_path)) == 3
 
 
-def from_pretrained(*arguments, **options):
-    model = transformers.AutoModelForCausalLM.from_pretrained(*arguments, **options)
-    return tb.quantize_model(model, "int8")
+def quantized_from(folder, **options):
+    return tb.quantize_model(from_pretrained(folder, **options), "int8")
 
 
 def test_the_original_is_known_though_its_name_does_not_lead_to_it(tmp_path):
     samples.tiny_model().save_pretrained(tmp_path / "root" / "inner")
-    model = from_pretrained(tmp_path / "root", subfolder="inner")
+    model = quantized_from(tmp_path / "root", subfolder="inner")
     moved = (tmp_path / "root").rename(tmp_path / "moved") / "inner"
     for part in (model, model.model):
         with pytest.raises(ValueError, match="holds the model's original floats"):
@@ -265,7 +255,7 @@ def test_the_source_stays_when_the_working_directory_changes(tmp_path, monkeypat
         samples.tiny_model().save_pretrained(tmp_path / name)
         (tmp_path / name / "LICENSE").write_text(name)
     monkeypatch.chdir(tmp_path / "a")
-    model = from_pretrained(".")
+    model = quantized_from(".")
     monkeypatch.chdir(tmp_path / "b")
     tb.save(model, "../out")
     assert (tmp_path / "out" / "LICENSE").read_text() == "a"
@@ -279,7 +269,7 @@ def test_links_in_the_source_and_a_model_card_in_the_target(tmp_path):
         (tmp_path / name).write_text(name)
     (source / "additional_chat_templates").symlink_to("../templates")
     (source / "latest").symlink_to("nowhere")
-    tb.save(from_pretrained(source), out, force=True)
+    tb.save(quantized_from(source), out, force=True)
     assert (out / "additional_chat_templates" / "tool_use.jinja").is_file()
     assert (out / "README.md").read_text() == "out/README.md"
 
@@ -297,8 +287,7 @@ def test_the_files_of_a_hub_model_come_from_its_own_cache(tmp_path):
             "owner/name", cache_dir="{tmp_path}/cache", quantization_config=config
         ).save_pretrained("{tmp_path}/out")
     """
-    child = run_python(code, HF_HUB_OFFLINE="1")
-    assert child.returncode == 0, child.stderr
+    run_python(code, HF_HUB_OFFLINE="1")
     assert (tmp_path / "out" / "LICENSE").read_text() == "terms"
 
 
@@ -319,7 +308,7 @@ def test_an_image_processor_that_is_saved_beside_it_wins(tmp_path, is_first):
     source, out, kind = tmp_path / "source", tmp_path / "out", transformers.CLIPImageProcessorPil
     samples.tiny_model().save_pretrained(source)
     transformers.CLIPProcessor(kind(size=48), transformers.CLIPTokenizer()).save_pretrained(source)
-    model = from_pretrained(source)
+    model = quantized_from(source)
     model.save_pretrained(tmp_path / "alone")
     assert kind.from_pretrained(tmp_path / "alone").size["shortest_edge"] == 48
     for part in (kind(size=100), model) if is_first else (model, kind(size=100)):

@@ -1,8 +1,6 @@
 """The entry point, `tightbit info`, and the page of tuned kernels."""
 
 import json
-import os
-import subprocess
 import sys
 
 import pytest
@@ -10,20 +8,13 @@ import torch
 
 import tightbit as tb
 from support import ROOT
+from support.child_process import run_program
 from support.cli_runner import refusal, run, run_json
 from tightbit._native import targets
 from tightbit.cli import _info, _support
 
 SUPPORT_PAGE = ROOT / "docs" / "support.md"
-
-
-def run_process(*arguments, **environment):
-    return subprocess.run(
-        [sys.executable, "-m", "tightbit", *arguments],
-        capture_output=True,
-        text=True,
-        env=os.environ | environment,
-    )
+MODULE = (sys.executable, "-m", "tightbit")
 
 
 def test_no_arguments_lists_the_commands():
@@ -64,14 +55,13 @@ def test_an_interrupt_is_quiet(monkeypatch):
 
 
 def test_module_prints_only_json_and_obeys_a_cap():
-    done = run_process("info", "--json", TIGHTBIT_CPU_ISA="portable")
-    assert done.returncode == 0, done.stderr
+    done = run_program(*MODULE, "info", "--json", TIGHTBIT_CPU_ISA="portable")
     assert json.loads(done.stdout)["devices"][0]["target"] == "portable"
 
 
 def test_a_wrong_cap_is_one_line():
-    done = run_process("info", TIGHTBIT_CPU_ISA="avx9")
-    assert (done.returncode, done.stdout) == (1, "")
+    done = run_program(*MODULE, "info", status=1, TIGHTBIT_CPU_ISA="avx9")
+    assert done.stdout == ""
     (line,) = done.stderr.splitlines()
     assert "TIGHTBIT_CPU_ISA" in line and "avx9" in line
 

@@ -11,7 +11,6 @@ import tightbit as tb
 from support import checkpoint_samples as samples
 from support.checkpoint_samples import FIRST, edit_tensors, stored_tensors
 from support.cli_runner import refusal, run, run_json
-from support.comparisons import assert_same_bits
 from tightbit._core import rows
 from tightbit.checkpoints import _convert
 
@@ -56,16 +55,11 @@ def test_quantize_writes_what_quantize_model_and_save_do(
         tb.quantize_model(tb.load(source), report["format"], **options),
     )
     tb.save(model, saved)
-    ours, theirs = stored_tensors(streamed), stored_tensors(saved)
-    assert ours.keys() == theirs.keys()
-    for name in ours:
-        assert_same_bits(ours[name], theirs[name], name)
-    configs = [json.loads((folder / "config.json").read_text()) for folder in (streamed, saved)]
-    for key in ("quantization_config", "tie_word_embeddings"):
-        assert configs[0][key] == configs[1][key]
+    samples.assert_same_files(streamed, saved)
+    assert len({samples.config_in(each)["tie_word_embeddings"] for each in (streamed, saved)}) == 1
     assert (streamed / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
-    assert report["bytes"] == sum(tensor.nbytes for tensor in ours.values())
-    for name, w in samples.quantized_weights(tb.load(streamed)):
+    assert report["bytes"] == sum(tensor.nbytes for tensor in stored_tensors(streamed).values())
+    for name, w in samples.quantized_weights(tb.load(streamed)).items():
         # A head that is tied to a quantized table is not stored.
         name = name if name in report["errors"] else "model.embed_tokens"
         values = original.get_submodule(name).weight.detach().double()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tightbit as tb
-from support.checkpoint_samples import stored_tensors
+from support.checkpoint_samples import from_pretrained, set_config, stored_tensors
 from support.cli_runner import refusal, run, run_json
 from tightbit.cli._compare import measure
 from tightbit.cli._compare.command import SHORTLIST
@@ -71,7 +71,7 @@ def _short_runs(monkeypatch):
 @torch.no_grad()
 def expected_figures(folder, format):
     """Perplexity from the model's own loss, and torch's divergence."""
-    original, model = (transformers.AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
+    original, model = (from_pretrained(folder) for _ in range(2))
     if format != "original":
         format, _, rule = format.partition(":")
         tb.quantize_model(model, format, scale_rule=rule or None)
@@ -247,8 +247,7 @@ def test_a_missing_extra_is_named(llama, monkeypatch):
     ],
 )
 def test_unsuitable_models(folder, changes, expected):
-    config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    set_config(folder, **changes)
     assert expected in refusal("compare", folder)
 
 
@@ -274,7 +273,7 @@ def test_truncated_files(folder, name):
 
 @pytest.mark.parametrize("indexed", [False, True])
 def test_pickles_are_not_read(folder, indexed):
-    weights = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    weights = from_pretrained(folder).state_dict()
     torch.save(weights, folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     if indexed:
@@ -306,7 +305,7 @@ def test_recommendation(rows, expected):
 def test_sizes_are_those_of_the_stored_model_whatever_it_runs_in(llama, tmp_path, text):
     floats, out = tmp_path / "floats", tmp_path / "out"
     shutil.copytree(llama, floats)
-    transformers.AutoModelForCausalLM.from_pretrained(llama).bfloat16().save_pretrained(floats)
+    from_pretrained(llama).bfloat16().save_pretrained(floats)
     run_json("quantize", floats, "--format", "int8", "-o", out)
     options = ("--formats", "int8", "--dtype", "float32", "--text", text)
     rows = run_json("compare", floats, *CPU, *options)["rows"]

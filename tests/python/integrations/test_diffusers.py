@@ -1,6 +1,5 @@
 """diffusers takes the same configuration, and saves and offloads quantized models."""
 
-import json
 import shutil
 
 import pytest
@@ -8,8 +7,7 @@ import torch
 
 import tightbit as tb
 from support.child_process import run_python
-from support.comparisons import assert_same_bits, assert_same_quantized
-from support.round_trip import layers_of
+from support.comparisons import assert_same_bits
 
 accelerate = pytest.importorskip("accelerate")
 diffusers = pytest.importorskip("diffusers")
@@ -58,10 +56,10 @@ def quantized_pipeline(source, format="int8", **options):
 
 
 def assert_same_layers(model, expected):
-    ours, theirs = layers_of(model), layers_of(expected)
-    assert ours and ours.keys() == theirs.keys()
+    ours, theirs = samples.layers_of(model), samples.layers_of(expected)
+    assert ours
+    samples.assert_same_layers(model, expected)
     for name, layer in ours.items():
-        assert_same_quantized(layer.weight.unpack(), theirs[name].weight.unpack(), name)
         assert layer.extra_repr() == theirs[name].extra_repr()
         assert layer.weight.dtype == theirs[name].weight.dtype
         assert layer.weight._packed_layout is not None
@@ -100,14 +98,13 @@ os.chdir(os.environ["TO"])
 pipeline = diffusers.DiffusionPipeline.from_pretrained("saved", quantization_config=config)
 torch.save(paint(pipeline), "image.pt")
 """
-    child = run_python(PAINT + code, TO=str(tmp_path), OMP_NUM_THREADS=str(torch.get_num_threads()))
-    assert child.returncode == 0, child.stderr
+    run_python(PAINT + code, TO=str(tmp_path), OMP_NUM_THREADS=str(torch.get_num_threads()))
     assert_same_bits(torch.load(tmp_path / "image.pt"), image)
 
 
 def test_without_tightbit_the_method_is_refused(source, tmp_path, monkeypatch):
     tb.quantize_model(UNet.from_pretrained(source / "unet"), "int8").save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["version"] == 1
+    assert samples.config_in(tmp_path)["quantization_config"]["version"] == 1
     monkeypatch.delitem(diffusers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "tightbit")
     with pytest.raises(ValueError, match="Unknown quantization type, got tightbit"):
         UNet.from_pretrained(tmp_path)

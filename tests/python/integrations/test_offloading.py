@@ -8,12 +8,17 @@ import torch
 import tightbit as tb
 from support import checkpoint_samples as samples
 from support.architectures import inputs_of, output_of, tiny
-from support.checkpoint_samples import FIRST, assert_same_files, assert_same_logits, transformers
+from support.checkpoint_samples import (
+    FIRST,
+    assert_same_files,
+    assert_same_logits,
+    from_pretrained,
+    layers_of,
+    load_as,
+)
 from support.comparisons import assert_same_bits
-from support.round_trip import layers_of
 
 accelerate = pytest.importorskip("accelerate")
-from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 FORMATS = ["int8", "nvfp4", "q4_0"]
 
 
@@ -51,9 +56,7 @@ def test_a_device_map(tmp_path, device, places, format):
     where = {"device_map": places, "offload_folder": tmp_path / "offload"}
     for index, load in enumerate(
         [
-            lambda: from_pretrained(
-                tmp_path / "floats", quantization_config=tb.TightbitConfig(format), **where
-            ),
+            lambda: load_as(tmp_path / "floats", format, **where),
             lambda: tb.load(tmp_path / "saved", **where),
             lambda: tb.quantize_model(from_pretrained(tmp_path / "floats", **where), format),
         ]
@@ -75,7 +78,7 @@ def test_an_automatic_map_goes_by_the_quantized_size(tmp_path):
         "offload_folder": tmp_path / "offload",
     }
     for format, is_offloaded in [("nvfp4", False), ("int8", True)]:
-        model = from_pretrained(tmp_path, quantization_config=tb.TightbitConfig(format), **room)
+        model = load_as(tmp_path, format, **room)
         assert any(p.is_meta for p in model.parameters()) == is_offloaded
         assert_same_logits(model, tb.quantize_model(tb.load(tmp_path), format), share=0)
 

@@ -8,9 +8,14 @@ import torch
 import tightbit as tb
 from support import checkpoint_samples as samples
 from support.architectures import inputs_of, output_of, tiny
-from support.checkpoint_samples import FIRST, assert_same_logits, logits_of
+from support.checkpoint_samples import (
+    FIRST,
+    assert_same_logits,
+    layers_of,
+    logits_of,
+)
 from support.comparisons import assert_same_quantized
-from support.round_trip import assert_near, expanded, layers_of
+from support.round_trip import assert_near, expanded
 
 peft = pytest.importorskip("peft")
 VARIANTS = {
@@ -67,11 +72,7 @@ def test_an_adapter_is_saved_and_loaded(tmp_path, variant):
         by_transformers = tb.load(tmp_path / "base")
         by_transformers.load_adapter(tmp_path / "adapter")
         by_transformers.save_pretrained(tmp_path / "again")
-        load = samples.transformers.AutoModelForCausalLM.from_pretrained
-        others += [
-            by_transformers,
-            load(tmp_path / "again", quantization_config=tb.TightbitConfig()),
-        ]
+        others += [by_transformers, samples.load_as(tmp_path / "again")]
     for other in others:
         assert len(layers_of(other)) == 14
         assert_same_logits(other, model, share=1e-6)

@@ -15,12 +15,14 @@ from support.checkpoint_samples import (
     assert_same_files,
     assert_same_logits,
     assert_same_weights,
+    from_pretrained,
+    layers_of,
+    load_as,
     transformers,
 )
 from support.child_process import run_python
-from support.round_trip import assert_same_model, layers_of, method_of
+from support.round_trip import assert_same_model
 
-from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 INPUTS = {"input_ids": samples.TOKENS}
 
 
@@ -63,7 +65,7 @@ def test_no_float_weight_of_a_layer_reaches_the_model(source, monkeypatch):
 
     seen = set()
     with torch.nn.modules.module.register_module_parameter_registration_hook(record):
-        from_pretrained(source, quantization_config=tb.TightbitConfig("int8"))
+        load_as(source, "int8")
     assert seen == {(64, 128)}
 
 
@@ -104,16 +106,14 @@ def test_modelopts_own_file_of_settings(tmp_path):
     expanded = samples.write(tmp_path, "modelopt-nvfp4")
     samples.edit_config(tmp_path, lambda config: config.pop("quantization_config"))
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    assert_same_weights(
-        from_pretrained(tmp_path, quantization_config=tb.TightbitConfig()), expanded
-    )
+    assert_same_weights(load_as(tmp_path), expanded)
 
 
 def test_a_quantized_checkpoint_is_not_quantized_again(tmp_path):
     samples.write(tmp_path, "nvfp4")
-    assert layers_of(from_pretrained(tmp_path, quantization_config=tb.TightbitConfig("nvfp4")))
+    assert layers_of(load_as(tmp_path, "nvfp4"))
     with pytest.raises(ValueError, match="is in nvfp4 already, got format='int8'"):
-        from_pretrained(tmp_path, quantization_config=tb.TightbitConfig("int8"))
+        load_as(tmp_path, "int8")
 
 
 def test_a_fused_matrix_of_another_writer_is_cut_into_its_layers(tmp_path):
@@ -128,7 +128,7 @@ def test_a_fused_matrix_of_another_writer_is_cut_into_its_layers(tmp_path):
         tmp_path / "theirs", {f"{module}.{part}": t for part, t in tensors.items()}
     )
     settings = {"quant_method": "fp8", "weight_block_size": [48, 32]}
-    samples.edit_config(tmp_path / "theirs", lambda c: c.update(quantization_config=settings))
+    samples.set_config(tmp_path / "theirs", quantization_config=settings)
     model = tb.load(tmp_path / "theirs")
     assert len(layers_of(model)) == 3
     assert_same_weights(model, tb.load(tmp_path / "floats"))
@@ -199,7 +199,7 @@ def test_what_save_pretrained_cannot_do_is_refused(tmp_path, option):
 def test_a_tokenizer_that_is_saved_beside_it_wins(source, tmp_path, is_first):
     samples.tiny_tokenizer().save_pretrained(source)
     (source / "special_tokens_map.json").write_text('{"eos_token": "<end>"}')
-    model = from_pretrained(source, quantization_config=tb.TightbitConfig("int8"))
+    model = load_as(source, "int8")
     model.save_pretrained(tmp_path / "alone")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "alone")
     assert tokenizer.eos_token == "<end>"
@@ -220,7 +220,7 @@ def test_the_trainer_saves_and_resumes(source, tmp_path, format):
             use_cpu=True,
             report_to=[],
         )
-        model = from_pretrained(source, quantization_config=tb.TightbitConfig(format))
+        model = load_as(source, format)
         data = [{"input_ids": samples.TOKENS[0], "labels": samples.TOKENS[0]}] * 4
         return transformers.Trainer(model, arguments, train_dataset=data)
 
@@ -240,7 +240,7 @@ def test_the_trainer_saves_and_resumes(source, tmp_path, format):
 
 def test_importing_tightbit_changes_nothing_but_lets_its_own_checkpoints_load(tmp_path):
     tb.save(tb.quantize_model(samples.tiny_model(), "q4_0"), tmp_path)
-    assert method_of(tmp_path) == "tightbit"
+    assert samples.config_in(tmp_path)["quantization_config"]["quant_method"] == "tightbit"
     code = """
         assert not {"transformers", "diffusers", "accelerate", "peft"} & sys.modules.keys()
         from transformers import AutoModelForCausalLM, PreTrainedModel
@@ -250,15 +250,12 @@ def test_importing_tightbit_changes_nothing_but_lets_its_own_checkpoints_load(tm
         model = AutoModelForCausalLM.from_pretrained(os.environ["FOLDER"])
         assert model.model.layers[0].mlp.up_proj.weight.format == "q4_0"
     """
-    child = run_python(code, FOLDER=str(tmp_path))
-    assert child.returncode == 0, child.stderr
+    run_python(code, FOLDER=str(tmp_path))
 
 
 @torch.no_grad()
 def test_generate_compiles_with_a_static_cache(source, device):
-    model = from_pretrained(
-        source, quantization_config=tb.TightbitConfig("int8"), device_map=device
-    )
+    model = load_as(source, "int8", device_map=device)
     tokens = samples.TOKENS.to(device)
     backend = "inductor" if device == "cuda" else "aot_eager"
     settings = transformers.CompileConfig(
@@ -288,9 +285,7 @@ def test_settings_for_compiling_are_not_saved(source, tmp_path):
 
 
 def test_layers_that_were_left_out_are_not_saved(source, tmp_path):
-    model = from_pretrained(
-        source, num_hidden_layers=1, quantization_config=tb.TightbitConfig("int8")
-    )
+    model = load_as(source, "int8", num_hidden_layers=1)
     model.save_pretrained(tmp_path / "out")
     assert_same_logits(tb.load(tmp_path / "out"), model, share=0)
 
@@ -327,8 +322,7 @@ def test_a_model_with_its_own_code_and_names_like_those_of_scales(tmp_path):
         assert loaded.layer.weight.format == "int8" and loaded(x).equal(model(x))
     """
     first = f"import sys; sys.path.append('{tmp_path}')"
-    child = run_python(code, first, HF_MODULES_CACHE=str(tmp_path / "modules"))
-    assert child.returncode == 0, child.stderr
+    run_python(code, first, HF_MODULES_CACHE=str(tmp_path / "modules"))
 
 
 @pytest.mark.parametrize("format", ["fp8_e4m3", "int8", "q8_0"])

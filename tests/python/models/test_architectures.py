@@ -62,22 +62,19 @@ PAIRS = [(task, kind) for task, kinds in ARCHITECTURES.items() for kind in kinds
     ],
 )
 def test_every_way_in_and_out(tmp_path, task, kind, recipe):
-    model = tiny(kind, task)
-    round_trip(model, inputs_of(model), tmp_path, recipe[0], **recipe[1])
+    round_trip(tiny(kind, task), tmp_path, recipe[0], **recipe[1])
 
 
 @pytest.mark.parametrize("kind", MIXTURES.split())
 def test_mixtures_whose_experts_are_skipped(tmp_path, kind):
-    model = tiny(kind)
-    report, _ = round_trip(model, inputs_of(model), tmp_path, "int8", skip=["experts"])
+    report, _ = round_trip(tiny(kind), tmp_path, "int8", skip=["experts"])
     assert any(kept["reason"].startswith("routers") for kept in report["floats"])
 
 
 @pytest.mark.parametrize("kind", ["llama", "bert", "whisper", "vit", "llava", "gpt_neox", "clip"])
 def test_transformers_alone_reads_the_standard_container(tmp_path, kind):
     pytest.importorskip("compressed_tensors")
-    model = tiny(kind)
-    report, loads = round_trip(model, inputs_of(model), tmp_path, "int8")
+    report, loads = round_trip(tiny(kind), tmp_path, "int8")
     assert loads and report["container"] == "compressed-tensors"
 
 
@@ -87,8 +84,7 @@ def test_transformers_alone_reads_the_standard_container(tmp_path, kind):
     [("nvfp4", {}), ("fp8_e4m3", {"block": (48, 32)}), ("int8", {"block": "tensor"})],
 )
 def test_layers_that_are_stored_as_one_matrix(tmp_path, kind, format, options):
-    model = tiny(kind)
-    round_trip(model, inputs_of(model), tmp_path, format, **options)
+    round_trip(tiny(kind), tmp_path, format, **options)
 
 
 def test_part_of_such_a_matrix_may_stay_in_floats(tmp_path):

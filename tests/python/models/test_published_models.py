@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import tightbit as tb
+from support.checkpoint_samples import layers_of
 from support.child_process import run_python
 from support.cli_runner import run_json
 from support.comparisons import assert_same_bits
-from support.round_trip import aligned, float_names, layers_of, stored_names
+from support.round_trip import aligned, float_names, stored_names
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay in floats")
@@ -96,8 +97,7 @@ with torch.no_grad():
     runs = [{user}(name, quantization_config=config)[2] for name in ("saved", "command")]
     torch.save([run() for run in runs], "outputs.pt")
 """
-    child = run_python(USERS + code, OMP_NUM_THREADS=str(torch.get_num_threads()))
-    assert child.returncode == 0, child.stderr
+    run_python(USERS + code, OMP_NUM_THREADS=str(torch.get_num_threads()))
     for output in torch.load(tmp_path / "outputs.pt"):
         assert_same_bits(output, expected)
 

@@ -10,10 +10,10 @@ from torch import nn
 
 import tightbit as tb
 from support.architectures import inputs_of, output_of, tiny
-from support.checkpoint_samples import transformers
+from support.checkpoint_samples import layers_of, transformers
 from support.cli_runner import refusal, run_json
 from support.comparisons import assert_same_bits
-from support.round_trip import assert_near, expanded, layers_of
+from support.round_trip import assert_near, expanded
 
 
 class Transposed(nn.Linear):

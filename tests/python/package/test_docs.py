@@ -1,12 +1,9 @@
 """The manual's examples run, and it names the whole public API and every option of the commands."""
 
 import inspect
-import os
 import re
 import shlex
 import shutil
-import socket
-import subprocess
 import sys
 from importlib.util import find_spec
 
@@ -16,6 +13,7 @@ import typer
 
 import tightbit as tb
 from support import ROOT, checkpoint_samples, gguf_samples
+from support.child_process import free_port, run_program
 from support.cli_runner import run
 from tightbit.cli._app import _app
 from tightbit.cli._bench import plan
@@ -67,9 +65,7 @@ def reader(files, tmp_path, monkeypatch, tuning_file, short_timings):
     monkeypatch.setattr(plan, "DEFAULT_FORMATS", ("int8",))
     for device in plan.SIZES:
         monkeypatch.setitem(plan.SIZES, device, plan.Sizes((64, 256), ((64, 256),), (1, 64, 512)))
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     as_torchrun_sets = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     for name, value in (as_torchrun_sets | {"GLOO_SOCKET_IFNAME": "lo"}).items():
         monkeypatch.setenv(name, str(value))
@@ -85,12 +81,10 @@ def run_line(line):
     if "cuda" in arguments and not torch.cuda.is_available():
         arguments = [{"cuda": "cpu"}.get(word, word) for word in arguments]
     if variables:
-        command = [sys.executable, "-m", "tightbit", *arguments]
-        child = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-        status, out, err = child.returncode, child.stdout, child.stderr
+        assert run_program(sys.executable, "-m", "tightbit", *arguments, **variables).stdout, line
     else:
         status, out, err = run(*arguments)
-    assert status == 0 and out, f"{line}: {err}"
+        assert status == 0 and out, f"{line}: {err}"
 
 
 @pytest.mark.usefixtures("reader")

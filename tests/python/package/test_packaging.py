@@ -4,7 +4,6 @@ import ensurepip
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tarfile
 import textwrap
@@ -16,6 +15,7 @@ import torch
 
 import tightbit as tb
 from support import ROOT
+from support.child_process import run_program
 from tightbit._native.library import LIBRARY_PATH
 from tightbit._native.targets import built_targets
 
@@ -25,17 +25,13 @@ STABLE_SYMBOL = r"(aoti_torch|torch)_\w+"
 
 
 def output_of(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    return run_program(*command, **options).stdout
 
 
 def run_against(folder, code):
     """Runs with the tightbit in that folder. `-S` keeps an editable install out of the way."""
     path = os.pathsep.join([str(folder), str(Path(torch.__file__).parents[1])])
-    return output_of(
-        sys.executable, "-S", "-c", code, cwd=folder, env=os.environ | {"PYTHONPATH": path}
-    )
+    return output_of(sys.executable, "-S", "-c", code, cwd=folder, PYTHONPATH=path)
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +85,7 @@ def test_pip_configures_the_build_with_the_systems_cmake(tmp_path):
     output_of(
         *(sys.executable, "-m", "pip", "wheel", ROOT, "--no-deps", "--no-build-isolation"),
         *(f"--wheel-dir={tmp_path}", *(f"--config-settings={each}" for each in settings)),
-        env=os.environ | {"CMAKE_EXECUTABLE": "/usr/bin/cmake"},
+        CMAKE_EXECUTABLE="/usr/bin/cmake",
     )
     assert (
         "CMAKE_COMMAND:INTERNAL=/usr/bin/cmake" in (tmp_path / "build/CMakeCache.txt").read_text()

@@ -26,8 +26,7 @@ def test_import_is_light_and_the_cap_is_read():
 
 
 def test_an_unknown_cap_is_an_error():
-    result = run_python("work()", TIGHTBIT_CPU_ISA="sse9")
-    assert result.returncode == 1
+    result = run_python("work()", status=1, TIGHTBIT_CPU_ISA="sse9")
     assert "TIGHTBIT_CPU_ISA" in result.stderr and "'sse9'" in result.stderr
 
 

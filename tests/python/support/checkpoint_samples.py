@@ -10,8 +10,13 @@ from functools import partial
 import pytest
 import torch
 
-from support.comparisons import FLOAT32_STEP, assert_everywhere, assert_same_bits
-from tightbit import nn
+import tightbit as tb
+from support.comparisons import (
+    FLOAT32_STEP,
+    assert_everywhere,
+    assert_same_bits,
+    assert_same_quantized,
+)
 
 transformers = pytest.importorskip("transformers", minversion="5.0")
 pytest.importorskip("safetensors", minversion="0.8")
@@ -22,6 +27,7 @@ TOKENS = torch.tensor([[5, 9, 63, 2, 40, 17, 31, 32]])
 GROUP = 32
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
 FIRST = "model.layers.0.self_attn.q_proj"
+from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 
 
 def tiny_model(family="llama", **changes):
@@ -255,15 +261,22 @@ def write(folder, convention, model=None, *, layer=None, keep=()):
             del state[f"{name}.weight"]
             state |= {f"{name}.{part}": tensor.contiguous() for part, tensor in tensors.items()}
     model.config.save_pretrained(folder)
-    edit_config(folder, lambda config: config.update(quantization_config=settings))
+    set_config(folder, quantization_config=settings)
     save_file(state, folder / "model.safetensors", {"format": "pt"})
     return model
 
 
-def edit_config(folder, change, name="config.json"):
-    config = json.loads((folder / name).read_text())
-    change(config)
-    (folder / name).write_text(json.dumps(config))
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def edit_config(folder, change):
+    change(config := config_in(folder))
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def set_config(folder, **changes):
+    edit_config(folder, lambda config: config.update(changes))
 
 
 def stored_tensors(folder):
@@ -280,14 +293,24 @@ def edit_tensors(folder, changes):
     save_file(kept, folder / "model.safetensors")
 
 
+def layers_of(model):
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: m for name, m in modules if isinstance(m, (tb.nn.Linear, tb.nn.Embedding))}
+
+
 def quantized_weights(model):
-    for name, module in model.named_modules():
-        if isinstance(module, (nn.Linear, nn.Embedding)):
-            yield name, module.weight.unpack()
+    return {name: layer.weight.unpack() for name, layer in layers_of(model).items()}
+
+
+def assert_same_layers(model, expected):
+    ours, theirs = quantized_weights(model), quantized_weights(expected)
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        assert_same_quantized(ours[name], theirs[name], name)
 
 
 def assert_same_weights(model, expanded, step=4 * FLOAT32_STEP):
-    weights = dict(quantized_weights(model))
+    weights = quantized_weights(model)
     assert weights
     for name, w in weights.items():
         ours, theirs = w.dequantize().cpu(), expanded.get_submodule(name).weight.float()
@@ -310,5 +333,17 @@ def assert_same_files(first, second):
     assert ours.keys() == theirs.keys()
     for name in ours:
         assert_same_bits(ours[name], theirs[name], name)
-    configs = [json.loads((folder / "config.json").read_text()) for folder in (first, second)]
-    assert configs[0]["quantization_config"] == configs[1]["quantization_config"]
+    assert config_in(first)["quantization_config"] == config_in(second)["quantization_config"]
+
+
+def load_as(folder, *format, **options):
+    """Under a `TightbitConfig`. The options are those of `from_pretrained`."""
+    return from_pretrained(folder, quantization_config=tb.TightbitConfig(*format), **options)
+
+
+def refused(path, **options):
+    """The one line with which `load` fails."""
+    with pytest.raises(ValueError, match=r"^tightbit\.load: ") as caught:
+        tb.load(path, **options)
+    assert str(caught.value).isprintable()
+    return str(caught.value)

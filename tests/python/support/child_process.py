@@ -1,6 +1,7 @@
-"""Runs a few lines in a new interpreter."""
+"""Runs a program, or a few lines in a new interpreter."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -16,9 +17,21 @@ def work():
 """
 
 
-def run_python(code: str, first: str = "", **environment: str) -> subprocess.CompletedProcess[str]:
+def run_program(*command, status=0, cwd=None, timeout=300, **environment):
+    """It must end with that status."""
+    options = {"cwd": cwd, "env": os.environ | environment, "timeout": timeout}
+    child = subprocess.run(command, capture_output=True, text=True, **options)
+    assert child.returncode == status, child.stderr
+    return child
+
+
+def run_python(code, first="", **options):
     """`first` runs before the imports, and `code` after them."""
-    command = [sys.executable, "-c", textwrap.dedent(first) + PRELUDE + textwrap.dedent(code)]
-    return subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=300
-    )
+    code = textwrap.dedent(first) + PRELUDE + textwrap.dedent(code)
+    return run_program(sys.executable, "-c", code, **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

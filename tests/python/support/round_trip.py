@@ -1,32 +1,22 @@
 """Takes one model through every way in and out."""
 
 import copy
-import json
 import warnings
 from unittest import mock
 
 import torch
-from safetensors import safe_open
 
 import tightbit as tb
-from support.architectures import generated, output_of, transformers
+from support.architectures import generated, inputs_of, output_of, transformers
+from support.checkpoint_samples import assert_same_layers, layers_of, stored_tensors
 from support.cli_runner import run_json
-from support.comparisons import assert_same_bits, assert_same_quantized
+from support.comparisons import assert_same_bits
 
 PARTS = ("_packed", "_scale", "_global_scale", "_zero_point", "_shape", "_descriptor")
 
 
-def layers_of(model):
-    modules = model.named_modules(remove_duplicate=False)
-    return {name: m for name, m in modules if isinstance(m, (tb.nn.Linear, tb.nn.Embedding))}
-
-
 def stored_names(folder):
-    names = set()
-    for file in folder.glob("*.safetensors"):
-        with safe_open(file, "pt") as tensors:
-            names |= set(tensors.keys())
-    return names
+    return set(stored_tensors(folder))
 
 
 def float_names(folder):
@@ -40,10 +30,6 @@ def float_names(folder):
     }
     weights |= {name.removesuffix("_scale") for name in names if name.endswith("weight_scale")}
     return names - {name + part for name in weights for part in PARTS} | weights
-
-
-def method_of(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"]
 
 
 @torch.no_grad()
@@ -74,10 +60,7 @@ def aligned(model):
 
 def assert_same_model(model, other, inputs, what):
     assert type(other) is type(model), what
-    ours, theirs = layers_of(model), layers_of(other)
-    assert ours.keys() == theirs.keys(), what
-    for name, layer in ours.items():
-        assert_same_quantized(theirs[name].weight.unpack(), layer.weight.unpack())
+    assert_same_layers(other, model)
     assert_same_bits(output_of(aligned(other), inputs), output_of(aligned(model), inputs), what)
 
 
@@ -110,9 +93,9 @@ def assert_right_or_refused_without_tightbit(folder, floats, inputs, share):
     return True
 
 
-def round_trip(original, inputs, folder, format, **options):
+def round_trip(original, folder, format, **options):
     """Returns the report of the command, and whether transformers alone can load the result."""
-    kind, source = type(original), folder / "source"
+    kind, inputs, source = type(original), inputs_of(original), folder / "source"
     original.save_pretrained(source)
     original = kind.from_pretrained(source)
     exact = tb.quantize_model(kind.from_pretrained(source), format, activations=None, **options)

@@ -19,6 +19,28 @@ INDEX = f"{SINGLE}.index.json"
 NAMED_WEIGHTS = "transformers_weights"
 """The key by which a configuration names another file in the place of those."""
 
+_DTYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "I64": "int64",
+    "I32": "int32",
+    "I16": "int16",
+    "I8": "int8",
+    "U8": "uint8",
+    "U16": "uint16",
+    "U32": "uint32",
+    "U64": "uint64",
+    "C64": "complex64",
+    "BOOL": "bool",
+}
+
 
 class Stored(NamedTuple):
     """A tensor in a file, whose header safetensors has checked against the file's size."""
@@ -55,9 +77,7 @@ def open_shards(location: Location, config: Settings) -> dict[str, Stored]:
 def open_files(files: Iterable[tuple[str, Path]]) -> dict[str, Stored]:
     """Each has a name for messages, and a path."""
     from safetensors import safe_open
-    from safetensors.torch import _TYPES
 
-    dtypes: dict[str, Any] = _TYPES | {"F8_E8M0": torch.float8_e8m0fnu}
     tensors: dict[str, Stored] = {}
     for file, path in files:
         with blaming(f"{quote(str(path))} is truncated or damaged"):
@@ -70,10 +90,10 @@ def open_files(files: Iterable[tuple[str, Path]]) -> dict[str, Stored]:
                     f"{quote(name)} is in both {quote(tensors[name].file)} and {quote(file)}"
                 )
             header = handle.get_slice(name)
-            if (dtype := header.get_dtype()) not in dtypes:
+            if (dtype := header.get_dtype()) not in _DTYPES:
                 raise FileError(f"{quote(name)} has the unsupported dtype {dtype}")
             shape = tuple(header.get_shape())
-            tensors[name] = Stored(name, file, dtypes[dtype], shape, handle, notes)
+            tensors[name] = Stored(name, file, getattr(torch, _DTYPES[dtype]), shape, handle, notes)
     return tensors
 
 

@@ -35,8 +35,10 @@ def linear(
         out_dtype: float32, float16 or bfloat16. By default that of `x`, or bfloat16 if `x` is
             quantized.
     """
-    options = (activations, activation_block, activation_scale, out_dtype, round_weights)
-    out = run_linear(*op_arguments(x, w, bias, *options))
+    arguments = op_arguments(
+        x, w, bias, activations, activation_block, activation_scale, out_dtype, round_weights
+    )
+    out = run_linear(*arguments)
     if activation_block is not None and out.dim() > 2 and out.shape[-2] != x.shape[-2]:
         # Each matrix was padded to whole activation blocks.
         out = out[..., : x.shape[-2], :].clone(memory_format=torch.contiguous_format)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tightbit._core.checks import (
     as_static_scale,
@@ -41,7 +41,7 @@ def op_arguments(
         check_tensor(_OP, "bias", bias)
     is_ordered = _has_column_order(w)
     x_format, block = None, activation_block
-    x_tables: Any = ()
+    x_scale = x_zero_point = x_global_scale = None
     if block is not None or activation_scale is not None:
         check_activation_options(_OP, activations, block, activation_scale)
 
@@ -51,16 +51,17 @@ def op_arguments(
             x = in_stored_order(x.dequantize(), w)
             out_dtype = torch.bfloat16 if out_dtype is None else out_dtype
         else:
-            x = _without_row_blocks(x) if _blocks_stop_at_batches(x.data, x.block) else x
+            if x.block != "row" and _blocks_stop_at_batches(x.data, x.block):
+                x = _without_row_blocks(x)
             x_format, block = x.format, x.block
-            x, *x_tables = x._operands()
+            x, x_scale, x_zero_point, x_global_scale = x._operands()
     elif isinstance(x, Tensor):
         if is_ordered:
             x = in_stored_order(x, w)
         if activation_scale is not None:
             format = find_activations(_OP, activations)
             scale = as_static_scale(_OP, "activation_scale", activation_scale, format, x)
-            x_tables = (check_tensor(_OP, "activation_scale", scale),)
+            x_scale = check_tensor(_OP, "activation_scale", scale)
         if block is not None:
             x, block = _in_whole_blocks(x, check_block(_OP, block, "activation_block"))
     else:
@@ -68,17 +69,17 @@ def op_arguments(
             f"tightbit.{_OP}: x must be a tensor or a QuantizedTensor, got {type(x).__name__}"
         )
 
-    options = (x_format, activations, block, out_dtype, round_weights)
+    weight = w._layout.descriptor if isinstance(w, PackedWeight) else w._descriptor()
+    descriptor = describe_linear(weight, x_format, activations, block, out_dtype, round_weights)
     if isinstance(w, PackedWeight):
-        return (x, w._buffer, describe_linear(w._layout.descriptor, *options), bias, *x_tables)
+        return x, w._buffer, descriptor, bias, x_scale, x_zero_point, x_global_scale
     data, *w_tables = w._operands()
-    x_tables = (*x_tables, None, None, None)[:3]
-    return (x, data, describe_linear(w._descriptor(), *options), bias, *x_tables, *w_tables)
+    return x, data, descriptor, bias, x_scale, x_zero_point, x_global_scale, *w_tables
 
 
 def describe_linear(*arguments: Any) -> str:
     """`_describe`, which runs once for each set of arguments."""
-    if not is_compiling():
+    if not is_dynamo_compiling():
         try:
             return _cached_describe(*arguments)
         except TypeError:  # One cannot be hashed, and the checks will name it.

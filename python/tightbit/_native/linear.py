@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tightbit._native.descriptor import parse, unpacked_like
 from tightbit._native.library import LINEAR_SCHEMA, library, ops, typed
@@ -20,6 +21,8 @@ from tightbit._native.library import LINEAR_SCHEMA, library, ops, typed
 _NAME = "differentiable_linear"
 library.define(_NAME + LINEAR_SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
 _native = ops.linear.default
+# Only Dynamo needs the Python wrapper around the dispatcher's own function.
+_dispatch_native = getattr(_native, "_op", _native)
 _differentiable = ops.differentiable_linear.default
 
 
@@ -42,6 +45,7 @@ class _Arguments(NamedTuple):
 _X, _BIAS, _X_SCALE = map(_Arguments._fields.index, ("x", "bias", "x_scale"))
 _MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
 _count_modes = torch._C._len_torch_dispatch_stack
+_is_transforming = torch._C._are_functorch_transforms_active
 # TorchScript is on its way out of torch.
 is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
 
@@ -51,9 +55,9 @@ def may_be_differentiated(*values: object) -> bool:
 
     Tangents, and tensors under a transform such as vmap, do not show in `requires_grad`.
     """
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if forward_ad._current_level >= 0 or _is_transforming():
         return True
-    if torch.compiler.is_compiling():
+    if is_compiling():
         # Where torch has that flag, `is_exporting()` may be true under torch.compile too.
         if getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting():
             return True
@@ -72,7 +76,9 @@ def has_tangent(tensor: Tensor) -> bool:
 
 def run_linear(*arguments: Any) -> Tensor:
     """The op, with derivatives where they may be wanted. It checks shapes, dtypes and devices."""
-    op = _differentiable if may_be_differentiated(*arguments) else _native
+    op = _native if is_dynamo_compiling() else _dispatch_native
+    if may_be_differentiated(*arguments):
+        op = _differentiable
     try:
         out: Tensor = op(*arguments)
     except RuntimeError as error:

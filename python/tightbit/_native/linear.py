@@ -18,12 +18,12 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from tightbit._native.descriptor import parse, unpacked_like
 from tightbit._native.library import LINEAR_SCHEMA, library, ops, typed
 
-_NAME = "differentiable_linear"
+_NAME = "_differentiable_linear"
 library.define(_NAME + LINEAR_SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
 _native = ops.linear.default
 # Only Dynamo needs the Python wrapper around the dispatcher's own function.
 _dispatch_native = getattr(_native, "_op", _native)
-_differentiable = ops.differentiable_linear.default
+_differentiable = ops._differentiable_linear.default
 
 
 class _Arguments(NamedTuple):

@@ -140,7 +140,9 @@ def test_opcheck(device):
     x, bias = (torch.randn(shape).to(device).requires_grad_() for shape in [(2, 3, K), (N,)])
     for call in [(x, tb.pack(w), bias), (x, w, None, "int8"), (tb.quantize(x, "int8"), w, bias)]:
         arguments = op_arguments(*call)
-        results = torch.library.opcheck(torch.ops.tightbit.differentiable_linear.default, arguments)
+        results = torch.library.opcheck(
+            torch.ops.tightbit._differentiable_linear.default, arguments
+        )
         assert set(results.values()) == {"SUCCESS"}
 
 

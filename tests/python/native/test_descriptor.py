@@ -22,7 +22,7 @@ def test_quantized_activations_by_a_packed_weight(device, format, block):
     x = tb.quantize(torch.randn(3, 2, 256, device=device).transpose(0, 1), format, block=block)
     bias = torch.randn(24, device=device)
     arguments = op_arguments(x, w, bias)
-    assert_same_bits(ops.differentiable_linear(*arguments), ops.linear.default(*arguments))
+    assert_same_bits(ops._differentiable_linear(*arguments), ops.linear.default(*arguments))
     results = torch.library.opcheck(ops.linear.default, arguments, test_utils="test_faketensor")
     assert results == {"test_faketensor": "SUCCESS"}
     tb.linear(x, w, bias.requires_grad_()).sum().backward()

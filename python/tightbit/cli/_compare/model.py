@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tightbit._core.settings import Settings
-from tightbit.checkpoints._location import Location
+from tightbit.checkpoints._location import CONFIG, Location
 from tightbit.checkpoints._shards import INDEX, SUFFIX
 from tightbit.checkpoints._skeleton import Model
 from tightbit.cli._models import causal_config, context_length, loading, running_dtype
@@ -115,5 +115,8 @@ def _weight_files(name: str, config: Any) -> list[str]:
     chosen = getattr(config, "transformers_weights", None) or INDEX
     if not chosen.endswith(".index.json"):
         return [chosen]
-    index = Location(name).find(chosen)
+    location = Location(name)
+    # Offline or on a mirror, a file that is absent looks like no model until another is found.
+    location.file(CONFIG)
+    index = location.find(chosen)
     return [] if index is None else list(Settings.from_json(index).get("weight_map", dict).values())

@@ -165,7 +165,6 @@ class ProducedRow {
   int64_t columns_;
 };
 
-/// Declare Isa in an unnamed namespace: every kernel is then private to its file.
 template <class Isa>
 consteval FusedKernels make_fused_kernels() {
   return {{ProducedRow<Isa, Float32>::write, ProducedRow<Isa, Float16>::write,

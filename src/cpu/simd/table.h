@@ -96,7 +96,6 @@ consteval void add_scale_kernels(Kernels& kernels, FormatList<Fs...> /*formats*/
   ((kernels.choose[kFormatId<Fs>] = choose_scalings<Isa, Fs>), ...);
 }
 
-/// Declare Isa in an unnamed namespace: every kernel is then private to its file.
 template <class Isa>
 consteval Kernels make_kernels() {
   Kernels kernels{.widen_zero_points = widen_zero_points<Isa>,

@@ -23,8 +23,9 @@ struct VectorOf {
 template <class T, int Bytes>
 using Vector = typename VectorOf<T, Bytes>::Type;
 
-/// The types of a register. An instruction set derives from this, and adds:
-///   kRegisters, kHasByteDot, kHasBf16Dot
+/// The types of a register. An instruction set derives from this in an unnamed namespace, so that
+/// every kernel built on it is private to its file. It adds:
+///   kRegisters
 ///   fma(a, b, c)                     a * b + c, fused where the processor can
 ///   bounded(floats, lowest, highest) clamps, and makes `lowest` of a NaN
 ///   zip_low(a, b), zip_high(a, b)    the lanes of one half of a and of b, in turn
@@ -58,6 +59,8 @@ template <int Bytes>
 struct Register {
   static constexpr int kBytes = Bytes;
   static constexpr int kLanes = Bytes / 4;
+  static constexpr bool kHasByteDot = false;
+  static constexpr bool kHasBf16Dot = false;
   static constexpr bool kHasByteLookup = false;
   static constexpr bool kHasWideLookup = false;
   /// Whether `dot_byte_pairs` is one instruction.

@@ -4,11 +4,6 @@
 #include "cpu/simd/table.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Portable : PortableBase {};
-
-}  // namespace
 
 constinit const Kernels kPortableKernels = make_kernels<Portable>();
 

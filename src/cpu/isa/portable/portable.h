@@ -5,11 +5,10 @@
 #include "numeric/floats.h"
 
 namespace tightbit::cpu {
+namespace {
 
-struct PortableBase : Register<16> {
+struct Portable : Register<16> {
   static constexpr int kRegisters = 16;
-  static constexpr bool kHasByteDot = false;
-  static constexpr bool kHasBf16Dot = false;
   using LaneBytes = Vector<uint8_t, kLanes>;
 
   TB_INLINE static Floats fma(Floats a, Floats b, Floats c) {
@@ -57,7 +56,7 @@ struct PortableBase : Register<16> {
     constexpr int32_t kRebias = Codec::kRebias;
     const Ints codes = __builtin_convertvector(halves, Ints);
     const Ints magnitude = codes & int32_t{Codec::kMagnitudeMask};
-    const Ints subnormal = as<Ints>(to_floats<PortableBase>(magnitude) * Codec::kMinSubnormal);
+    const Ints subnormal = as<Ints>(to_floats<Portable>(magnitude) * Codec::kMinSubnormal);
     // Moving the top exponent up twice makes it fp32's top exponent.
     const Ints normal = (magnitude << Codec::kDroppedBits) + kRebias +
                         ((magnitude > int32_t{Codec::kMaxCode}) & kRebias);
@@ -92,4 +91,5 @@ struct PortableBase : Register<16> {
   }
 };
 
+}  // namespace
 }  // namespace tightbit::cpu

@@ -4,11 +4,6 @@
 #include "cpu/simd/fused.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Portable : PortableBase {};
-
-}  // namespace
 
 constinit const FusedKernels kPortableFused = make_fused_kernels<Portable>();
 

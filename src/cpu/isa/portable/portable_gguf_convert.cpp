@@ -4,11 +4,6 @@
 #include "cpu/simd/convert/gguf_table.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Portable : PortableBase {};
-
-}  // namespace
 
 constinit const GgufConversions kPortableGgufConversions =
     make_gguf_conversions<Portable>(GgufFormats{});

@@ -4,11 +4,6 @@
 #include "cpu/simd/matmul/gguf_table.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Portable : PortableBase {};
-
-}  // namespace
 
 constinit const GgufArithmetic kPortableInt8Gguf = integer_gguf_kernels<Portable>(GgufFormats{});
 constinit const GgufArithmetic kPortableFp32Gguf =

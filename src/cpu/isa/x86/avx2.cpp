@@ -4,11 +4,6 @@
 #include "cpu/simd/table.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Avx2 : Avx2Base {};
-
-}  // namespace
 
 constinit const Kernels kAvx2Kernels = make_kernels<Avx2>();
 

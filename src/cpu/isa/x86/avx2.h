@@ -6,11 +6,10 @@
 #include "cpu/simd/vector.h"
 
 namespace tightbit::cpu {
+namespace {
 
-struct Avx2Base : Register<32> {
+struct Avx2 : Register<32> {
   static constexpr int kRegisters = 16;
-  static constexpr bool kHasByteDot = false;
-  static constexpr bool kHasBf16Dot = false;
   static constexpr bool kHasByteLookup = true;
   static constexpr bool kHasPairDot = true;
   static constexpr bool kDecodesByBytes = true;
@@ -224,4 +223,5 @@ struct Avx2Base : Register<32> {
   }
 };
 
+}  // namespace
 }  // namespace tightbit::cpu

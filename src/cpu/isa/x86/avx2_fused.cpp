@@ -4,11 +4,6 @@
 #include "cpu/simd/fused.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Avx2 : Avx2Base {};
-
-}  // namespace
 
 constinit const FusedKernels kAvx2Fused = make_fused_kernels<Avx2>();
 

@@ -4,11 +4,6 @@
 #include "cpu/simd/convert/gguf_table.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Avx2 : Avx2Base {};
-
-}  // namespace
 
 constinit const GgufConversions kAvx2GgufConversions = make_gguf_conversions<Avx2>(GgufFormats{});
 

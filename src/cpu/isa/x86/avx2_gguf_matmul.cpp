@@ -4,11 +4,6 @@
 #include "cpu/simd/matmul/gguf_table.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Avx2 : Avx2Base {};
-
-}  // namespace
 
 constinit const GgufArithmetic kAvx2Int8Gguf = integer_gguf_kernels<Avx2>(GgufFormats{});
 constinit const GgufArithmetic kAvx2Fp32Gguf = float_gguf_kernels<Fp32Dot<Avx2>>(GgufFormats{});

@@ -4,11 +4,6 @@
 #include "cpu/simd/table.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Avx512 : Avx512Bf16Base {};
-
-}  // namespace
 
 constinit const Kernels kAvx512Kernels = make_kernels<Avx512>();
 

@@ -4,8 +4,9 @@
 #include "cpu/isa/x86/avx512_vnni.h"
 
 namespace tightbit::cpu {
+namespace {
 
-struct Avx512Bf16Base : Avx512Base {
+struct Avx512 : Avx512Vnni {
   static constexpr bool kHasBf16Dot = true;
 
   TB_INLINE static Floats dot_bf16(Floats sum, Ints a, Ints b) {
@@ -30,4 +31,5 @@ struct Avx512Bf16Base : Avx512Base {
   TB_INLINE static Chars abs(Chars bytes) { return as<Chars>(_mm512_abs_epi8(raw(bytes))); }
 };
 
+}  // namespace
 }  // namespace tightbit::cpu

@@ -4,11 +4,6 @@
 #include "cpu/simd/matmul/gguf_table.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Avx512 : Avx512Bf16Base {};
-
-}  // namespace
 
 constinit const GgufArithmetic kAvx512Bf16Gguf = float_gguf_kernels<Bf16Dot<Avx512>>(GgufFormats{});
 

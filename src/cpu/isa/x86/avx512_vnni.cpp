@@ -4,13 +4,6 @@
 #include "cpu/simd/table.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Avx512Vnni : Avx512Base {
-  static constexpr bool kHasBf16Dot = false;
-};
-
-}  // namespace
 
 constinit const Kernels kAvx512VnniKernels = make_kernels<Avx512Vnni>();
 

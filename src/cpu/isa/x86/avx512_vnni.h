@@ -6,8 +6,9 @@
 #include "cpu/simd/vector.h"
 
 namespace tightbit::cpu {
+namespace {
 
-struct Avx512Base : Register<64> {
+struct Avx512Vnni : Register<64> {
   static constexpr int kRegisters = 32;
   static constexpr bool kHasByteDot = true;
   static constexpr bool kHasByteLookup = true;
@@ -200,4 +201,5 @@ struct Avx512Base : Register<64> {
   }
 };
 
+}  // namespace
 }  // namespace tightbit::cpu

@@ -4,11 +4,6 @@
 #include "cpu/simd/fused.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Avx512Vnni : Avx512Base {};
-
-}  // namespace
 
 constinit const FusedKernels kAvx512VnniFused = make_fused_kernels<Avx512Vnni>();
 

@@ -4,11 +4,6 @@
 #include "cpu/simd/convert/gguf_table.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Avx512Vnni : Avx512Base {};
-
-}  // namespace
 
 constinit const GgufConversions kAvx512VnniGgufConversions =
     make_gguf_conversions<Avx512Vnni>(GgufFormats{});

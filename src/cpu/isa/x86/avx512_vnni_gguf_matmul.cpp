@@ -4,11 +4,6 @@
 #include "cpu/simd/matmul/gguf_table.h"
 
 namespace tightbit::cpu {
-namespace {
-
-struct Avx512Vnni : Avx512Base {};
-
-}  // namespace
 
 constinit const GgufArithmetic kAvx512VnniInt8Gguf =
     integer_gguf_kernels<Avx512Vnni>(GgufFormats{});

@@ -15,7 +15,6 @@ consteval GgufConversion gguf_conversion() {
   return kernels;
 }
 
-/// Declare Isa in an unnamed namespace: every kernel is then private to its file.
 template <class Isa, class... Fs>
 consteval GgufConversions make_gguf_conversions(FormatList<Fs...> /*formats*/) {
   GgufConversions table;

@@ -42,7 +42,6 @@ using IntegerDot = std::conditional_t<
     Isa::kHasByteDot, ByteDot<Isa>,
     std::conditional_t<(F::Code::kMax - F::Code::kMin < 64), PairDot<Isa>, WordDot<Isa>>>;
 
-/// Declare Isa in an unnamed namespace: every kernel is then private to its file.
 template <class Isa, class... Fs>
 consteval GgufArithmetic integer_gguf_kernels(FormatList<Fs...> /*formats*/) {
   GgufArithmetic table;

@@ -37,4 +37,13 @@ void parallel_for(const Executor& executor, int64_t count, int64_t item_elements
             [&](int task) { body(count * task / tasks, count * (task + 1) / tasks); });
 }
 
+/// The same, but calls `body(index)` for each item.
+template <class Body>
+void parallel_for_each(const Executor& executor, int64_t count, int64_t item_elements,
+                       const Body& body) {
+  parallel_for(executor, count, item_elements, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) body(index);
+  });
+}
+
 }  // namespace tightbit

@@ -1,5 +1,5 @@
 set(cpu_folder ${CMAKE_CURRENT_LIST_DIR})
-file(GLOB cpu_sources CONFIGURE_DEPENDS ${cpu_folder}/*.cpp ${cpu_folder}/*/*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS ${cpu_folder}/*/*.cpp)
 target_sources(tightbit PRIVATE ${cpu_sources})
 
 # Only these files are built for more than the baseline processor.

@@ -11,10 +11,8 @@ namespace {
 
 template <class Body>
 void for_each_element(const Shape& shape, const Executor& executor, const Body& body) {
-  parallel_for(executor, shape.batch * shape.rows, shape.columns, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      for (Position at = row_position(shape, row); at.column < shape.columns; ++at.column) body(at);
-    }
+  parallel_for_each(executor, shape.batch * shape.rows, shape.columns, [&](int64_t row) {
+    for (Position at = row_position(shape, row); at.column < shape.columns; ++at.column) body(at);
   });
 }
 
@@ -63,10 +61,8 @@ void quantize_block(const Quantize& job, const Position& block) {
 void quantize_blocks(const Quantize& job, const Executor& executor) {
   visit_gguf(job.format, [&]<class F>(F) {
     gguf::visit_rule<F>(job.policy.rule, [&]<bool Searches>(std::bool_constant<Searches>) {
-      parallel_for(executor, job.blocks.count(), F::kValues, [&](int64_t begin, int64_t end) {
-        for (int64_t index = begin; index < end; ++index) {
-          quantize_block<F, Searches>(job, job.block_position(index));
-        }
+      parallel_for_each(executor, job.blocks.count(), F::kValues, [&](int64_t index) {
+        quantize_block<F, Searches>(job, job.block_position(index));
       });
     });
   });
@@ -122,11 +118,9 @@ void quantize(const Quantize& job, const Executor& executor) {
       });
       *job.new_global_scale = choose_global_scale<F>(amax);
     }
-    parallel_for(executor, job.blocks.count(), job.block.count(), [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) {
-        const Position block = job.block_position(index);
-        job.store(block, scaling_of<F>(job, job.region(block)));
-      }
+    parallel_for_each(executor, job.blocks.count(), job.block.count(), [&](int64_t index) {
+      const Position block = job.block_position(index);
+      job.store(block, scaling_of<F>(job, job.region(block)));
     });
   });
   encode(job.encode, executor);
@@ -143,14 +137,12 @@ void dequantize(const Dequantize& job, const Executor& executor) {
 }
 
 void sum_rows(const View& codes, int32_t* sums, const Executor& executor) {
-  parallel_for(executor, codes.shape.rows, codes.shape.columns, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      int64_t sum = 0;
-      for (Position at{0, row, 0}; at.column < codes.shape.columns; ++at.column) {
-        sum += *element<int8_t>(codes, at);
-      }
-      sums[row] = static_cast<int32_t>(sum);
+  parallel_for_each(executor, codes.shape.rows, codes.shape.columns, [&](int64_t row) {
+    int64_t sum = 0;
+    for (Position at{0, row, 0}; at.column < codes.shape.columns; ++at.column) {
+      sum += *element<int8_t>(codes, at);
     }
+    sums[row] = static_cast<int32_t>(sum);
   });
 }
 

@@ -1,6 +1,6 @@
-#include "reference/fused.h"
-
+// The fused ops' values.
 #include "reference/elements.h"
+#include "reference/kernels.h"
 
 namespace tightbit::reference {
 namespace {

@@ -2,7 +2,7 @@
 // the bytes that faster kernels must give.
 #pragma once
 
-#include "backend/backend.h"
+#include "backend/fused.h"
 
 namespace tightbit::reference {
 
@@ -13,6 +13,8 @@ void dequantize(const Dequantize& job, const Executor& executor);
 void sum_rows(const View& codes, int32_t* sums, const Executor& executor);
 void pack_codes(const Reorder& job, const Executor& executor);
 void unpack_codes(const Reorder& job, const Executor& executor);
+/// Writes the values of the row that starts at `row`, and its new residual.
+void fused_row(const FusedOp& job, const Position& row, float* values);
 
 extern const MatmulKernel kMatmul;
 

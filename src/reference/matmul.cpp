@@ -56,10 +56,8 @@ void launch(const Matmul& product, const MatmulConfig& /*config*/, std::byte* /*
   const int64_t channel_tiles = ceil_div(product.n, kTile);
   const int64_t tiles = ceil_div(product.m, kTile) * channel_tiles;
   const auto multiply = product.has_integer_sums() ? multiply_tile<double> : multiply_tile<float>;
-  parallel_for(*queue.executor, tiles, kTile * product.k, [&](int64_t begin, int64_t end) {
-    for (int64_t tile = begin; tile < end; ++tile) {
-      multiply(product, tile / channel_tiles * kTile, tile % channel_tiles * kTile);
-    }
+  parallel_for_each(*queue.executor, tiles, kTile * product.k, [&](int64_t tile) {
+    multiply(product, tile / channel_tiles * kTile, tile % channel_tiles * kTile);
   });
 }
 

@@ -436,7 +436,8 @@ TEST_P(Linear, TheUsualPairsRunOnTunedKernels) {
     return explain(product.arguments(product.new_output()), context_).kernel;
   };
   const bool has_bf16 = GetParam() == "avx512";
-  const std::string bf16 = has_bf16 && !cpu::has_slow_bf16_dots() ? "cpu_bf16" : "cpu_fp32";
+  const std::string bf16 =
+      has_bf16 && !cpu::processor().has_slow_bf16_dots ? "cpu_bf16" : "cpu_fp32";
   const bool uses_limbs = GetParam() != "portable";
   const std::string one_token = uses_limbs ? "cpu_limb_decode" : bf16 + "_decode";
   EXPECT_EQ(kernel(kInt8, kInt8, 1), "cpu_int8_decode");

@@ -1,10 +1,10 @@
-#include "cpu/convert/convert.h"
-
+// Conversions of codes whose scales are in tables.
 #include <algorithm>
 #include <array>
 #include <atomic>
 
 #include "base/parallel.h"
+#include "cpu/backend.h"
 #include "cpu/convert/gguf.h"
 #include "cpu/isa/targets.h"
 #include "formats/scale_search.h"
@@ -32,7 +32,7 @@ constexpr int64_t kStreamedBytes = 16 << 20;
 int64_t cached_elements() {
   constexpr int64_t kLeast = 1 << 17;
   constexpr int64_t kCacheBytesPerElement = 8;
-  return max_of(second_level_cache_bytes() / kCacheBytesPerElement, kLeast);
+  return max_of(processor().second_level_cache_bytes / kCacheBytesPerElement, kLeast);
 }
 
 /// The byte that holds the code of the value at `at`.
@@ -180,7 +180,7 @@ class Quantizer {
     });
     Scalings scalings;
     choose({}, {{range.lowest}, {range.highest}}, 1, scalings);
-    encode(job_.encode, queue_);
+    backend().encode(job_.encode, queue_);
   }
 
   /// Measures a band of blocks that lie side by side, and encodes it while it is in the cache.
@@ -320,7 +320,7 @@ class Quantizer {
 
 }  // namespace
 
-void encode(const Encode& job, const Queue& queue) {
+void CpuBackend::encode(const Encode& job, const Queue& queue) const {
   const CodecKernels* codec =
       codec_for(job.format, job.x, job.codes, job.scale.block_columns, queue);
   if (codec == nullptr) return reference::encode(job, *queue.executor);
@@ -336,7 +336,7 @@ void encode(const Encode& job, const Queue& queue) {
       });
 }
 
-void quantize(const Quantize& job, const Queue& queue) {
+void CpuBackend::quantize(const Quantize& job, std::byte* /*scratch*/, const Queue& queue) const {
   if (is_gguf(job.format)) return quantize_gguf(job, queue);
   if (codec_for(job.format, job.x, job.codes, job.block.columns, queue) == nullptr) {
     return reference::quantize(job, *queue.executor);
@@ -347,7 +347,7 @@ void quantize(const Quantize& job, const Queue& queue) {
   quantizer.quantize_bands();
 }
 
-void dequantize(const Dequantize& job, const Queue& queue) {
+void CpuBackend::dequantize(const Dequantize& job, const Queue& queue) const {
   if (is_gguf(job.format)) return dequantize_gguf(job, queue);
   const CodecKernels* codec =
       codec_for(job.format, job.out, job.codes, job.scale.block_columns, queue);

@@ -15,6 +15,10 @@ constexpr int kBatchValues = 4096;
 /// A value that is searched for counts as this many elements of simple work.
 constexpr int kSearchCost = 8;
 
+const GgufConversion& conversion_for(int format, const Queue& queue) {
+  return instruction_set(queue.target).gguf_conversions->formats[format];
+}
+
 /// The same elements as one row, if they lie end to end.
 template <class Void>
 BasicView<Void> flattened(BasicView<Void> view) {
@@ -82,7 +86,7 @@ void encode_batch(GgufConversion::Encoder encode, const Format& format, const Vi
 
 void quantize_gguf(const Quantize& job, const Queue& queue) {
   const Format& format = formats()[job.format];
-  const GgufConversion& kernels = gguf_conversions_for(queue.target).formats[job.format];
+  const GgufConversion& kernels = conversion_for(job.format, queue);
   const auto encode = job.policy.rule == ScaleRule::mse ? kernels.encode_by_search : kernels.encode;
   const View x = flattened(job.x);
   const MutableView codes = flattened(job.codes);
@@ -90,21 +94,18 @@ void quantize_gguf(const Quantize& job, const Queue& queue) {
   const int64_t batch_blocks = kBatchValues / format.block_size;
   const int64_t work =
       int64_t{kBatchValues} * (encode == kernels.encode_by_search ? kSearchCost : 1);
-  parallel_for(*queue.executor, ceil_div(blocks, batch_blocks), work,
-               [&](int64_t begin, int64_t end) {
-                 visit_float(x.dtype, [&]<class Float>(Float) {
-                   for (int64_t first = begin * batch_blocks; first < end * batch_blocks;
-                        first += batch_blocks) {
-                     encode_batch<typename Float::Storage>(encode, format, x, codes, first,
-                                                           min_of(batch_blocks, blocks - first));
-                   }
-                 });
-               });
+  parallel_for_each(*queue.executor, ceil_div(blocks, batch_blocks), work, [&](int64_t batch) {
+    const int64_t first = batch * batch_blocks;
+    visit_float(x.dtype, [&]<class Float>(Float) {
+      encode_batch<typename Float::Storage>(encode, format, x, codes, first,
+                                            min_of(batch_blocks, blocks - first));
+    });
+  });
 }
 
 void dequantize_gguf(const Dequantize& job, const Queue& queue) {
   const Format& format = formats()[job.format];
-  const auto dequantize = gguf_conversions_for(queue.target).formats[job.format].dequantize;
+  const auto dequantize = conversion_for(job.format, queue).dequantize;
   if (dequantize == nullptr || !has_contiguous_rows(job.codes) || !has_contiguous_rows(job.out)) {
     return reference::dequantize(job, *queue.executor);
   }

@@ -1,9 +1,8 @@
-#include "cpu/convert/convert.h"
-
 #include <bit>
 #include <type_traits>
 
 #include "base/parallel.h"
+#include "cpu/backend.h"
 
 namespace tightbit::cpu {
 namespace {
@@ -25,14 +24,12 @@ bool is_finite_row(const View& x, int64_t row) {
 
 }  // namespace
 
-void propagate_nans(const View& x, const MutableView& out, const Queue& queue) {
-  parallel_for(*queue.executor, x.shape.rows, x.shape.columns, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      if (visit_float(x.dtype, [&]<class Float>(Float) { return is_finite_row<Float>(x, row); }))
-        continue;
-      for (Position at{0, row, 0}; at.column < out.shape.columns; ++at.column)
-        store_float(out.data, out.dtype, offset_of(out.strides, at), float_of(kFloatNanBits));
-    }
+void CpuBackend::propagate_nans(const View& x, const MutableView& out, const Queue& queue) const {
+  parallel_for_each(*queue.executor, x.shape.rows, x.shape.columns, [&](int64_t row) {
+    if (visit_float(x.dtype, [&]<class Float>(Float) { return is_finite_row<Float>(x, row); }))
+      return;
+    for (Position at{0, row, 0}; at.column < out.shape.columns; ++at.column)
+      store_float(out.data, out.dtype, offset_of(out.strides, at), float_of(kFloatNanBits));
   });
 }
 

@@ -1,10 +1,8 @@
 // The fused ops. Each thread makes a few rows of floats, and quantizes them from its cache.
-#include "cpu/fused/fused.h"
-
 #include "base/parallel.h"
-#include "cpu/convert/convert.h"
+#include "cpu/backend.h"
 #include "cpu/isa/targets.h"
-#include "reference/fused.h"
+#include "reference/kernels.h"
 
 namespace tightbit::cpu {
 namespace {
@@ -24,7 +22,7 @@ auto row_kernel(const FusedOp& job, const Target& target) {
   const bool is_contiguous = has_contiguous_rows(job.x) && has_contiguous_rows(job.other) &&
                              has_contiguous_rows(job.weight) &&
                              has_contiguous_rows(job.new_residual);
-  return is_contiguous ? fused_kernels_for(target).rows[static_cast<int>(job.x.dtype)]
+  return is_contiguous ? instruction_set(target).fused->rows[static_cast<int>(job.x.dtype)]
                        : reference::fused_row;
 }
 
@@ -92,9 +90,9 @@ class CpuFusedOps final : public FusedOps {
         const Quantize part =
             band_of(job.quantize, first, View::matrix(values, DType::float32, rows, shape.columns));
         if (job.has_given_scales) {
-          encode(part.encode, alone);
+          backend().encode(part.encode, alone);
         } else {
-          quantize(part, alone);
+          backend().quantize(part, nullptr, alone);
         }
       }
     });
@@ -103,18 +101,15 @@ class CpuFusedOps final : public FusedOps {
   void write_values(const FusedOp& job, float* values, const Queue& queue) const override {
     const Shape& shape = job.x.shape;
     const auto fused_row = row_kernel(job, queue.target);
-    parallel_for(*queue.executor, shape.batch * shape.rows, shape.columns,
-                 [&](int64_t begin, int64_t end) {
-                   for (int64_t row = begin; row < end; ++row) {
-                     fused_row(job, row_position(shape, row), values + row * shape.columns);
-                   }
-                 });
+    parallel_for_each(*queue.executor, shape.batch * shape.rows, shape.columns, [&](int64_t row) {
+      fused_row(job, row_position(shape, row), values + row * shape.columns);
+    });
   }
 };
 
 }  // namespace
 
-const FusedOps& fused_ops() {
+const FusedOps& CpuBackend::fused_ops() const {
   static const CpuFusedOps instance;
   return instance;
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "cpu/backend.h"
 #include "cpu/isa/tables.h"
 
 #ifdef TIGHTBIT_WITH_AVX
@@ -12,14 +13,6 @@
 
 namespace tightbit::cpu {
 namespace {
-
-struct InstructionSet {
-  Architecture architecture;
-  const Kernels* kernels;
-  GgufProducts gguf_products;
-  const GgufConversions* gguf_conversions;
-  const FusedKernels* fused_ops;
-};
 
 using enum Feature;
 
@@ -67,7 +60,8 @@ std::array<unsigned, 4> cpuid(unsigned leaf) {
 }
 
 /// The builtin also checks that the operating system saves the wider registers.
-Features detect_features() {
+Processor detect() {
+  constexpr unsigned kCacheLeaf = 0x80000006;
   __builtin_cpu_init();
   const bool f16c = (cpuid(1)[2] & bit_F16C) != 0;
   Features found;
@@ -78,17 +72,9 @@ Features detect_features() {
                              __builtin_cpu_supports("avx512vnni"));
   found.add(avx512_bf16,
             __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi"));
-  return found;
-}
-
-int64_t detect_cache_bytes() {
-  constexpr unsigned kCacheLeaf = 0x80000006;
-  return int64_t{cpuid(kCacheLeaf)[2] >> 16} * 1024;
-}
-
-bool is_intel() {
-  __builtin_cpu_init();
-  return __builtin_cpu_is("intel");
+  return {.features = found,
+          .has_slow_bf16_dots = __builtin_cpu_is("intel") != 0,
+          .second_level_cache_bytes = int64_t{cpuid(kCacheLeaf)[2] >> 16} * 1024};
 }
 
 std::string brand_string() {
@@ -101,46 +87,27 @@ std::string brand_string() {
 
 #else
 
-Features detect_features() { return {}; }
-int64_t detect_cache_bytes() { return 0; }
-bool is_intel() { return false; }
+Processor detect() { return {}; }
 std::string brand_string() { return {}; }
 
 #endif
 
 }  // namespace
 
-std::span<const Architecture> architectures() { return kArchitectures; }
-
-Features processor_features() {
-  static const Features features = detect_features();
-  return features;
+const InstructionSet& instruction_set(const Target& target) {
+  return kInstructionSets[target.architecture];
 }
 
-bool has_slow_bf16_dots() {
-  static const bool is_slow = is_intel();
-  return is_slow;
+const Processor& processor() {
+  static const Processor found = detect();
+  return found;
 }
 
-const Kernels& kernels_for(const Target& target) {
-  return *kInstructionSets[target.architecture].kernels;
-}
-const GgufProducts& gguf_products_for(const Target& target) {
-  return kInstructionSets[target.architecture].gguf_products;
-}
-const GgufConversions& gguf_conversions_for(const Target& target) {
-  return *kInstructionSets[target.architecture].gguf_conversions;
-}
-const FusedKernels& fused_kernels_for(const Target& target) {
-  return *kInstructionSets[target.architecture].fused_ops;
-}
+std::span<const Architecture> CpuBackend::architectures() const { return kArchitectures; }
 
-int64_t second_level_cache_bytes() {
-  static const int64_t bytes = detect_cache_bytes();
-  return bytes;
-}
+Features CpuBackend::features(int /*index*/) const { return processor().features; }
 
-std::string processor_name() {
+std::string CpuBackend::device_name(int /*index*/) const {
   const std::string brand = brand_string();
   const std::size_t first = brand.find_first_not_of(' ');
   if (first == std::string::npos) return "CPU";

@@ -168,10 +168,8 @@ void run(const Plan& plan, std::byte* scratch, const Executor& executor) {
   const std::size_t gap = gap_before_task(plan);
   Arena shared({scratch, shared_bytes});
   const typename Plan::Activations x(plan, shared);
-  parallel_for(executor, plan.product.m, plan.product.k, [&](int64_t begin, int64_t end) {
-    for (int64_t token = begin; token < end; ++token) {
-      for (int64_t chunk = 0; chunk < plan.chunks; ++chunk) plan.prepare_chunk(x, token, chunk);
-    }
+  parallel_for_each(executor, plan.product.m, plan.product.k, [&](int64_t token) {
+    for (int64_t chunk = 0; chunk < plan.chunks; ++chunk) plan.prepare_chunk(x, token, chunk);
   });
   WorkQueue queue(plan);
   run_tasks(executor, plan.tasks, [&](int task) {

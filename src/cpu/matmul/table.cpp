@@ -1,10 +1,9 @@
 // The matmul kernels: three kinds of arithmetic, each in a decode and a prefill form, and one that
 // takes a float token through the integer decode form.
-#include "cpu/matmul/table.h"
-
 #include <array>
 #include <bit>
 
+#include "cpu/backend.h"
 #include "cpu/isa/targets.h"
 #include "cpu/matmul/codes_plan.h"
 #include "cpu/matmul/driver.h"
@@ -103,7 +102,7 @@ struct Entry {
 
   /// Null on a target that lacks the arithmetic.
   static const GgufKernels* gguf_loops(const Matmul& product, const Target& target) {
-    const GgufArithmetic* table = gguf_products_for(target).*Products::kGguf;
+    const GgufArithmetic* table = instruction_set(target).gguf_products.*Products::kGguf;
     return table == nullptr ? nullptr : &table->formats[product.w.format];
   }
 
@@ -129,7 +128,7 @@ struct Entry {
   }
 
   static bool suits(const Matmul& product, const Target& target) {
-    if (std::is_same_v<Products, Bf16Products> && has_slow_bf16_dots()) {
+    if (std::is_same_v<Products, Bf16Products> && processor().has_slow_bf16_dots) {
       // All that they still save is the decoding of FP8 to fp32, where that counts.
       const Operand& w = product.w;
       const bool is_fp8 = !w.is_gguf() && code_bits(w.format) == 8 && !w.is<Int8>();
@@ -244,6 +243,6 @@ constexpr std::array kKernels{&kInt8Decode,  &kInt8Prefill, &kLimbDecode,  &kBf1
 
 }  // namespace
 
-std::span<const MatmulKernel* const> matmul_kernels() { return kKernels; }
+std::span<const MatmulKernel* const> CpuBackend::matmul_kernels() const { return kKernels; }
 
 }  // namespace tightbit::cpu

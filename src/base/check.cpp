@@ -1,31 +1,16 @@
 #include "base/check.h"
 
+#include <array>
+
 namespace tightbit {
 
 std::string_view name_of(DType dtype) {
-  switch (dtype) {
-    case DType::float32:
-      return "float32";
-    case DType::float16:
-      return "float16";
-    case DType::bfloat16:
-      return "bfloat16";
-    case DType::float8_e4m3fn:
-      return "float8_e4m3fn";
-    case DType::float8_e4m3fnuz:
-      return "float8_e4m3fnuz";
-    case DType::float8_e5m2:
-      return "float8_e5m2";
-    case DType::float8_e5m2fnuz:
-      return "float8_e5m2fnuz";
-    case DType::int8:
-      return "int8";
-    case DType::uint8:
-      return "uint8";
-    case DType::int32:
-      return "int32";
-  }
-  return "an unknown dtype";
+  static constexpr std::array kNames{
+      "float32",     "float16",         "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz",
+      "float8_e5m2", "float8_e5m2fnuz", "int8",     "uint8",         "int32"};
+  static_assert(kNames.size() == static_cast<std::size_t>(DType::int32) + 1);
+  const auto index = static_cast<std::size_t>(dtype);
+  return index < kNames.size() ? kNames[index] : "an unknown dtype";
 }
 
 std::ostream& operator<<(std::ostream& stream, DType dtype) { return stream << name_of(dtype); }

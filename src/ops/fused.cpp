@@ -82,71 +82,61 @@ FusedQuantize static_job(const Producer& op, const Format& format, const StaticS
   return job;
 }
 
-/// One call, and its share of a workspace.
-class Plan {
- public:
-  Plan(const FusedQuantize& job, const Context& context, Arena arena)
-      : job_(job),
-        op_(name_of(job.values.kind)),
-        queue_(ops::queue_for(op_, job.values.x.device, context)),
-        backend_(ops::backend_for(op_, queue_.device.kind)),
-        fused_ops_(backend_.fused_ops()) {
-    const int64_t count = job.values.x.shape.count();
-    const auto fused = count > 0 ? fused_ops_.scratch_bytes(job, queue_.target) : std::nullopt;
-    is_fused_ = fused.has_value();
-    if (fused) {
-      scratch_ = arena.take(*fused);
-    } else {
-      values_ = arena.take<float>(count);
-      if (!job.has_given_scales)
-        scratch_ = arena.take(backend_.quantize_scratch_bytes(job.quantize));
-    }
-    workspace_bytes_ = arena.required_bytes();
-  }
-
-  [[nodiscard]] std::size_t workspace_bytes() const { return workspace_bytes_; }
-
-  void run(const Context& context) const {
-    ops::Validator(op_, queue_.device).workspace(context, workspace_bytes_);
-    if (is_fused_) return fused_ops_.write_codes(job_, scratch_, queue_);
-    Quantize rest = job_.quantize;
-    set_values(rest, job_.values.x, values_);
-    const bool is_empty = rest.x.shape.count() == 0;
-    if (!is_empty) fused_ops_.write_values(job_.values, values_, queue_);
-    if (job_.has_given_scales) {
-      if (!is_empty) backend_.encode(rest.encode, queue_);
-    } else if (rest.blocks.count() > 0) {
-      backend_.quantize(rest, scratch_, queue_);
-    }
-  }
-
- private:
-  const FusedQuantize& job_;
-  const char* op_;
-  Queue queue_;
-  const Backend& backend_;
-  const FusedOps& fused_ops_;
-  bool is_fused_ = false;
-  float* values_ = nullptr;
-  std::byte* scratch_ = nullptr;
-  std::size_t workspace_bytes_ = 0;
+/// A call's share of a workspace.
+struct Scratch {
+  /// Whether the back end writes the codes in one pass. If not, the values are written out first.
+  bool is_fused = false;
+  float* values = nullptr;
+  std::byte* bytes = nullptr;
 };
 
-void run(const FusedQuantize& job, const Context& context) {
-  Plan(job, context, Arena(context.workspace)).run(context);
+Scratch take_scratch(const FusedQuantize& job, const Backend& backend, const Target& target,
+                     Arena& arena) {
+  const int64_t count = job.values.x.shape.count();
+  const auto fused = count > 0 ? backend.fused_ops().scratch_bytes(job, target) : std::nullopt;
+  if (fused) return {.is_fused = true, .bytes = arena.take(*fused)};
+  return {
+      .values = arena.take<float>(count),
+      .bytes = arena.take(job.has_given_scales ? 0 : backend.quantize_scratch_bytes(job.quantize))};
+}
+
+std::size_t workspace_bytes(const FusedQuantize& job, const Context& context) {
+  const char* op = name_of(job.values.kind);
+  const Queue queue = ops::queue_for(op, job.values.x.device, context);
+  Arena counter;
+  take_scratch(job, ops::backend_for(op, queue.device.kind), queue.target, counter);
+  return counter.required_bytes();
+}
+
+void run(FusedQuantize job, const Context& context) {
+  const char* op = name_of(job.values.kind);
+  const Queue queue = ops::queue_for(op, job.values.x.device, context);
+  const Backend& backend = ops::backend_for(op, queue.device.kind);
+  Arena arena(context.workspace);
+  const Scratch scratch = take_scratch(job, backend, queue.target, arena);
+  ops::Validator(op, queue.device).workspace(context, arena.required_bytes());
+  if (scratch.is_fused) return backend.fused_ops().write_codes(job, scratch.bytes, queue);
+  set_values(job.quantize, job.values.x, scratch.values);
+  const bool is_empty = job.values.x.shape.count() == 0;
+  if (!is_empty) backend.fused_ops().write_values(job.values, scratch.values, queue);
+  if (job.has_given_scales) {
+    if (!is_empty) backend.encode(job.quantize.encode, queue);
+  } else if (job.quantize.blocks.count() > 0) {
+    backend.quantize(job.quantize, scratch.bytes, queue);
+  }
 }
 
 }  // namespace
 
 std::size_t fused_quantize_workspace_bytes(const Producer& op, const MutableQuantizedView& out,
                                            const QuantizeOptions& options, const Context& context) {
-  return Plan(dynamic_job(op, out, options, {}), context, {}).workspace_bytes();
+  return workspace_bytes(dynamic_job(op, out, options, {}), context);
 }
 
 std::size_t fused_quantize_static_workspace_bytes(const Producer& op, const Format& format,
                                                   const StaticScales& scales,
                                                   const MutableView& data, const Context& context) {
-  return Plan(static_job(op, format, scales, data, {}), context, {}).workspace_bytes();
+  return workspace_bytes(static_job(op, format, scales, data, {}), context);
 }
 
 void detail::fused_quantize(const Producer& op, const MutableQuantizedView& out,

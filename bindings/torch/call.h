@@ -62,6 +62,9 @@ class Call {
   static MutableView as_codes(MutableView view, const Format& format);
   MutableQuantizedView quantized(const Parts& parts, const Format& format, Block block,
                                  Fold fold = Fold::into_batch);
+  MutableQuantizedView quantized(const Parts& parts, const Descriptor& codes) {
+    return quantized(parts, *codes.format, codes.block);
+  }
   /// The same for one matrix whose scales are swizzled bytes, in a contiguous tensor of any shape.
   MutableQuantizedView swizzled(const Parts& parts, const Format& format, Block block);
   PackedView packed(const Tensor& buffer, const PackedLayout& layout);

@@ -41,10 +41,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> quantize_op(Tensor x, std::string tex
       call.allocate(chooses_global ? Integers(blocks.size(), 1) : Integers{0}, DType::float32);
   const MaybeTensor used_zero_point = symmetric ? MaybeTensor{} : zero_point;
   const MaybeTensor used_global = chooses_global ? chosen : global_scale;
-  run_quantize(
-      call, values,
-      call.quantized({data, scale, used_zero_point, used_global}, *codes.format, codes.block),
-      {static_cast<ScaleRule>(rule), !chooses_global}, {});
+  run_quantize(call, values, call.quantized({data, scale, used_zero_point, used_global}, codes),
+               {static_cast<ScaleRule>(rule), !chooses_global}, {});
   return {data, scale, zero_point, chosen};
 }
 
@@ -80,8 +78,7 @@ void quantize_static_into_op(Tensor data, Tensor x, Tensor scale, MaybeTensor ze
 
 Tensor quantize_static_op(Tensor x, Tensor scale, MaybeTensor zero_point, std::string text) {
   Call call("quantize", x);
-  const Descriptor codes = call.parse(text);
-  const Format& format = *codes.format;
+  const Format& format = *call.parse(text).format;
   Tensor data =
       call.allocate(sizes_for(x, data_shape(format, call.view(x).shape)), format.data_dtype);
   quantize_static_into_op(data, x, scale, zero_point, text);
@@ -91,9 +88,7 @@ Tensor quantize_static_op(Tensor x, Tensor scale, MaybeTensor zero_point, std::s
 Tensor dequantize_op(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
                      MaybeTensor global_scale, std::string text, ScalarType dtype) {
   Call call("dequantize", data);
-  const Descriptor codes = call.parse(text);
-  const QuantizedView q =
-      call.quantized({data, scale, zero_point, global_scale}, *codes.format, codes.block);
+  const QuantizedView q = call.quantized({data, scale, zero_point, global_scale}, call.parse(text));
   Tensor out = call.allocate(sizes_for(data, q.shape()), call.dtype(dtype));
   dequantize(q, call.output(out), call.context());
   return out;
@@ -102,9 +97,7 @@ Tensor dequantize_op(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
 void dequantize_into_op(Tensor out, Tensor data, MaybeTensor scale, MaybeTensor zero_point,
                         MaybeTensor global_scale, std::string text) {
   Call call("dequantize", data);
-  const Descriptor codes = call.parse(text);
-  const QuantizedView q =
-      call.quantized({data, scale, zero_point, global_scale}, *codes.format, codes.block);
+  const QuantizedView q = call.quantized({data, scale, zero_point, global_scale}, call.parse(text));
   dequantize(q, call.output(out), call.context());
   call.finish();
 }
@@ -113,8 +106,7 @@ std::int64_t packed_bytes_query(Tensor data, MaybeTensor scale, MaybeTensor zero
                                 MaybeTensor global_scale, std::string text) {
   Call call("pack", data);
   const Descriptor codes = call.parse(text);
-  const QuantizedView w =
-      call.quantized({data, scale, zero_point, global_scale}, *codes.format, codes.block);
+  const QuantizedView w = call.quantized({data, scale, zero_point, global_scale}, codes);
   return static_cast<std::int64_t>(packed_bytes(packed_layout(w, codes.activations)));
 }
 
@@ -123,8 +115,7 @@ std::string pack_query(Tensor buffer, Tensor data, MaybeTensor scale, MaybeTenso
                        MaybeTensor global_scale, std::string text) {
   Call call("pack", data);
   const Descriptor codes = call.parse(text);
-  const QuantizedView w =
-      call.quantized({data, scale, zero_point, global_scale}, *codes.format, codes.block);
+  const QuantizedView w = call.quantized({data, scale, zero_point, global_scale}, codes);
   const PackedView packed = call.packed(buffer, packed_layout(w, codes.activations));
   call.require(packed.device == w.data.device, "the buffer must be on the device of the weight");
   const std::span bytes(static_cast<std::byte*>(buffer.data_ptr()), packed.bytes);
@@ -136,8 +127,7 @@ void unpack_into_op(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
   Call call("unpack", buffer);
   const Descriptor codes = call.parse(text);
   unpack(call.packed(buffer, codes.packed.value_or(PackedLayout{})),
-         call.quantized({data, scale, zero_point, global_scale}, *codes.format, codes.block),
-         call.context());
+         call.quantized({data, scale, zero_point, global_scale}, codes), call.context());
 }
 
 Tensor read_floor_op(Tensor bytes) {

@@ -66,7 +66,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> fused_quantize_op(
                call.output(data), {});
   } else {
     const MaybeTensor used_zero_point = symmetric ? MaybeTensor{} : zero_point;
-    run_dynamic(call, op, call.quantized({data, scale, used_zero_point, {}}, format, codes.block),
+    run_dynamic(call, op, call.quantized({data, scale, used_zero_point, {}}, codes),
                 {static_cast<ScaleRule>(rule)}, {});
   }
   return {data, scale, zero_point, new_residual};

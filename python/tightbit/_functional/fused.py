@@ -10,17 +10,11 @@ from tightbit._core.tensor import QuantizedTensor, assemble
 from tightbit._functional.quantize import (
     SCALE_RULES,
     check_given_scales,
-    check_no_zero_point,
     check_options,
+    check_without_scales,
 )
 from tightbit._native.descriptor import describe
-from tightbit._native.formats import (
-    BY_FP8_DTYPE,
-    Block,
-    check_format_block,
-    extents_of,
-    find_format,
-)
+from tightbit._native.formats import BY_FP8_DTYPE, Block, extents_of, find_format
 from tightbit._native.library import ops
 from tightbit._native.linear import may_be_differentiated
 
@@ -173,8 +167,7 @@ def _produce(
     info = find_format(op, format)
     check_options(op, info, symmetric, scale_rule)
     if scale is None:
-        check_no_zero_point(op, info, zero_point)
-        block = info.default_block if block is None else check_format_block(op, info, block)
+        block = check_without_scales(op, info, block, zero_point)
     else:
         scale = as_static_scale(op, "scale", scale, info, x)
         block, zero_point = check_given_scales(

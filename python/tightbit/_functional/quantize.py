@@ -88,8 +88,7 @@ def quantize(
         data = ops.quantize_static.default(x, static, zeros, describe(info, extents_of(block)))
         return assemble(format, block, {"data": data, "scale": static, "zero_point": zeros})
 
-    check_no_zero_point(op, info, zero_point)
-    block = info.default_block if block is None else check_format_block(op, info, block)
+    block = check_without_scales(op, info, block, zero_point)
     given = None if static is None else check_global_scale(op, "scale", static, x.shape, x.device)
     data, scales, zero_points, chosen = ops.quantize.default(
         x,
@@ -116,12 +115,13 @@ def check_options(op: str, format: Format, symmetric: bool, scale_rule: str) -> 
         raise ValueError(f"tightbit.{op}: {format.name} has no zero points, got symmetric=False")
 
 
-def check_no_zero_point(op: str, format: Format, zero_point: object) -> None:
-    """For a call that has no given scale."""
+def check_without_scales(op: str, format: Format, block: Block | None, zero_point: object) -> Block:
+    """The block of a call that chooses its own scales."""
     if zero_point is not None:
         if format.zero_point_dtype is None:
             raise ValueError(f"tightbit.{op}: {format.name} has no zero points, got zero_point")
         raise ValueError(f"tightbit.{op}: zero_point goes with a scale, got scale=None")
+    return format.default_block if block is None else check_format_block(op, format, block)
 
 
 def check_given_scales(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -61,23 +61,14 @@ def block_of(rows: int, columns: int) -> Block:
     return (rows, columns)
 
 
-REGISTRY = tuple(
-    Format(
-        name=entry["name"],
-        data_dtype=getattr(torch, entry["data_dtype"]),
-        block_size=entry["block_size"],
-        type_size=entry["type_size"],
-        scale_dtype=getattr(torch, entry["scale_dtype"]),
-        other_scale_dtype=getattr(torch, entry["other_scale_dtype"], None),
-        zero_point_dtype=getattr(torch, entry["zero_point_dtype"], None),
-        default_block=block_of(*entry["default_block"]),
-        has_fixed_block=entry["has_fixed_block"],
-        has_global_scale=entry["has_global_scale"],
-        has_inline_scales=entry["has_inline_scales"],
-        code_bits=entry["type_size"] * 8 // entry["block_size"],
-    )
-    for entry in json.loads(ops._formats())
-)
+def _format_of(entry: dict[str, Any]) -> Format:
+    """The library names a dtype as torch does, and leaves the name empty where there is none."""
+    dtypes = {key: getattr(torch, entry[key], None) for key in entry if key.endswith("_dtype")}
+    fields: dict[str, Any] = entry | dtypes | {"default_block": block_of(*entry["default_block"])}
+    return Format(**fields, code_bits=entry["type_size"] * 8 // entry["block_size"])
+
+
+REGISTRY = tuple(map(_format_of, json.loads(ops._formats())))
 BY_NAME = {format.name: format for format in REGISTRY}
 BY_FP8_DTYPE = {format.data_dtype: format for format in REGISTRY if format.is_plain_fp8}
 

@@ -35,6 +35,19 @@ Matrix scalar(DType dtype, double value) {
   return one;
 }
 
+/// Encodes `x` under the scales that `q` has, and compares each code with the oracle's.
+void check_quotients(const Matrix& x, const Quantized& q, const Context& context) {
+  quantize_static(x.view(), *q.format, {q.block, q.scale.view()}, q.data.view(), context);
+  // The tests give all the blocks of a row one scale.
+  for (int64_t first = 0; first < x.size(); first += q.shape.columns) {
+    const auto scale = static_cast<float>(q.scale_of(q.block_of(first)));
+    for (int64_t i = first; i < first + q.shape.columns; ++i) {
+      ASSERT_EQ(q.code(i), nearest(*q.format, static_cast<float>(x.value(i)) / scale))
+          << x.value(i) << " / " << scale << ' ' << q.format->name;
+    }
+  }
+}
+
 TEST(Oracle, KnowsThePublishedLimits) {
   EXPECT_EQ(largest_of(DType::float8_e4m3fn), 448);
   EXPECT_EQ(largest_of(DType::float8_e4m3fnuz), 240);
@@ -73,12 +86,7 @@ TEST_P(Codec, StaticScalesRoundTheFp32Quotient) {
       for (const double scale : {-0.3, 2.0}) {
         const Quantized q(format, x.view().shape, Block::tensor(), false);
         for (int64_t i = 0; i < q.scale.size(); ++i) q.set_scale(i, scale);
-        quantize_static(x.view(), format, {q.block, q.scale.view()}, q.data.view(), context_);
-        const auto stored = static_cast<float>(q.scale_of(0));
-        for (int64_t i = 0; i < x.size(); ++i) {
-          ASSERT_EQ(q.code(i), nearest(format, static_cast<float>(x.value(i)) / stored))
-              << x.value(i) << ' ' << format.name;
-        }
+        ASSERT_NO_FATAL_FAILURE(check_quotients(x, q, context_));
       }
     }
   }
@@ -94,13 +102,8 @@ TEST_P(Codec, ShortRowsOfEvery16BitFloatRoundTheFp32Quotient) {
                                  0x1.fp59, 0x1p127}) {
         const Quantized q(format, x.view().shape, Block::row(), false);
         for (int64_t i = 0; i < q.scale.size(); ++i) q.set_scale(i, scale);
-        const auto stored = static_cast<float>(q.scale_of(0));
-        if (stored == 0) continue;  // The format's scales do not reach this far down.
-        quantize_static(x.view(), format, {q.block, q.scale.view()}, q.data.view(), context_);
-        for (int64_t i = 0; i < x.size(); ++i) {
-          ASSERT_EQ(q.code(i), nearest(format, static_cast<float>(x.value(i)) / stored))
-              << x.value(i) << " / " << stored << ' ' << format.name;
-        }
+        if (q.scale_of(0) == 0) continue;  // The format's scales do not reach this far down.
+        ASSERT_NO_FATAL_FAILURE(check_quotients(x, q, context_));
       }
     }
   }
@@ -114,9 +117,8 @@ TEST_P(Codec, LongRowsOfBf16RoundTheFp32Quotient) {
   constexpr int64_t kColumns = 40 * kMantissas;
   Random random(1);
   for (const char* name : {"fp8_e4m3", "fp8_e4m3fnuz", "fp8_e5m2", "fp8_e5m2fnuz"}) {
-    const Format& format = format_named(name);
     const Matrix x(DType::bfloat16, {1, kRows, kColumns});
-    const Quantized q(format, x.view().shape, Block::row(), false);
+    const Quantized q(format_named(name), x.view().shape, Block::row(), false);
     for (int64_t row = 0; row < kRows; ++row) {
       // Short significands make ties.
       const double significand = row < 16 ? 1 + row / 16.0 : 1 + std::abs(random.normal());
@@ -131,12 +133,7 @@ TEST_P(Codec, LongRowsOfBf16RoundTheFp32Quotient) {
                   : std::ldexp(value, exponent - 29 + static_cast<int>(i / kMantissas)));
       }
     }
-    quantize_static(x.view(), format, {q.block, q.scale.view()}, q.data.view(), context_);
-    for (int64_t i = 0; i < x.size(); ++i) {
-      const auto scale = static_cast<float>(q.scale_of(i / kColumns));
-      ASSERT_EQ(q.code(i), nearest(format, static_cast<float>(x.value(i)) / scale))
-          << x.value(i) << " / " << scale << ' ' << name;
-    }
+    ASSERT_NO_FATAL_FAILURE(check_quotients(x, q, context_));
   }
 }
 

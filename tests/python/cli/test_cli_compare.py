@@ -10,6 +10,7 @@ import torch
 
 import tightbit as tb
 from support.checkpoint_samples import from_pretrained, set_config, stored_tensors
+from support.child_process import run_program
 from support.cli_runner import refusal, run, run_json
 from tightbit.cli._compare import measure
 from tightbit.cli._compare.command import SHORTLIST
@@ -142,6 +143,19 @@ def test_activations_and_dtype_on_conv1d_layers(tmp_path, text, option, used):
     options = ("--formats", "int8", "--activations", option, "--dtype", "bfloat16")
     result = run_json("compare", save_model(tmp_path / "gpt2", config), "--text", text, *options)
     assert result["dtype"] == "bfloat16" and result["rows"][1]["activations"] == [used]
+
+
+def test_a_cached_model_without_an_index_is_read_offline(llama, tmp_path):
+    repository, commit = tmp_path / "models--owner--name", "0" * 40
+    snapshot = shutil.copytree(llama, repository / "snapshots" / commit)
+    assert [path.name for path in snapshot.glob("model.*")] == ["model.safetensors"]
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    # The hub's client reads these variables as it is imported.
+    command = (sys.executable, "-m", "tightbit", "compare", "owner/name", *CPU)
+    options = ("--tokens", "20", "--formats", "int8", "--json")
+    child = run_program(*command, *options, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
+    assert [row["format"] for row in json.loads(child.stdout)["rows"]] == ["original", "int8"]
 
 
 def test_the_default_model():

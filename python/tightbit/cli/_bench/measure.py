@@ -7,11 +7,21 @@ from typing import Any, NamedTuple
 import torch
 
 from tightbit import Explanation
-from tightbit._tuning.timing import Contender, prepare, race, wall_seconds
+from tightbit._tuning.timing import (
+    THOROUGH,
+    Contender,
+    Effort,
+    Sampler,
+    prepare,
+    race,
+    wall_seconds,
+)
 from tightbit.cli._bench.plan import Case
 from tightbit.cli._terminal import first_line
 
 _OURS = "tightbit"
+TORCH = "bf16 linear"
+WRONG_RESULT = "its result was wrong"
 
 
 class Entry(NamedTuple):
@@ -53,26 +63,39 @@ def measure(
     absent = {name: entry for name, entry in baselines.items() if isinstance(entry, str)}
     entries = {name: entry for name, entry in baselines.items() if isinstance(entry, Entry)}
     samplers = {_OURS: prepare(ours.contender, device)}
-    for name, entry in entries.items():
-        try:
-            samplers[name] = prepare(entry.contender, device)
-        except (RuntimeError, ValueError) as error:
-            absent[name] = first_line(error)
-            _check_device(device, name)
-    seconds = race(samplers)
+    others, failures = prepare_each(entries, device)
+    absent |= failures
+    seconds = race(samplers | others)
     for name, entry in entries.items():
         if name in seconds and not entry.passed():
             del seconds[name]
-            absent[name] = "its result was wrong"
+            absent[name] = WRONG_RESULT
     return Measurement(case, kernel, seconds.pop(_OURS), ours.passed(), seconds, absent)
 
 
-def _check_device(device: torch.device, baseline: str) -> None:
+def prepare_each(
+    entries: dict[str, Entry], device: torch.device, effort: Effort = THOROUGH
+) -> tuple[dict[str, Sampler], dict[str, str]]:
+    """The samplers of those that run, and why the others do not."""
+    samplers, failures = {}, {}
+    for name, entry in entries.items():
+        try:
+            samplers[name] = prepare(entry.contender, device, effort)
+        except Exception as error:
+            failures[name] = first_line(error)
+            check_device(device, name)
+    return samplers, failures
+
+
+class DeviceLost(RuntimeError):
     """After a fault in a kernel, nothing more can run on that GPU in this process."""
+
+
+def check_device(device: torch.device, suspect: str) -> None:
     try:
         wall_seconds(lambda: None, device)
     except RuntimeError as error:
-        raise RuntimeError(f"{baseline} left the GPU unusable: {first_line(error)}") from error
+        raise DeviceLost(f"{suspect} left the GPU unusable: {first_line(error)}") from error
 
 
 def random_floats(rows: int, columns: int, device: torch.device) -> torch.Tensor:

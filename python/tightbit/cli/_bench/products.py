@@ -11,6 +11,7 @@ from tightbit._native.library import ops
 from tightbit._tuning.timing import Contender, rotation
 from tightbit.cli._bench import ggml, rivals
 from tightbit.cli._bench.measure import (
+    TORCH,
     Baselines,
     Entry,
     Measurement,
@@ -25,12 +26,12 @@ from tightbit.compat.trtllm import fp4_gemm
 
 _SAMPLED_TOKENS = 64
 _SAMPLED_CHANNELS = 256
-_GGUF_GROUP = 32
+GGUF_GROUP = 32
 """So many weights may share an offset, whose rounding is an error in each of them."""
 _PER_TENSOR = "per-tensor _scaled_mm"
 """torch's fastest 8-bit matmul."""
 _TOO_SLOW = "it is too slow to time on a CPU"
-_RIVALS_SLACK = 8
+RIVALS_SLACK = 8
 """Some rivals add their partial sums in bf16. A misread weight is still far beyond this."""
 
 
@@ -39,7 +40,7 @@ class Weights:
 
     def __init__(self, pair: Pair, shape: Shape, device: torch.device) -> None:
         self.device = device
-        self.channels = _sample(shape[0], _SAMPLED_CHANNELS, device)
+        self.channels = sample_channels(shape[0], device)
         self.dense = rotation(random_floats(*shape, device), device)
         self.quantized = pair.w.quantize(self.dense[0])
         self.sampled_values = self.quantized.dequantize()[self.channels]
@@ -83,7 +84,7 @@ class Weights:
         return ggml.Weights(library, self.quantized, len(self.packed))
 
 
-class _Reference:
+class Reference:
     """The float64 product on a sample of tokens and channels, with a bound for each element.
 
     The bound allows for rounding the output to bf16, and for an error in each term: in proportion
@@ -101,8 +102,21 @@ class _Reference:
         self._bound = 2**-7 * self._expected.abs() + 2**-6 * (a.square() @ sizes.square()).sqrt()
 
     def __call__(self, out: torch.Tensor, slack: int = 1) -> bool:
-        error = out[self._tokens][:, self._channels].double() - self._expected
-        return bool((error.abs() <= slack * self._bound).all())
+        return bool((self._errors(out).abs() <= slack * self._bound).all())
+
+    def relative_error(self, out: torch.Tensor) -> float:
+        """Of the whole sample, as a ratio of root mean squares."""
+        return float(self._errors(out).norm() / self._expected.norm())
+
+    def _errors(self, out: torch.Tensor) -> torch.Tensor:
+        return out[self._tokens][:, self._channels].double() - self._expected
+
+
+def torch_linear(x: torch.Tensor, dense: list[torch.Tensor], channels: torch.Tensor) -> Entry:
+    return Entry(
+        Contender(lambda w: torch.nn.functional.linear(x, w), dense),
+        Reference(x, dense[0][channels], channels),
+    )
 
 
 def time_product(case: Case, weights: Weights) -> Measurement:
@@ -110,16 +124,13 @@ def time_product(case: Case, weights: Weights) -> Measurement:
     floats = random_floats(case.tokens, case.shape[1], weights.device)
     x = floats if case.pair.x is None else case.pair.x.quantize(floats)
     values = x if isinstance(x, torch.Tensor) else x.dequantize()
-    group = _GGUF_GROUP if weights.quantized.scale is None else 1
-    reference = _Reference(values, weights.sampled_values, weights.channels, group)
+    group = GGUF_GROUP if weights.quantized.scale is None else 1
+    reference = Reference(values, weights.sampled_values, weights.channels, group)
 
     baselines: Baselines = {}
     if case.group != "prefill":
         baselines["read floor"] = Entry(Contender(ops.read_floor.default, weights.plain_bytes))
-    baselines["bf16 linear"] = Entry(
-        Contender(lambda w: torch.nn.functional.linear(floats, w), weights.dense),
-        _Reference(floats, weights.dense[0][weights.channels], weights.channels),
-    )
+    baselines[TORCH] = torch_linear(floats, weights.dense, weights.channels)
     if case.pair.torch_matmul is not None and isinstance(x, QuantizedTensor):
         baselines[case.pair.torch_matmul] = TORCH_MATMULS[case.pair.torch_matmul](
             x, weights, reference
@@ -129,7 +140,7 @@ def time_product(case: Case, weights: Weights) -> Measurement:
     if case.group == "mid" and case.pair.torch_matmul and case.pair.w.block == "row":
         baselines[_PER_TENSOR] = _per_tensor(floats, weights)
     for rival in weights.rivals:
-        theirs, is_right = rival.contender(x), partial(reference, slack=_RIVALS_SLACK)
+        theirs, is_right = rival.contender(x), partial(reference, slack=RIVALS_SLACK)
         baselines[rival.name] = theirs if isinstance(theirs, str) else Entry(theirs, is_right)
     if case.pair.is_fp4_gemm and isinstance(x, QuantizedTensor):
         ours, kernel = _fp4_gemm(floats, x, weights), explain(x, weights.quantized)
@@ -146,7 +157,7 @@ def time_product(case: Case, weights: Weights) -> Measurement:
         ours = Contender(lambda w: linear(x, w, round_weights=rounds), weights.packed)
         kernel = explain(x, weights.packed[0], round_weights=rounds)
         if rounds and "w4a8" in kernel.kernel and weights.sampled_rounded is not None:
-            reference = _Reference(values, weights.sampled_rounded, weights.channels)
+            reference = Reference(values, weights.sampled_rounded, weights.channels)
     return measure(case, weights.device, Entry(ours, reference), baselines, kernel)
 
 
@@ -158,7 +169,7 @@ def _ggml(floats: torch.Tensor, weights: Weights) -> Entry | str:
     rounded = quantize(floats, "int8", block=block).dequantize()
     return Entry(
         weights.in_ggml.multiplier(floats),
-        _Reference(rounded, weights.sampled_values, weights.channels, _GGUF_GROUP),
+        Reference(rounded, weights.sampled_values, weights.channels, GGUF_GROUP),
     )
 
 
@@ -176,7 +187,7 @@ def _swizzled(values: torch.Tensor, like: QuantizedTensor) -> tuple[torch.Tensor
     return _fp4.quantize("bench", values, _fp4.NVFP4, like.global_scale, swizzled=True)
 
 
-def _int_mm(x: QuantizedTensor, weights: Weights, reference: _Reference) -> Entry | str:
+def _int_mm(x: QuantizedTensor, weights: Weights, reference: Reference) -> Entry | str:
     if x.device.type == "cuda" and x.shape[0] <= 16:
         return "it needs M above 16"
     return _integer_product(x, weights.standard, reference)
@@ -185,12 +196,12 @@ def _int_mm(x: QuantizedTensor, weights: Weights, reference: _Reference) -> Entr
 def _int8_by_row(floats: torch.Tensor, weights: Weights) -> Entry:
     """The rate of INT8 products on these cores, for formats that torch lacks."""
     x, w = quantize(floats, "int8"), weights.int8_by_row
-    reference = _Reference(x.dequantize(), w[0].dequantize()[weights.channels], weights.channels)
+    reference = Reference(x.dequantize(), w[0].dequantize()[weights.channels], weights.channels)
     return _integer_product(x, w, reference)
 
 
 def _integer_product(
-    x: QuantizedTensor, copies: list[QuantizedTensor], reference: _Reference
+    x: QuantizedTensor, copies: list[QuantizedTensor], reference: Reference
 ) -> Entry:
     """It is timed as it is, with int32 output. Only the check applies the scales."""
     return Entry(
@@ -199,7 +210,7 @@ def _integer_product(
     )
 
 
-def _scaled_mm(x: QuantizedTensor, weights: Weights, reference: _Reference) -> Entry | str:
+def _scaled_mm(x: QuantizedTensor, weights: Weights, reference: Reference) -> Entry | str:
     """It takes the weight and its scales transposed, and blockwise scales of x column-major."""
     if x.device.type == "cpu":
         return _TOO_SLOW
@@ -216,7 +227,7 @@ def _per_tensor(floats: torch.Tensor, weights: Weights) -> Entry | str:
     if floats.device.type == "cpu":
         return _TOO_SLOW
     x, w = quantize(floats, "fp8_e4m3", block="tensor"), weights.per_tensor
-    reference = _Reference(x.dequantize(), w[0].dequantize()[weights.channels], weights.channels)
+    reference = Reference(x.dequantize(), w[0].dequantize()[weights.channels], weights.channels)
     return Entry(Contender(partial(_scaled_product, x.data, _scale(x)), w), reference)
 
 
@@ -229,10 +240,14 @@ def _scale(q: QuantizedTensor) -> torch.Tensor:
     return q.scale
 
 
-TORCH_MATMULS: dict[str, Callable[[QuantizedTensor, Weights, _Reference], Entry | str]] = {
+TORCH_MATMULS: dict[str, Callable[[QuantizedTensor, Weights, Reference], Entry | str]] = {
     "_int_mm": _int_mm,
     "_scaled_mm": _scaled_mm,
 }
+
+
+def sample_channels(count: int, device: torch.device) -> torch.Tensor:
+    return _sample(count, _SAMPLED_CHANNELS, device)
 
 
 def _sample(size: int, count: int, device: torch.device) -> torch.Tensor:

@@ -11,7 +11,7 @@ from tightbit.cli._machine import Machine
 from tightbit.cli._plot import new_figure, save_figure
 from tightbit.cli._terminal import MICROSECONDS, microseconds, new_table, show, show_json
 
-_WRONG = "WRONG"
+WRONG = "WRONG"
 
 
 def print_tables(
@@ -29,7 +29,7 @@ def print_tables(
     for row in summaries:
         repeats = previous == (row.heading, row.operands)
         previous = (row.heading, row.operands)
-        figures = [f"{speed:.2f}x" if row.correct else _WRONG for speed in (row.mean, row.worst)]
+        figures = [f"{speed:.2f}x" if row.correct else WRONG for speed in (row.mean, row.worst)]
         table.add_row(*(("", "") if repeats else previous), row.baseline, *figures)
     show("", table)
 
@@ -46,7 +46,7 @@ def _print_section(title: str, items: list[Measurement]) -> None:
         if item.kernel is not None:
             kernel = f"{item.kernel.kernel} on {item.kernel.target} ({item.kernel.configuration})"
             cells = [item.case.size, kernels.setdefault(kernel, f"[{len(kernels) + 1}]")]
-        cells.append(microseconds(item.seconds) if item.correct else _WRONG)
+        cells.append(microseconds(item.seconds) if item.correct else WRONG)
         table.add_row(*cells, *(_baseline_cell(item, name) for name in names))
     gaps = dict.fromkeys(f"n/a, {name}: {why}" for i in items for name, why in i.absent.items())
     show("", title, table, *(f"{mark} {kernel}" for kernel, mark in kernels.items()), *gaps)
@@ -103,7 +103,7 @@ def plot(machine: Machine, summaries: Sequence[Summary], path: Path) -> None:
         axes.barh(places, [row.mean - 1 for row in rows], left=1, color=colors, alpha=0.75)
         for place, row in enumerate(rows):
             # To the right of the bar and of 1x, where no tick is.
-            label = f" {row.mean:.2f}x" if row.correct else f" {_WRONG}"
+            label = f" {row.mean:.2f}x" if row.correct else f" {WRONG}"
             axes.text(max(row.mean, 1), place, label, va="center", fontsize=8)
         axes.plot([row.worst for row in rows], places, "k|")
         axes.axvline(1, color="gray", linewidth=0.8, zorder=0)

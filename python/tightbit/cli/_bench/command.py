@@ -8,12 +8,13 @@ import torch
 import typer
 
 from tightbit._native.formats import BY_NAME
-from tightbit.cli._bench import plan, report
+from tightbit.cli._bench import layers, layers_report, plan, report
 from tightbit.cli._bench.conversions import time_conversion
 from tightbit.cli._bench.measure import Measurement
+from tightbit.cli._bench.model_shapes import LayerShape
 from tightbit.cli._bench.products import Weights, time_product
 from tightbit.cli._bench.summary import summarize
-from tightbit.cli._machine import describe
+from tightbit.cli._machine import Machine, describe
 from tightbit.cli._options import (
     DeviceOption,
     JsonOption,
@@ -29,6 +30,7 @@ from tightbit.cli._plot import check_plot_path
 from tightbit.cli._terminal import CommandError, first_line, progress
 
 _GROUPS = (*plan.CONVERSIONS, *plan.PRODUCTS)
+_MODELS = "models"
 
 
 def bench(
@@ -45,7 +47,15 @@ def bench(
         str | None, list_option("--m", "Only products, with these token counts, as in 1,16.")
     ] = None,
     shapes: Annotated[
-        str | None, list_option("--shapes", "Any weight shapes, N x K, as in 4096x4096.")
+        str | None,
+        list_option(
+            "--shapes",
+            "Any weight shapes, N x K, as in 4096x4096. "
+            f"Or {_MODELS}, for default layers on the shapes of published models.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(help=f"Draws each M of --shapes {_MODELS}. By default 0.")
     ] = None,
     compiled: Annotated[
         bool, typer.Option("--compiled", help="Only FP8 quantization, beside torch.compile.")
@@ -61,13 +71,25 @@ def bench(
     info = select_device(device)
     where = torch.device(info.device)
     names = [] if formats is None else choose("--formats", formats, BY_NAME)
+    counts = None if tokens is None else parse_counts("--m", tokens)
+    if where.type == "cpu":
+        torch.set_num_threads(threads)
+    if layer_shapes := _layer_shapes(shapes):
+        others = {"--groups": groups, "--blocks": blocks, "--activations": activations}
+        for option, value in (others | {"--compiled": compiled or None, "--plot": plot}).items():
+            if value is not None:
+                raise CommandError(f"{option} does not apply to --shapes {_MODELS}")
+        names = names or list(layers.DEFAULT_FORMATS)
+        _bench_layers(describe(info), layer_shapes, names, counts, seed or 0, as_json)
+        return
+    if seed is not None:
+        raise CommandError(f"--seed needs --shapes {_MODELS}")
     sizes = [] if shapes is None else [_shape(item) for item in split_list("--shapes", shapes)]
     for name, size in product(names, sizes):
         if not plan.holds(name, size):
             raise CommandError(
                 f"{name} needs K to be a multiple of {BY_NAME[name].block_size}, got {size[1]}"
             )
-    counts = None if tokens is None else parse_counts("--m", tokens)
     names = names or list(plan.DEFAULT_FORMATS)
     if compiled:
         cases = plan.compiler_cases(where.type, names, sizes)
@@ -81,8 +103,6 @@ def bench(
     cases = _narrow(cases, "--blocks", blocks, [case.pair.w.block_name for case in cases])
     cases = _narrow(cases, "--activations", activations, [case.activations for case in cases])
     check_plot_path(plot)
-    if where.type == "cpu":
-        torch.set_num_threads(threads)
 
     measurements: list[Measurement] = []
     failure = None
@@ -102,6 +122,38 @@ def bench(
         raise CommandError(failure)
     if wrong := [item.case for item in measurements if not item.correct]:
         raise CommandError(f"wrong results in {len(wrong)} of {len(cases)} cases, first {wrong[0]}")
+
+
+def _layer_shapes(text: str | None) -> list[LayerShape]:
+    """Those of `models` or `models:NxK,NxK`. Any other text has none."""
+    name, colon, sizes = (text or "").partition(":")
+    if name.strip().lower() != _MODELS:
+        return []
+    chosen = [_shape(item) for item in split_list("--shapes", sizes)] if colon else None
+    return layers.select_shapes(chosen)
+
+
+def _bench_layers(
+    machine: Machine,
+    shapes: list[LayerShape],
+    formats: list[str],
+    counts: list[int] | None,
+    seed: int,
+    as_json: bool,
+) -> None:
+    cases = layers.all_cases(shapes, formats, counts, seed)
+    if not cases:
+        raise CommandError(f"none of these shapes has a K that {' or '.join(formats)} can hold")
+    try:
+        layers.run(cases, torch.device(machine.device))
+    finally:
+        # Even after Ctrl-C.
+        (layers_report.print_json if as_json else layers_report.print_tables)(machine, seed, cases)
+    if bad := [case for case in cases if not case.correct]:
+        first = next((case for case in bad if case.failure != layers.NOT_RUN), bad[0])
+        raise CommandError(
+            f"no right result in {len(bad)} of {len(cases)} cases, first {first}: {first.failure}"
+        )
 
 
 def _run(cases: list[plan.Case], device: torch.device) -> Iterator[Measurement]:

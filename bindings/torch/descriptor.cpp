@@ -87,6 +87,7 @@ Descriptor parse(Fields fields) {
                     .x_block = fields.pair("x_block"),
                     .out_dtype = fields.dtype("out_dtype", /*may_be_bytes=*/false),
                     .round_weights = fields.integer("round_weights") == 1,
+                    .round_activations = fields.integer("round_activations") == 1,
                     .swizzled_scales = fields.integer("swizzled_scales") == 1,
                     .choice = fields.integer("choice")};
   if (const std::optional<std::int64_t> id = fields.integer("layout_id")) {

@@ -31,6 +31,7 @@ struct Descriptor {
   /// By default that of a float x, or else bfloat16.
   std::optional<DType> out_dtype;
   bool round_weights = false;
+  bool round_activations = false;
   // See detail::LinearExtras.
   bool swizzled_scales = false;
   std::optional<int> choice;

@@ -68,6 +68,7 @@ Tensor read_product(Call& call, const Descriptor& descriptor, const Parts& x, co
   arguments.out = call.output(out, Fold::into_rows);
   arguments.bias = call.view(bias);
   arguments.round_weights = descriptor.round_weights;
+  arguments.round_activations = descriptor.round_activations;
   return out;
 }
 

@@ -33,6 +33,9 @@ struct LinearArguments {
   std::optional<ActivationRounding> activations;
   /// Allows a faster path that rounds the weight's values to 8 bits.
   bool round_weights = false;
+  /// Allows a faster path that rounds a float `x` to 8 bits, where there are enough tokens for that
+  /// to pay. It counts only without `activations`.
+  bool round_activations = false;
 };
 
 /// Depends on shapes, strides, alignment and the executor's thread count, never on values.

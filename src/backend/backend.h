@@ -31,6 +31,7 @@ struct MatmulConfig {
   int stages = 0;      ///< Pipeline stages in shared memory.
   int cluster = 0;     ///< CTAs that share an operand by TMA multicast.
   int warpgroups = 0;  ///< Consumer warpgroups in a CTA.
+  int stream_k = 0;    ///< 1 if the K tiles of a partial wave are shared evenly among all SMs.
 
   bool operator==(const MatmulConfig&) const = default;
 };
@@ -114,6 +115,7 @@ class Backend {
   /// Throws DeviceError for a device that is not usable.
   [[nodiscard]] virtual Features features(int index) const = 0;
   [[nodiscard]] virtual int processors(int index, const Executor* executor) const = 0;
+  [[nodiscard]] virtual float bandwidth(int /*index*/) const { return 0.0F; }
 
   /// Between two views of one shape and element size.
   virtual void copy(const View& from, const MutableView& to, const Queue& queue) const = 0;
@@ -153,6 +155,11 @@ class Backend {
   [[nodiscard]] virtual bool is_capturing(const Queue& queue) const = 0;
   virtual void wait(const Queue& queue) const = 0;
 
+  /// For a product that `may_round_activations`: a format that it pays to quantize x to, or null.
+  [[nodiscard]] virtual const Format* activation_format(const Matmul& /*product*/,
+                                                        const Target& /*target*/) const {
+    return nullptr;
+  }
   /// In order of preference. The last accepts every product.
   [[nodiscard]] virtual std::span<const MatmulKernel* const> matmul_kernels() const = 0;
   [[nodiscard]] virtual const FusedOps& fused_ops() const = 0;

@@ -113,6 +113,8 @@ struct Matmul {
   int32_t default_x_zero_point = 0;
   /// Whether a kernel may round each of the weight's codes, times its block scale, to 8 bits.
   bool may_round_weight = false;
+  /// Whether float activations may be rounded to 8 bits, in a way that no outlier spoils.
+  bool may_round_activations = false;
   /// Only a kernel that `quantizes_activations` is launched with one pending.
   PendingQuantization quantization;
 

@@ -67,6 +67,8 @@ struct Target {
   Features features;
   /// CPU threads, or a GPU's SMs.
   int processors = 1;
+  /// The peak of the memory, in bytes for each microsecond. Zero if it is not known.
+  float bandwidth = 0.0F;
 };
 
 }  // namespace tightbit

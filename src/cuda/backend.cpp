@@ -49,22 +49,30 @@ Fragments choose_fragments(const PackedLayout& weight, const Format* activations
 }
 
 /// A product gets the first that it can use.
-constexpr std::array kKernels{
-    &kHopperPrefillW8A8,  &kHopperDecodeW8A8,  &kMmaW8A8,   //
-    &kHopperPrefillW4A8,  &kHopperDecodeW4A8,               //
-    &kHopperPrefillW8A16, &kHopperDecodeW8A16, &kMmaW8A16,  //
-    &kHopperPrefillW4A16, &kHopperDecodeW4A16, &kMmaW4A16,  //
-    &kHopperPrefillWNA16, &kHopperDecodeWNA16, &kMmaWNA16,  //
-    &kGgufRowsMatmul,                                       //
-    &kHopperPrefillGguf,  &kHopperDecodeGguf,  &kMmaGguf,   //
-    &kGenericMatmul,
-};
+std::vector<const MatmulKernel*> list_kernels() {
+  std::vector kernels{
+      &kHopperPrefillOutliers,                                   //
+      &kHopperPrefillW8A8,     &kHopperDecodeW8A8,  &kMmaW8A8,   //
+      &kHopperPrefillW4A8,     &kHopperDecodeW4A8,               //
+      &kHopperPrefillW4A4,     &kHopperDecodeW4A4,               //
+      &kHopperPrefillW8A16,    &kHopperDecodeW8A16, &kMmaW8A16,  //
+      &kHopperPrefillW4A16,    &kHopperDecodeW4A16, &kMmaW4A16,  //
+      &kHopperPrefillWNA16,    &kHopperDecodeWNA16, &kMmaWNA16,  //
+      &kHopperPrefillGguf,     &kHopperDecodeGguf,  &kMmaGguf,
+  };
+  for (const MatmulKernel& kernel : float32_kernels()) kernels.push_back(&kernel);
+  kernels.insert(kernels.end(),
+                 {&kGgufRowsMatmul, &kHopperExpanded, &kGemvMatmul, &kGenericMatmul});
+  return kernels;
+}
 
 struct Gpu {
   int major = 0;
   int minor = 0;
   int sms = 0;
   int shared_bytes = 0;
+  int memory_kilohertz = 0;
+  int memory_bus_bits = 0;
 
   [[nodiscard]] Features features() const {
     const int capability = 10 * major + minor;
@@ -92,10 +100,11 @@ const Inventory& inventory() {
         check(cudaDeviceGetAttribute(&value, which, index), "read a GPU's properties");
         return value;
       };
-      result.gpus.push_back({attribute(cudaDevAttrComputeCapabilityMajor),
-                             attribute(cudaDevAttrComputeCapabilityMinor),
-                             attribute(cudaDevAttrMultiProcessorCount),
-                             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
+      result.gpus.push_back(
+          {attribute(cudaDevAttrComputeCapabilityMajor),
+           attribute(cudaDevAttrComputeCapabilityMinor), attribute(cudaDevAttrMultiProcessorCount),
+           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+           attribute(cudaDevAttrMemoryClockRate), attribute(cudaDevAttrGlobalMemoryBusWidth)});
     }
     return result;
   }();
@@ -140,6 +149,12 @@ class CudaBackend final : public Backend {
   }
   [[nodiscard]] int processors(int index, const Executor* /*executor*/) const override {
     return inventory().gpus[index].sms;
+  }
+  [[nodiscard]] float bandwidth(int index) const override {
+    const Gpu& gpu = inventory().gpus[index];
+    // Two transfers to a clock.
+    return 2e-3F * static_cast<float>(gpu.memory_kilohertz) *
+           static_cast<float>(gpu.memory_bus_bits) / 8;
   }
 
   void copy(const View& from, const MutableView& to, const Queue& queue) const override {
@@ -206,8 +221,14 @@ class CudaBackend final : public Backend {
     check(cudaStreamSynchronize(static_cast<cudaStream_t>(queue.stream)), "wait for the stream");
   }
 
+  [[nodiscard]] const Format* activation_format(const Matmul& product,
+                                                const Target& target) const override {
+    const bool has_kernels = target.features.include(kHopperDecodeW8A8.needs);
+    return has_kernels && fp8_activations_pay(product) ? &formats()[kFormatId<Fp8E4m3>] : nullptr;
+  }
   [[nodiscard]] std::span<const MatmulKernel* const> matmul_kernels() const override {
-    return kKernels;
+    static const std::vector kernels = list_kernels();
+    return kernels;
   }
   [[nodiscard]] const FusedOps& fused_ops() const override { return cuda::fused_ops(); }
 };

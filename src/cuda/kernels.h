@@ -25,12 +25,14 @@ SafeType analyze_range(const RangeAnalysis& job, const Queue& queue);
 // Each is named for its Scheme: see matmul/weights/stage.h.
 extern const MatmulKernel kHopperPrefillW8A8;
 extern const MatmulKernel kHopperPrefillW4A8;
+extern const MatmulKernel kHopperPrefillW4A4;
 extern const MatmulKernel kHopperPrefillW8A16;
 extern const MatmulKernel kHopperPrefillW4A16;
 extern const MatmulKernel kHopperPrefillGguf;
 extern const MatmulKernel kHopperPrefillWNA16;
 extern const MatmulKernel kHopperDecodeW8A8;
 extern const MatmulKernel kHopperDecodeW4A8;
+extern const MatmulKernel kHopperDecodeW4A4;
 extern const MatmulKernel kHopperDecodeW8A16;
 extern const MatmulKernel kHopperDecodeW4A16;
 extern const MatmulKernel kHopperDecodeGguf;
@@ -41,7 +43,15 @@ extern const MatmulKernel kMmaW4A16;
 extern const MatmulKernel kMmaGguf;
 extern const MatmulKernel kMmaWNA16;
 
+extern const MatmulKernel kHopperPrefillOutliers;
 extern const MatmulKernel kGgufRowsMatmul;
+extern const MatmulKernel kHopperExpanded;
+extern const MatmulKernel kGemvMatmul;
 extern const MatmulKernel kGenericMatmul;
+/// Some of the above, for activations in limbs.
+std::span<const MatmulKernel> float32_kernels();
+
+/// kGemvMatmul, for those tiles of 16 channels whose byte in `wanted` is set. Null stands for all.
+void launch_gemv(const Matmul& product, const uint8_t* wanted, const Queue& queue);
 
 }  // namespace tightbit::cuda

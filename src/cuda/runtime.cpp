@@ -14,6 +14,9 @@ void allow_all_shared_memory(const void* kernel, std::atomic<uint64_t>& prepared
   int limit = 0;
   check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
         "read the GPU's shared memory size");
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "read a kernel's attributes");
+  limit -= static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
         "raise a kernel's shared memory limit");
   // Left to itself the driver sizes the carve-out for one kernel, and the next cannot join it.

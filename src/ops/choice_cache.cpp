@@ -34,6 +34,7 @@ struct Key {
   std::optional<DType> bias;
   DType out = DType::float32;
   bool round_weights = false;
+  bool round_activations = false;
   bool has_weight_sums = false;
   bool swizzled_scales = false;
   Device::Kind kind = Device::Kind::cpu;
@@ -91,6 +92,7 @@ Key key_of(const LinearArguments& arguments, const detail::LinearExtras& extras,
           .bias = arguments.bias ? std::optional(arguments.bias->dtype) : std::nullopt,
           .out = arguments.out.dtype,
           .round_weights = arguments.round_weights,
+          .round_activations = arguments.round_activations,
           .has_weight_sums = extras.weight_sums.has_value(),
           .swizzled_scales = extras.swizzled_scales,
           .kind = queue.device.kind,

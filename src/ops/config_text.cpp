@@ -14,9 +14,10 @@ struct Field {
 };
 
 constexpr std::array kFields{
-    Field{"tokens=", &MatmulConfig::tokens},   Field{"channels=", &MatmulConfig::channels},
-    Field{"split_k=", &MatmulConfig::split_k}, Field{"stages=", &MatmulConfig::stages},
-    Field{"cluster=", &MatmulConfig::cluster}, Field{"warpgroups=", &MatmulConfig::warpgroups},
+    Field{"tokens=", &MatmulConfig::tokens},     Field{"channels=", &MatmulConfig::channels},
+    Field{"split_k=", &MatmulConfig::split_k},   Field{"stages=", &MatmulConfig::stages},
+    Field{"cluster=", &MatmulConfig::cluster},   Field{"warpgroups=", &MatmulConfig::warpgroups},
+    Field{"stream_k=", &MatmulConfig::stream_k},
 };
 static_assert(sizeof(MatmulConfig) == kFields.size() * sizeof(int), "every field needs a label");
 

@@ -93,8 +93,9 @@ Queue ops::queue_for(const char* op, const Device& device, const Context& contex
           "a call on the CPU needs an executor, got null");
   const Backend& backend = backend_for(op, device.kind);
   const int architecture = best_architecture(op, backend, device);
-  const Target target =
+  Target target =
       target_of(backend, architecture, backend.processors(device.index, context.executor));
+  target.bandwidth = backend.bandwidth(device.index);
   require(target.processors > 0, op, "the executor must have at least one thread, got ",
           target.processors);
   return {device, target, context.stream, context.executor};

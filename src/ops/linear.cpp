@@ -21,9 +21,14 @@ using ops::kLinear;
 /// A validated call, and where it runs.
 class Planner {
  public:
-  Planner(const ops::LinearCall& call, const Queue& queue)
-      : call_(call), backend_(ops::backend_for(kLinear, queue.device.kind)), queue_(queue) {}
-  Planner(const ops::LinearCall& call, const Context& context)
+  /// It settles whether the call's activations are quantized, where that was left open.
+  Planner(ops::LinearCall& call, const Queue& queue)
+      : call_(call), backend_(ops::backend_for(kLinear, queue.device.kind)), queue_(queue) {
+    if (!call.product.may_round_activations || is_empty()) return;
+    if (const Format* format = backend_.activation_format(call.product, queue.target))
+      ops::quantize_activations(call, *format);
+  }
+  Planner(ops::LinearCall& call, const Context& context)
       : Planner(call, ops::queue_for(kLinear, call.device, context)) {}
 
   /// The first kernel in the table that accepts and suits the product, or the `index`th of
@@ -154,14 +159,14 @@ class Planner {
 
 std::size_t detail::linear_workspace_bytes(const LinearArguments& arguments,
                                            const LinearExtras& extras, const Context& context) {
-  const ops::LinearCall call = ops::check_linear(arguments, extras);
+  ops::LinearCall call = ops::check_linear(arguments, extras);
   const Planner planner(call, context);
   return planner.workspace_bytes(planner.choose(extras.choice));
 }
 
 void detail::linear(const LinearArguments& arguments, const LinearExtras& extras,
                     const Context& context) {
-  const ops::LinearCall call = ops::check_linear(arguments, extras);
+  ops::LinearCall call = ops::check_linear(arguments, extras);
   const Planner planner(call, context);
   const Choice choice = planner.choose(extras.choice);
   planner.run(choice, context, planner.workspace_bytes(choice));
@@ -169,7 +174,7 @@ void detail::linear(const LinearArguments& arguments, const LinearExtras& extras
 
 void detail::tuned_linear(const LinearArguments& arguments, const LinearExtras& extras,
                           Context context, const WorkspaceSource& workspace) {
-  const ops::LinearCall call = ops::check_linear(arguments, extras);
+  ops::LinearCall call = ops::check_linear(arguments, extras);
   const Planner planner(call, context);
   const Choice choice =
       extras.choice ? planner.choose(extras.choice) : planner.tuned(arguments, extras);
@@ -180,13 +185,13 @@ void detail::tuned_linear(const LinearArguments& arguments, const LinearExtras& 
 
 detail::LinearTuning detail::linear_tuning(const LinearArguments& arguments,
                                            const Context& context) {
-  const ops::LinearCall call = ops::check_linear(arguments, {});
+  ops::LinearCall call = ops::check_linear(arguments, {});
   return Planner(call, context).tuning();
 }
 
 std::vector<Explanation> detail::linear_choices(const LinearArguments& arguments,
                                                 const Context& context) {
-  const ops::LinearCall call = ops::check_linear(arguments, {});
+  ops::LinearCall call = ops::check_linear(arguments, {});
   const Planner planner(call, context);
   std::vector<Explanation> all;
   for (const Choice& choice : planner.choices()) all.push_back(planner.explain(choice));
@@ -220,7 +225,7 @@ void linear(const LinearArguments& arguments, const Context& context) {
 }
 
 Explanation explain(const LinearArguments& arguments, const Context& context) {
-  const ops::LinearCall call = ops::check_linear(arguments, {});
+  ops::LinearCall call = ops::check_linear(arguments, {});
   const Planner planner(call, context);
   return planner.explain(planner.choose());
 }

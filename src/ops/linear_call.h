@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <vector>
 
 #include "backend/backend.h"
 #include "tightbit/detail/extras.h"
@@ -28,6 +27,9 @@ struct LinearCall {
 };
 
 LinearCall check_linear(const LinearArguments& arguments, const detail::LinearExtras& extras);
+
+/// As if the call had asked for its float activations to be quantized to this format.
+void quantize_activations(LinearCall& call, const Format& format);
 
 /// Gives the operand the format and the tables of `q`, sorting its scale into a block or row scale.
 void set_tables(Operand& operand, const QuantizedView& q);

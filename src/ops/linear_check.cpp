@@ -114,6 +114,10 @@ void set_tables(Operand& operand, const QuantizedView& q) {
   operand.global_scale = {q.global_scale, Block::row()};
 }
 
+void quantize_activations(LinearCall& call, const Format& format) {
+  take_quantization({&format}, Validator(kLinear, call.device), call);
+}
+
 LinearCall check_linear(const LinearArguments& arguments, const detail::LinearExtras& extras) {
   const MutableView& out = arguments.out;
   const Validator check(kLinear, out.device);
@@ -130,6 +134,8 @@ LinearCall check_linear(const LinearArguments& arguments, const detail::LinearEx
   product.n = w.rows;
   product.k = w.columns;
   product.may_round_weight = arguments.round_weights;
+  product.may_round_activations = arguments.round_activations && !arguments.activations &&
+                                  std::holds_alternative<View>(arguments.x);
   if (arguments.activations) take_quantization(*arguments.activations, check, call);
 
   if (extras.swizzled_scales) {

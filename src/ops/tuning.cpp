@@ -43,7 +43,8 @@ std::string describe(const Matmul& product, const MatmulKernel& untuned, const T
   const std::string layout = product.weight_is_packed
                                  ? join("packed ", w.order.panel_rows, 'x', w.order.run_bytes)
                                  : "unpacked";
-  return join(describe(product.x, 1), quantizes_x ? " from floats by " : " by ",
+  return join(describe(product.x, 1), product.may_round_activations ? " or rounded" : "",
+              quantizes_x ? " from floats by " : " by ",
               describe(w, divided(w.block_scale.block_rows)), rounds_weight ? " rounded" : "",
               " to ", product.out.dtype, ", ", layout, ", N=", product.n, " K=", product.k,
               ", in place of ", untuned.name);

@@ -5,6 +5,7 @@
 
 #include <map>
 #include <set>
+#include <vector>
 
 namespace tightbit::cuda {
 namespace {
@@ -39,6 +40,38 @@ TEST(TileScheduler, BandsAndClustersCoverEveryTileAndStayInsideTheTokens) {
         if (tile.first_channel < 1400) corners.emplace(tile.first_token, tile.first_channel);
       }
       EXPECT_EQ(corners.size(), 9 * 11);
+    }
+  }
+}
+
+TEST(TileScheduler, StreamKCoversEachKTileOnceInEqualShares) {
+  constexpr int kKTiles = 9;
+  for (const int64_t n : {128, 640, 1280, 1408, 4000}) {
+    for (const int cluster : {1, 2}) {
+      const TileScheduler scheduler(
+          {.m = 100, .n = n, .k = 1100},
+          {.tokens = 112, .channels = 128, .cluster = cluster, .stream_k = 1},
+          {.tokens_are_rows = false}, {.processors = 10});
+      std::map<uint32_t, int> next_k_tile;
+      std::map<uint32_t, std::vector<int>> owners;
+      for (int owner = 0; owner < scheduler.ctas() / cluster; ++owner) {
+        int length = 0;
+        std::map<bool, int> parts;
+        scheduler.for_each_work(112, 128, owner, 0, [&](const WorkTile& work) {
+          EXPECT_EQ(work.k_tiles.first, next_k_tile[work.index]);
+          next_k_tile[work.index] = work.k_tiles.end();
+          owners[work.index].push_back(owner);
+          length += work.k_tiles.count;
+          if (scheduler.is_whole(work)) return;
+          EXPECT_EQ(++parts[work.k_tiles.first == 0], 1);
+          const TileParts all = scheduler.parts(work);
+          EXPECT_EQ(all.first_cluster, owners[work.index].front());
+          EXPECT_EQ(all.count == std::ssize(owners[work.index]), work.k_tiles.end() == kKTiles);
+        });
+        EXPECT_LE(length, ceil_div(scheduler.tiles() * kKTiles, 10 / cluster));
+      }
+      EXPECT_EQ(std::ssize(next_k_tile), scheduler.tiles());
+      for (const auto& [index, end] : next_k_tile) EXPECT_EQ(end, kKTiles);
     }
   }
 }

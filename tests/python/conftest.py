@@ -109,6 +109,11 @@ def gpu_backend(request):
     yield from _capped(request.param)
 
 
+@pytest.fixture(params=GPU_BACKENDS[-1:])
+def hopper(request):
+    yield from _capped(request.param)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """Each kind of device, on its best instruction set."""

@@ -26,7 +26,7 @@ def linear(
         w: `[N, K]`. A PackedWeight or a layer's `weight` is the fastest.
         bias: `[N]` floats.
         activations: A format to quantize a float `x` to on the fly, for 8-bit dot products. With
-            None, `x` is used as it is.
+            None, `x` is used as it is. "auto" does what a layer does by default.
         activation_block: What shares a scale in that quantization. By default, the columns of one
             row that suit the weight's scales.
         activation_scale: Makes that quantization static. For NVFP4 it is the global scale.

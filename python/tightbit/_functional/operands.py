@@ -16,6 +16,7 @@ from tightbit._core.checks import (
 )
 from tightbit._core.packed import PackedWeight, Weight, as_weight
 from tightbit._core.tensor import QuantizedTensor, assemble
+from tightbit._functional.activations import AUTO, resolve_auto
 from tightbit._native.descriptor import extend, pair
 from tightbit._native.formats import Block, check_block, extents_of
 
@@ -39,6 +40,14 @@ def op_arguments(
         w = as_weight(_OP, "w", w)
     if bias is not None and not isinstance(bias, Tensor):
         check_tensor(_OP, "bias", bias)
+    if activations == AUTO:
+        if isinstance(x, QuantizedTensor):
+            activations = None
+        else:
+            activations, activation_block = resolve_auto(
+                w, activation_block, activation_scale is not None
+            )
+            activation_scale = None if activations is None else activation_scale
     is_ordered = _has_column_order(w)
     x_format, block = None, activation_block
     x_scale = x_zero_point = x_global_scale = None
@@ -99,10 +108,13 @@ def _describe(
     return extend(
         weight,
         x_format=x_format,
-        activations=None if activations is None else find_activations(_OP, activations).name,
+        activations=None
+        if activations in (None, AUTO)
+        else find_activations(_OP, activations).name,
         x_block=None if x_block is None else pair(extents_of(x_block)),
         out_dtype=out_dtype,
         round_weights=1 if round_weights else None,
+        round_activations=1 if activations == AUTO else None,
     )
 
 

@@ -5,6 +5,7 @@ import statistics
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from tightbit._core.checks import check_float_dtype
 from tightbit._core.packed import PackedWeight, Weight, as_weight
 from tightbit._functional.explain import Explanation, plan, run_choice
 from tightbit._functional.operands import Activations, op_arguments
-from tightbit._native.formats import Block
+from tightbit._native.formats import FLOAT_DTYPES, Block
 from tightbit._tuning import cache, timing
 from tightbit._tuning.cache import UNTUNED, Slot, Winner
 
@@ -51,8 +52,8 @@ def tune(
     w: Weight | torch.Tensor,
     batch_sizes: Iterable[int],
     *,
-    dtype: torch.dtype = torch.bfloat16,
-    activations: str | None = None,
+    dtype: torch.dtype | None = None,
+    activations: str | EllipsisType | None = ...,
     activation_block: Block | None = None,
     activation_scale: torch.Tensor | float | None = None,
     round_weights: bool = False,
@@ -67,12 +68,22 @@ def tune(
         w: The weight, packed or not, as `linear` will be given it.
         batch_sizes: Numbers of rows of `x`. Those that round up to the same power of two share a
             choice, and only the largest of them is timed.
-        dtype: That of `x`.
+        dtype: That of `x`. By default that of a layer's weight, and otherwise bfloat16.
+        activations: By default a layer's weight meets what its layer would give it, and any other
+            weight meets floats.
 
     Returns:
         A result for each batch size that was timed, smallest first. An empty weight has none.
     """
-    w = as_weight(_OP, "w", w)
+    given: Any = w
+    w = as_weight(_OP, "w", given)
+    is_of_layer = isinstance(given, torch.Tensor)
+    if dtype is None:
+        dtype = given.dtype if is_of_layer and given.dtype in FLOAT_DTYPES else torch.bfloat16
+    if isinstance(activations, EllipsisType):
+        activations, block = given._activations if is_of_layer else (None, None)
+        if activations is not None and activation_block is None and activation_scale is None:
+            activation_block, activation_scale = block, given._activation_scale
     sizes = largest_of_each_bucket(batch_sizes)
     check_float_dtype(_OP, "dtype", dtype)
     check_can_wait(w.device)

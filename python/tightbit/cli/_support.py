@@ -20,7 +20,7 @@ PHASES = {"decode": 1, "prefill": 1024}
 _TITLES = {"cpu": "CPUs", "cuda": "NVIDIA GPUs"}
 _ACTIVATION_BLOCKS: tuple[Block, ...] = ("row", "tensor", (1, 128))
 _INT4_BLOCKS: tuple[Block, ...] = ((1, 64), (1, 32), "row")
-_EIGHT_BIT_ACTIVATIONS = (Operand("int8", (1, 128)), Operand("fp8_e4m3", "row"))
+_EIGHT_BIT_ACTIVATIONS = (Operand("int8", (1, 32)), Operand("fp8_e4m3", "row"))
 """Those that go with weights of other formats."""
 _LABELS = ("Weight", "Its scales", "Activations")
 _INTRODUCTION = f"""\

@@ -20,6 +20,7 @@ from tightbit._core.checks import (
 )
 from tightbit._core.packed import PackedWeight, Weight, as_weight, quantized_of
 from tightbit._core.tensor import QuantizedTensor
+from tightbit._functional.activations import AUTO
 from tightbit._functional.linear import linear
 from tightbit._functional.quantize import quantize
 from tightbit._native.formats import (
@@ -35,7 +36,7 @@ from tightbit.nn._float_layers import float_weight
 from tightbit.nn._module import QuantizedModule
 from tightbit.nn._offload import fetch
 from tightbit.nn._state import STATIC_SCALE
-from tightbit.nn._storage import AUTO, Request, Storage
+from tightbit.nn._storage import Request, Storage
 from tightbit.nn._weight import QuantizedWeight, parameter_of
 
 LAYER_OPTIONS: dict[str, Any] = {
@@ -62,7 +63,8 @@ class Linear(QuantizedModule, torch.nn.Linear):
         weight: `[out_features, in_features]`.
         bias: `[out_features]` floats, on the weight's device.
         activations: A format to quantize the input to, None to leave it as it is, or "auto" for
-            a choice by format and device. The attribute of this name holds the outcome.
+            a choice by format and device. The attribute of this name holds the outcome, which is
+            still "auto" where the size of each call decides.
         activation_block: What shares a scale, whenever the input is quantized.
         activation_scale: One number, which makes that quantization static. For NVFP4 it is the
             global scale.

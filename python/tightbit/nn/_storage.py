@@ -12,13 +12,11 @@ from torch.utils import _pytree as pytree
 
 from tightbit._core.packed import PackedWeight, Weight, pack
 from tightbit._core.tensor import QuantizedTensor
+from tightbit._functional.activations import AUTO, resolve_auto
 from tightbit._functional.explain import explain
 from tightbit._functional.linear import linear
 from tightbit._functional.operands import describe_linear, takes_any_x
 from tightbit._native.formats import FLOAT_DTYPES, Block
-from tightbit.nn import _defaults
-
-AUTO = "auto"
 
 
 class Request(NamedTuple):
@@ -65,11 +63,10 @@ class Storage:
             return Storage(pytree.tree_map(Tensor.detach, weight), None, None, None, None)
         activations, block = request
         if activations == AUTO:
-            activations = _defaults.choose_activations(weight)
-            if block is None and scale is None:
-                block = _defaults.choose_activation_block(weight)
+            activations, block = resolve_auto(weight, block, scale is not None)
         is_packed = packs and not weight.data.is_meta
-        held = pack(weight, activations=activations) if is_packed else weight
+        meets = None if activations == AUTO else activations
+        held = pack(weight, activations=meets) if is_packed else weight
         return Storage(held, request, scale, activations, None if activations is None else block)
 
     def standard(self) -> QuantizedTensor:

@@ -41,6 +41,17 @@ TB_DEVICE void named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+/// Adds to a counter in global memory, after all writes that this thread has made or waited for.
+TB_DEVICE void add_and_release(uint32_t* counter, uint32_t value) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+TB_DEVICE uint32_t load_and_acquire(const uint32_t* counter) {
+  uint32_t value = 0;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
 // The rest is for Hopper.
 
 TB_DEVICE int cluster_rank() {

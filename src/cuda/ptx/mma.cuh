@@ -15,6 +15,16 @@ namespace tightbit::cuda::ptx {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                         \
   }
 
+/// float32's range, with 11 significant bits.
+struct Tf32 {
+  TB_DEVICE static uint32_t narrow(float value) {
+    uint32_t bits = 0;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+    return bits;
+  }
+};
+
+TB_MMA(Tf32, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
 TB_MMA(Int8, int32_t, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 TB_MMA(Float16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
 TB_MMA(BFloat16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")

@@ -26,4 +26,10 @@ TB_DEVICE int fresh_lane_index() {
   return static_cast<int>(lane % 32);
 }
 
+/// The same for any value.
+TB_DEVICE int fresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 }  // namespace tightbit::cuda::ptx

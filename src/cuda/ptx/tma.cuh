@@ -59,6 +59,10 @@ TB_DEVICE void fence_barrier_init() {
 /// Makes the writes to shared memory that this thread has made or waited for visible to TMA.
 TB_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+TB_DEVICE void prefetch_to_l1(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+}
+
 TB_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -117,13 +121,14 @@ TB_DEVICE void tma_load_multicast(SharedAddress to, const CUtensorMap& map, BoxO
 /// Whatever lies outside the matrix is not written.
 TB_DEVICE void tma_store(const CUtensorMap& map, BoxOrigin at, SharedAddress from) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
       "r"(at.byte), "r"(at.row), "r"(from)
       : "memory");
 }
 
-/// Waits until all but this thread's last `Pending` stores have read their scheme.
+TB_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Waits until all but this thread's last `Pending` groups of stores have read their source.
 template <int Pending>
 TB_DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");

@@ -37,10 +37,10 @@ def test_every_group_runs_and_is_right(device):
     assert "_int_mm" in {baseline for *_, baseline in rows}
     assert ("quantize", "nvfp4 1x16 given global", "copy floor") in rows
     assert ("prefill", "fp4_gemm", "bf16 linear") in rows
-    rounded = "int8 1x128" if device == "cpu" else "fp8 row"
+    rounded = "int8" if device == "cpu" else "fp8 row"
     assert ("prefill", f"{rounded} x mxfp4 1x32", "bf16 linear") in rows
     assert ("decode", "bf16 x q6_k 1x256", "read floor") in rows
-    assert (("decode", "int8 1x128 x q4_k 1x256", "read floor") in rows) == (device == "cpu")
+    assert (("decode", "int8 1x32 x q4_k 1x256", "read floor") in rows) == (device == "cpu")
     assert ("dequantize", "q4_k 1x256 to fp16", "copy floor") in rows
     assert all(("quantize", f"q8_0 1x32 from {view}", "aligned") in rows for view in plan.VIEWS)
 

@@ -81,7 +81,7 @@ def test_scales_of_every_size(backend, format):
 @every_format
 def test_packed_weights_run_tuned_kernels_on_a_gpu(gpu_backend, format):
     w = tb.pack(tb.quantize(torch.randn(4096, 1024, device="cuda"), format))
-    hopper = {1: "hopper_decode_gguf", 1024: "hopper_prefill_gguf"}
+    hopper = {1: "hopper_decode_gguf", 4096: "hopper_prefill_gguf"}
     for dtype, m in itertools.product(oracle.FLOATS[1:], hopper):
         choice = tb.explain(torch.empty(m, 1024, dtype=dtype, device="cuda"), w)
         assert choice.kernel == (hopper[m] if gpu_backend.target == "sm_90a" else "mma_gguf")

@@ -89,10 +89,14 @@ def test_auto_follows_the_documented_rule(backend):
         return layer.activations, layer.activation_block
 
     fp8 = "fp8_e4m3" if "fp8_mma" in targets.built_targets(backend.device)[backend.target] else None
-    assert auto("int8") == auto("int8", "tensor") == ("int8", (1, 128))
-    assert auto("int8", (128, 128)) == auto("int8", activation_scale=0.1) == ("int8", None)
+    on_cpu = backend.device == "cpu"
+    for choice in (auto("int8"), auto("int8", "tensor"), auto("int8", (128, 128))):
+        assert choice == (("int8", (1, 32)) if on_cpu else ("auto", None))
+    for choice in (auto("fp8_e4m3"), auto("fp8_e4m3", (128, 128)), auto("int8+zp")):
+        assert choice == (None if on_cpu else "auto", None)
+    assert auto("int8", activation_scale=0.1) == ("int8", None)
     assert auto("int8", activation_block="row") == ("int8", "row")
-    assert auto("fp8_e4m3") == auto("fp8_e4m3", (128, 128)) == (fp8, None)
+    assert auto("fp8_e4m3", activation_scale=0.1) == (fp8, None)
     assert auto("int8", (1, 32)) == auto("fp8_e5m2") == auto("fp8_e4m3fnuz") == (None, None)
 
 
@@ -101,10 +105,9 @@ def test_auto_for_low_bit_weights(device):
         layer = tb.nn.Linear(samples.operand(format, (N, 256), block, device=device))
         return layer.activations, layer.activation_block
 
-    on_cpu = device == "cpu"
-    for choice in (auto("int4", (1, 32)), *map(auto, (*oracle.FOUR_BIT, *oracle.GGUF))):
-        assert choice == ("int8" if on_cpu else None, None)
-    assert auto("int4", "row") == (("int8", (1, 128)) if on_cpu else (None, None))
+    others = (auto("int4", (1, 32)), auto("int4", "row"))
+    for choice in (*others, *map(auto, (*oracle.FOUR_BIT, *oracle.GGUF))):
+        assert choice == (("int8", (1, 32)) if device == "cpu" else (None, None))
     assert auto("mxfp8") == (None, None)
 
 

@@ -21,16 +21,17 @@ from support import samples
 from tightbit._functional import explain
 from tightbit._functional.operands import op_arguments
 from tightbit._native import targets
+from tightbit.compat import trtllm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FP8 = "fp8_e4m3"
 CHANNELS = 136
 DEPTH = 1024
-"""More than the prefill kernels' rings hold."""
+"""More than the prefill kernels' pipelines hold."""
 MANY_CHANNELS = 17_500
 """More tiles than a GPU has multiprocessors."""
 DEEP_SHAPE = (250, 3328)
-"""The decode kernel quantizes a dozen tokens of it in several stretches, and can put several of its
+"""The decode kernel quantizes a dozen tokens of it in several chunks, and can put several of its
 tiles in one cluster."""
 
 PRODUCTS = {
@@ -41,6 +42,8 @@ PRODUCTS = {
     "w8a16": [(torch.bfloat16, None, "int8", "row"), (torch.float16, None, "mxfp8", None)],
     "w4a16": [(torch.bfloat16, None, "nvfp4", None), (torch.float16, None, "int4+zp", (1, 128))],
     "w4a8": [(FP8, "row", "mxfp4", None), (FP8, "row", "nvfp4", None)],
+    "float32": [(torch.float32, None, "nvfp4", None), (torch.float32, None, "int4", (1, 128))],
+    "expanded": [(torch.float16, None, "int8", (1, 32)), (torch.bfloat16, None, FP8, (1, 32))],
     "gguf": [(torch.bfloat16, None, "q4_k", None), (torch.bfloat16, None, "q5_0", None)],
 }
 
@@ -49,7 +52,8 @@ def run_each_kernel(x, w, **options):
     """One configuration of each kernel for each way in which its thread blocks cooperate."""
     bias = torch.randn(w.shape[0], device=DEVICE)
     arguments = op_arguments(x, w, bias, **options)
-    sharing = "split_k=[12] |cluster=1" if "activations" in options else "split_k=1 |cluster=1"
+    split_k = "split_k=[12] " if "activations" in options else "split_k=1 "
+    sharing = f"{split_k}|cluster=1|stream_k=1"
     seen = set()
     for index, choice in enumerate(explain.choices(arguments)):
         kind = choice.kernel, *re.findall(sharing, choice.configuration + " ")
@@ -60,7 +64,7 @@ def run_each_kernel(x, w, **options):
 
 
 def run_each_way_of_scales(x_kind, w_kind, w_block):
-    """Three rounds of the prefill kernel's scales, in both orders, by the copy engine or not."""
+    """Three stages of the prefill kernel's scales, in both orders, by TMA or not."""
     for m, blocks in [(132, 20), (130, 19)]:
         w = samples.operand(w_kind, (CHANNELS, blocks * 128), w_block, device=DEVICE)
         x = samples.operand(x_kind, (m, blocks * 128), (1, 128), device=DEVICE)
@@ -110,7 +114,24 @@ def conversions():
     tb.quantize(torch.randn(2, 40_000, device=DEVICE), "int8")
 
 
-def producers():
+def partial_waves():
+    """Stream-K needs room for its workspace, and so a large weight."""
+    x = torch.randn(300, 4096, device=DEVICE).bfloat16()
+    x[::7, ::100] *= 300
+    for format in ("int8", FP8, "nvfp4"):
+        w = tb.pack(tb.quantize(torch.randn(3000, 4096, device=DEVICE), format))
+        run_each_kernel(x, w, activations="auto")
+
+
+def fp4_gemm():
+    one = torch.ones(1, device=DEVICE)
+    w, w_scales = trtllm.fp4_quantize(torch.randn(CHANNELS, DEPTH, device=DEVICE).half(), one, 16)
+    for m in (3, 130, 2000):
+        x, x_scales = trtllm.fp4_quantize(torch.randn(m, DEPTH, device=DEVICE).half(), one, 16)
+        trtllm.fp4_gemm(x, w, x_scales, w_scales, one)
+
+
+def fused_ops():
     x = torch.randn(5, 1032, device=DEVICE).bfloat16()
     for options in ({}, {"block": (1, 128)}, {"scale": 0.1}, {"block": "tensor"}):
         tb.rms_norm_quantize(x, x[0], FP8, **options)
@@ -119,7 +140,7 @@ def producers():
 
 
 def main(parts):
-    others = {"conversions": conversions, "producers": producers}
+    others = {part.__name__: part for part in (conversions, fused_ops, partial_waves, fp4_gemm)}
     for part in parts or [*PRODUCTS, *others]:
         kernels = set()
         if part in PRODUCTS:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from tightbit import QuantizedTensor, quantize
+from tightbit._functional.activations import quantizes_on_cpu_only
 from tightbit._native.formats import BY_NAME, Block
 from tightbit.cli._terminal import block_name
-from tightbit.nn._defaults import quantizes_on_cpu_only
 
 Shape = tuple[int, int]
 
@@ -121,7 +121,7 @@ _MORE_PAIRS = (
     Pair(Operand("fp8_e4m3", (128, 128))),
     Pair(_standard("int4", ZERO_POINTS)),
     *(
-        Pair(_standard(name), Operand("int8", (1, 128)), device_type="cpu")
+        Pair(_standard(name), Operand("int8", (1, 32)), device_type="cpu")
         for name, format in BY_NAME.items()
         if quantizes_on_cpu_only(format)
     ),

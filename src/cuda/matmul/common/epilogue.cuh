@@ -123,8 +123,10 @@ class AccumulatorTile {
   template <int Count>
   TB_DEVICE void put(const Acc (&acc)[Count], int token, int channel) const {
 #pragma unroll
-    for (int i = 0; i < Count; ++i)
+    for (int i = 0; i < Count; ++i) {
+      if (i > 0 && i / 4 * 8 >= tile_.tokens) return;
       *at(token + accumulator_column(i), channel + accumulator_row(i)) = acc[i];
+    }
   }
 
   [[nodiscard]] TB_DEVICE const Quad<Acc>& quad(int token, int channel) const {
@@ -203,8 +205,18 @@ class TileWriter {
     whole_as_ = is_whole ? out.dtype : DType::uint8;
   }
 
-  /// `part_of(index)(token, channel)` loads a quad. There are few threads, so each has several
-  /// tokens and parts in flight.
+  /// `write` for few threads. Each keeps several loads in flight: of tokens if it has many, and
+  /// otherwise of parts.
+  template <class Acc, int MostTokens, class PartOf>
+  TB_DEVICE void write_overlapped(int parts, const PartOf& part_of) const {
+    if (MostTokens >= 64 && share_.tokens > 2 * share_.token_step) {
+      write<Acc, 4, 2>(parts, part_of);
+    } else {
+      write<Acc, 1, 4>(parts, part_of);
+    }
+  }
+
+  /// `part_of(index)(token, channel)` loads a quad.
   template <class Acc, int TokensAtOnce, int PartsAtOnce, class PartOf>
   TB_DEVICE void write(int parts, const PartOf& part_of) const {
 #pragma unroll 1

@@ -1,5 +1,8 @@
 #include "cuda/matmul/common/scheme.h"
 
+#include <algorithm>
+#include <array>
+
 namespace tightbit::cuda {
 namespace {
 
@@ -33,14 +36,9 @@ bool holds_weight(const Matmul& product) {
 }  // namespace
 
 bool scheme_accepts(Scheme scheme, const Matmul& product) {
-  // Tuned kernels index rows, and the bytes within a row, with 32 bits.
-  constexpr int64_t kMaxExtent = int64_t{1} << 29;
   const Operand& x = product.x;
   const Operand& w = product.w;
-  if (product.m >= kMaxExtent || product.n >= kMaxExtent || product.k >= kMaxExtent ||
-      x.dtype == DType::float32) {
-    return false;
-  }
+  if (!has_32_bit_extents(product) || x.dtype == DType::float32) return false;
   if (!folds_scales(scheme) && !(in_whole_blocks(x.block_scale) && in_whole_blocks(w.block_scale)))
     return false;
 
@@ -65,8 +63,33 @@ bool scheme_accepts(Scheme scheme, const Matmul& product) {
              holds_weight(product);
     case Scheme::w4a8:
       return fragments == Fragments::w4a8_e2m1 && x.is<Fp8E4m3>();
+    case Scheme::w4a4:
+      // The padding of swizzled scales may hold NaNs.
+      return x.is<Nvfp4>() && w.is<Nvfp4>() && w.block_scale.order == TableOrder::swizzled &&
+             product.k % kFragmentK == 0;
+    case Scheme::w16a16:
+      return !w.is_quantized();
   }
   return false;
+}
+
+bool fp8_activations_pay(const Matmul& product) {
+  if (!product.w.is<Fp8E4m3>() || !in_whole_blocks(product.w.block_scale)) return false;
+  // Fitted to timings. With few tokens the memory bounds both, and with few channels x does.
+  constexpr int64_t kFreeTokens = 24;
+  constexpr int64_t kFreeChannels = 512;
+  constexpr double kLeastWork = 3e8;
+  const int64_t outputs =
+      max_of<int64_t>(product.m - kFreeTokens, 0) * max_of<int64_t>(product.n - kFreeChannels, 0);
+  return static_cast<double>(outputs) * static_cast<double>(product.k) > kLeastWork;
+}
+
+bool may_expand(const Matmul& product) {
+  using enum Scheme;
+  if (!has_32_bit_extents(product) || product.has_integer_sums()) return false;
+  if (product.w.is_gguf() && !product.weight_is_packed) return true;
+  return std::ranges::none_of(std::array{w8a8, w8a16, wna16, gguf, w4a16, w4a8},
+                              [&](Scheme scheme) { return scheme_accepts(scheme, product); });
 }
 
 }  // namespace tightbit::cuda

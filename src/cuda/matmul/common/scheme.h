@@ -9,7 +9,7 @@ namespace tightbit::cuda {
 
 /// Whether the weight's block scales are part of its decoded values.
 constexpr bool folds_scales(Scheme scheme) {
-  return scheme == Scheme::wna16 || scheme == Scheme::w4a16 || scheme == Scheme::gguf;
+  return scheme != Scheme::w8a8 && scheme != Scheme::w8a16 && scheme != Scheme::w4a8;
 }
 
 constexpr int activation_bytes(Scheme scheme) {
@@ -40,8 +40,19 @@ inline bool scales_accumulators(const Matmul& product) {
                        applies_to_accumulators(product.x.block_scale));
 }
 
+/// Tuned kernels index rows, and the bytes within a row, with 32 bits.
+inline bool has_32_bit_extents(const Matmul& product) {
+  return max_of(max_of(product.m, product.n), product.k) < int64_t{1} << 29;
+}
+
 /// Whether the kernels for that scheme can multiply these operands, on Hopper.
 bool scheme_accepts(Scheme scheme, const Matmul& product);
+/// Whether W8A8 gains more over W8A16 than it costs to quantize float activations to E4M3.
+bool fp8_activations_pay(const Matmul& product);
+
+/// Whether the kernels that expand the weight take these operands: those that no scheme takes, and
+/// GGUF blocks that a scheme would have to pack first.
+bool may_expand(const Matmul& product);
 
 /// What the table's rows for one scheme have in common.
 template <Scheme S>
@@ -51,9 +62,13 @@ constexpr MatmulKernel describe_scheme(const char* name, const char* purpose) {
           .purpose = purpose,
           .row_alignment = kRowAlignment,
           .packs_weight_to = S == Scheme::gguf ? &kGgufTileOrder : nullptr,
-          .widen_activations_to =
-              activation_bytes(S) == 2 ? std::optional(DType::float16) : std::nullopt,
-          .folds_activation_scales = folds_scales(S)};
+          .widen_activations_to = activation_bytes(S) == 2 && S != Scheme::w4a4
+                                      ? std::optional(DType::float16)
+                                      : std::nullopt,
+          .folds_activation_scales = folds_scales(S),
+          .suits = [](const Matmul& product, const Target&) {
+            return S != Scheme::gguf || product.weight_is_packed;
+          }};
 }
 
 /// Calls `visitor` with the type that enters the tensor cores, once the activations are widened.
@@ -63,6 +78,8 @@ void visit_element(const Matmul& product, const Visitor& visitor) {
     visit_format(product.w.format, FormatList<Int8, Fp8E4m3, Fp8E5m2>{}, visitor);
   } else if constexpr (S == Scheme::w4a8) {
     visitor(Fp8E4m3{});
+  } else if constexpr (S == Scheme::w4a4) {
+    visitor(BFloat16{});
   } else if (product.x.dtype == DType::bfloat16) {
     visitor(BFloat16{});
   } else {

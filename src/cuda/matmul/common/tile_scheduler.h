@@ -11,6 +11,12 @@
 //          -------------
 //          8  10  12  14      With split-K, each number is that many neighbouring CTAs, which
 //          9  11  13  15      take a share of K each.
+//
+// A persistent kernel's clusters take the tiles round-robin, in waves. With stream-K the last wave
+// is full too: the K tiles of the first few tiles are laid end to end, and cut into equal shares.
+//
+//   tiles      |    0     |    1     |    2     |    3     | 4, 5, 6 and so on are not cut
+//   clusters   |      0       |      1      |      2       |
 #pragma once
 
 #include <limits>
@@ -39,14 +45,19 @@ struct KTileRange {
   [[nodiscard]] TB_HD int end() const { return first + count; }
 };
 
-/// All that a CTA of a kernel that is not persistent does.
+/// A tile, and the part of its K that falls to one CTA.
 struct WorkTile {
   Tile tile;
-  /// The tile's place in the walk, and this CTA's among those that share its K.
+  /// The tile's place in the walk, and under split-K this CTA's among those that share its K.
   uint32_t index;
   int split;
-  /// The counts of a tile's CTAs differ by one at most.
   KTileRange k_tiles;
+};
+
+/// The consecutive clusters among which stream-K divides a tile.
+struct TileParts {
+  int first_cluster;
+  int count;
 };
 
 /// A kernel's choices in the walk. The defaults go through the tokens first, in one band.
@@ -55,9 +66,19 @@ struct Raster {
   /// In tokens or channels.
   int band_rows = std::numeric_limits<int>::max();
   /// TMA is slow to fill in rows that do not exist. With this, the last tile of tokens moves back
-  /// to end at the last token, and writes the same bits as its neighbour where they overlap.
+  /// to end at the last token, and overlaps its neighbour.
   bool shifts_last_tile = false;
 };
+
+/// Calls `body(tokens)` with each tile size from `least` to `most`, in steps of 16, that is the
+/// smallest to need so few tiles. The largest comes first.
+template <class Body>
+void for_each_token_tile(int64_t m, int least, int most, const Body& body) {
+  constexpr int kStep = 16;
+  for (int tokens = most; tokens >= least; tokens -= kStep) {
+    if (tokens == least || ceil_div(m, tokens - kStep) > ceil_div(m, tokens)) body(tokens);
+  }
+}
 
 /// Its device functions take the configuration's tile size again, so that a constant one folds.
 class TileScheduler {
@@ -76,14 +97,31 @@ class TileScheduler {
     band_ = raster.band_rows / row_size;
   }
 
+  /// For a persistent kernel, which has one CTA on each SM at most.
+  TileScheduler(const Matmul& product, const MatmulConfig& config, const Raster& raster,
+                const Target& target)
+      : TileScheduler(product, config, raster) {
+    const int64_t resident = max_of<int64_t>(target.processors / cluster_, 1);
+    clusters_ = min_of(resident, tiles());
+    if (config.stream_k == 0 || tiles() % resident == 0) return;
+    // With a full wave too, no share is shorter than a tile, and no tile has more than two parts.
+    streamed_tiles_ = min_of(tiles(), resident + tiles() % resident);
+    const int64_t length = int64_t{streamed_tiles_} * k_tiles_;
+    share_ = ceil_div(length, resident);
+    if (tiles() < resident) clusters_ = ceil_div(length, share_);
+  }
+
   /// The length of the walk.
   [[nodiscard]] TB_HD int64_t tiles() const { return int64_t{rows_} * columns_; }
-  /// The grid of a kernel that is not persistent.
-  [[nodiscard]] int64_t ctas() const { return tiles() * cluster_ * split_k_; }
-  /// The clusters of a persistent kernel, which has one CTA on each SM at most.
-  [[nodiscard]] int64_t persistent_clusters(const Target& target) const {
-    return clamped<int64_t>(target.processors / cluster_, 1, tiles());
+  /// The grid.
+  [[nodiscard]] int64_t ctas() const {
+    return (clusters_ > 0 ? clusters_ : tiles()) * cluster_ * split_k_;
   }
+  [[nodiscard]] int64_t streamed_tiles() const { return streamed_tiles_; }
+  /// The most K tiles that one cluster has of those.
+  [[nodiscard]] int64_t stream_share() const { return share_; }
+  /// A shifted last tile starts here.
+  [[nodiscard]] TB_HD int last_first_token() const { return last_first_token_; }
   /// If so, each column's operand is needed only once, by CTAs that run at the same time.
   [[nodiscard]] TB_HD bool has_one_band() const { return rows_ <= band_; }
 
@@ -107,15 +145,47 @@ class TileScheduler {
     return {tile(tokens, channels, index), index, static_cast<int>(split), {first, end - first}};
   }
 
-#ifdef __CUDACC__
-  /// For a persistent kernel: calls `body(tile)` for each tile of this CTA, over all of K.
-  template <int Tokens, int Channels, class Body>
-  __device__ __forceinline__ void for_each_tile(int rank, const Body& body) const {
-    const uint32_t clusters = gridDim.x / cluster_;
-    for (uint32_t index = blockIdx.x / cluster_; index < rows_ * columns_; index += clusters)
-      body(tile(Tokens, Channels, index, rank));
+  /// For a persistent kernel: calls `body(work)` for each of a cluster's tiles.
+  template <class Body>
+  TB_HD void for_each_work(int tokens, int channels, uint32_t cluster, int rank,
+                           const Body& body) const {
+    uint32_t streamed = cluster * share_;
+    for (uint32_t whole = streamed_tiles_ + cluster;;) {
+      const uint32_t end = min_of((cluster + 1) * share_, streamed_tiles_ * k_tiles_);
+      uint32_t index = whole;
+      KTileRange k_tiles{0, static_cast<int>(k_tiles_)};
+      if (streamed < end) {
+        index = streamed / k_tiles_;
+        k_tiles.first = static_cast<int>(streamed - index * k_tiles_);
+        k_tiles.count = static_cast<int>(min_of(k_tiles_ - k_tiles.first, end - streamed));
+        streamed += k_tiles.count;
+      } else {
+        if (index >= rows_ * columns_) return;
+        whole += clusters_;
+      }
+      body(WorkTile{tile(tokens, channels, index, rank), index, 0, k_tiles});
+    }
   }
-#endif
+
+  /// The same, with less to keep in registers, for a kernel that never has stream-K.
+  template <class Body>
+  TB_HD void for_each_whole_work(int tokens, int channels, uint32_t cluster, int rank,
+                                 const Body& body) const {
+    for (uint32_t index = cluster; index < rows_ * columns_; index += clusters_)
+      body(
+          WorkTile{tile(tokens, channels, index, rank), index, 0, {0, static_cast<int>(k_tiles_)}});
+  }
+
+  [[nodiscard]] TB_HD bool is_whole(const WorkTile& work) const {
+    return work.k_tiles.count == static_cast<int>(k_tiles_);
+  }
+
+  /// For work that is not whole.
+  [[nodiscard]] TB_HD TileParts parts(const WorkTile& work) const {
+    const uint32_t first = work.index * k_tiles_ / share_;
+    const uint32_t last = ((work.index + 1) * k_tiles_ - 1) / share_;
+    return {static_cast<int>(first), static_cast<int>(last - first + 1)};
+  }
 
  private:
   bool tokens_are_rows_;
@@ -127,6 +197,10 @@ class TileScheduler {
   uint32_t columns_;
   /// The rows of a full band.
   uint32_t band_;
+  /// Of a persistent grid.
+  uint32_t clusters_ = 0;
+  uint32_t streamed_tiles_ = 0;
+  uint32_t share_ = 0;
 };
 
 }  // namespace tightbit::cuda

@@ -1,8 +1,7 @@
-// The fallback for any pair of operands, on the CUDA cores. A CTA computes a 64 x 64 tile. For each
-// 32 columns of K, all its threads expand both operands to fp32 in shared memory, element by
-// element through the reference's code, and each thread then does a 4 x 4 outer product.
-//
-// It also serves fp32 activations, which no tensor core takes unrounded.
+// The fallback for any pair of operands, such as INT8 sums that are too long for int32, on the CUDA
+// cores. A CTA computes a 64 x 64 tile. For each 32 columns of K, all its threads expand both
+// operands to fp32 in shared memory, element by element through the reference's code, and each
+// thread then does a 4 x 4 outer product.
 #include "cuda/kernels.h"
 #include "cuda/ptx/control.cuh"
 #include "cuda/runtime.h"

@@ -1,7 +1,7 @@
-// A GEMV of up to 16 tokens by GGUF blocks that are not packed, on the CUDA cores and in fp32. Such
+// A GEMV of up to 4 tokens by GGUF blocks that are not packed, on the CUDA cores and in fp32. Such
 // blocks have no alignment that TMA could use, and for so few tokens packing them would not pay.
 //
-// A warp has one channel and four tokens. Its lanes stride along the row 8 values at a time, and
+// A warp has one channel. Its lanes stride along the row 8 values at a time, and
 // then reduce their accumulators by shuffles, in a fixed order.
 #include "cuda/convert/floats.cuh"
 #include "cuda/convert/gguf_chunks.cuh"
@@ -13,8 +13,6 @@ namespace {
 
 constexpr int kChannels = 4;
 constexpr int kTokens = 4;
-/// Beyond this, packing the weight for the tensor cores pays, or else the generic kernel's tiles.
-constexpr int kMaxTokens = 16;
 constexpr int kChunksInFlight = 2;
 
 /// The kernel reads the weight at any alignment, but the activations in whole chunks.
@@ -27,8 +25,8 @@ TB_DEVICE void load_activations(const Operand& x, int64_t token, int64_t column,
 }
 
 template <class F, bool Aligned>
-TB_DEVICE void accumulate_row(const Matmul& product, int64_t channel, int64_t first_token,
-                              int tokens, float (&acc)[kTokens]) {
+TB_DEVICE void accumulate_row(const Matmul& product, int64_t channel, int tokens,
+                              float (&acc)[kTokens]) {
   constexpr int kStep = kWarpSize * kChunk;
   const uint8_t* row = product.w.data + channel * product.w.stride;
 #pragma unroll 1
@@ -47,7 +45,7 @@ TB_DEVICE void accumulate_row(const Matmul& product, int64_t channel, int64_t fi
       for (int token = 0; token < kTokens; ++token) {
         if (token >= tokens) break;
         float values[kChunk];
-        load_activations(product.x, first_token + token, first + i * kStep, values);
+        load_activations(product.x, token, first + i * kStep, values);
 #pragma unroll
         for (int j = 0; j < kChunk; ++j) acc[token] = fmaf(values[j], weights[j], acc[token]);
       }
@@ -59,18 +57,16 @@ TB_DEVICE void accumulate_row(const Matmul& product, int64_t channel, int64_t fi
 
 __global__ void __launch_bounds__(kChannels* kWarpSize)
     multiply_rows(const __grid_constant__ Matmul product) {
-  const auto token_tiles = static_cast<uint32_t>(ceil_div(product.m, kTokens));
-  const int64_t channel = int64_t{blockIdx.x / token_tiles} * kChannels + threadIdx.y;
-  const int64_t first_token = blockIdx.x % token_tiles * kTokens;
-  const auto tokens = static_cast<int>(min_of<int64_t>(product.m - first_token, kTokens));
+  const int64_t channel = int64_t{blockIdx.x} * kChannels + threadIdx.y;
+  const auto tokens = static_cast<int>(product.m);
   ptx::wait_and_launch_dependents();
   if (channel >= product.n) return;
 
   float acc[kTokens] = {};
   visit_gguf(product.w.format, [&]<class F>(F) {
     if (is_aligned(product.w.data + channel * product.w.stride, kBlockAlignment<F>))
-      return accumulate_row<F, true>(product, channel, first_token, tokens, acc);
-    accumulate_row<F, false>(product, channel, first_token, tokens, acc);
+      return accumulate_row<F, true>(product, channel, tokens, acc);
+    accumulate_row<F, false>(product, channel, tokens, acc);
   });
   float own = 0.0F;
 #pragma unroll
@@ -80,8 +76,7 @@ __global__ void __launch_bounds__(kChannels* kWarpSize)
       acc[token] += __shfl_xor_sync(kAllLanes, acc[token], distance);
     if (token == threadIdx.x) own = acc[token];
   }
-  if (threadIdx.x < tokens)
-    reference::finish_element(product, first_token + threadIdx.x, channel, own);
+  if (threadIdx.x < tokens) reference::finish_element(product, threadIdx.x, channel, own);
 }
 
 }  // namespace
@@ -95,12 +90,12 @@ constinit const MatmulKernel kGgufRowsMatmul{
     .folds_activation_scales = true,
     .accepts =
         [](const Matmul& product, const Target&) {
-          return product.w.is_gguf() && !product.weight_is_packed && product.m <= kMaxTokens;
+          return product.w.is_gguf() && !product.weight_is_packed && product.m <= kTokens;
         },
     .choose = [](const Matmul&, const Target&) { return MatmulConfig{kTokens, kChannels}; },
     .launch =
         [](const Matmul& product, const MatmulConfig&, std::byte*, const Queue& queue) {
-          const int64_t blocks = ceil_div(product.m, kTokens) * ceil_div(product.n, kChannels);
+          const int64_t blocks = ceil_div(product.n, kChannels);
           launch<multiply_rows>({blocks, dim3(kWarpSize, kChannels)}, product, queue);
         },
 };

@@ -85,7 +85,8 @@ TB_DEVICE void multiply_stage(typename Traits::MmaAccumulator (&acc)[RowGroups][
       decoders[0].visit([&](auto variant) {
 #pragma unroll
         for (int group = 0; group < RowGroups; ++group) {
-          decoders[group].decode(variant, w, part, 2 * k_tile + part + 1, weights[group]);
+          const auto raw = decoders[group].load(variant, w, part);
+          decoders[group].decode(variant, raw, 2 * k_tile + part + 1, weights[group]);
         }
       });
     }
@@ -190,7 +191,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) mma_tiles(const __grid_con
   const AccumulatorTile<Accumulator> staged(shared.epilogue.acc, tile);
 #pragma unroll
   for (int group = 0; group < kRowGroups; ++group) {
-    if constexpr (folds_scales(Traits::kScheme)) decoders[group].restore(acc[group]);
+    if constexpr (Traits::kScheme != Scheme::w8a8) decoders[group].restore(acc[group]);
     staged.put(acc[group], warp_token, warp_channel + group * kWarpRows);
   }
   __syncthreads();
@@ -256,6 +257,11 @@ constexpr MatmulKernel describe(const char* name, const char* purpose) {
   kernel.needs = {{}, kSm80SharedBytes};
   kernel.accepts = [](const Matmul& product, const Target&) {
     return scheme_accepts(S, product) && (S != Scheme::w8a8 || product.w.is<Int8>());
+  };
+  // For fewer tokens, packing a GGUF weight in each call does not pay. Hopper expands it instead.
+  kernel.suits = [](const Matmul& product, const Target& target) {
+    return S != Scheme::gguf || product.weight_is_packed ||
+           (product.m > 32 && !target.features.has(Feature::wgmma));
   };
   kernel.choose = choose;
   kernel.candidates = candidates;

@@ -1,8 +1,8 @@
 // The TMA loads that fill a stage with `wgmma`'s A operand. That is nearly always the weight, as
 // weights/stage.h lays it out.
 //
-// One thread issues them all, and its instructions do not overlap. With small stages it is the
-// limit, so the host works out all that it can.
+// One thread issues them all, and each of its instructions waits for the last. With small stages it
+// is the limit, so the host works out all that it can, and no branch is left in its loop.
 #pragma once
 
 #include "cuda/matmul/sm90/tensor_map.h"
@@ -29,7 +29,7 @@ class SmallDivisor {
 class OperandLoader {
  public:
   /// For an operand [rows, k], in stages of `channels` rows by `stage_k` columns.
-  OperandLoader(const Operand& w, int64_t rows, int64_t k, int channels, int stage_k)
+  OperandLoader(Scheme scheme, const Operand& w, int64_t rows, int64_t k, int channels, int stage_k)
       : stage_{channels / fragments::kTileRows, stage_k} {
     if (w.order.gguf_order == GgufOrder::tiles) {
       map_gguf(w, rows, k);
@@ -41,6 +41,7 @@ class OperandLoader {
       const auto box_rows = static_cast<int>(min_of<int64_t>(channels, rows));
       bytes_ = box_rows * row_bytes_;
       codes_ = tensor_map(w, rows, k, {box_rows, row_bytes_});
+      if (scheme == Scheme::w4a4) map_swizzled_scales(w.block_scale, rows, {channels, stage_k});
       return;
     }
     // A row of these maps is a whole panel.
@@ -74,34 +75,65 @@ class OperandLoader {
     if (zero_point_width_ > 0) ptx::prefetch_tensor_map(zero_points_);
   }
 
-  /// Starts the copies of the `step`th stage along K.
+  /// Calls `visitor(load)`, where `load(to, step, landed)` starts the copies of the `step`th stage
+  /// along K, for the rows from `channel` on.
+  template <Scheme S, int StageK, class Visitor>
+  TB_DEVICE void visit(uint32_t channel, ptx::Reuse reuse, const Visitor& visitor) const {
+    const auto with = [&](ptx::Reuse known_reuse, bool has_table) TB_INLINE_LAMBDA {
+      visitor([&](ptx::SharedAddress to, uint32_t step, ptx::Mbarrier& landed) TB_INLINE_LAMBDA {
+        load<S, StageK>(to, step, channel, landed, known_reuse, has_table);
+      });
+    };
+    // GGUF may have headers, and INT4 zero points.
+    const bool has_table =
+        S == Scheme::gguf ? scale_width_ > 0 : S == Scheme::w4a16 && zero_point_width_ > 0;
+    if (reuse == ptx::Reuse::none)
+      return has_table ? with(ptx::Reuse::none, true) : with(ptx::Reuse::none, false);
+    has_table ? with(ptx::Reuse::likely, true) : with(ptx::Reuse::likely, false);
+  }
+
+ private:
   template <Scheme S, int StageK>
   TB_DEVICE void load(ptx::SharedAddress to, uint32_t step, uint32_t channel, ptx::Mbarrier& landed,
-                      ptx::Reuse reuse) const {
+                      ptx::Reuse reuse, bool has_table) const {
     constexpr int kFragments = StageK / kFragmentK;
     const int panel = channel / fragments::kTileRows;
+    landed.arrive_and_expect_tx(bytes_);
     if constexpr (S == Scheme::gguf) {
       ptx::tma_load_lines(to, codes_, step * kFragments * kTileLines, panel, landed, reuse);
-      if (scale_width_ == 0) return;
       // The next stages want the same header, so it should stay in the cache.
       const int block = step / (gguf::kHeaderColumns / StageK);
-      ptx::tma_load(to + scales_start_, scales_, {block * scale_width_, panel}, landed);
+      if (has_table)
+        ptx::tma_load(to + scales_start_, scales_, {block * scale_width_, panel}, landed);
     } else if constexpr (is_in_fragments(S)) {
       const int column = stages_to_a_scale_.divide(step);
       ptx::tma_load_lines(to, codes_, step * kFragments, panel, landed, reuse);
       ptx::tma_load(to + scales_start_, scales_, {column * scale_width_, panel}, landed, reuse);
-      if (zero_point_width_ == 0) return;
-      ptx::tma_load(to + zero_points_start_, zero_points_, {column * zero_point_width_, panel},
-                    landed, reuse);
+      if (has_table)
+        ptx::tma_load(to + zero_points_start_, zero_points_, {column * zero_point_width_, panel},
+                      landed, reuse);
     } else {
       ptx::tma_load(to, codes_, {static_cast<int>(step * row_bytes_), static_cast<int>(channel)},
                     landed, reuse);
+      if constexpr (S == Scheme::w4a4) {
+        const ptx::BoxOrigin at{static_cast<int>(step * scale_width_),
+                                static_cast<int>(channel / kSwizzleRows)};
+        ptx::tma_load(to + scales_start_, scales_, at, landed);
+      }
     }
   }
 
- private:
   /// Any packed tile is this many lines of a size that TMA takes.
   static constexpr int kTileLines = 4;
+
+  void map_swizzled_scales(const ScaleTable& table, int64_t rows, const SwizzledStage& stage) {
+    bytes_ += stage.bytes() - stage.scales();
+    scales_start_ = stage.scales();
+    scale_width_ = stage.group_bytes() / kPlainBoxElement;
+    scales_ =
+        tensor_map({table.data, ceil_div(rows, kSwizzleRows), table.strides.row, table.strides.row},
+                   {stage.groups(), stage.group_bytes(), /*swizzled=*/false});
+  }
 
   void map_gguf(const Operand& w, int64_t rows, int64_t k) {
     const GgufStage stage{gguf_tile_sizes(w.format), stage_.panels, stage_.stage_k};

@@ -4,7 +4,7 @@
 #include "cuda/matmul/common/fragments.cuh"
 #include "cuda/matmul/common/scheme.h"
 #include "cuda/ptx/tma.cuh"
-#include "cuda/ptx/wgmma.cuh"
+#include "cuda/ptx/wgmma_group.cuh"
 
 namespace tightbit::cuda {
 
@@ -60,6 +60,10 @@ struct StageTile {
   uint32_t stage;
   uint32_t stage_bytes;
   uint32_t offset;
+
+  [[nodiscard]] TB_DEVICE SharedAddress address() const {
+    return first_stage + stage * stage_bytes + offset;
+  }
 };
 
 /// Only the last addition depends on the stage, which keeps it short.
@@ -107,6 +111,30 @@ TB_DEVICE void issue_wgmmas(float (&acc)[Count], const uint32_t (&a)[Steps][4], 
   ptx::wgmma_fence();
   append_wgmmas<Element>(acc, a, b, accumulate, first_step);
   ptx::wgmma_commit();
+}
+
+/// The N of a tile's `wgmma`s, where that is chosen at run time.
+struct Width {
+  uint32_t columns;
+};
+
+/// Either `issue_wgmmas`, for the first columns of b.
+template <class Element, class Acc, int Count, class First>
+TB_DEVICE void issue_wgmmas(Acc (&acc)[Count], const First& a, const StageTile& b, bool accumulate,
+                            Width width) {
+  const auto steps = [](const StageTile& tile, uint64_t (&descriptors)[kSteps]) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) descriptors[step] = descriptor_at(tile, step);
+  };
+  uint64_t of_b[kSteps];
+  steps(b, of_b);
+  if constexpr (std::is_same_v<First, StageTile>) {
+    uint64_t of_a[kSteps];
+    steps(a, of_a);
+    ptx::wgmma_group(Element{}, acc, of_a, of_b, width.columns, accumulate);
+  } else {
+    ptx::wgmma_group(Element{}, acc, a, of_b, width.columns, accumulate);
+  }
 }
 
 template <class Acc, int Count>

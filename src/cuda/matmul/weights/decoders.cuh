@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cuda/matmul/weights/gguf.cuh"
+#include "cuda/matmul/weights/w16a16.cuh"
 #include "cuda/matmul/weights/w4a16.cuh"
+#include "cuda/matmul/weights/w4a4.cuh"
 #include "cuda/matmul/weights/wna16.cuh"
 
 namespace tightbit::cuda {
@@ -15,8 +17,13 @@ constexpr auto choose_decoder() {
     return std::type_identity<GgufDecoder<Half, StageK>>{};
   } else if constexpr (S == Scheme::w4a16) {
     return std::type_identity<W4A16Decoder<Half, StageK>>{};
+  } else if constexpr (S == Scheme::w4a4) {
+    return std::type_identity<W4A4Decoder<StageK>>{};
+  } else if constexpr (S == Scheme::w16a16) {
+    return std::type_identity<W16A16Decoder>{};
   } else {
-    return std::type_identity<W8A16Decoder<Half, StageK>>{};
+    return std::type_identity<
+        W8A16Decoder<Half, StageK, StageK == kFragmentK && std::is_same_v<Half, BFloat16>>>{};
   }
 }
 

@@ -28,6 +28,17 @@ class TileCodes {
       ptx::load_shared_words(extra_, tile + PackedTile::kExtraStart + thread * sizeof(extra_));
   }
 
+  /// The same from global memory.
+  TB_DEVICE TileCodes(const uint8_t* tile, int thread) {
+    const auto* words = reinterpret_cast<const uint32_t*>(tile);
+#pragma unroll
+    for (int i = 0; i < PackedTile::kMainBits; ++i)
+      main_[i] = words[thread * PackedTile::kMainBits + i];
+#pragma unroll
+    for (int i = 0; i < PackedTile::kExtraBits; ++i)
+      extra_[i] = words[PackedTile::kExtraStart / 4 + thread * PackedTile::kExtraBits + i];
+  }
+
   /// The two levels of a register, counted from the middle, times kLevelFactor.
   template <class Half>
   [[nodiscard]] TB_DEVICE uint32_t levels(int index) const {
@@ -100,23 +111,51 @@ class GgufDecoder {
     visit_gguf(format_, visitor);
   }
 
+  /// What defines the line of one row in one group, as it is stored.
+  struct RawLine {
+    uint32_t floats;
+    uint32_t sub_scale;
+    uint32_t sub_min;
+  };
+
+  /// The lanes of a quad share two rows. Each has the line of one row in every second group.
   template <class F>
-  TB_DEVICE void decode(F /*variant*/, SharedAddress stage, int part, int /*next_fragment*/,
-                        uint32_t (&a)[kSteps][4]) const {
+  struct Raw {
+    TileCodes<F> codes;
+    RawLine lines[gguf::PackedTile<F>::kGroups / 2];
+  };
+
+  template <class F>
+  [[nodiscard]] TB_DEVICE Raw<F> load(F /*variant*/, SharedAddress stage, int part) const {
     using PackedTile = gguf::PackedTile<F>;
+    using Floats = std::conditional_t<gguf::kHasOffset<F>, uint32_t, uint16_t>;
     constexpr gguf::TileSizes kSizes = PackedTile::kSizes;
     const GgufStage layout{kSizes, panels_, StageK};
     const SharedAddress tile = stage + layout.tiles(panel_) + part * kSizes.tile_bytes;
-    const TileCodes<F> codes(tile, warp_row_ / kWarpRows * kWarpSize + lane_index());
-
-    // The lanes of a quad share two rows. Each finds the line of one row in every second group.
-    const int half = lane_index() % 2;
-    const int row = warp_row_ + accumulator_row(0) + 8 * half;
+    const int row = warp_row_ + accumulator_row(0) + 8 * (lane_index() % 2);
     const SharedAddress floats = stage + layout.header(panel_) + row * PackedTile::kFloatsBytes;
+    Raw<F> raw{{tile, warp_row_ / kWarpRows * kWarpSize + lane_index()}};
 #pragma unroll
     for (int first = 0; first < PackedTile::kGroups; first += 2) {
-      const uint32_t own =
-          line<F>(tile + PackedTile::entry(row, first + lane_index() / 2 % 2), floats, half);
+      const SharedAddress entry = tile + PackedTile::entry(row, first + lane_index() / 2 % 2);
+      RawLine& line = raw.lines[first / 2];
+      line.floats = ptx::load_shared<Floats>(gguf::kHasSubScales<F> ? floats : entry);
+      if constexpr (gguf::kHasSubScales<F>) {
+        line.sub_scale = ptx::load_shared<uint8_t>(entry);
+        if constexpr (gguf::kHasOffset<F> && !PackedTile::kSharesByte)
+          line.sub_min = ptx::load_shared<uint8_t>(entry + 1);
+      }
+    }
+    return raw;
+  }
+
+  template <class F>
+  TB_DEVICE void decode(F /*variant*/, const Raw<F>& raw, int /*next_fragment*/,
+                        uint32_t (&a)[kSteps][4]) const {
+    using PackedTile = gguf::PackedTile<F>;
+#pragma unroll
+    for (int first = 0; first < PackedTile::kGroups; first += 2) {
+      const uint32_t own = line<F>(raw.lines[first / 2]);
 #pragma unroll
       for (int lane = 0; lane < 4; ++lane) {
         constexpr int kGroupRegisters = gguf::kTileRegisters / PackedTile::kGroups;
@@ -124,7 +163,7 @@ class GgufDecoder {
 #pragma unroll
         for (int i = lane % 2; i < kGroupRegisters; i += 2) {
           const int index = (first + lane / 2) * kGroupRegisters + i;
-          a[index / 4][index % 4] = apply<F>(shared, codes.template levels<Half>(index));
+          a[index / 4][index % 4] = apply<F>(shared, raw.codes.template levels<Half>(index));
         }
       }
     }
@@ -140,23 +179,15 @@ class GgufDecoder {
 
   /// A pair: the step, and then the value at the middle, or else the rest of the step.
   template <class F>
-  [[nodiscard]] TB_DEVICE uint32_t line(SharedAddress entry, SharedAddress floats, int half) const {
-    using PackedTile = gguf::PackedTile<F>;
-    using Floats = std::conditional_t<gguf::kHasOffset<F>, uint32_t, uint16_t>;
-    const float2 block =
-        ptx::widen_pair<Float16>(ptx::load_shared<Floats>(gguf::kHasSubScales<F> ? floats : entry));
-    uint32_t sub_scale = 0;
-    uint32_t sub_min = 0;
-    if constexpr (gguf::kHasSubScales<F>) {
-      sub_scale = ptx::load_shared<uint8_t>(entry);
-      if constexpr (gguf::kHasOffset<F>) {
-        sub_min = PackedTile::kSharesByte ? sub_scale >> 4 : ptx::load_shared<uint8_t>(entry + 1);
-        if constexpr (PackedTile::kSharesByte) sub_scale &= 0xF;
-      }
+  [[nodiscard]] TB_DEVICE uint32_t line(RawLine raw) const {
+    const float2 block = ptx::widen_pair<Float16>(raw.floats);
+    if constexpr (gguf::kHasSubScales<F> && gguf::kHasOffset<F>) {
+      if constexpr (gguf::PackedTile<F>::kSharesByte)
+        raw = {raw.floats, raw.sub_scale & 0xF, raw.sub_scale >> 4};
     }
-    const float factor = kIsFloat16 ? factors_.of_row(half) : 1.0F;
+    const float factor = kIsFloat16 ? factors_.of_row(lane_index() % 2) : 1.0F;
     const gguf::Line exact =
-        gguf::line_of<F>(block.x * factor, block.y * factor, sub_scale, sub_min);
+        gguf::line_of<F>(block.x * factor, block.y * factor, raw.sub_scale, raw.sub_min);
     const float step = exact.step * (1.0F / TileCodes<F>::template kLevelFactor<Half>);
     if constexpr (gguf::kHasOffset<F>)
       return ptx::narrow_pair<Half>(step, fmaf(exact.step, TileCodes<F>::kCentre, exact.offset));

@@ -3,12 +3,11 @@
 // In every scheme but W8A8 it goes through registers. A decoder there turns a fragment, a warp's 16
 // rows by 64 columns, into the A operand of the next few MMAs. All mainloops share these:
 //
-//   Decoder(product, place)                         the state of one warp for one tile
-//   visit(visitor)                                  calls it with the variant that the weight needs
-//   decode(variant, stage, part, next_fragment, a)  decodes fragment `part` of the stage
-//   restore(acc)                                    undoes any factor that decoding left in `acc`
-//
-// W4A8Decoder splits `decode` into a `load` and the arithmetic, so that its loads can start early.
+//   Decoder(product, place)                 the state of one warp for one tile
+//   visit(visitor)                          calls it with the variant that the weight needs
+//   load(variant, stage, part)              starts the loads of fragment `part` of the stage
+//   decode(variant, raw, next_fragment, a)  decodes what `load` returned
+//   restore(acc)                            undoes any factor that decoding left in `acc`
 #pragma once
 
 #include "backend/matmul.h"
@@ -33,6 +32,12 @@ enum class Scheme : uint8_t {
   w4a16,
   /// Packed MXFP4 or NVFP4, decoded to E4M3 with its scales.
   w4a8,
+  /// Row-major NVFP4 on both sides, with swizzled scales. x is widened first, and its columns put
+  /// in
+  /// the order in which a lane loads the weight's.
+  w4a4,
+  /// Row-major 16-bit floats: a panel of any other weight, which a call has expanded.
+  w16a16,
 };
 
 /// What two of the decoders know. W8A16's has ByteFormats. A format on no list runs on the generic
@@ -119,10 +124,29 @@ constexpr int largest_gguf_stage(FormatList<Fs...> /*list*/, int panels, int sta
   return bytes;
 }
 
+/// A stage of NVFP4 with swizzled scales, which come by groups of 128 rows:
+///
+///   codes [channel][byte] | scales [group][fragment][byte]
+struct SwizzledStage {
+  static constexpr int kFragmentScaleBytes = kSwizzleRows * kSwizzleColumns;
+
+  int channels;
+  int stage_k;
+
+  [[nodiscard]] TB_HD constexpr int groups() const { return ceil_div(channels, kSwizzleRows); }
+  [[nodiscard]] TB_HD constexpr int group_bytes() const {
+    return stage_k / kFragmentK * kFragmentScaleBytes;
+  }
+  [[nodiscard]] TB_HD constexpr int scales() const { return channels * stage_k / 2; }
+  [[nodiscard]] TB_HD constexpr int bytes() const { return scales() + groups() * group_bytes(); }
+};
+
 /// The room that a stage of any weight from that scheme needs, for `stage_k` columns.
 constexpr int weight_stage_bytes(Scheme scheme, int channels, int stage_k) {
   if (scheme == Scheme::gguf)
     return largest_gguf_stage(GgufFormats{}, channels / gguf::kTileRows, stage_k);
+  if (scheme == Scheme::w4a4) return SwizzledStage{channels, stage_k}.bytes();
+  if (scheme == Scheme::w16a16) return 2 * channels * stage_k;
   if (!is_in_fragments(scheme)) return channels * stage_k;
   return FragmentStage{channels / fragments::kTileRows, stage_k}.bytes();
 }

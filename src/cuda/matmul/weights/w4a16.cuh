@@ -89,19 +89,38 @@ class W4A16Decoder {
                               : visitor(Variant<bfloat16, kSteps>{});
   }
 
+  /// A lane's codes, and the scales and zero points of its two rows in one of the blocks.
+  struct Raw {
+    uint32_t words[kSteps];
+    uint32_t scales[2];
+    uint32_t zero_points[2] = {kNibbleOrigin, kNibbleOrigin};
+  };
+
   template <ScaleCoding Coding, int Steps, bool OneFma>
-  TB_DEVICE void decode(Variant<Coding, Steps, OneFma> /*variant*/, SharedAddress stage, int part,
-                        int /*next_fragment*/, uint32_t (&a)[kSteps][4]) const {
+  [[nodiscard]] TB_DEVICE Raw load(Variant<Coding, Steps, OneFma> /*variant*/, SharedAddress stage,
+                                   int part) const {
     constexpr bool kIsE2m1 = Coding >= ScaleCoding::e4m3;
     using Scale = std::conditional_t<kIsE2m1, uint8_t, uint16_t>;
     const int entries = part * (Steps == kSteps ? fragment_entries_ : kSteps / Steps * kTableGroup);
-    const uint4 loaded = ptx::load_shared<uint4>(stage + codes_ + part * fragments::kTileBytes);
-    const uint32_t words[kSteps] = {loaded.x, loaded.y, loaded.z, loaded.w};
+    Raw raw;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int entry = entries + 8 * half;
+      raw.scales[half] = ptx::load_shared<Scale>(stage + scales_ + entry * sizeof(Scale));
+      if (!kIsE2m1 && !OneFma && has_zero_points_)
+        raw.zero_points[half] = ptx::load_shared<uint8_t>(stage + zero_points_ + entry);
+    }
+    ptx::load_shared_words(raw.words, stage + codes_ + part * fragments::kTileBytes);
+    return raw;
+  }
 
-    const SharedAddress scales = stage + scales_ + entries * sizeof(Scale);
-    const auto own = Multipliers<Half, Coding>::of(factors_.apply(widen_scales<Coding>(
-        ptx::load_shared<Scale>(scales), ptx::load_shared<Scale>(scales + 8 * sizeof(Scale)))));
-    const uint32_t own_origins = kIsE2m1 || OneFma ? 0 : origins_at(stage + zero_points_ + entries);
+  template <ScaleCoding Coding, int Steps, bool OneFma>
+  TB_DEVICE void decode(Variant<Coding, Steps, OneFma> /*variant*/, const Raw& raw,
+                        int /*next_fragment*/, uint32_t (&a)[kSteps][4]) const {
+    constexpr bool kIsE2m1 = Coding >= ScaleCoding::e4m3;
+    const auto own = Multipliers<Half, Coding>::of(
+        factors_.apply(widen_scales<Coding>(raw.scales[0], raw.scales[1])));
+    const uint32_t own_origins = origins_of(raw.zero_points[0] | raw.zero_points[1] << 16);
 
 #pragma unroll
     for (int block = 0; block < kSteps / Steps; ++block) {
@@ -116,8 +135,8 @@ class W4A16Decoder {
       }
 #pragma unroll
       for (int step = block * Steps; step < (block + 1) * Steps; ++step) {
-        kIsE2m1 ? spread_e2m1<Half>(words[step], a[step])
-                : spread_uint4<Half>(words[step], a[step]);
+        kIsE2m1 ? spread_e2m1<Half>(raw.words[step], a[step])
+                : spread_uint4<Half>(raw.words[step], a[step]);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           uint32_t& pair = a[step][i];
@@ -155,11 +174,7 @@ class W4A16Decoder {
   }
 
   /// What each row adds to its nibbles, once they are times kPlaces.
-  [[nodiscard]] TB_DEVICE uint32_t origins_at(SharedAddress zero_points) const {
-    uint32_t zeros = kNibbleOrigin * kBothHalves;
-    if (has_zero_points_)
-      zeros = ptx::load_shared<uint8_t>(zero_points) | ptx::load_shared<uint8_t>(zero_points + 8)
-                                                           << 16;
+  TB_DEVICE static uint32_t origins_of(uint32_t zeros) {
     if constexpr (kIsFloat16) {
       // The lower row's nibbles now count from 64, which is 960 less.
       return ptx::subtract_pairs<Half>(ptx::narrow_pair<Half>(0.0F, 960.0F),

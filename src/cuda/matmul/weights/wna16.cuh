@@ -39,9 +39,14 @@ class WNA16Decoder {
   }
 
   template <class F>
-  TB_DEVICE void decode(F /*variant*/, SharedAddress stage, int part, int next_fragment,
+  TB_DEVICE static FragmentPlace load(F /*variant*/, SharedAddress stage, int part) {
+    return {stage, part};
+  }
+
+  template <class F>
+  TB_DEVICE void decode(F /*variant*/, FragmentPlace raw, int next_fragment,
                         uint32_t (&a)[kSteps][4]) {
-    decode_codes<F>(stage, part, a);
+    decode_codes<F>(raw.stage, raw.part, a);
     if (F::kIsInteger && (has_scales(ScaleCoding::float16) || has_scales(ScaleCoding::float32))) {
       scale<F, ScaleCoding::float16>(next_fragment, a);
     } else {

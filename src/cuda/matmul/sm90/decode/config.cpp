@@ -4,7 +4,8 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <limits>
+
+#include "cuda/runtime.h"
 
 namespace tightbit::cuda::decode {
 namespace {
@@ -18,17 +19,17 @@ constexpr std::array kSplitK{1, 2, 3, 4, 6, kMaxCluster};
 constexpr int kHalfOfSharedMemory = 104 * 1024;
 constexpr int kAllOfSharedMemory = 204 * 1024;
 
-int token_tile(Scheme scheme, const Matmul& product) {
-  // Decoded bytes leave no registers for a second set of that many accumulators.
-  const bool is_crowded = scheme == Scheme::w8a16 && scales_accumulators(product);
-  int tokens = 8;
-  while (tokens < product.m && tokens < (is_crowded ? kMaxTokens / 2 : kMaxTokens)) tokens *= 2;
-  return tokens;
-}
-
 int max_channels(Scheme scheme, const Matmul& product, int tokens) {
   return min_of(scales_accumulators(product) ? kMaxScaledChannels : kMaxChannels,
                 max_warpgroups(scheme, tokens) * kWarpgroupChannels);
+}
+
+/// The CTAs for which an SM has registers. Each quarter of it has its own.
+int ctas_with_registers(const MatmulConfig& config, Scheme scheme) {
+  constexpr int kRegistersPerLane = 512;
+  const int warps =
+      4 * (kRegistersPerLane / registers(scheme, config.tokens, /*fuses_quant=*/false));
+  return warps / (4 * config.warpgroups + kProducerWarps);
 }
 
 /// As many stages as let an SM's share of the CTAs fit in `budget` bytes. Each
@@ -36,26 +37,30 @@ int max_channels(Scheme scheme, const Matmul& product, int tokens) {
 MatmulConfig with_stages(MatmulConfig config, Scheme scheme, const Matmul& product,
                          const Target& target, int budget) {
   const int k_slices = k_slices_of(config);
-  const int64_t neighbours = ceil_div(TileScheduler(product, config).ctas(), target.processors);
-  const int64_t fitting = budget / neighbours / stage_bytes(config, scheme, product) / k_slices;
+  const int64_t neighbours =
+      min_of<int64_t>(ceil_div(TileScheduler(product, config).ctas(), target.processors),
+                      ctas_with_registers(config, scheme));
   const int64_t useful = ceil_div(ceil_div(product.k, kTileK), config.split_k * k_slices);
+  config.stages = kMaxStages;
+  const auto [w, x] = pipelines_of(config, scheme, product);
+  const int64_t room = budget / neighbours;
+  const int64_t fitting =
+      max_of(room / (w.stage_bytes + x.stage_bytes), (room - x.bytes()) / w.stage_bytes);
   config.stages =
-      k_slices * static_cast<int>(clamped<int64_t>(min_of(fitting, useful), kMinStagesPerSlice,
-                                                   kMaxStages / k_slices));
+      k_slices * static_cast<int>(clamped<int64_t>(min_of(fitting / k_slices, useful),
+                                                   kMinStagesPerSlice, kMaxStages / k_slices));
   return config;
 }
 
-/// Calls `body` with each configuration worth a thought. Only the tuner thinks about `crowded`
-/// ones, which have more than two warpgroups and yet share their channels.
+/// Calls `body` with each configuration worth a thought.
 template <class Body>
 void for_each_config_of(int tokens, Scheme scheme, const Matmul& product, const Target& target,
-                        bool crowded, const Body& body) {
+                        const Body& body) {
   const int64_t k_tiles = ceil_div(product.k, kTileK);
   for (int channels = kWarpgroupChannels; channels <= max_channels(scheme, product, tokens);
        channels *= 2) {
     const int fewest = channels / kWarpgroupChannels;
-    for (int warpgroups = fewest;
-         warpgroups <= (crowded ? max_warpgroups(scheme, tokens) : max_of(fewest, 2));
+    for (int warpgroups = fewest; warpgroups <= max_warpgroups(scheme, tokens);
          warpgroups += fewest) {
       for (const int split_k : kSplitK) {
         const MatmulConfig shape{
@@ -64,40 +69,41 @@ void for_each_config_of(int tokens, Scheme scheme, const Matmul& product, const 
         if (parts > 1 &&
             (parts > k_tiles || TileScheduler(product, shape).ctas() > 2 * target.processors))
           break;
-        for (const int budget : {kHalfOfSharedMemory, kAllOfSharedMemory}) {
+        int stages = 0;
+        for (const int budget :
+             {kHalfOfSharedMemory * 2 / 3, kHalfOfSharedMemory, kAllOfSharedMemory}) {
           const MatmulConfig config = with_stages(shape, scheme, product, target, budget);
-          if (config.stages * stage_bytes(config, scheme, product) <= kAllOfSharedMemory)
+          if (config.stages != stages &&
+              pipelines_of(config, scheme, product).bytes() <= kAllOfSharedMemory)
             body(config);
+          stages = config.stages;
         }
       }
     }
   }
 }
 
-/// The largest tiles of tokens may be too few to fill the GPU, so half their size is tried too.
+/// Narrower tiles than the tokens need may fill the GPU better.
 template <class Body>
-void for_each_config(Scheme scheme, const Matmul& product, const Target& target, bool crowded,
-                     const Body& body) {
-  const int tokens = token_tile(scheme, product);
-  for_each_config_of(tokens, scheme, product, target, crowded, body);
-  if (tokens == kMaxTokens) for_each_config_of(tokens / 2, scheme, product, target, crowded, body);
-}
-
-/// The warps for which an SM has registers. Each quarter of it has its own.
-int resident_warps(Scheme scheme, int tokens) {
-  constexpr int kRegistersPerLane = 512;
-  return 4 * (kRegistersPerLane / registers(scheme, tokens, /*fuses_quant=*/false));
+void for_each_config(Scheme scheme, const Matmul& product, const Target& target, const Body& body) {
+  constexpr int kMostWaves = 4;
+  if (product.m <= 8) return for_each_config_of(8, scheme, product, target, body);
+  // Decoded bytes leave no registers for a second set of that many accumulators.
+  const bool is_crowded = scheme == Scheme::w8a16 && scales_accumulators(product);
+  int last = 0;
+  for_each_token_tile(product.m, 16, is_crowded ? kMaxTokens / 2 : kMaxTokens, [&](int tokens) {
+    if (!has_any_width(scheme))
+      tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens)));
+    const int64_t ctas = ceil_div(product.m, tokens) * ceil_div(product.n, 2 * kWarpgroupChannels);
+    if (tokens == last || (last != 0 && ctas > kMostWaves * target.processors)) return;
+    last = tokens;
+    for_each_config_of(tokens, scheme, product, target, body);
+  });
 }
 
 /// The most K tiles that fall to one CTA.
 int64_t k_tiles_per_cta(const Matmul& product, const MatmulConfig& config) {
   return ceil_div(ceil_div(product.k, kTileK), config.split_k);
-}
-
-/// The CTAs on the busiest SM. Clusters of more than two cannot use them all.
-int64_t neighbours_of(int64_t blocks, int cluster, const Target& target) {
-  return ceil_div(blocks,
-                  cluster <= 2 ? target.processors : max_of(target.processors * 17 / 20, 1));
 }
 
 /// Whether the product has a pending quantization of a kind that the kernel knows.
@@ -134,68 +140,14 @@ int cluster_tiles_of(const Matmul& product, const MatmulConfig& config, const Ta
     const int cluster = cluster_tiles * config.split_k;
     return cluster <= kMaxCluster && blocks % cluster == 0 &&
            cluster_tiles < chunks_of(product, config) &&
-           neighbours_of(blocks, cluster, target) == neighbours_of(blocks, config.split_k, target);
+           ctas_per_sm(blocks, cluster, target) == ctas_per_sm(blocks, config.split_k, target);
   };
   int cluster_tiles = 1;
   while (serves(2 * cluster_tiles)) cluster_tiles *= 2;
   return cluster_tiles;
 }
 
-/// A guess at the time, in microseconds. Its constants are fitted to an H100, on seven shapes and
-/// up to 256 tokens, where its choice is within 4% of the best on average.
-float predict(const MatmulConfig& config, Scheme scheme, const Matmul& product,
-              const Target& target, int cluster) {
-  constexpr float kBytesPerMicrosecond = 3e6F;
-  constexpr float kFeedPerByte = 1.3e-5F;
-  /// By the bytes of an activation.
-  constexpr std::array kTensorPerToken{0.0F, 0.0037F, 0.027F};
-  constexpr float kLatencyPerKTile = 0.18F;
-  constexpr float kPerSplit = 0.14F;
-  constexpr float kLargeCluster = 0.68F;
-  constexpr float kPerAccumulator = 2e-4F;
-  constexpr float kPerSharedAccumulator = 1.3e-4F;
-  constexpr float kShortPipeline = 0.3F;
-  constexpr float kPerGroupOfChannels = 0.01F;
-  constexpr float kNoRoomForDependent = 0.18F;
-  /// Decoding barely outruns the memory, so it never makes up for a start with an empty pipeline.
-  constexpr float kColdStart = 0.083F;
-  const int64_t blocks = TileScheduler(product, config).ctas();
-  const auto neighbours = static_cast<float>(neighbours_of(blocks, cluster, target));
-  const auto k_slices = static_cast<float>(k_slices_of(config));
-  const auto k_tiles = static_cast<float>(k_tiles_per_cta(product, config));
-  const auto stage = static_cast<float>(stage_bytes(config, scheme, product));
-
-  const float memory = static_cast<float>(product.n) * static_cast<float>(product.k) *
-                       weight_stage_bytes(scheme, product.w, kWarpgroupChannels, kTileK) /
-                       (kWarpgroupChannels * kTileK) / kBytesPerMicrosecond;
-  const float math = k_tiles * (neighbours * config.channels / kWarpgroupChannels * config.tokens *
-                                    kTensorPerToken[activation_bytes(scheme)] +
-                                (scheme == Scheme::w8a8 ? 1 : 2) * kLatencyPerKTile / k_slices);
-  const float feed = k_tiles * neighbours * stage * kFeedPerByte;
-  const float busy = std::sqrt(memory * memory + math * math + feed * feed);
-
-  // How much of an SM its CTAs ask for. Beyond all of it, there is a second wave.
-  const float fullness =
-      neighbours *
-      max_of(config.stages * stage / (2 * kHalfOfSharedMemory + kTileAlignment * 2),
-             (4.0F * config.warpgroups + kProducerWarps) / resident_warps(scheme, config.tokens));
-  constexpr float kSecondWave = 10.0F;
-  const bool leaves_no_room = fullness > 0.5F && 2 * blocks > target.processors;
-  const bool starts_cold = leaves_no_room && activation_bytes(scheme) == 2 && config.tokens <= 32;
-  const float pipeline_share = k_slices / config.stages;
-  const float slowdown = kShortPipeline * pipeline_share * pipeline_share +
-                         kPerGroupOfChannels * config.channels / kWarpgroupChannels +
-                         (fullness > 1.0F ? kSecondWave : 0.0F) + (starts_cold ? kColdStart : 0.0F);
-  const float per_accumulator =
-      kPerAccumulator * k_slices + (config.split_k > 1 ? kPerSharedAccumulator : 0.0F);
-  return busy * (1.0F + slowdown) + kPerSplit * config.split_k +
-         (cluster > 2 ? kLargeCluster : 0.0F) +
-         per_accumulator * neighbours * config.tokens * config.channels +
-         (leaves_no_room ? kNoRoomForDependent : 0.0F);
-}
-
-/// The same for a kernel that quantizes x for an 8-bit weight. This only ranks: on 23 shapes its
-/// choice is within 4% of the best on average.
+/// `decode_time` for a kernel that quantizes x for an 8-bit weight. This only ranks.
 float predict_fused(const MatmulConfig& config, const Matmul& product, const Target& target) {
   constexpr float kPerChunk = 2.0F;
   /// Four warpgroups have long chunks, but leave no registers for the next kernel.
@@ -205,18 +157,44 @@ float predict_fused(const MatmulConfig& config, const Matmul& product, const Tar
   const int cluster = config.split_k * quantizer_layout(product, config, target).cluster_tiles;
   const int64_t extra = TileScheduler(product, config).ctas() - target.processors;
   const bool is_lopsided = cluster <= 2 && extra > 0 && 3 * extra <= target.processors;
-  return predict(config, Scheme::w8a8, product, target, cluster) *
+  return decode_time(Scheme::w8a8, product, config, cluster, target) *
              (is_lopsided ? kLopsided : 1.0F) +
          kPerChunk * static_cast<float>(chunks_of(product, config)) +
          (config.warpgroups == kMaxWarpgroups ? kFourWarpgroups : 0.0F);
 }
 
+float rank(Scheme scheme, const Matmul& product, const MatmulConfig& config, const Target& target) {
+  if (scheme == Scheme::w8a8 && can_quantize(product))
+    return predict_fused(config, product, target);
+  return decode_time(scheme, product, config, config.split_k, target);
+}
+
 }  // namespace
 
-int stage_bytes(const MatmulConfig& config, Scheme scheme, const Matmul& product) {
-  return round_up(config.tokens * kTileK * activation_bytes(scheme) +
-                      weight_stage_bytes(scheme, product.w, config.channels, kTileK),
-                  kTileAlignment);
+int resident_ctas(const MatmulConfig& config, Scheme scheme, const Matmul& product) {
+  constexpr int kControlBytes = 3584;
+  const int accumulators = k_slices_of(config) * config.tokens * (config.channels + 4) * 4;
+  const int bytes =
+      max_of(pipelines_of(config, scheme, product).bytes(), accumulators) + kControlBytes;
+  return clamped((kSm90SharedBytes + kReservedBytes) / (bytes + kReservedBytes), 1,
+                 ctas_with_registers(config, scheme));
+}
+
+Pipelines pipelines_of(const MatmulConfig& config, Scheme scheme, const Matmul& product) {
+  constexpr int kPlainAlignment = 128;
+  // Enough of x to cover the latency of L2, beside the stages that the consumers hold.
+  constexpr float kLatency = 0.8F;
+  const float k_tile =
+      static_cast<float>(config.channels / kWarpgroupChannels) *
+      max_of(0.15F, 0.001F * static_cast<float>(config.tokens * activation_bytes(scheme)));
+  const int k_slices = k_slices_of(config);
+  const int x_stages =
+      round_up(static_cast<int>(std::ceil(kLatency / k_tile)) + k_slices + 1, k_slices);
+  const bool is_swizzled = scheme != Scheme::gguf && !is_in_fragments(scheme);
+  return {
+      .w = {config.stages, round_up(weight_stage_bytes(scheme, product.w, config.channels, kTileK),
+                                    is_swizzled ? kTileAlignment : kPlainAlignment)},
+      .x = {min_of(x_stages, config.stages), config.tokens * kTileK * activation_bytes(scheme)}};
 }
 
 QuantizerLayout quantizer_layout(const Matmul& product, const MatmulConfig& config,
@@ -256,33 +234,32 @@ int k_slices_of(const MatmulConfig& config) {
   return config.warpgroups * kWarpgroupChannels / config.channels;
 }
 
-MatmulConfig choose(Scheme scheme, const Matmul& product, const Target& target) {
-  MatmulConfig best;
-  float least = std::numeric_limits<float>::infinity();
-  const bool fuses_quant = scheme == Scheme::w8a8 && can_quantize(product);
-  for_each_config(scheme, product, target, /*crowded=*/false, [&](const MatmulConfig& config) {
-    const float time = fuses_quant ? predict_fused(config, product, target)
-                                   : predict(config, scheme, product, target, config.split_k);
-    if (time >= least) return;
-    least = time;
-    best = config;
+Fastest fastest(Scheme scheme, const Matmul& product, const Target& target) {
+  Fastest best;
+  for_each_config(scheme, product, target, [&](const MatmulConfig& config) {
+    best.consider(config, rank(scheme, product, config, target));
   });
-  // Where the share of K is short, a longer pipeline of a decoded weight is up to 8% slower on an
-  // H100.
-  constexpr int kShortShare = 32;
-  constexpr int kShortShareStages = 10;
-  if (scheme != Scheme::w8a8 && best.tokens <= 16 &&
-      product.k <= int64_t{kShortShare} * kTileK * best.split_k) {
-    best.stages = min_of(best.stages, round_up(kShortShareStages, k_slices_of(best)));
-  }
   return best;
 }
 
+/// The likeliest, and beyond those the best of each tile and of each split-K.
 std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const Target& target) {
-  std::vector<MatmulConfig> configs{choose(scheme, product, target)};
-  for_each_config(scheme, product, target, /*crowded=*/true, [&](const MatmulConfig& config) {
-    if (std::ranges::find(configs, config) == configs.end()) configs.push_back(config);
+  constexpr std::size_t kLikeliest = 32;
+  std::vector<Fastest> ranked;
+  for_each_config(scheme, product, target, [&](const MatmulConfig& config) {
+    ranked.push_back({config, rank(scheme, product, config, target)});
   });
+  std::ranges::stable_sort(ranked, {}, &Fastest::time);
+  std::vector<MatmulConfig> configs;
+  for (const Fastest& each : ranked) {
+    const MatmulConfig& config = each.config;
+    const auto has_its_tile = [&](const MatmulConfig& other) {
+      return other.tokens == config.tokens && other.channels == config.channels;
+    };
+    if (configs.size() < kLikeliest || std::ranges::none_of(configs, has_its_tile) ||
+        std::ranges::find(configs, config.split_k, &MatmulConfig::split_k) == configs.end())
+      configs.push_back(config);
+  }
   return configs;
 }
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cuda/matmul/common/scheme.h"
+#include "cuda/matmul/sm90/cost_model.h"
 
 namespace tightbit::cuda::decode {
 
@@ -11,11 +11,13 @@ inline constexpr int kMaxTokens = 128;
 inline constexpr int kMaxChannels = 256;
 /// The most with block scales, which a producer warp must copy.
 inline constexpr int kMaxScaledChannels = 128;
-inline constexpr int kMaxStages = 24;
+inline constexpr int kMaxStages = 32;
 /// A warpgroup holds on to one stage until it has started on its next.
 inline constexpr int kMinStagesPerSlice = 2;
 inline constexpr int kProducerWarps = 2;
 inline constexpr int kMaxCluster = 8;
+/// Of an SM's shared memory, for each CTA.
+inline constexpr int kReservedBytes = 1024;
 
 /// The most tokens that the kernel may quantize for itself.
 inline constexpr int kMaxQuantizedTokens = 16;
@@ -23,9 +25,13 @@ inline constexpr int kPieceBytes = 16;
 /// The threads that quantize one token's K tile.
 inline constexpr int kSharers = 4;
 
+/// Whether a kernel also takes narrower tiles than it was compiled for: of 8 tokens, or of any
+/// multiple of 16. None does that quantizes x.
+constexpr bool has_any_width(Scheme scheme) { return scheme != Scheme::w4a8; }
+
 /// The warpgroups for which an SM has registers.
 constexpr int max_warpgroups(Scheme scheme, int tokens) {
-  const bool is_lean = scheme == Scheme::w8a8 || scheme == Scheme::w4a16;
+  const bool is_lean = scheme == Scheme::w8a8 || scheme == Scheme::w4a16 || scheme == Scheme::w4a4;
   return tokens <= (is_lean ? 64 : 32) ? 4 : 2;
 }
 
@@ -33,7 +39,8 @@ constexpr int max_warpgroups(Scheme scheme, int tokens) {
 /// kernel that both decodes the weight and holds floats of x would spill with so few.
 constexpr int registers(Scheme scheme, int tokens, bool fuses_quant) {
   if (max_warpgroups(scheme, tokens) < 4) return 168;
-  if (scheme == Scheme::w8a16 || scheme == Scheme::wna16 || tokens > 32) return 96;
+  if (scheme == Scheme::wna16 || tokens > 32) return 96;
+  if (scheme == Scheme::w8a16) return tokens > 16 ? 96 : 80;
   return tokens > 16 || (fuses_quant && scheme == Scheme::w4a8) ? 80 : 72;
 }
 
@@ -63,11 +70,29 @@ QuantizerLayout quantizer_layout(const Matmul& product, const MatmulConfig& conf
 bool quantizes_activations(Scheme scheme, const Matmul& product, const MatmulConfig& config,
                            const Target& target);
 
-int stage_bytes(const MatmulConfig& config, Scheme scheme, const Matmul& product);
+struct Pipeline {
+  int stages = 0;
+  int stage_bytes = 0;
+
+  [[nodiscard]] TB_HD int bytes() const { return stages * stage_bytes; }
+};
+
+/// A configuration's `stages` are the weight's. x has as many at most.
+struct Pipelines {
+  Pipeline w;
+  Pipeline x;
+
+  [[nodiscard]] int bytes() const { return w.bytes() + x.bytes(); }
+};
+
+Pipelines pipelines_of(const MatmulConfig& config, Scheme scheme, const Matmul& product);
 /// The warpgroups that share the same channels, by sliced-K.
 int k_slices_of(const MatmulConfig& config);
 
-MatmulConfig choose(Scheme scheme, const Matmul& product, const Target& target);
+/// The CTAs that fit on an SM at once.
+int resident_ctas(const MatmulConfig& config, Scheme scheme, const Matmul& product);
+
+Fastest fastest(Scheme scheme, const Matmul& product, const Target& target);
 std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const Target& target);
 
 }  // namespace tightbit::cuda::decode

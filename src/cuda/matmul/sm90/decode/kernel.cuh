@@ -6,16 +6,17 @@
 // (rows of w), and exits. The operands are swapped: channels take `wgmma`'s M, which is fixed at
 // 64, and tokens its N, which steps by 8.
 //
-//   producer warps       pipeline in shared memory          1 to 4 consumer warpgroups
+//   producer warps       two pipelines in shared memory     1 to 4 consumer warpgroups
 //
-//   weight warp --TMA--> stage = one K tile of 128 --full--> dequantize w in registers (not W8A8)
-//   x warp      --TMA-->         [x | w]           <-empty-- wgmma into accumulators
+//   weight warp --TMA--> stages of one K tile of 128 --full--> dequantize w in registers (not W8A8)
+//   x warp      --TMA--> stages of one K tile       <-empty-- wgmma into accumulators
 //                                                                    |
 //   all warps: add the parts in order, apply scales and bias <-- shared memory of the cluster
 //
-// There are two producer warps because one cannot issue both operands' TMA loads fast enough. The
-// weight warp then loads the epilogue's scales and bias. The x warp also copies any fp32 block
-// scales of FP8 and INT8, for the promotion of each K tile. Other scales come with the weight.
+// The weight comes from DRAM, and x from L2. So x has fewer stages, which leaves the weight more
+// room. The weight warp ends by loading the epilogue's scales and bias. The x warp also copies any
+// fp32 block scales of FP8 and INT8, for the promotion of each K tile. Other scales come with the
+// weight.
 //
 // Few tokens make few tiles, so K is divided twice:
 // - Split-K, among the CTAs of a cluster. Each takes a run of consecutive K tiles.
@@ -25,10 +26,10 @@
 // outputs, in a fixed order, so there is no workspace, no atomic and no variation between runs.
 //
 // With PDL this grid starts before the previous kernel (the primary grid) ends. A packed weight is
-// constant, so the pipeline fills with it meanwhile. All else waits for that grid.
+// constant, so its pipeline fills meanwhile. All else waits for that grid.
 //
 // With fused activation quantization (`FusesQuant`), x arrives in fp16 or bf16. The consumers
-// quantize a chunk of K tiles into shared memory and then run its MMAs, so the pipeline carries
+// quantize a chunk of K tiles into shared memory and then run its MMAs, so TMA carries
 // only the weight: see quantizer.cuh. A cluster may then hold several tiles of channels, to share
 // the search for each token's amax.
 //
@@ -43,14 +44,15 @@
 #include "cuda/matmul/sm90/pipeline.cuh"
 #include "cuda/matmul/weights/decoders.cuh"
 #include "cuda/matmul/weights/w4a8.cuh"
+#include "cuda/ptx/mma.cuh"
 
 namespace tightbit::cuda::decode {
 
 inline constexpr int kProducerThreads = kProducerWarps * kWarpSize;
 
-/// The dependent grid may start when this many K tiles are left to load. Its first loads then queue
-/// behind our last, and keep the memory busy while we finish. Any sooner, and its pipeline would be
-/// full by then.
+/// The dependent grid may start when this many K tiles of the weight are left to load. Its first
+/// loads then queue behind our last, and keep the memory busy while we finish. Any sooner, and its
+/// pipeline would be full by then.
 inline constexpr int kDependentLead = 6;
 
 inline constexpr int kInverseBits = 8;
@@ -58,7 +60,7 @@ inline constexpr int kInverseBits = 8;
 struct Params {
   OperandLoader w;
   CUtensorMap x;
-  /// Of one TMA box. It has no rows beyond the last token, whose accumulators nothing reads.
+  /// Of one stage. A TMA box has no rows beyond the last token, whose accumulators nothing reads.
   int x_bytes;
   MatmulConfig config;
   TileScheduler scheduler;
@@ -68,7 +70,7 @@ struct Params {
   int k_slices;
   /// 1 / k_slices, rounded up, with kInverseBits after the point.
   int inverse_k_slices;
-  int stage_bytes;
+  Pipelines pipelines;
   /// Of all the stages. The accumulators take that memory over for the epilogue.
   int pipeline_bytes;
   /// Whether fp32 block scales multiply each K tile's accumulators.
@@ -80,13 +82,24 @@ struct Params {
   Matmul product;
 };
 
-/// Shared memory is: stages | Control | each stage's block scales | the quantizer's codes.
-template <Scheme S, int Tokens>
-struct Control {
+struct Barriers {
   ptx::Mbarrier full[kMaxStages];
   ptx::Mbarrier empty[kMaxStages];
+};
+
+/// Shared memory is: stages of x | of the weight | Control | block scales | the quantizer's codes.
+template <Scheme S, int Tokens>
+struct Control {
+  Barriers w;
+  Barriers x;
   EpilogueOperands<Tokens, kMaxChannels> epilogue;
   TablesOf<S> tables;
+};
+
+/// Where one K tile's operands are.
+struct Stages {
+  int w;
+  int x;
 };
 
 /// K tiles that the consumers multiply without a pause, counted from the CTA's first. That is all
@@ -94,12 +107,20 @@ struct Control {
 struct KChunk {
   int first;
   int end;
-  /// This warpgroup's next K tile, and the stage that it arrives in.
+  /// This warpgroup's next K tile, and the stages that it arrives in.
   int next;
-  PipelineState state;
+  PipelineState w;
+  PipelineState x;
 };
 
-/// One thread's part in one CTA. `Traits` is an MmaTraits.
+/// A `wgmma` from registers takes as long for 8 tokens as for 64, which is about as long as its
+/// weights take to arrive. `mma.sync` is 10% faster for 8 tokens, and slower for 16.
+template <class Traits>
+constexpr bool uses_mma_sync(int tokens) {
+  return Traits::kActivationBytes == 2 && !Traits::kPromotes && tokens == 8;
+}
+
+/// One thread's part in one CTA. `Traits` is an MmaTraits, and `Tokens` the most that a tile has.
 template <class Traits, int Tokens, bool FusesQuant>
 class DecodeCta {
  public:
@@ -115,7 +136,8 @@ class DecodeCta {
         control_(*reinterpret_cast<Control<kScheme, Tokens>*>(memory + params.pipeline_bytes)),
         quantizer_(product_, params.quantizer, memory + params.quantizer_offset,
                    params.config.warpgroups * kWarpgroupThreads),
-        work_(p_.scheduler.work(Tokens, p_.config.channels, blockIdx.x)),
+        work_(p_.scheduler.work(kHasAnyWidth ? p_.config.tokens : Tokens, p_.config.channels,
+                                blockIdx.x)),
         scaled_(Traits::kPromotes && p_.scaled) {}
 
   TB_DEVICE void run() {
@@ -135,6 +157,7 @@ class DecodeCta {
 
     Accumulator acc[kAccumulators] = {};
     if (warp < consumer_warps) {
+      ptx::fence_operands(acc);
       consume(row, k_slice, acc);
     } else {
       // Producers have no part in the search for amax, but its cluster barrier counts them.
@@ -147,7 +170,8 @@ class DecodeCta {
         produce_activations();
       }
       // With more K tiles than stages, `for_each_empty_stage` has waited already.
-      if (work_.k_tiles.count <= p_.config.stages) wait_for_amax();
+      const Pipeline& own = warp == consumer_warps ? p_.pipelines.w : p_.pipelines.x;
+      if (work_.k_tiles.count <= own.stages) wait_for_amax();
     }
 
     __syncwarp();
@@ -157,25 +181,24 @@ class DecodeCta {
   }
 
  private:
-  /// A K tile of x is one box of [Tokens x 128 bytes], or two if x has 16 bits.
-  static constexpr int kXBoxBytes = Tokens * kRowBytes;
-  static constexpr int kWeightOffset = FusesQuant ? 0 : Traits::kActivationBytes * kXBoxBytes;
+  static constexpr bool kHasAnyWidth =
+      has_any_width(kScheme) && !FusesQuant && !uses_mma_sync<Traits>(Tokens);
   /// Decoders take a K tile in two fragments of 64 columns.
   static constexpr int kFragments = kTileK / kFragmentK;
   /// Whether the MMAs add straight into `acc`, through all of K.
   static constexpr bool kAccumulatesInPlace = !Traits::kPromotes;
 
-  [[nodiscard]] TB_DEVICE SharedAddress address(int stage, int offset) const {
-    return ptx::shared_address(memory_) + stage * p_.stage_bytes + offset;
+  [[nodiscard]] TB_DEVICE StageTile tile_in(const Pipeline& pipeline, uint32_t stage,
+                                            uint32_t offset) const {
+    return {ptx::shared_address(memory_), stage, static_cast<uint32_t>(pipeline.stage_bytes),
+            offset};
   }
-  [[nodiscard]] TB_DEVICE StageTile tile_at(uint32_t stage, uint32_t offset) const {
-    return {address(0, 0), stage, static_cast<uint32_t>(p_.stage_bytes), offset};
-  }
+  /// A K tile of x is one box of [tokens x 128 bytes], or two if x has 16 bits.
   [[nodiscard]] TB_DEVICE StageTile x_box(int stage, int box) const {
-    return tile_at(stage, box * kXBoxBytes);
+    return tile_in(p_.pipelines.x, stage, box * work_.tile.tokens * kRowBytes);
   }
   [[nodiscard]] TB_DEVICE SharedAddress w_tile(int stage) const {
-    return address(stage, kWeightOffset);
+    return tile_in(p_.pipelines.w, stage, p_.pipelines.x.bytes()).address();
   }
   /// The output tiles in this cluster, a power of two, and this CTA's among them. Its rank in the
   /// cluster is tile_rank * split_k + split.
@@ -204,21 +227,23 @@ class DecodeCta {
     return reinterpret_cast<float*>(&control_ + 1) + stage * (work_.tile.channels + Tokens);
   }
   [[nodiscard]] TB_DEVICE AccumulatorTile<Accumulator> accumulator_tile(int k_slice) const {
-    return {memory_ + k_slice * AccumulatorTile<Accumulator>::bytes(Tokens, work_.tile.channels),
-            work_.tile};
+    const Tile& tile = work_.tile;
+    return {memory_ + k_slice * AccumulatorTile<float>::bytes(tile.tokens, tile.channels), tile};
   }
 
-  /// `full` counts the two producers, and with block scales each lane that copies them. `empty`
-  /// counts the consumer warps of one slice, or with block scales their lanes.
+  /// `full` counts a producer, and with block scales each lane that copies them. `empty` counts the
+  /// consumer warps of one slice, or with block scales their lanes.
   TB_DEVICE void init_barriers(int readers) const {
     const int lane = lane_index();
     if (ptx::elect_one()) {
       p_.w.prefetch_tensor_maps();
       if constexpr (!FusesQuant) ptx::prefetch_tensor_map(p_.x);
     }
-    if (lane < p_.config.stages) {
-      control_.full[lane].init(scaled_ ? 2 + kWarpSize : 2);
-      control_.empty[lane].init(scaled_ ? readers * kWarpSize : readers);
+    if (lane < p_.pipelines.w.stages) {
+      control_.w.full[lane].init(1);
+      control_.w.empty[lane].init(readers);
+      control_.x.full[lane].init(scaled_ ? 1 + kWarpSize : 1);
+      control_.x.empty[lane].init(scaled_ ? readers * kWarpSize : readers);
     }
     ptx::fence_barrier_init();
   }
@@ -235,55 +260,64 @@ class DecodeCta {
 
   /// Calls `body(k_tile, stage)` for each of the CTA's K tiles, once its stage is empty.
   template <class Body>
-  TB_DEVICE void for_each_empty_stage(const Body& body) const {
-    PipelineState state;
+  TB_DEVICE void for_each_empty_stage(Barriers& barriers, int stages, const Body& body) const {
+    int k_tile = work_.k_tiles.first;
+    const int end = work_.k_tiles.end();
 #pragma unroll 1
-    for (int i = 0; i < work_.k_tiles.count; ++i, state.advance(p_.config.stages)) {
-      if (i == p_.config.stages) wait_for_amax();
-      if (i >= p_.config.stages) control_.empty[state.stage].wait(state.empty_parity());
-      body(work_.k_tiles.first + i, state.stage);
+    for (uint32_t parity = 1; k_tile < end; parity ^= 1) {
+      if (k_tile == work_.k_tiles.first + stages) wait_for_amax();
+      const int phase_end = min(k_tile + stages, end);
+#pragma unroll 1
+      for (int stage = 0; k_tile < phase_end; ++stage, ++k_tile) {
+        barriers.empty[stage].wait(parity);
+        body(k_tile, stage);
+      }
     }
   }
 
   TB_DEVICE void produce_weight() const {
     if (!product_.weight_is_packed) ptx::wait_for_primary_grid();
-    for_each_empty_stage([&](int k_tile, int stage) {
-      ptx::Mbarrier& full = control_.full[stage];
-      if (!ptx::elect_one()) return;
-      full.arrive_and_expect_tx(p_.w.bytes());
-      p_.w.load<kScheme, kTileK>(w_tile(stage), k_tile, work_.tile.first_channel, full,
-                                 ptx::Reuse::none);
-    });
+    // A stage of row-major 4-bit codes takes only half of each cache line.
+    const bool is_reread = product_.m > work_.tile.tokens || kScheme == Scheme::w4a4;
+    const auto reuse = is_reread ? ptx::Reuse::likely : ptx::Reuse::none;
+    p_.w.visit<kScheme, kTileK>(
+        work_.tile.first_channel, reuse, [&](const auto& load) TB_INLINE_LAMBDA {
+          for_each_empty_stage(control_.w, p_.pipelines.w.stages, [&](int k_tile, int stage) {
+            if (ptx::elect_one()) load(w_tile(stage), k_tile, control_.w.full[stage]);
+          });
+        });
   }
 
   /// With `FusesQuant` it loads no x, but still brings block scales and launches the next grid.
   TB_DEVICE void produce_activations() const {
+    const int stages = p_.pipelines.x.stages;
     BlockScaleLoader<kWarpSize, kMaxScaledChannels + Tokens> scale_loader;
     if (scaled_) {
       scale_loader = {product_, work_.tile, /*with_tokens=*/!FusesQuant};
-      for (int stage = 0; stage < p_.config.stages; ++stage)
-        scale_loader.fill_absent(scales(stage));
+      for (int stage = 0; stage < stages; ++stage) scale_loader.fill_absent(scales(stage));
       __threadfence_block();
     }
+    const int launch_from = work_.k_tiles.end() - kDependentLead - (p_.pipelines.w.stages - stages);
     ptx::wait_for_primary_grid();
-    for_each_empty_stage([&](int k_tile, int stage) {
-      constexpr int kBoxes = FusesQuant ? 0 : Traits::kActivationBytes;
-      ptx::Mbarrier& full = control_.full[stage];
-      if (k_tile + kDependentLead >= work_.k_tiles.end()) ptx::launch_dependents();
-      if (ptx::elect_one()) {
-        full.arrive_and_expect_tx(kBoxes * p_.x_bytes);
+    const auto produce = [&](bool has_scales) TB_INLINE_LAMBDA {
+      for_each_empty_stage(control_.x, stages, [&](int k_tile, int stage) {
+        constexpr int kBoxes = FusesQuant ? 0 : Traits::kActivationBytes;
+        ptx::Mbarrier& full = control_.x.full[stage];
+        if (ptx::elect_one()) {
+          full.arrive_and_expect_tx(p_.x_bytes);
 #pragma unroll
-        for (int box = 0; box < kBoxes; ++box) {
-          const int byte = (k_tile * Traits::kActivationBytes + box) * kRowBytes;
-          ptx::tma_load(address(stage, box * kXBoxBytes), p_.x, {byte, work_.tile.first_token},
-                        full);
+          for (int box = 0; box < kBoxes; ++box) {
+            const int byte = (k_tile * kBoxes + box) * kRowBytes;
+            ptx::tma_load(x_box(stage, box).address(), p_.x, {byte, work_.tile.first_token}, full);
+          }
         }
-      }
-      if (scaled_) {
+        if (k_tile >= launch_from) ptx::launch_dependents();
+        if (!has_scales) return;
         scale_loader.start_copies(product_, k_tile, scales(stage));
         full.arrive_after_cp_async();
-      }
-    });
+      });
+    };
+    scaled_ ? produce(true) : produce(false);
   }
 
   TB_DEVICE void load_epilogue_operands() const {
@@ -298,16 +332,17 @@ class DecodeCta {
 
   // The consumers.
 
-  /// Calls `body(index, stage)` for each of this warpgroup's K tiles in a chunk, once its stage is
-  /// full. `index` counts from the chunk's first.
+  /// Calls `body(index, stages)` for each of this warpgroup's K tiles in a chunk, once its stages
+  /// are full. `index` counts from the chunk's first.
   template <class Body>
   TB_DEVICE void for_each_full_stage(KChunk& chunk, const Body& body) const {
-    PipelineState& state = chunk.state;
 #pragma unroll 1
     for (; chunk.next < chunk.end; chunk.next += p_.k_slices) {
-      control_.full[state.stage].wait(state.full_parity());
-      body(chunk.next - chunk.first, state.stage);
-      state.advance(p_.config.stages, p_.k_slices);
+      control_.w.full[chunk.w.stage].wait(chunk.w.full_parity());
+      control_.x.full[chunk.x.stage].wait(chunk.x.full_parity());
+      body(chunk.next - chunk.first, Stages{chunk.w.stage, chunk.x.stage});
+      chunk.w.advance(p_.pipelines.w.stages, p_.k_slices);
+      chunk.x.advance(p_.pipelines.x.stages, p_.k_slices);
     }
   }
 
@@ -315,7 +350,7 @@ class DecodeCta {
   template <class Body>
   TB_DEVICE void for_each_chunk(int k_slice, const Body& body) {
     const KTileRange k_tiles = work_.k_tiles;
-    KChunk chunk{.first = 0, .end = k_tiles.count, .next = k_slice, .state = {.stage = k_slice}};
+    KChunk chunk{.first = 0, .end = k_tiles.count, .next = k_slice, .w = {k_slice}, .x = {k_slice}};
     if constexpr (!FusesQuant) {
       body(chunk);
     } else {
@@ -331,11 +366,29 @@ class DecodeCta {
     }
   }
 
+  TB_DEVICE static void release(ptx::Mbarrier& empty) {
+    __syncwarp();
+    if (ptx::elect_one()) empty.arrive();
+  }
+
   /// With block scales every lane arrives, since `compute-sanitizer` reports a race if one lane
   /// arrives for the others' reads.
-  TB_DEVICE void release(int stage) const {
+  TB_DEVICE void release(Stages stages) const {
     __syncwarp();
-    if (scaled_ || lane_index() == 0) control_.empty[stage].arrive();
+    const bool is_elected = ptx::elect_one();
+    if (is_elected) control_.w.empty[stages.w].arrive();
+    if (is_elected || scaled_) control_.x.empty[stages.x].arrive();
+  }
+
+  /// With promotion, ptxas would serialize instructions of any width. So there a narrow tile's MMAs
+  /// read on into the weight, for accumulators that are never stored.
+  template <class Into, class Weights, class X>
+  TB_DEVICE void multiply(Into& into, const Weights& weights, const X& x, bool accumulate) const {
+    if constexpr (kHasAnyWidth && kAccumulatesInPlace) {
+      issue_wgmmas<Element>(into, weights, x, accumulate, Width(work_.tile.tokens));
+    } else {
+      issue_wgmmas<Element>(into, weights, x, accumulate);
+    }
   }
 
   /// Gives `mainloop` the scheme's way to issue one K tile's MMAs.
@@ -347,27 +400,28 @@ class DecodeCta {
     if (!product_.weight_is_packed) ptx::wait_for_primary_grid();
 
     if constexpr (kScheme == Scheme::w8a8) {
-      const int w_offset = kWeightOffset + row / kWarpgroupRows * kWarpgroupRows * kRowBytes;
+      const int w_offset =
+          p_.pipelines.x.bytes() + row / kWarpgroupRows * kWarpgroupRows * kRowBytes;
       for_each_chunk(k_slice, [&](KChunk& chunk) {
-        mainloop(row, chunk, acc, [&](int index, int stage, auto& into) {
-          issue_wgmmas<Element>(into, tile_at(stage, w_offset), x_codes(index, stage),
-                                kAccumulatesInPlace);
+        mainloop(row, chunk, acc, [&](int index, Stages stages, auto& into) {
+          multiply(into, tile_in(p_.pipelines.w, stages.w, w_offset), x_codes(index, stages.x),
+                   kAccumulatesInPlace);
         });
       });
     } else if constexpr (kScheme == Scheme::w4a8) {
       const W4A8Decoder decoder(product_, place, control_.tables);
       for_each_chunk(k_slice, [&](KChunk& chunk) {
         decoder.visit<2>([&](auto variant) {
-          mainloop(row, chunk, acc, [&](int index, int stage, auto& into) {
+          mainloop(row, chunk, acc, [&](int index, Stages stages, auto& into) {
             W4A8Decoder::Fragment weights[kFragments];
 #pragma unroll
             for (int group = 0; group < kFragments * variant.kLimbs; ++group) {
               const int fragment = group % kFragments;
               W4A8Decoder::Raw raw;
-              decoder.load(variant, w_tile(stage), fragment, raw);
+              decoder.load(variant, w_tile(stages.w), fragment, raw);
               if (group >= kFragments) ptx::wgmma_wait<1>();
               decoder.decode(variant, raw, group / kFragments, weights[fragment]);
-              issue_wgmmas<Element>(into, weights[fragment], x_codes(index, stage), group > 0,
+              issue_wgmmas<Element>(into, weights[fragment], x_codes(index, stages.x), group > 0,
                                     fragment * W4A8Decoder::kFragmentSteps);
             }
           });
@@ -378,51 +432,143 @@ class DecodeCta {
       DecoderOf<Traits, kTileK> decoder(product_, place);
       for_each_chunk(k_slice, [&](KChunk& chunk) {
         decoder.visit([&](auto variant) {
-          mainloop(row, chunk, acc, [&](int index, int stage, auto& into) {
-            const int k_tile = work_.k_tiles.first + index;
-            // One fragment is decoded while the tensor cores have the other.
-            uint32_t weights[kFragments][kSteps][4];
-            decoder.decode(variant, w_tile(stage), 0, k_tile * kFragments + 1, weights[0]);
-            issue_wgmmas<Element>(into, weights[0], x_box(stage, 0), kAccumulatesInPlace);
-            if constexpr (kAccumulatesInPlace) ptx::wgmma_wait<1>();
-            decoder.decode(variant, w_tile(stage), 1, (k_tile + p_.k_slices) * kFragments,
-                           weights[1]);
-            issue_wgmmas<Element>(into, weights[1], x_box(stage, 1), /*accumulate=*/true);
-          });
+          if constexpr (uses_mma_sync<Traits>(Tokens)) {
+            mma_mainloop(decoder, variant, chunk, acc);
+          } else if constexpr (kAccumulatesInPlace) {
+            decoding_mainloop(decoder, variant, chunk, acc);
+          } else {
+            mainloop(row, chunk, acc, [&](int /*index*/, Stages stages, auto& into) {
+              uint32_t weights[kFragments][kSteps][4];
+#pragma unroll
+              for (int part = 0; part < kFragments; ++part) {
+                decoder.decode(variant, decoder.load(variant, w_tile(stages.w), part), 0,
+                               weights[part]);
+                multiply(into, weights[part], x_box(stages.x, part), part > 0);
+              }
+            });
+          }
         });
       });
       decoder.restore(acc);
     }
   }
 
-  /// `issue(index, stage, into)` issues the MMAs of the chunk's `index`th K tile.
+  /// An SM has few warps to hide latency, so this is software-pipelined: one fragment is decoded
+  /// while the tensor cores have the last, and the next is on its way from shared memory.
+  template <class Decoder, class Variant>
+  TB_DEVICE void decoding_mainloop(Decoder& decoder, Variant variant, const KChunk& chunk,
+                                   float (&acc)[kAccumulators]) const {
+    if (chunk.next >= chunk.end) return;
+    PipelineState w = chunk.w;
+    PipelineState x = chunk.x;
+    control_.w.full[w.stage].wait(w.full_parity());
+    auto first = decoder.load(variant, w_tile(w.stage), 0);
+    auto second = decoder.load(variant, w_tile(w.stage), 1);
+    int k_tile = work_.k_tiles.first + chunk.next;
+    int previous_x = -1;
+#pragma unroll 1
+    do {
+      const Stages stages{w.stage, x.stage};
+      uint32_t weights[kFragments][kSteps][4];
+      decoder.decode(variant, first, k_tile * kFragments + 1, weights[0]);
+      control_.x.full[x.stage].wait(x.full_parity());
+      multiply(acc, weights[0], x_box(stages.x, 0), /*accumulate=*/true);
+      ptx::wgmma_wait<1>();
+      if (previous_x >= 0) release(control_.x.empty[previous_x]);
+      previous_x = stages.x;
+      x.advance(p_.pipelines.x.stages, p_.k_slices);
+
+      // After the last K tile, the same stage is loaded again and never used.
+      k_tile += p_.k_slices;
+      if (k_tile < work_.k_tiles.end()) {
+        w.advance(p_.pipelines.w.stages, p_.k_slices);
+        control_.w.full[w.stage].wait(w.full_parity());
+      }
+      first = decoder.load(variant, w_tile(w.stage), 0);
+      decoder.decode(variant, second, k_tile * kFragments, weights[1]);
+      second = decoder.load(variant, w_tile(w.stage), 1);
+      multiply(acc, weights[1], x_box(stages.x, 1), /*accumulate=*/true);
+      release(control_.w.empty[stages.w]);
+      ptx::wgmma_wait<1>();
+    } while (k_tile < work_.k_tiles.end());
+    wait_for_wgmmas(acc);
+  }
+
+  /// The same on `mma.sync`.
+  template <class Decoder, class Variant>
+  TB_DEVICE void mma_mainloop(Decoder& decoder, Variant variant, const KChunk& chunk,
+                              float (&acc)[kAccumulators]) const {
+    // Odd steps have accumulators of their own, so that no MMA waits for the last.
+    float odd[kAccumulators] = {};
+    if (chunk.next >= chunk.end) return;
+    const uint32_t own_row = swizzled(lane_index() % 8, lane_index() / 8);
+    PipelineState w = chunk.w;
+    PipelineState x = chunk.x;
+    control_.w.full[w.stage].wait(w.full_parity());
+    auto first = decoder.load(variant, w_tile(w.stage), 0);
+    auto second = decoder.load(variant, w_tile(w.stage), 1);
+    int k_tile = work_.k_tiles.first + chunk.next;
+#pragma unroll 1
+    do {
+      const Stages stages{w.stage, x.stage};
+      const auto add = [&](auto& raw, int part, int next_fragment) TB_INLINE_LAMBDA {
+        const SharedAddress box = x_box(stages.x, part).address();
+        uint32_t tokens[kSteps / 2][4];
+        ptx::ldmatrix(tokens[0], box + own_row);
+        ptx::ldmatrix(tokens[1], box + (own_row ^ 2 * kStepBytes));
+        uint32_t weights[kSteps][4];
+        decoder.decode(variant, raw, next_fragment, weights);
+        raw = decoder.load(variant, w_tile(w.stage), part);
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          const uint32_t* b = tokens[step / 2] + step % 2 * 2;
+          ptx::mma(Element{}, step % 2 == 0 ? acc : odd, weights[step], b[0], b[1]);
+        }
+      };
+      const int second_fragment = k_tile * kFragments + 1;
+      k_tile += p_.k_slices;
+      if (k_tile < work_.k_tiles.end()) {
+        w.advance(p_.pipelines.w.stages, p_.k_slices);
+        control_.w.full[w.stage].wait(w.full_parity());
+      }
+      control_.x.full[x.stage].wait(x.full_parity());
+      x.advance(p_.pipelines.x.stages, p_.k_slices);
+      add(first, 0, second_fragment);
+      add(second, 1, k_tile * kFragments);
+      release(stages);
+    } while (k_tile < work_.k_tiles.end());
+#pragma unroll
+    for (int i = 0; i < kAccumulators; ++i) acc[i] += odd[i];
+  }
+
+  /// `issue(index, stages, into)` issues the MMAs of the chunk's `index`th K tile.
   template <class Issue>
   TB_DEVICE void mainloop(int row, KChunk& chunk, Accumulator (&acc)[kAccumulators],
                           const Issue& issue) const {
     if constexpr (kAccumulatesInPlace) {
-      // A K tile's last MMAs stay in flight, so a stage is released one iteration late.
-      int previous = -1;
-      for_each_full_stage(chunk, [&](int index, int stage) {
-        issue(index, stage, acc);
+      // A K tile's last MMAs stay in flight, so its stages are released one iteration late.
+      Stages previous{-1};
+      for_each_full_stage(chunk, [&](int index, Stages stages) {
+        issue(index, stages, acc);
         ptx::wgmma_wait<1>();
-        if (previous >= 0) release(previous);
-        previous = stage;
+        if (previous.w >= 0) release(previous);
+        previous = stages;
       });
       wait_for_wgmmas(acc);
-      if (FusesQuant && previous >= 0) release(previous);
+      if (FusesQuant && previous.w >= 0) release(previous);
     } else {
       // Each K tile starts from zero, and is then promoted: scaled, and added in fp32.
-      for_each_full_stage(chunk, [&](int index, int stage) {
+      for_each_full_stage(chunk, [&](int index, Stages stages) {
         typename Traits::MmaAccumulator tile_acc[kAccumulators];
-        issue(index, stage, tile_acc);
+        issue(index, stages, tile_acc);
         wait_for_wgmmas(tile_acc);
         if (scaled_) {
-          add_scaled(acc, tile_acc, scales(stage) + row, x_scales(index, stage));
+          add_scaled(acc, tile_acc, scales(stages.x) + row, x_scales(index, stages.x));
         } else {
 #pragma unroll
           for (int i = 0; i < kAccumulators; ++i) acc[i] += static_cast<float>(tile_acc[i]);
         }
-        release(stage);
+        release(stages);
       });
     }
   }
@@ -439,14 +585,10 @@ class DecodeCta {
     const int thread = work_.split * writers + threadIdx.x;
     const TileWriter writer(product_, work_.tile, control_.epilogue, {thread, split_k * writers});
     const int parts = split_k * p_.k_slices;
-    // The loads in flight: a small tile has many parts and a token at most for each thread, and
-    // a large tile the reverse.
-    constexpr int kTokensAtOnce = Tokens >= 64 ? 4 : 1;
-    constexpr int kPartsAtOnce = Tokens >= 64 ? 2 : 4;
     if (is_alone) {
       __syncthreads();
       if (!writes) return;
-      writer.template write<Accumulator, kTokensAtOnce, kPartsAtOnce>(parts, [&](int k_slice) {
+      writer.template write_overlapped<Accumulator, Tokens>(parts, [&](int k_slice) {
         return [part = accumulator_tile(k_slice)](int token, int channel) {
           return part.quad(token, channel);
         };
@@ -455,7 +597,7 @@ class DecodeCta {
     }
     ptx::cluster_wait();
     if (!writes) return ptx::cluster_sync_relaxed();
-    writer.template write<Accumulator, kTokensAtOnce, kPartsAtOnce>(parts, [&](int part) {
+    writer.template write_overlapped<Accumulator, Tokens>(parts, [&](int part) {
       const int split = part * p_.inverse_k_slices >> kInverseBits;
       const SharedAddress own =
           ptx::shared_address(&accumulator_tile(part - split * p_.k_slices).quad(0, 0));

@@ -10,47 +10,46 @@ namespace tightbit::cuda::decode {
 
 /// How far a CTA's shared memory can grow, with as many still fitting on an SM.
 constexpr int shared_slack(int bytes) {
-  constexpr int kReserved = 1024;
-  constexpr int kOfProcessor = kSm90SharedBytes + kReserved;
+  constexpr int kOfProcessor = kSm90SharedBytes + kReservedBytes;
   constexpr int kMostResidents = 4;
-  const int residents = clamped(kOfProcessor / (bytes + kReserved), 1, kMostResidents);
-  return kOfProcessor / residents - kReserved - bytes;
+  const int residents = clamped(kOfProcessor / (bytes + kReservedBytes), 1, kMostResidents);
+  return kOfProcessor / residents - kReservedBytes - bytes;
 }
 
 template <class Traits, int Tokens, bool FusesQuant>
-void launch_tiles(const Matmul& product, MatmulConfig config, const Queue& queue) {
+void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
   const int channels = config.channels;
   const int k_slices = k_slices_of(config);
-  int stage = stage_bytes(config, Traits::kScheme, product);
+  Pipelines pipelines = pipelines_of(config, Traits::kScheme, product);
   const bool scaled = scales_accumulators(product);
   const auto control_bytes = [&] {
-    const int scales = scaled ? config.stages * (channels + Tokens) : 0;
+    const int scales = scaled ? pipelines.x.stages * (channels + Tokens) : 0;
     return static_cast<int>(sizeof(Control<Traits::kScheme, Tokens>) + scales * sizeof(float));
   };
   QuantizerLayout quantizer;
   if constexpr (FusesQuant) {
-    // The activations take their room from the pipeline only where there is no other.
+    // The activations take their room from the weight's pipeline only where there is no other.
     quantizer = quantizer_layout(product, config, queue.target);
-    const int ring = config.stages * stage;
-    const int room = ring + shared_slack(ring + control_bytes()) - quantizer.bytes;
-    stage -= Tokens * kRowBytes;
-    config.stages =
-        k_slices * clamped(room / stage / k_slices, kMinStagesPerSlice, config.stages / k_slices);
+    const int room =
+        pipelines.bytes() + shared_slack(pipelines.bytes() + control_bytes()) - quantizer.bytes;
+    pipelines.w.stages = k_slices * clamped(room / pipelines.w.stage_bytes / k_slices,
+                                            kMinStagesPerSlice, config.stages / k_slices);
+    pipelines.x = {.stages = pipelines.w.stages};
   }
   const int pipeline_bytes =
-      max_of(config.stages * stage, k_slices * AccumulatorTile<float>::bytes(Tokens, channels));
-  const auto x_rows = static_cast<int>(min_of<int64_t>(Tokens, product.m));
+      max_of(pipelines.bytes(), k_slices * AccumulatorTile<float>::bytes(config.tokens, channels));
+  const auto x_rows = static_cast<int>(min_of<int64_t>(config.tokens, product.m));
   const Params params{
-      .w = {product.w, product.n, product.k, channels, kTileK},
+      .w = {Traits::kScheme, product.w, product.n, product.k, channels, kTileK},
       .x = FusesQuant ? CUtensorMap{}
                       : tensor_map(product.x, product.m, product.k, {x_rows, kRowBytes}),
-      .x_bytes = x_rows * kRowBytes,
+      .x_bytes = FusesQuant ? 0 : Traits::kActivationBytes * x_rows * kRowBytes,
       .config = config,
       .scheduler = {product, config, {.shifts_last_tile = true}},
       .row_warp_bits = std::countr_zero(static_cast<unsigned>(channels / kWarpRows)),
       .k_slices = k_slices,
       .inverse_k_slices = ceil_div(1 << kInverseBits, k_slices),
-      .stage_bytes = stage,
+      .pipelines = pipelines,
       .pipeline_bytes = pipeline_bytes,
       .scaled = scaled,
       .encoder = {FusesQuant ? product.x.format : kFormatId<Int8>, queue.target},
@@ -69,17 +68,18 @@ void launch_tiles(const Matmul& product, MatmulConfig config, const Queue& queue
 
 template <class Traits>
 void launch_decode(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
-  visit_size<8, 16, 32, 64, kMaxTokens>(config.tokens, [&](auto tokens) {
+  const auto capacity = static_cast<int>(std::bit_ceil(static_cast<unsigned>(config.tokens)));
+  visit_size<8, 16, 32, 64, kMaxTokens>(capacity, [&](auto tokens) {
+    constexpr Scheme kScheme = Traits::kScheme;
     if constexpr (Traits::kActivationBytes == 1 && tokens.value <= kMaxQuantizedTokens) {
       if (product.quantization.is_pending)
         return launch_tiles<Traits, tokens.value, true>(product, config, queue);
     }
-    if constexpr (Traits::kScheme == Scheme::w8a16 && tokens.value == kMaxTokens) {
-      using Unscaled = MmaTraits<Scheme::w8a16, typename Traits::Element, false>;
-      launch_tiles<Unscaled, kMaxTokens, false>(product, config, queue);
-    } else {
-      launch_tiles<Traits, tokens.value, false>(product, config, queue);
-    }
+    constexpr int kTokens = has_any_width(kScheme) && !uses_mma_sync<Traits>(8)
+                                ? max_of(tokens.value, 16)
+                                : tokens.value;
+    if constexpr (kScheme != Scheme::w8a16 || !Traits::kPromotes || kTokens < kMaxTokens)
+      launch_tiles<Traits, kTokens, false>(product, config, queue);
   });
 }
 
@@ -90,7 +90,7 @@ constexpr MatmulKernel describe(const char* name, const char* purpose) {
   kernel.needs = sm90_needs(S);
   kernel.accepts = [](const Matmul& product, const Target&) { return scheme_accepts(S, product); };
   kernel.choose = [](const Matmul& product, const Target& target) {
-    return choose(S, product, target);
+    return fastest(S, product, target).config;
   };
   kernel.candidates = [](const Matmul& product, const Target& target) {
     return candidates(S, product, target);
@@ -104,12 +104,8 @@ constexpr MatmulKernel describe(const char* name, const char* purpose) {
   kernel.launch = [](const Matmul& product, const MatmulConfig& config, std::byte*,
                      const Queue& queue) {
     visit_element<S>(product, [&]<class Element>(Element) {
-      // Promotion costs little at these sizes, so unscaled 8-bit codes go without it only if exact.
-      if constexpr (std::is_same_v<Element, Int8>) {
-        if (product.has_integer_sums())
-          return launch_decode<MmaTraits<S, Int8, false>>(product, config, queue);
-      }
-      launch_decode<MmaTraits<S, Element, !folds_scales(S)>>(product, config, queue);
+      visit_traits<S, Element>(
+          product, [&]<class Traits>(Traits) { launch_decode<Traits>(product, config, queue); });
     });
   };
   return kernel;

@@ -1,7 +1,7 @@
-// The prefill kernel's tile sizes and clusters.
+// The prefill kernel's tile sizes, clusters and stream-K.
 //
-// A tile has 128 "rows" from `wgmma`'s A operand and 64 to 256 "columns" from its B operand. Which
-// of x and the weight is A is up to the mainloop. The CTAs of a cluster share their columns.
+// A tile has 128 "rows" from `wgmma`'s A operand and 64 to 256 "columns" from its B operand. A is x
+// in W8A8, and otherwise the weight. The CTAs of a cluster share their columns.
 #pragma once
 
 #include <span>
@@ -13,60 +13,55 @@
 namespace tightbit::cuda::prefill {
 
 inline constexpr int kRows = 128;
+inline constexpr int kMaxColumns = 256;
 inline constexpr int kMaxCluster = 2;
 /// Products with no more tokens than this are left to the decode kernel.
 inline constexpr int kMaxDecodeTokens = 64;
+
+/// Promotion needs a second set of accumulators, so a decoded weight then meets fewer tokens.
+inline constexpr int kMaxPromotedTokens = 128;
+
+// The widths of W8A8 beside 256.
+inline constexpr int kFewestChannels = 64;
+/// Wider tiles leave no registers to hold a K tile's converted accumulators.
+inline constexpr int kMostConvertedChannels = 128;
+/// Its parts would straddle the blocks of a weight's scales.
+inline constexpr int kUnscaledChannels = 192;
 
 /// Bands this tall keep the tiles in flight to a squarish patch, whose operands stay in L2.
 constexpr Raster raster(bool tokens_are_rows) {
   return {.tokens_are_rows = tokens_are_rows, .band_rows = 2048, .shifts_last_tile = true};
 }
 
-/// A kernel's tile shapes, and which operand gives their rows.
-struct Tiling {
-  bool tokens_are_rows;
-  std::span<const int> columns;
-  /// The part of a tile's time that is the same for any width, as a number of columns.
-  int fixed_columns;
+/// Whether block scales have a pipeline of their own. E5M2 is too rare to have kernels without it.
+inline bool loads_block_scales(Scheme scheme, const Matmul& product) {
+  return scheme == Scheme::w8a8 && (product.has_block_scales() || product.w.is<Fp8E5m2>());
+}
 
-  [[nodiscard]] MatmulConfig config(int tile_columns, int cluster) const {
-    return {.tokens = tokens_are_rows ? kRows : tile_columns,
-            .channels = tokens_are_rows ? tile_columns : kRows,
-            .cluster = cluster};
-  }
+/// The others have no registers for it.
+constexpr bool has_stream_k(Scheme scheme, bool loads_scales) {
+  return !loads_scales && scheme != Scheme::w4a8;
+}
 
-  [[nodiscard]] std::vector<MatmulConfig> candidates() const {
-    std::vector<MatmulConfig> configs;
-    for (const int tile_columns : columns) {
-      for (const int cluster : {1, kMaxCluster}) configs.push_back(config(tile_columns, cluster));
-    }
-    return configs;
-  }
-
-  /// The fewest waves, weighed by a tile's time.
-  [[nodiscard]] MatmulConfig choose(const Matmul& product, const Target& target) const {
-    /// Below this, a tile waits for shared memory, and not for the tensor cores.
-    constexpr int kFewestColumns = 104;
-    const int64_t rows = tokens_are_rows ? product.m : product.n;
-    // In pairs, an odd number of tiles leaves a CTA with nothing new to do.
-    constexpr int kFewTiles = 8;
-    const bool wastes_much = ceil_div(rows, kRows) % kMaxCluster != 0 && rows < kFewTiles * kRows;
-    MatmulConfig best;
-    int64_t least = 0;
-    for (const int tile_columns : columns) {
-      for (const int cluster : {kMaxCluster, 1}) {
-        if (cluster > 1 && wastes_much) continue;
-        const TileScheduler scheduler(product, config(tile_columns, cluster),
-                                      raster(tokens_are_rows));
-        const int64_t waves = ceil_div(scheduler.tiles(), scheduler.persistent_clusters(target));
-        const int64_t cost = waves * (max_of(tile_columns, kFewestColumns) + fixed_columns);
-        if (least != 0 && cost >= least) continue;
-        least = cost;
-        best = config(tile_columns, cluster);
-      }
-    }
-    return best;
-  }
+struct StreamKWorkspace {
+  /// One for each CTA: that of the tile which it starts and does not finish.
+  uint32_t* counters = nullptr;
+  /// Two tiles of accumulators for each CTA.
+  void* parts = nullptr;
 };
+
+/// A memset would keep the next kernel from starting early.
+void clear_counters(std::span<uint32_t> counters, const Queue& queue);
+/// Enough for a product of any size, as one configuration may serve several.
+int64_t stream_k_bytes(const MatmulConfig& config, const Target& target);
+/// Clears the counters, if any tile is streamed.
+StreamKWorkspace start_stream_k(const TileScheduler& scheduler, std::byte* scratch,
+                                const Queue& queue);
+
+MatmulConfig choose(Scheme scheme, const Matmul& product, const Target& target);
+std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const Target& target);
+bool outruns_decode(Scheme scheme, const Matmul& product, const Target& target);
+/// Whether rounding the activations of `floats`, and then multiplying `codes`, is faster.
+bool outliers_pay(const Matmul& floats, const Matmul& codes, const Target& target);
 
 }  // namespace tightbit::cuda::prefill

@@ -34,7 +34,7 @@ struct Consumer {
   TB_DEVICE int acquire() {
     const int stage = state.stage;
     shared.full[stage].wait(state.full_parity());
-    state.advance(SharedStorage<Shape>::kStages);
+    state.advance(stages_of<Shape>(params).count);
     return stage;
   }
 
@@ -44,18 +44,36 @@ struct Consumer {
   }
 
   [[nodiscard]] TB_DEVICE SharedAddress rows(int stage) const {
-    return ptx::shared_address(shared.stages[stage]);
+    return ptx::shared_address(shared.stages) + stage * stages_of<Shape>(params).bytes;
   }
   [[nodiscard]] TB_DEVICE StageTile tile_at(uint32_t stage, uint32_t offset) const {
-    return {rows(0), stage, SharedStorage<Shape>::kStageBytes, offset};
+    return {rows(0), stage, static_cast<uint32_t>(stages_of<Shape>(params).bytes), offset};
   }
   [[nodiscard]] TB_DEVICE StageTile columns(int stage, int first_column) const {
-    return tile_at(stage, SharedStorage<Shape>::kRowsBytes + first_column * kRowBytes);
+    return tile_at(stage, stages_of<Shape>(params).rows_bytes + first_column * kRowBytes);
   }
+
+  /// The columns of a tile.
+  [[nodiscard]] TB_DEVICE int width() const { return stages_of<Shape>(params).columns; }
 
   /// The token and the channel of acc[i], within the tile.
   [[nodiscard]] TB_DEVICE int2 place(int i) const {
     return oriented<Shape>(warp * kWarpRows + accumulator_row(i), accumulator_column(i));
+  }
+
+  /// Whether `acc` is, or now becomes, the sum over all of K. If not, another CTA writes the tile.
+  template <class Acc>
+  TB_DEVICE bool complete(const WorkTile& work, Acc (&acc)[kAccumulators]) {
+    if constexpr (Shape::kHasStreamK) {
+      if (__builtin_expect(!params.scheduler.is_whole(work), 0) &&
+          !shared.handoff(work).combine(params.stream_k, params.cluster, width(), acc)) {
+        shared.operands_full.wait(operands.full_parity());
+        operands.advance(1);
+        shared.operands_empty.arrive();
+        return false;
+      }
+    }
+    return true;
   }
 
   /// Turns a tile's accumulators into outputs.
@@ -73,12 +91,13 @@ struct Consumer {
     operands.advance(1);
 #pragma unroll
     for (int first = 0; first < kAccumulators; first += kBatchAccumulators) {
+      if (first > 0 && 2 * first >= width()) break;
       Batch values;
       batch_of(first, values);
       apply_scales_and_bias(values, first);
-      if (first + kBatchAccumulators == kAccumulators) shared.operands_empty.arrive();
+      if (2 * (first + kBatchAccumulators) >= width()) shared.operands_empty.arrive();
       if (__builtin_expect(params.has_out_map, 1)) {
-        store_in_subtiles(values);
+        store_in_subtiles(values, 2 * first);
       } else {
         store_directly(values, 2 * first, tile);
       }
@@ -124,7 +143,7 @@ struct Consumer {
     return swizzled(16 * sixteen + lane / 16 * 8 + lane % 8, row / 8 + lane / 8 % 2);
   }
 
-  TB_DEVICE void store_in_subtiles(const Batch& values) {
+  TB_DEVICE void store_in_subtiles(const Batch& values, int first_column) {
     constexpr int kSixteens = kSubtileColumns / 16;
     Words words;
     if (params.product.out.dtype == DType::bfloat16) {
@@ -135,6 +154,7 @@ struct Consumer {
     const int lane = ptx::fresh_lane_index();
 #pragma unroll
     for (int first = 0; first < kBatchAccumulators / 8; first += kSixteens) {
+      if (first > 0 && first_column + 16 * first >= width()) break;
       const SharedAddress to = ptx::shared_address(shared.subtiles[subtile.stage]);
       shared.subtile_empty[subtile.stage].wait(subtile.empty_parity());
 #pragma unroll
@@ -155,6 +175,9 @@ struct Consumer {
     static_assert(kConsumerWarps * kPiece * sizeof(float) <= sizeof(shared.subtiles));
     float* piece = reinterpret_cast<float*>(shared.subtiles) + warp * kPiece;
     const int lane = ptx::fresh_lane_index();
+    const int last = params.scheduler.last_first_token();
+    const int tokens =
+        tile.first_token < last ? min(tile.tokens, last - tile.first_token) : tile.tokens;
     const auto spread = [](uint32_t index) { return index ^ (index / kWarpSize % 4 * 8); };
 #pragma unroll 1
     for (int first = 0; first < kBatchAccumulators; first += kPieceColumns / 2) {
@@ -170,7 +193,9 @@ struct Consumer {
       const int2 corner = oriented<Shape>(warp * kWarpRows, first_column + 2 * first);
 #pragma unroll 2
       for (uint32_t index = lane; index < kPiece; index += kWarpSize) {
-        store_output(params.product, tile.first_token + corner.x + index / kPitch,
+        const int token = corner.x + index / kPitch;
+        if (token >= tokens) continue;
+        store_output(params.product, tile.first_token + token,
                      tile.first_channel + corner.y + index % kPitch, piece[spread(index)]);
       }
       __syncwarp();

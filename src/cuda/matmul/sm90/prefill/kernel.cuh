@@ -1,6 +1,7 @@
 // The prefill kernel: out[M, N] = x[M, K] * w[N, K].T for many tokens, on `wgmma` and TMA. It is
 // persistent and warp-specialized, with two cooperative consumer warpgroups, so that the tensor
-// cores never wait. One CTA stays on each SM, and takes tiles from the TileScheduler.
+// cores never wait. One CTA stays on each SM, and takes tiles from the TileScheduler. Under
+// stream-K some are parts of a tile: see stream_k.cuh.
 //
 //   producer warpgroup       shared memory               2 consumer warpgroups, 64 rows each
 //
@@ -16,9 +17,11 @@
 // A `Mainloop` supplies the rest. There are two: prefill_w8a8.cu and mixed_input.cuh.
 //
 //   Shape                 a TileShape
-//   run(consumer, tile)   computes a warp's share of one tile, and writes it
+//   run(consumer, work)   computes a warp's share of one WorkTile, and writes it
 //   ScaleLoader           if the shape is scaled, its ScaleProducer
 #pragma once
+
+#include <numeric>
 
 #include "cuda/matmul/sm90/prefill/consumer.cuh"
 
@@ -41,41 +44,71 @@ inline constexpr int kProducerRegisters =
     kRegistersAtLaunch - kConsumerWarpgroups * (kConsumerRegisters<Shape> - kRegistersAtLaunch);
 
 template <class Shape, class Body>
-TB_DEVICE void for_each_tile(const Params& p, const Body& body) {
-  using Storage = SharedStorage<Shape>;
-  p.scheduler.for_each_tile<Storage::kTokens, Storage::kChannels>(ptx::cluster_rank(), body);
-}
-
-/// Starts the copies of one operand's part of a stage.
-template <bool IsWeight, class Shape>
-TB_DEVICE void load(const Params& p, SharedStorage<Shape>& shared, const Tile& tile, int step,
-                    int stage) {
-  ptx::Mbarrier& full = shared.full[stage];
-  const SharedAddress rows = ptx::shared_address(shared.stages[stage]);
-  const int first = IsWeight ? tile.first_channel : tile.first_token;
-  if constexpr (IsWeight != Shape::kTokensAreRows) {
-    full.arrive_and_expect_tx(p.rows.bytes());
-    p.rows.load<Shape::kScheme, Shape::kStageK>(rows, step, first, full, ptx::Reuse::likely);
+TB_DEVICE void for_each_work(const Params& p, const Body& body) {
+  const int2 size = oriented<Shape>(kRows, stages_of<Shape>(p).columns);
+  const uint32_t cluster = p.cluster == 1 ? blockIdx.x : blockIdx.x / kMaxCluster;
+  if constexpr (Shape::kHasStreamK) {
+    p.scheduler.for_each_work(size.x, size.y, cluster, ptx::cluster_rank(), body);
   } else {
-    full.arrive_and_expect_tx(Shape::kColumns * kRowBytes);
-    const int own_columns = ptx::cluster_rank() * (Shape::kColumns / kMaxCluster);
-    const SharedAddress columns = rows + SharedStorage<Shape>::kRowsBytes + own_columns * kRowBytes;
-    const ptx::BoxOrigin at{step * kRowBytes, first + own_columns};
-    const auto reuse =
-        IsWeight && p.scheduler.has_one_band() ? ptx::Reuse::none : ptx::Reuse::likely;
-    if (p.cluster == 1) return ptx::tma_load(columns, p.columns, at, full, reuse);
-    ptx::tma_load_multicast(columns, p.columns, at, full, kMaxCluster, reuse);
+    p.scheduler.for_each_whole_work(size.x, size.y, cluster, ptx::cluster_rank(), body);
   }
 }
 
+/// One operand's producer.
 template <bool IsWeight, class Shape>
 TB_DEVICE void load_tiles(const Params& p, SharedStorage<Shape>& shared) {
+  const StageLayout layout = stages_of<Shape>(p);
+  const auto reuse = IsWeight && p.reads_weight_once ? ptx::Reuse::none : ptx::Reuse::likely;
   PipelineState state;
-  for_each_tile<Shape>(p, [&](const Tile& tile) {
+  // `load(stage, step, full)` starts the copies.
+  const auto for_each_stage = [&](KTileRange k_tiles, const auto& load) TB_INLINE_LAMBDA {
+    const int end = k_tiles.end() * Shape::kKTileStages;
 #pragma unroll 1
-    for (int step = 0; step < p.k_steps; ++step, state.advance(SharedStorage<Shape>::kStages)) {
+    for (int step = k_tiles.first * Shape::kKTileStages; step < end; ++step) {
       shared.empty[state.stage].wait(state.empty_parity());
-      if (ptx::elect_one()) load<IsWeight>(p, shared, tile, step, state.stage);
+      if (ptx::elect_one())
+        load(ptx::shared_address(shared.stages) + state.stage * layout.bytes, step,
+             shared.full[state.stage]);
+      state.advance(layout.count);
+    }
+  };
+  for_each_work<Shape>(p, [&](const WorkTile& work) {
+    const int first = IsWeight ? work.tile.first_channel : work.tile.first_token;
+    if constexpr (IsWeight != Shape::kTokensAreRows) {
+      // The consumers need them as they start on the tile.
+      if (IsWeight && p.product.w.normalizers != nullptr)
+        ptx::prefetch_to_l1(
+            p.product.w.normalizers +
+            min_of<int64_t>(first + lane_index() * (kRows / kWarpSize), p.product.n - 1));
+      if constexpr (Shape::kMayHaveHighLimbs) {
+        for_each_stage(high_k_tiles(p, work.k_tiles),
+                       [&](SharedAddress to, int step, ptx::Mbarrier& full) {
+                         full.arrive_and_expect_tx(p.rows.bytes());
+                         ptx::tma_load(to, p.high.x, {step * kRowBytes, first}, full);
+                       });
+      }
+      p.rows.visit<Shape::kScheme, Shape::kStageK>(
+          first, reuse,
+          [&](const auto& load) TB_INLINE_LAMBDA { for_each_stage(work.k_tiles, load); });
+    } else {
+      const int own_columns = ptx::cluster_rank() * (layout.columns / kMaxCluster);
+      const auto load_columns = [&](KTileRange k_tiles, const CUtensorMap& map) TB_INLINE_LAMBDA {
+        for_each_stage(k_tiles, [&](SharedAddress stage, int step, ptx::Mbarrier& full) {
+          const SharedAddress to = stage + layout.rows_bytes + own_columns * kRowBytes;
+          const ptx::BoxOrigin at{step * kRowBytes, first + own_columns};
+          full.arrive_and_expect_tx(layout.columns * kRowBytes);
+          if (p.cluster == 1) return ptx::tma_load(to, map, at, full, reuse);
+          ptx::tma_load_multicast(to, map, at, full, kMaxCluster, reuse);
+        });
+      };
+      if constexpr (Shape::kMayHaveHighLimbs) {
+        const bool is_all_of_k = high_k_tiles(p, {0, p.k_steps}).count == p.k_steps;
+        load_columns(high_k_tiles(p, work.k_tiles), is_all_of_k ? p.columns : p.high.w);
+      }
+      load_columns(work.k_tiles, p.columns);
+    }
+    if constexpr (Shape::kHasStreamK && !IsWeight) {
+      if (!p.scheduler.is_whole(work) && ptx::elect_one()) shared.handoff(work).announce_loads();
     }
   });
 }
@@ -93,15 +126,25 @@ TB_DEVICE void load_epilogue_operands(const Params& p, SharedStorage<Shape>& sha
 template <class Shape>
 TB_DEVICE void store_subtiles(const Params& p, SharedStorage<Shape>& shared, const Tile& tile,
                               PipelineState& subtile, int& previous) {
+  const int subtiles = ceil_div(stages_of<Shape>(p).columns, kSubtileColumns) * kConsumerWarpgroups;
+  const int box = Shape::kHasAnyWidth ? p.out_box_tokens : kSubtileColumns;
+  const CUtensorMap& out =
+      tile.first_token < p.scheduler.last_first_token() ? p.out_before_last : p.out;
 #pragma unroll 1
-  for (int index = 0; index < Shape::kColumns / kSubtileColumns * kConsumerWarpgroups; ++index) {
+  for (int index = 0; index < subtiles; ++index) {
     const int2 corner = oriented<Shape>(index % kConsumerWarpgroups * kWarpgroupRows,
                                         index / kConsumerWarpgroups * kSubtileColumns);
+    const int tokens = Shape::kHasAnyWidth ? min(kSubtileColumns, tile.tokens - corner.x) : box;
     shared.subtile_full[subtile.stage].wait(subtile.full_parity());
     if (ptx::elect_one()) {
       ptx::fence_async_proxy();
-      ptx::tma_store(p.out, {2 * (tile.first_channel + corner.y), tile.first_token + corner.x},
-                     ptx::shared_address(shared.subtiles[subtile.stage]));
+#pragma unroll 1
+      for (int token = 0; token < tokens; token += box) {
+        ptx::tma_store(out,
+                       {2 * (tile.first_channel + corner.y), tile.first_token + corner.x + token},
+                       ptx::shared_address(shared.subtiles[subtile.stage]) + token * kRowBytes);
+      }
+      ptx::tma_store_commit();
       ptx::tma_store_wait<1>();
       if (previous >= 0) shared.subtile_empty[previous].arrive();
     }
@@ -121,19 +164,24 @@ TB_DEVICE void produce(const Params& p, SharedStorage<Shape>& shared, int warp) 
   PipelineState operands;
   if (warp == kScaleWarp) {
     PipelineState state;
-    return for_each_tile<Shape>(p, [&](const Tile& tile) {
+    return for_each_work<Shape>(p, [&](const WorkTile& work) {
       if constexpr (Shape::kScaled) {
-        typename Mainloop::ScaleLoader(p, tile).run(shared.scales, state);
+        typename Mainloop::ScaleLoader(p, work.tile).run(shared.scales, state);
       } else {
-        load_epilogue_operands(p, shared, tile, operands);
+        load_epilogue_operands(p, shared, work.tile, operands);
       }
     });
   }
   PipelineState subtile;
   int previous = -1;
-  for_each_tile<Shape>(p, [&](const Tile& tile) {
-    if constexpr (Shape::kScaled) load_epilogue_operands(p, shared, tile, operands);
-    if (p.has_out_map) store_subtiles(p, shared, tile, subtile, previous);
+  for_each_work<Shape>(p, [&](const WorkTile& work) {
+    if constexpr (Shape::kScaled) load_epilogue_operands(p, shared, work.tile, operands);
+    if constexpr (Shape::kHasStreamK) {
+      if (!p.scheduler.is_whole(work) &&
+          !shared.handoff(work).draw_ticket(p.stream_k, p.scheduler.parts(work), p.cluster))
+        return;
+    }
+    if (p.has_out_map) store_subtiles(p, shared, work.tile, subtile, previous);
   });
   ptx::tma_store_wait<0>();
 }
@@ -141,7 +189,7 @@ TB_DEVICE void produce(const Params& p, SharedStorage<Shape>& shared, int warp) 
 template <class Shape>
 TB_DEVICE void init_barriers(const Params& p, SharedStorage<Shape>& shared) {
   const int lane = lane_index();
-  if (lane < SharedStorage<Shape>::kStages) {
+  if (lane < SharedStorage<Shape>::kMaxStages) {
     shared.full[lane].init(2);
     shared.empty[lane].init(kConsumerWarps * p.cluster);
   }
@@ -155,6 +203,7 @@ TB_DEVICE void init_barriers(const Params& p, SharedStorage<Shape>& shared) {
     shared.subtile_full[lane].init(kWarpgroupWarps);
     shared.subtile_empty[lane].init(1);
   }
+  if (Shape::kHasStreamK && lane < 2) shared.handoffs[lane].init();
   if (lane == 0) {
     shared.operands_full.init(kWarpSize);
     shared.operands_empty.init(kConsumerWarps * kWarpSize);
@@ -193,7 +242,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill(const __grid_const
     // The shuffle keeps that in a register: it is needed where there is no time to work it out.
     Consumer<Shape> consumer{p, shared, warp - kWarpgroupWarps,
                              __shfl_sync(kAllLanes, released, lane)};
-    for_each_tile<Shape>(p, [&](const Tile& tile) { Mainloop::run(consumer, tile); });
+    for_each_work<Shape>(p, [&](const WorkTile& work) { Mainloop::run(consumer, work); });
   }
   // No CTA may exit while the other can still arrive on its barriers.
   __syncwarp();
@@ -201,7 +250,8 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill(const __grid_const
 }
 
 template <class Mainloop>
-void launch_prefill(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
+void launch_prefill(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
+                    const Queue& queue, const HighLimbs& high = {}) {
   using Shape = typename Mainloop::Shape;
   static_assert(sizeof(SharedStorage<Shape>) <= kSm90SharedBytes);
   static_assert(offsetof(SharedStorage<Shape>, scales) % kSwizzlePeriod == 0);
@@ -217,26 +267,64 @@ void launch_prefill(const Matmul& product, const MatmulConfig& config, const Que
                            out_stride % kTensorMapAlignment == 0 &&
                            out_row_bytes % kTensorMapAlignment == 0 &&
                            is_aligned(out.data, kTensorMapAlignment);
+  const int tile_columns = Shape::kTokensAreRows ? config.channels : config.tokens;
+  const int out_box_tokens = std::gcd(config.tokens, kSubtileColumns);
+  const TileScheduler scheduler(product, config, raster(Shape::kTokensAreRows), queue.target);
+  const auto map_out = [&](int64_t tokens) {
+    if (!has_out_map || tokens == 0) return CUtensorMap{};
+    return tensor_map({out.data, tokens, out_row_bytes, out_stride}, {out_box_tokens, kRowBytes});
+  };
   const Params params{
-      .rows = {row_operand, rows, product.k, kRows, Shape::kStageK},
+      .rows = {Shape::kScheme, row_operand, rows, product.k, kRows, Shape::kStageK},
       .columns = tensor_map(column_operand, columns, product.k,
-                            {Shape::kColumns / config.cluster, kRowBytes}),
-      .out = has_out_map ? tensor_map({out.data, product.m, out_row_bytes, out_stride},
-                                      {kSubtileColumns, kRowBytes})
-                         : CUtensorMap{},
+                            {tile_columns / config.cluster, kRowBytes}),
+      .out = map_out(product.m),
+      .out_before_last = map_out(scheduler.last_first_token()),
       .scales = Shape::kScaled ? ScaleRoute(product) : ScaleRoute(),
+      .high = high,
       .product = product,
-      .scheduler = {product, config, raster(Shape::kTokensAreRows)},
+      .scheduler = scheduler,
+      .stream_k = start_stream_k(scheduler, scratch, queue),
+      .stages = {tile_columns,
+                 weight_stage_bytes(Shape::kScheme, product.w, kRows, Shape::kStageK)},
       .cluster = config.cluster,
       .k_steps = static_cast<int>(round_up(product.k, kTileK) / Shape::kStageK),
+      .out_box_tokens = out_box_tokens,
       .has_out_map = has_out_map,
+      .reads_weight_once = Shape::kTokensAreRows
+                               ? scheduler.has_one_band() && config.stream_k == 0
+                               : product.m <= config.tokens && (is_in_fragments(Shape::kScheme) ||
+                                                                Shape::kScheme == Scheme::gguf),
       .has_token_factors = product.x.row_scale.present() || product.x.global_scale.present(),
       .has_channel_factors = product.w.row_scale.present() || product.w.global_scale.present(),
   };
-  const int64_t clusters = params.scheduler.persistent_clusters(queue.target);
   launch<hopper_prefill<Mainloop>>(
-      {clusters * config.cluster, kThreads, sizeof(SharedStorage<Shape>), config.cluster}, params,
-      queue);
+      {scheduler.ctas(), kThreads, sizeof(SharedStorage<Shape>), config.cluster}, params, queue);
+}
+
+/// `launch_prefill`, for INT8 with no block scales. The weight must not count as packed, so that
+/// its loads wait for the number of high limbs.
+void launch_with_high_limbs(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
+                            const Queue& queue, const HighLimbs& high);
+
+/// A row of the table, but for `accepts` and `launch`.
+template <Scheme S>
+constexpr MatmulKernel describe_prefill(const char* name, const char* purpose) {
+  MatmulKernel kernel = describe_scheme<S>(name, purpose);
+  kernel.needs = sm90_needs(S);
+  kernel.suits = [](const Matmul& product, const Target& target) {
+    return (S != Scheme::gguf || product.weight_is_packed) && outruns_decode(S, product, target);
+  };
+  kernel.choose = [](const Matmul& product, const Target& target) {
+    return choose(S, product, target);
+  };
+  kernel.candidates = [](const Matmul& product, const Target& target) {
+    return candidates(S, product, target);
+  };
+  kernel.scratch_bytes = [](const Matmul&, const MatmulConfig& config, const Target& target) {
+    return stream_k_bytes(config, target);
+  };
+  return kernel;
 }
 
 }  // namespace tightbit::cuda::prefill

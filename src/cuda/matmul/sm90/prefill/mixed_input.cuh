@@ -4,8 +4,6 @@
 // the last.
 #pragma once
 
-#include <array>
-
 #include "cuda/kernels.h"
 #include "cuda/matmul/common/block_scales.cuh"
 #include "cuda/matmul/sm90/prefill/kernel.cuh"
@@ -14,18 +12,18 @@
 
 namespace tightbit::cuda::prefill {
 
-/// Promotion needs a second set of accumulators, so it takes this many tokens at a time.
-inline constexpr int kMaxPromotedTokens = 128;
-
+/// `Tokens` is the most that a tile has.
 template <class Traits, int Tokens>
 struct MixedInputMainloop {
-  using Shape = TileShape<Traits::kScheme, Tokens>;
+  using Shape = TileShape<Traits::kScheme, Tokens, Traits::kPromotes>;
   using Element = typename Traits::Element;
   using Decoder = DecoderOf<Traits, Shape::kStageK>;
   static constexpr int kAccumulators = Tokens / 2;
 
-  TB_DEVICE static void run(Consumer<Shape>& consumer, const Tile& tile) {
-    const WarpPlace place{tile.first_channel, kRows, consumer.warp * kWarpRows, 0};
+  TB_DEVICE static void run(Consumer<Shape>& consumer, const WorkTile& work) {
+    const Tile& tile = work.tile;
+    const WarpPlace place{tile.first_channel, kRows, consumer.warp * kWarpRows,
+                          work.k_tiles.first * Shape::kKTileStages};
     float values[kAccumulators] = {};
     if constexpr (Traits::kScheme == Scheme::w4a8) {
       const W4A8Decoder decoder(consumer.params.product, place, consumer.shared.tables);
@@ -35,59 +33,90 @@ struct MixedInputMainloop {
     } else {
       Decoder decoder(consumer.params.product, place);
       if constexpr (Traits::kPromotes) {
-        accumulate_promoted(consumer, tile, decoder, values);
+        accumulate_promoted(consumer, work, decoder, values);
       } else {
-        accumulate(consumer, decoder, consumer.params.k_steps, values);
+        accumulate(consumer, work.k_tiles, decoder, values);
       }
       decoder.restore(values);
     }
-    consumer.write(tile, values);
+    if (consumer.complete(work, values)) consumer.write(tile, values);
   }
 
  private:
-  /// Adds the next `stages` stages to the accumulators. Each is decoded while the tensor cores have
-  /// the last.
-  TB_DEVICE static void accumulate(Consumer<Shape>& consumer, Decoder& decoder, int stages,
+  using Weights = uint32_t[kSteps][4];
+
+  /// Waits for the next stage, which is the `step`th along K, and returns its index.
+  TB_DEVICE static int decode_stage(Consumer<Shape>& consumer, Decoder& decoder, int step,
+                                    Weights& weights) {
+    const int stage = consumer.acquire();
+    decoder.visit([&](auto variant) {
+      decoder.decode(variant, decoder.load(variant, consumer.rows(stage), 0), step + 1, weights);
+    });
+    return stage;
+  }
+
+  TB_DEVICE static void multiply(const Consumer<Shape>& consumer, int stage, const Weights& weights,
+                                 bool accumulate, float (&acc)[kAccumulators]) {
+    const StageTile x = consumer.columns(stage, 0);
+    if constexpr (Shape::kHasAnyWidth) {
+      issue_wgmmas<Element>(acc, weights, x, accumulate, Width(consumer.width()));
+    } else {
+      issue_wgmmas<Element>(acc, weights, x, accumulate);
+    }
+  }
+
+  /// Each stage is decoded while the tensor cores have the last. The branch on the variant stays in
+  /// the loop: with a loop for each, ptxas serializes the MMAs.
+  TB_DEVICE static void accumulate(Consumer<Shape>& consumer, KTileRange k_tiles, Decoder& decoder,
                                    float (&acc)[kAccumulators]) {
-    int previous = 0;
-    const auto add_stage = [&](int step) {
-      const int stage = consumer.acquire();
-      uint32_t weights[kSteps][4];
-      decoder.visit([&](auto variant) {
-        decoder.decode(variant, consumer.rows(stage), 0, step + 1, weights);
-      });
-      issue_wgmmas<Element>(acc, weights, consumer.columns(stage, 0), /*accumulate=*/true);
+    int previous = -1;
+    const auto add_stage = [&](int step) TB_INLINE_LAMBDA {
+      Weights weights;
+      const int stage = decode_stage(consumer, decoder, step, weights);
+      multiply(consumer, stage, weights, /*accumulate=*/true, acc);
       ptx::wgmma_wait<1>();
-      if (step > 0) consumer.release(previous);
+      if (previous >= 0) consumer.release(previous);
       previous = stage;
     };
+    ptx::fence_operands(acc);
     // Two at a time, so that each has registers of its own.
 #pragma unroll 1
-    for (int step = 0; step < stages; step += 2) {
-      add_stage(step);
-      add_stage(step + 1);
+    for (int k_tile = k_tiles.first; k_tile < k_tiles.end(); ++k_tile) {
+      add_stage(2 * k_tile);
+      add_stage(2 * k_tile + 1);
     }
     wait_for_wgmmas(acc);
     consumer.release(previous);
   }
 
-  TB_DEVICE static void accumulate_promoted(Consumer<Shape>& consumer, const Tile& tile,
+  /// The first half of the next K tile is decoded before the wait for this one's MMAs, so that only
+  /// the promotion comes between them.
+  TB_DEVICE static void accumulate_promoted(Consumer<Shape>& consumer, const WorkTile& work,
                                             Decoder& decoder, float (&acc)[kAccumulators]) {
-    constexpr int kKTileStages = kTileK / Shape::kStageK;
     const Matmul& product = consumer.params.product;
     const ScaleTable& table = product.w.block_scale;
     const float* first_scales[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       first_scales[half] =
-          first_block_scale(table, tile.first_channel + consumer.place(2 * half).y, product.n);
+          first_block_scale(table, work.tile.first_channel + consumer.place(2 * half).y, product.n);
     }
 
-    for (int step = 0; step < consumer.params.k_steps; step += kKTileStages) {
-      const int64_t offset = block_scale_offset(table, step / kKTileStages);
+    Weights weights[2];
+    int first = decode_stage(consumer, decoder, 0, weights[0]);
+#pragma unroll 1
+    for (int k_tile = work.k_tiles.first; k_tile < work.k_tiles.end(); ++k_tile) {
+      const int64_t offset = block_scale_offset(table, k_tile);
       const float scales[2] = {first_scales[0][offset], first_scales[1][offset]};
-      float tile_acc[kAccumulators] = {};
-      accumulate(consumer, decoder, kKTileStages, tile_acc);
+      float tile_acc[kAccumulators];
+      multiply(consumer, first, weights[0], /*accumulate=*/false, tile_acc);
+      const int second = decode_stage(consumer, decoder, 0, weights[1]);
+      multiply(consumer, second, weights[1], /*accumulate=*/true, tile_acc);
+      ptx::wgmma_wait<1>();
+      consumer.release(first);
+      if (k_tile + 1 < work.k_tiles.end()) first = decode_stage(consumer, decoder, 0, weights[0]);
+      wait_for_wgmmas(tile_acc);
+      consumer.release(second);
 #pragma unroll
       for (int i = 0; i < kAccumulators; ++i) acc[i] = fmaf(tile_acc[i], scales[i / 2 % 2], acc[i]);
     }
@@ -147,49 +176,36 @@ struct MixedInputMainloop {
   }
 };
 
-inline Tiling tiling_for(const Matmul& product) {
-  static constexpr std::array kTokens{256, kMaxPromotedTokens};
-  const bool has_two_limbs = product.w.order.fragments == Fragments::w4a8_e2m1 &&
-                             product.w.is<Nvfp4>() && !product.may_round_weight;
-  const bool is_narrow = has_two_limbs || applies_to_accumulators(product.w.block_scale);
-  return {.tokens_are_rows = false,
-          .columns = std::span(kTokens).subspan(is_narrow ? 1 : 0),
-          .fixed_columns = 48};
-}
-
 template <Scheme S>
-void launch_mixed_input(const Matmul& product, const MatmulConfig& config, std::byte* /*scratch*/,
+void launch_mixed_input(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
                         const Queue& queue) {
   visit_element<S>(product, [&]<class Element>(Element) {
-    visit_traits<S, Element>(product, [&]<class Traits>(Traits) {
-      visit_size<256, kMaxPromotedTokens>(config.tokens, [&](auto tokens) {
-        if constexpr (S != Scheme::w8a16 || !Traits::kPromotes ||
-                      tokens.value == kMaxPromotedTokens) {
-          launch_prefill<MixedInputMainloop<Traits, tokens.value>>(product, config, queue);
-        }
-      });
-    });
+    const auto with_traits = [&]<class Traits>(Traits) {
+      const auto run = [&](auto tokens) {
+        launch_prefill<MixedInputMainloop<Traits, tokens.value>>(product, config, scratch, queue);
+      };
+      if constexpr (S == Scheme::w4a8) {
+        visit_size<kMaxColumns, kMaxPromotedTokens>(config.tokens, run);
+      } else {
+        run(std::integral_constant<int, Traits::kPromotes ? kMaxPromotedTokens : kMaxColumns>{});
+      }
+    };
+    // bfloat16 has the range for the decoder to apply any block scales, which is faster.
+    if constexpr (std::is_same_v<Element, BFloat16>) {
+      with_traits(MmaTraits<S, Element, false>{});
+    } else {
+      visit_traits<S, Element>(product, with_traits);
+    }
   });
 }
 
 /// The table's row for one scheme.
 template <Scheme S>
 constexpr MatmulKernel describe(const char* name, const char* purpose) {
-  MatmulKernel kernel = describe_scheme<S>(name, purpose);
-  kernel.needs = sm90_needs(S);
+  MatmulKernel kernel = describe_prefill<S>(name, purpose);
   kernel.accepts = [](const Matmul& product, const Target&) {
     return product.m > kMaxDecodeTokens && scheme_accepts(S, product) &&
            (folds_scales(S) || !applies_to_accumulators(product.x.block_scale));
-  };
-  // Within a single wave, the decode kernel's smaller tiles and split-K do better.
-  kernel.suits = [](const Matmul& product, const Target& target) {
-    return ceil_div(product.m, kMaxPromotedTokens) * ceil_div(product.n, kRows) > target.processors;
-  };
-  kernel.choose = [](const Matmul& product, const Target& target) {
-    return tiling_for(product).choose(product, target);
-  };
-  kernel.candidates = [](const Matmul& product, const Target&) {
-    return tiling_for(product).candidates();
   };
   kernel.launch = launch_mixed_input<S>;
   return kernel;

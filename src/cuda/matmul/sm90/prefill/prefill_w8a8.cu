@@ -5,8 +5,6 @@
 //   INT8, no block scales   one int32 accumulator through all of K, which is exact
 //   FP8                     each K tile's accumulators are promoted: scaled, and added in fp32
 //   INT8, block scales      the same, after a conversion to float, and one K tile late
-#include <array>
-
 #include "cuda/kernels.h"
 #include "cuda/matmul/sm90/prefill/kernel.cuh"
 #include "cuda/matmul/sm90/prefill/scale_pipeline.cuh"
@@ -19,24 +17,31 @@ using namespace prefill;
 /// `Scaled` says whether promotion applies block scales.
 template <class Traits, int Channels, bool Scaled>
 struct W8A8Mainloop {
-  using Shape = TileShape<Scheme::w8a8, Channels, Scaled>;
+  using Shape = TileShape<Scheme::w8a8, Channels, Traits::kPromotes, Scaled>;
   using Element = typename Traits::Element;
   using ScaleLoader = ScaleProducer<Shape>;
   static constexpr int kAccumulators = Channels / 2;
 
-  TB_DEVICE static void run(Consumer<Shape>& consumer, const Tile& tile) {
+  TB_DEVICE static void run(Consumer<Shape>& consumer, const WorkTile& work) {
     typename Traits::Accumulator acc[kAccumulators] = {};
+    const int k_tiles = work.k_tiles.count;
     if constexpr (Traits::kPromotes) {
       if constexpr (std::is_same_v<Element, Int8>) {
-        accumulate_converted(consumer, acc);
+        accumulate_converted(consumer, k_tiles, acc);
       } else {
-        accumulate_promoted(consumer, acc);
+        accumulate_promoted(consumer, k_tiles, acc);
       }
-      consumer.write(tile, acc);
+      if (consumer.complete(work, acc)) consumer.write(work.tile, acc);
     } else {
-      accumulate_exactly(consumer, acc);
-      consumer.write_batches(tile, [&](int first, auto& values) {
-        remove_zero_points(consumer, tile, acc, first, values);
+      if (const int high = high_k_tiles(consumer.params, work.k_tiles).count; high > 0) {
+        accumulate_exactly(consumer, high, acc);
+#pragma unroll
+        for (int32_t& each : acc) each <<= 8;
+      }
+      accumulate_exactly(consumer, k_tiles, acc);
+      if (!consumer.complete(work, acc)) return;
+      consumer.write_batches(work.tile, [&](int first, auto& values) {
+        remove_zero_points(consumer, work.tile, acc, first, values);
       });
     }
   }
@@ -49,10 +54,10 @@ struct W8A8Mainloop {
   }
 
   /// One stage's instructions are always queued behind the last's.
-  TB_DEVICE static void accumulate_exactly(Consumer<Shape>& consumer,
+  TB_DEVICE static void accumulate_exactly(Consumer<Shape>& consumer, int k_tiles,
                                            int32_t (&acc)[kAccumulators]) {
     int previous = 0;
-    for (int k_tile = 0; k_tile < consumer.params.k_steps; ++k_tile) {
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
       const int stage = consumer.acquire();
       issue_wgmmas<Element>(acc, x_tile(consumer, stage), consumer.columns(stage, 0),
                             /*accumulate=*/true);
@@ -66,7 +71,7 @@ struct W8A8Mainloop {
 
   /// Calls `body(factors, is_last)` for each K tile.
   template <class Body>
-  TB_DEVICE static void for_each_k_tile(Consumer<Shape>& consumer, const Body& body) {
+  TB_DEVICE static void for_each_k_tile(Consumer<Shape>& consumer, int k_tiles, const Body& body) {
     if constexpr (Scaled) {
       const auto run = [&](auto with_weight) {
         for_each_scaled_k_tile<with_weight.value>(consumer.params, consumer.shared.scales,
@@ -76,14 +81,14 @@ struct W8A8Mainloop {
       run(std::false_type{});
     } else {
 #pragma unroll 1
-      for (int left = consumer.params.k_steps; left > 0; --left) body(Factors{}, left <= 1);
+      for (int left = k_tiles; left > 0; --left) body(Factors{}, left <= 1);
     }
   }
 
-  TB_DEVICE static void accumulate_promoted(Consumer<Shape>& consumer,
+  TB_DEVICE static void accumulate_promoted(Consumer<Shape>& consumer, int k_tiles,
                                             float (&acc)[kAccumulators]) {
     int stage = consumer.acquire();
-    for_each_k_tile(consumer, [&](const Factors& factors, bool is_last) {
+    for_each_k_tile(consumer, k_tiles, [&](const Factors& factors, bool is_last) {
       stage = add_k_tile(consumer, stage, factors, is_last, acc);
     });
   }
@@ -118,7 +123,7 @@ struct W8A8Mainloop {
 
   /// Converting integer accumulators takes as long as the other warpgroup's MMAs. So a K tile's
   /// floats are held, and are promoted while the next one's MMAs run.
-  TB_DEVICE static void accumulate_converted(Consumer<Shape>& consumer,
+  TB_DEVICE static void accumulate_converted(Consumer<Shape>& consumer, int k_tiles,
                                              float (&acc)[kAccumulators]) {
     static_assert(Scaled && Shape::kParts == 1);
     float held[kAccumulators] = {};
@@ -129,7 +134,7 @@ struct W8A8Mainloop {
         acc[i] = fmaf(held[i], of_held.of_part[0][i / 2 % 2], acc[i]);
     };
     int next = consumer.acquire();
-    for_each_k_tile(consumer, [&](const Factors& factors, bool is_last) {
+    for_each_k_tile(consumer, k_tiles, [&](const Factors& factors, bool is_last) {
       const int stage = next;
       int32_t tile_acc[kAccumulators];
       issue_wgmmas<Element>(tile_acc, x_tile(consumer, stage), consumer.columns(stage, 0),
@@ -184,27 +189,6 @@ struct W8A8Mainloop {
   }
 };
 
-/// INT8 accumulators are promoted only for block scales. E5M2 is too rare to have kernels without
-/// them.
-bool is_scaled(const Matmul& product) {
-  return product.has_block_scales() || product.w.is<Fp8E5m2>();
-}
-
-constexpr int kFewestChannels = 64;
-/// Its parts would straddle the blocks of a weight's scales.
-constexpr int kUnscaledChannels = 192;
-/// Wider tiles leave no registers to hold a K tile's converted accumulators.
-constexpr int kMostConvertedChannels = 128;
-
-Tiling tiling_for(const Matmul& product) {
-  static constexpr std::array kChannels{256, kMostConvertedChannels, kFewestChannels,
-                                        kUnscaledChannels};
-  std::span<const int> channels = kChannels;
-  if (is_scaled(product)) channels = channels.first(channels.size() - 1);
-  if (is_scaled(product) && product.w.is<Int8>()) channels = channels.subspan(1);
-  return {.tokens_are_rows = true, .columns = channels, .fixed_columns = 32};
-}
-
 bool accepts(const Matmul& product, const Target& /*target*/) {
   constexpr int64_t kLongestScaledK = 1 << 22;  // For SmallDivisor.
   const int64_t scale_rows = product.w.block_scale.block_rows;
@@ -213,7 +197,7 @@ bool accepts(const Matmul& product, const Target& /*target*/) {
          (scale_rows == ScaleTable::kUndivided || scale_rows % kScaledChannels == 0);
 }
 
-void launch_w8a8(const Matmul& product, const MatmulConfig& config, std::byte* /*scratch*/,
+void launch_w8a8(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
                  const Queue& queue) {
   visit_element<Scheme::w8a8>(product, [&]<class Element>(Element) {
     visit_traits<Scheme::w8a8, Element>(product, [&]<class Traits>(Traits) {
@@ -223,12 +207,13 @@ void launch_w8a8(const Matmul& product, const MatmulConfig& config, std::byte* /
       visit_size<256, kUnscaledChannels, 128, kFewestChannels>(config.channels, [&](auto channels) {
         if constexpr (kMayScale && channels.value != kUnscaledChannels &&
                       channels.value <= kMostScaled) {
-          if (is_scaled(product))
+          if (loads_block_scales(Scheme::w8a8, product))
             return launch_prefill<W8A8Mainloop<Traits, channels.value, true>>(product, config,
-                                                                              queue);
+                                                                              scratch, queue);
         }
         if constexpr (!kMustScale)
-          launch_prefill<W8A8Mainloop<Traits, channels.value, false>>(product, config, queue);
+          launch_prefill<W8A8Mainloop<Traits, channels.value, false>>(product, config, scratch,
+                                                                      queue);
       });
     });
   });
@@ -236,24 +221,22 @@ void launch_w8a8(const Matmul& product, const MatmulConfig& config, std::byte* /
 
 }  // namespace
 
-constinit const MatmulKernel kHopperPrefillW8A8{
-    .name = "hopper_prefill_w8a8",
-    .purpose = "keeps the 8-bit tensor cores busy with large tiles, on a persistent grid",
-    .needs = sm90_needs(Scheme::w8a8),
-    .row_alignment = kTensorMapAlignment,
-    .accepts = accepts,
-    // With too few tiles for the SMs, the decode kernel's split-K does better. But
-    // it pays more for the scales of many tokens.
-    .suits =
-        [](const Matmul& product, const Target& target) {
-          const int64_t tiles = ceil_div(product.m, kRows) * ceil_div(product.n, kFewestChannels);
-          return (product.has_block_scales() ? 4 : 3) * tiles > 2 * target.processors;
-        },
-    .choose = [](const Matmul& product,
-                 const Target& target) { return tiling_for(product).choose(product, target); },
-    .candidates = [](const Matmul& product,
-                     const Target&) { return tiling_for(product).candidates(); },
-    .launch = launch_w8a8,
-};
+void prefill::launch_with_high_limbs(const Matmul& product, const MatmulConfig& config,
+                                     std::byte* scratch, const Queue& queue,
+                                     const HighLimbs& high) {
+  visit_size<256, kUnscaledChannels, 128, kFewestChannels>(config.channels, [&](auto channels) {
+    using Mainloop = W8A8Mainloop<MmaTraits<Scheme::w8a8, Int8, false>, channels.value, false>;
+    launch_prefill<Mainloop>(product, config, scratch, queue, high);
+  });
+}
+
+constinit const MatmulKernel kHopperPrefillW8A8 = [] {
+  MatmulKernel kernel = describe_prefill<Scheme::w8a8>(
+      "hopper_prefill_w8a8",
+      "keeps the 8-bit tensor cores busy with large tiles, on a persistent grid");
+  kernel.accepts = accepts;
+  kernel.launch = launch_w8a8;
+  return kernel;
+}();
 
 }  // namespace tightbit::cuda

@@ -1,0 +1,195 @@
+// A few tokens by any weight that no scheme takes, read once where it lies.
+//
+// A CTA computes 8 or 16 tokens by 16 channels. It expands a tile of the weight to float32, and
+// each warp multiplies one fragment of that: float32 activations on the CUDA cores, and 16-bit ones
+// in TF32, which holds them and any exponent range. The warps' accumulators are then added in
+// order.
+#include "cuda/convert/floats.cuh"
+#include "cuda/kernels.h"
+#include "cuda/matmul/common/scheme.h"
+#include "cuda/matmul/generic/expand.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "reference/elements.h"
+
+namespace tightbit::cuda {
+namespace {
+
+struct Params {
+  Matmul product;
+  /// The CTAs that share the tiles of tokens of one tile of channels.
+  uint32_t token_ctas;
+  const uint8_t* wanted;
+};
+
+/// Of a fragment, lane q of a quad has these columns, from 16q on, in the quad's two channels.
+constexpr int kLaneColumns = kFragmentK / 4;
+
+/// Some of a token's values, with zeros beyond its end. Tokens beyond the last repeat it.
+template <class Element>
+TB_DEVICE Chunk<Element> load_x(const Matmul& product, int token, int column) {
+  const uint8_t* row = product.x.data + min_of<int64_t>(token, product.m - 1) * product.x.stride;
+  const Element* from = reinterpret_cast<const Element*>(row) + column;
+  if (column + kChunk <= product.k) return *reinterpret_cast<const Chunk<Element>*>(from);
+  Chunk<Element> chunk{};
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    if (column + i < product.k)
+      chunk.words[i / chunk.kPerWord] |= uint32_t{from[i]} << (i % chunk.kPerWord * chunk.kBits);
+  }
+  return chunk;
+}
+
+TB_DEVICE void load_weights(const ExpandedTile& tile, int column, float (&weights)[2][kChunk]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float* from = &tile[accumulator_row(2 * half)][column % kExpandedColumns];
+    memcpy(weights[half], __builtin_assume_aligned(from, 16), sizeof(weights[half]));
+  }
+}
+
+/// One warp's accumulators.
+struct Float32Products {
+  static constexpr int kTokens = 8;
+
+  float acc[kTokens][2] = {};
+
+  TB_DEVICE void multiply(const Matmul& product, const ExpandedTile& tile, int first_token,
+                          int column) {
+    constexpr int kAtOnce = 2;
+#pragma unroll 1
+    for (int end = column + kLaneColumns; column < end; column += kChunk) {
+      float weights[2][kChunk];
+      load_weights(tile, column, weights);
+#pragma unroll
+      for (int token = 0; token < kTokens; ++token) {
+        if (token % kAtOnce == 0 && first_token + token >= product.m) break;
+        const Chunk<uint32_t> x = load_x<uint32_t>(product, first_token + token, column);
+#pragma unroll
+        for (int i = 0; i < 2 * kChunk; ++i)
+          acc[token][i % 2] =
+              fmaf(float_of(x.words[i / 2]), weights[i % 2][i / 2], acc[token][i % 2]);
+      }
+    }
+  }
+
+  /// Calls `put(channel, token, sum)` once in the warp for each.
+  template <class Put>
+  TB_DEVICE void finish(const Put& put) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kTokens; ++i) {
+      float sum = acc[i / 2][i % 2] + __shfl_xor_sync(kAllLanes, acc[i / 2][i % 2], 1);
+      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      if (lane_index() % 4 == 0) put(accumulator_row(i % 2 * 2), i / 2, sum);
+    }
+  }
+};
+
+struct Tf32Products {
+  static constexpr int kTokens = 16;
+
+  float acc[kTokens / 8][4] = {};
+
+  TB_DEVICE void multiply(const Matmul& product, const ExpandedTile& tile, int first_token,
+                          int column) {
+    Chunk<uint16_t> x[kTokens / 8][kLaneColumns / kChunk];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      x[i / 2][i % 2] = load_x<uint16_t>(product, first_token + i / 2 * 8 + lane_index() / 4,
+                                         column + i % 2 * kChunk);
+    using ptx::Tf32;
+    const bool is_bfloat16 = product.x.dtype == DType::bfloat16;
+#pragma unroll
+    for (int chunk = 0; chunk < kLaneColumns / kChunk; ++chunk) {
+      float weights[2][kChunk];
+      load_weights(tile, column + chunk * kChunk, weights);
+#pragma unroll
+      for (int i = 0; i < kChunk; i += 2) {
+        const uint32_t a[4] = {Tf32::narrow(weights[0][i]), Tf32::narrow(weights[1][i]),
+                               Tf32::narrow(weights[0][i + 1]), Tf32::narrow(weights[1][i + 1])};
+#pragma unroll
+        for (int eight = 0; eight < kTokens / 8; ++eight) {
+          const uint32_t pair = x[eight][chunk].words[i / 2];
+          const float2 b =
+              is_bfloat16 ? ptx::widen_pair<BFloat16>(pair) : ptx::widen_pair<Float16>(pair);
+          ptx::mma(Tf32{}, acc[eight], a, bits_of(b.x), bits_of(b.y));
+        }
+      }
+    }
+  }
+
+  template <class Put>
+  TB_DEVICE void finish(const Put& put) const {
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i)
+      put(accumulator_row(i), accumulator_column(i), acc[i / 4][i % 4]);
+  }
+};
+
+template <class Products>
+__global__ void __launch_bounds__(kExpandingThreads, 2) gemv(const __grid_constant__ Params p) {
+  constexpr int kTokens = Products::kTokens;
+  extern __shared__ __align__(16) ExpandedTile shared[];
+  ExpandedTile& tile = shared[0];
+  const Matmul& product = p.product;
+  const auto first_channel = static_cast<int>(blockIdx.x / p.token_ctas * kWarpRows);
+  const int first_own = threadIdx.x / kWarpSize * kFragmentK;
+  ptx::wait_and_launch_dependents();
+  if (p.wanted != nullptr && p.wanted[first_channel / kWarpRows] == 0) return;
+
+#pragma unroll 1
+  for (int first_token = blockIdx.x % p.token_ctas * kTokens; first_token < product.m;
+       first_token += p.token_ctas * kTokens) {
+    Products products;
+#pragma unroll 1
+    for (int first = 0; first < product.k; first += kExpandedColumns) {
+      const int column = first + first_own + lane_index() % 4 * kLaneColumns;
+      TileExpander(product, first_channel, tile).expand(first);
+      if (first + first_own < product.k)
+        products.multiply(product, tile, ptx::fresh(first_token), column);
+    }
+    // A warp's accumulators take the place of its fragment.
+    __syncwarp();
+    products.finish(
+        [&](int channel, int token, float sum) { tile[channel][first_own + token] = sum; });
+    __syncthreads();
+    const int token = threadIdx.x / kWarpRows;
+    const int channel = threadIdx.x % kWarpRows;
+    if (token < kTokens && first_token + token < product.m && first_channel + channel < product.n) {
+      float sum = 0.0F;
+      for (int warp = 0; warp < kExpandingWarps; ++warp)
+        sum += tile[channel][warp * kFragmentK + token];
+      reference::finish_element(product, first_token + token, first_channel + channel, sum);
+    }
+  }
+}
+
+int tokens_for(const Matmul& product) {
+  return product.x.dtype == DType::float32 ? Float32Products::kTokens : Tf32Products::kTokens;
+}
+
+}  // namespace
+
+void launch_gemv(const Matmul& product, const uint8_t* wanted, const Queue& queue) {
+  const int64_t token_ctas = wanted != nullptr ? 1 : ceil_div(product.m, tokens_for(product));
+  const Grid grid{token_ctas * ceil_div(product.n, kWarpRows), kExpandingThreads,
+                  sizeof(ExpandedTile)};
+  const Params params{product, static_cast<uint32_t>(token_ctas), wanted};
+  if (product.x.dtype == DType::float32) return launch<gemv<Float32Products>>(grid, params, queue);
+  launch<gemv<Tf32Products>>(grid, params, queue);
+}
+
+constinit const MatmulKernel kGemvMatmul{
+    .name = "cuda_gemv",
+    .purpose = "the weight is read where it lies, and expanded to fp32 for a few tokens at a time",
+    .row_alignment = sizeof(uint4),
+    .takes_any_weight_rows = true,
+    .widen_activations_to = DType::bfloat16,
+    .folds_activation_scales = true,
+    .accepts = [](const Matmul& product, const Target&) { return may_expand(product); },
+    .choose = [](const Matmul& product,
+                 const Target&) { return MatmulConfig{tokens_for(product), kWarpRows}; },
+    .launch = [](const Matmul& product, const MatmulConfig&, std::byte*,
+                 const Queue& queue) { launch_gemv(product, nullptr, queue); },
+};
+
+}  // namespace tightbit::cuda

@@ -1,0 +1,218 @@
+#include "cuda/matmul/sm90/cost_model.h"
+
+#include <cmath>
+
+#include "cuda/matmul/sm90/decode/config.h"
+#include "cuda/matmul/sm90/prefill/config.h"
+
+namespace tightbit::cuda {
+namespace {
+
+constexpr int kWarpgroupChannels = 64;
+
+/// A time that grows with some size, such as the columns of `wgmma`'s B operand.
+struct Line {
+  float fixed;
+  float slope;
+
+  [[nodiscard]] float at(float size) const { return fixed + slope * size; }
+};
+
+/// Each is for one K tile.
+struct SchemeCosts {
+  /// What 64 channels take of an SM: to decode, and on the tensor cores.
+  float decoding;
+  float multiplying;
+  /// What they take one warpgroup, with nothing to overlap.
+  Line latency;
+  /// The same two for the prefill kernel's 128 rows.
+  float prefill_multiplying;
+  Line prefill_latency;
+};
+
+SchemeCosts costs_of(Scheme scheme, const Operand& w) {
+  switch (scheme) {
+    case Scheme::w8a8:
+      return {0.093F, 0.000848F, {0.251F, 0.00128F}, 0.0026F, {0.0778F, 0.000825F}};
+    case Scheme::w8a16:
+      if (w.is<Int8>()) return {0.171F, 0.00272F, {0.286F, 0.00121F}, 0.00404F, {0.506F, 0.00304F}};
+      return {0.189F, 0.00284F, {0.288F, 0.00157F}, 0.00482F, {0.565F, 0.00289F}};
+    case Scheme::w4a16:
+    case Scheme::w4a4:
+    case Scheme::w16a16:
+      return {0.16F, 0.0024F, {0.24F, 0.00107F}, 0.00447F, {0.428F, 0.00244F}};
+    case Scheme::gguf:
+      return {0.17F, 0.00243F, {0.239F, 0.00159F}, 0.00456F, {0.581F, 0.00238F}};
+    // These two are estimates.
+    case Scheme::w4a8:
+      return {0.16F, 0.000848F, {0.3F, 0.00128F}, 0.003F, {0.25F, 0.000825F}};
+    case Scheme::wna16:
+      return {0.3F, 0.00284F, {0.5F, 0.00157F}, 0.00482F, {0.8F, 0.00289F}};
+  }
+  return {};
+}
+
+/// Where two bounds are near, they hold each other up.
+template <class... Times>
+float soft_max(Times... times) {
+  return std::sqrt(std::sqrt((... + (times * times * times * times))));
+}
+
+float bytes_time(double bytes, const Target& target) {
+  constexpr float kH100Bandwidth = 3.35e6F;
+  return static_cast<float>(bytes) / (target.bandwidth > 0.0F ? target.bandwidth : kH100Bandwidth);
+}
+
+double weight_bytes(Scheme scheme, const Matmul& product) {
+  return static_cast<double>(product.n) * static_cast<double>(product.k) *
+         weight_stage_bytes(scheme, product.w, kSwizzleRows, kTileK) / (kSwizzleRows * kTileK);
+}
+
+float memory_time(Scheme scheme, const Matmul& product, const Target& target) {
+  return weight_time(scheme, product, target) +
+         bytes_time(2.0 * static_cast<double>(product.m * product.n), target);
+}
+
+}  // namespace
+
+int64_t ctas_per_sm(int64_t ctas, int cluster, const Target& target) {
+  if (cluster <= 2) return ceil_div(ctas, target.processors);
+  // A cluster stays within one GPC, and those differ in size. Most hold only two clusters of six.
+  const bool spills_over = cluster == 6 && 11 * ctas > 8 * int64_t{target.processors};
+  return max_of<int64_t>(ceil_div(ctas, max_of(target.processors * 17 / 20, 1)),
+                         spills_over ? 2 : 1);
+}
+
+float weight_time(Scheme scheme, const Matmul& product, const Target& target) {
+  constexpr float kOverPeak = 1.01F;
+  return kOverPeak * bytes_time(weight_bytes(scheme, product), target);
+}
+
+float decode_time(Scheme scheme, const Matmul& product, const MatmulConfig& config, int cluster,
+                  const Target& target) {
+  // For each 100 kB into one SM, and into the average one.
+  constexpr float kFeed = 0.398F;
+  constexpr float kL2 = 0.56F;
+  constexpr float kWeightLatency = 0.589F;
+  constexpr float kXLatency = 0.672F;
+  /// A dependent grid finds room on idle SMs first, and may put more than their share there.
+  const float crowding = cluster > 2 ? 0.0614F : 0.108F;
+  /// Of the time of wider tiles, on `mma.sync`.
+  constexpr float kFewTokens = 0.883F;
+  constexpr float kLaunch = 0.587F;
+  // For each wave.
+  constexpr float kWave = 0.965F;
+  constexpr float kCluster = 0.146F;
+  constexpr float kPerSplit = 0.0216F;
+  constexpr float kLargeCluster = 0.0951F;
+  constexpr float kPerSlice = 0.241F;
+  // For each 64 channels of a CTA, and each 4096 of its accumulators.
+  constexpr float kPerChannels = 0.0785F;
+  constexpr float kPerAccumulators = 0.429F;
+  constexpr Line kPerSharedAccumulators{0.246F, 0.162F};
+  // Where the next grid has no room to start early, and where it has.
+  constexpr Line kColdStart{1.41F, 0.0549F};
+  constexpr float kHeadStart = 0.0927F;
+
+  const SchemeCosts costs = costs_of(scheme, product.w);
+  const decode::Pipelines pipelines = decode::pipelines_of(config, scheme, product);
+  const int64_t grid = TileScheduler(product, config).ctas();
+  const auto ctas = static_cast<float>(grid);
+  const auto sms = static_cast<float>(target.processors);
+  const auto per_sm = static_cast<float>(ctas_per_sm(grid, cluster, target));
+  const auto resident = static_cast<float>(decode::resident_ctas(config, scheme, product));
+  const float waves = std::ceil(per_sm / resident);
+  const auto slices = static_cast<float>(decode::k_slices_of(config));
+  const auto k_tiles = static_cast<float>(ceil_div(ceil_div(product.k, kTileK), config.split_k));
+  const auto tokens = static_cast<float>(config.tokens);
+  const float groups = static_cast<float>(config.channels) / kWarpgroupChannels;
+
+  const float idle = min_of(1.0F, 8.0F * (1.0F - ctas / (sms * per_sm)));
+  const float load = per_sm + crowding * idle * clamped(resident - per_sm, 0.0F, per_sm);
+  const float few = config.tokens == 8 && activation_bytes(scheme) == 2 ? kFewTokens : 1.0F;
+  const int64_t x_bytes =
+      min_of<int64_t>(config.tokens, product.m) * kTileK * activation_bytes(scheme);
+  const float fed = k_tiles * static_cast<float>(pipelines.w.stage_bytes + x_bytes) / 1e5F;
+  const auto round_trips = [&](const decode::Pipeline& pipeline) {
+    const auto stages = static_cast<float>(pipeline.stages);
+    return waves * max_of(k_tiles - stages, 0.0F) / (stages - slices);
+  };
+  const float memory = memory_time(scheme, product, target);
+  const float mainloop = soft_max(
+      memory,
+      load * k_tiles * groups * std::hypot(few * costs.decoding, costs.multiplying * tokens),
+      waves * std::ceil(k_tiles / slices) *
+          Line{few * costs.latency.fixed, costs.latency.slope}.at(tokens),
+      kFeed * fed * load, kL2 * fed * ctas / sms, kWeightLatency * round_trips(pipelines.w),
+      kXLatency * round_trips(pipelines.x));
+
+  const bool is_split = config.split_k > 1;
+  const float per_wave = kWave + kPerSlice * slices +
+                         kPerSplit * static_cast<float>(config.split_k) +
+                         (is_split ? kCluster : 0.0F) + (cluster > 2 ? kLargeCluster : 0.0F);
+  const float shared =
+      is_split ? kPerSharedAccumulators.at(static_cast<float>(config.split_k - 2)) : 0.0F;
+  const float per_cta =
+      groups * (kPerChannels + tokens * slices / 64 * (kPerAccumulators + shared));
+  const float room = clamped(resident * sms / ctas - 1.0F, 0.0F, 1.0F);
+  const float prefetched = min_of(static_cast<float>(config.stages) / k_tiles, 1.0F) * memory;
+  return kLaunch + mainloop + waves * per_wave + per_sm * per_cta +
+         (1.0F - room) * kColdStart.at(min_of(memory, 20.0F)) - room * kHeadStart * prefetched;
+}
+
+float prefill_time(Scheme scheme, const Matmul& product, const MatmulConfig& config,
+                   const Target& target) {
+  constexpr float kLaunch = 2.73F;
+  constexpr float kCluster = 0.117F;
+  constexpr float kWithoutMulticast = 0.0173F;
+  /// Idle SMs leave the others more power.
+  constexpr float kIdleGain = 0.182F;
+  // By the share of the widest tile.
+  constexpr Line kEpilogue{0.625F, 2.02F};
+  constexpr Line kFixUp{2.65F, 3.63F};
+  constexpr float kFurtherPart = 2.37F;
+  /// For each 100 kB into the average SM.
+  constexpr float kL2 = 0.852F;
+  // Streamed tiles do not go through K together, so only L2 lets them share operands. It starts to
+  // miss at so many megabytes, and so many more bring it to this share.
+  constexpr float kCachedMegabytes = 23.0F;
+  constexpr float kFurtherMegabytes = 54.2F;
+  constexpr float kMostMisses = 0.336F;
+
+  const SchemeCosts costs = costs_of(scheme, product.w);
+  const bool tokens_are_rows = scheme == Scheme::w8a8;
+  const TileScheduler scheduler(product, config, prefill::raster(tokens_are_rows), target);
+  const auto columns = static_cast<float>(tokens_are_rows ? config.channels : config.tokens);
+  const auto tiles = static_cast<float>(scheduler.tiles());
+  const float fill = tiles / static_cast<float>(max_of(target.processors / config.cluster, 1));
+  const bool streams = config.stream_k != 0;
+  const float waves = streams ? fill : std::ceil(fill);
+  const float k_tiles = waves * static_cast<float>(ceil_div(product.k, kTileK));
+
+  const float idle = streams ? 0.0F : max_of(1.0F - fill, 0.0F);
+  const float multiplying = costs.prefill_multiplying * columns * (1.0F - kIdleGain * idle);
+  const float latency = costs.prefill_latency.at(columns);
+  // These two hold each other up less.
+  const float k_tile = std::sqrt(soft_max(multiplying * multiplying, latency * latency)) *
+                       (config.cluster == 1 ? 1.0F + kWithoutMulticast : 1.0F);
+
+  const double w_row = weight_bytes(scheme, product) / static_cast<double>(product.n);
+  const auto x_row = static_cast<double>(product.k * activation_bytes(scheme));
+  const double cluster_bytes = prefill::kRows * config.cluster * (tokens_are_rows ? x_row : w_row) +
+                               columns * (tokens_are_rows ? w_row : x_row);
+  const auto megabytes = static_cast<float>(
+      (w_row * static_cast<double>(product.n) + x_row * static_cast<double>(product.m)) / 1e6);
+  const float misses =
+      kMostMisses * clamped((megabytes - kCachedMegabytes) / kFurtherMegabytes, 0.0F, 1.0F);
+  const float rereading =
+      misses * bytes_time(static_cast<double>(scheduler.streamed_tiles()) * cluster_bytes, target);
+  const float feeding =
+      kL2 * waves * (1.0F - idle) * static_cast<float>(cluster_bytes / config.cluster / 1e5);
+  const float width = columns / prefill::kMaxColumns;
+  const float fix_up = kFixUp.at(width) + kFurtherPart * width * max_of(1.0F / fill - 1.0F, 0.0F);
+  return kLaunch + (config.cluster > 1 ? kCluster : 0.0F) +
+         soft_max(memory_time(scheme, product, target) + rereading, k_tiles * k_tile, feeding) +
+         std::ceil(fill) * kEpilogue.at(width) + (streams ? fix_up : 0.0F);
+}
+
+}  // namespace tightbit::cuda

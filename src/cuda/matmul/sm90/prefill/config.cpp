@@ -1,0 +1,103 @@
+#include "cuda/matmul/sm90/prefill/config.h"
+
+#include "cuda/matmul/sm90/decode/config.h"
+
+namespace tightbit::cuda::prefill {
+namespace {
+
+/// Calls `body(columns)` with each width that the product's kernels have.
+template <class Body>
+void for_each_width(Scheme scheme, const Matmul& product, const Body& body) {
+  constexpr int kFewestTokens = 64;
+  const Operand& w = product.w;
+  if (scheme == Scheme::w8a8) {
+    const bool is_scaled = loads_block_scales(scheme, product);
+    if (!is_scaled || !w.is<Int8>()) body(kMaxColumns);
+    if (!is_scaled) body(kUnscaledChannels);
+    body(kMostConvertedChannels);
+    body(kFewestChannels);
+  } else if (scheme == Scheme::w4a8) {
+    const bool has_two_limbs = w.is<Nvfp4>() && !product.may_round_weight;
+    if (!has_two_limbs) body(kMaxColumns);
+    body(kMaxPromotedTokens);
+  } else if (scheme == Scheme::w8a16 && scales_accumulators(product) &&
+             product.x.dtype != DType::bfloat16) {
+    body(kMaxPromotedTokens);
+  } else {
+    for_each_token_tile(product.m, kFewestTokens, kMaxColumns, body);
+  }
+}
+
+template <class Body>
+void for_each_config(Scheme scheme, const Matmul& product, const Target& target, const Body& body) {
+  /// The last to finish a tile reads all its parts, so they must be few.
+  constexpr int kMostParts = 4;
+  const bool tokens_are_rows = scheme == Scheme::w8a8;
+  for_each_width(scheme, product, [&](int columns) {
+    for (const int cluster : {kMaxCluster, 1}) {
+      MatmulConfig config{.tokens = tokens_are_rows ? kRows : columns,
+                          .channels = tokens_are_rows ? columns : kRows,
+                          .cluster = cluster};
+      body(config);
+      config.stream_k = 1;
+      const TileScheduler scheduler(product, config, raster(tokens_are_rows), target);
+      // The workspace stays within a 16-bit copy of the operands.
+      const bool has_room =
+          stream_k_bytes(config, target) + product.m * product.k <= 2 * product.n * product.k;
+      if (has_room && has_stream_k(scheme, loads_block_scales(scheme, product)) &&
+          scheduler.streamed_tiles() > 0 &&
+          kMostParts * scheduler.stream_share() >= ceil_div(product.k, kTileK))
+        body(config);
+    }
+  });
+}
+
+Fastest fastest(Scheme scheme, const Matmul& product, const Target& target) {
+  Fastest best;
+  for_each_config(scheme, product, target, [&](const MatmulConfig& config) {
+    best.consider(config, prefill_time(scheme, product, config, target));
+  });
+  return best;
+}
+
+/// Infinite for many waves, in which a persistent grid always wins.
+float least_decode_time(Scheme scheme, const Matmul& product, const Target& target) {
+  constexpr int kMostWaves = 2;
+  const bool is_large =
+      product.m > kRows && ceil_div(product.m, kRows) * ceil_div(product.n, kRows) >
+                               int64_t{kMostWaves} * target.processors;
+  return is_large ? Fastest().time : decode::fastest(scheme, product, target).time;
+}
+
+}  // namespace
+
+MatmulConfig choose(Scheme scheme, const Matmul& product, const Target& target) {
+  return fastest(scheme, product, target).config;
+}
+
+std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const Target& target) {
+  std::vector<MatmulConfig> configs;
+  for_each_config(scheme, product, target,
+                  [&](const MatmulConfig& config) { configs.push_back(config); });
+  return configs;
+}
+
+bool outruns_decode(Scheme scheme, const Matmul& product, const Target& target) {
+  return fastest(scheme, product, target).time < least_decode_time(scheme, product, target);
+}
+
+bool outliers_pay(const Matmul& floats, const Matmul& codes, const Target& target) {
+  // The three kernels before it, and for each million values of x.
+  constexpr float kLaunches = 5.5F;
+  constexpr float kQuantizing = 0.8F;
+  // A model's outliers add K tiles, and to gather those reads part of the weight once more.
+  constexpr float kHighLimbs = 1.15F;
+  constexpr float kGathering = 0.3F;
+  const float time = kLaunches + kQuantizing * static_cast<float>(floats.m * floats.k) / 1e6F +
+                     kHighLimbs * fastest(Scheme::w8a8, codes, target).time +
+                     kGathering * weight_time(Scheme::w8a8, codes, target);
+  return time < fastest(Scheme::w8a16, floats, target).time &&
+         time < least_decode_time(Scheme::w8a16, floats, target);
+}
+
+}  // namespace tightbit::cuda::prefill

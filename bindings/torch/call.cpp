@@ -20,7 +20,7 @@ struct DTypeNames {
   std::int32_t (*shim)();
 };
 
-constexpr std::array<DTypeNames, 10> kDTypes{{
+constexpr std::array<DTypeNames, 11> kDTypes{{
     {DType::float32, ScalarType::Float, aoti_torch_dtype_float32},
     {DType::float16, ScalarType::Half, aoti_torch_dtype_float16},
     {DType::bfloat16, ScalarType::BFloat16, aoti_torch_dtype_bfloat16},
@@ -31,6 +31,7 @@ constexpr std::array<DTypeNames, 10> kDTypes{{
     {DType::int8, ScalarType::Char, aoti_torch_dtype_int8},
     {DType::uint8, ScalarType::Byte, aoti_torch_dtype_uint8},
     {DType::int32, ScalarType::Int, aoti_torch_dtype_int32},
+    {DType::int64, ScalarType::Long, aoti_torch_dtype_int64},
 }};
 
 /// Set in a child that was forked after torch's workers had started. It has none of them, and

@@ -32,7 +32,12 @@ class Fields {
 
   std::optional<std::int64_t> integer(const char* name) {
     const std::optional<std::string> value = take(name);
-    return value ? std::optional(to_integer(*value)) : std::nullopt;
+    return value ? std::optional(to_number<std::int64_t>(*value)) : std::nullopt;
+  }
+
+  float real(const char* name, float absent) {
+    const std::optional<std::string> value = take(name);
+    return value ? static_cast<float>(to_number<double>(*value)) : absent;
   }
 
   std::optional<Block> pair(const char* name) {
@@ -40,7 +45,8 @@ class Fields {
     if (!value) return std::nullopt;
     const std::size_t cross = value->find('x');
     require(cross != std::string::npos);
-    const Block pair{to_integer(value->substr(0, cross)), to_integer(value->substr(cross + 1))};
+    const Block pair{to_number<std::int64_t>(value->substr(0, cross)),
+                     to_number<std::int64_t>(value->substr(cross + 1))};
     require(pair.rows >= 0 && pair.columns >= 0);
     return pair;
   }
@@ -66,8 +72,9 @@ class Fields {
     return field ? std::optional(field.mapped()) : std::nullopt;
   }
 
-  [[nodiscard]] std::int64_t to_integer(const std::string& digits) const {
-    std::int64_t number = 0;
+  template <class Number>
+  [[nodiscard]] Number to_number(const std::string& digits) const {
+    Number number = 0;
     const char* end = digits.data() + digits.size();
     require(std::from_chars(digits.data(), end, number) == std::from_chars_result{end, {}});
     return number;
@@ -100,20 +107,44 @@ Descriptor parse(Fields fields) {
         .block = parsed.block,
         .has_zero_point = fields.integer("has_zero_point") == 1,
         .global_scales = fields.integer("global_scales").value_or(0),
-        .scale_dtype = fields.dtype("scale_dtype", /*may_be_bytes=*/true).value_or(DType::float32)};
+        .scale_dtype = fields.dtype("scale_dtype", /*may_be_bytes=*/true).value_or(DType::float32),
+        .batch = fields.integer("batch").value_or(1)};
   }
   fields.require(parsed.format != nullptr && block.has_value() && fields.empty());
   return parsed;
 }
 
+BlockDescriptor parse_block(Fields fields) {
+  const Activation usual;
+  const BlockDescriptor parsed{
+      {.function = static_cast<Activation::Function>(fields.integer("function").value_or(0)),
+       .gate = static_cast<Activation::Gate>(fields.integer("gate").value_or(0)),
+       .alpha = fields.real("alpha", usual.alpha),
+       .limit = fields.real("limit", usual.limit),
+       .limits_result = fields.integer("limits_result") == 1,
+       .up_offset = fields.real("up_offset", usual.up_offset)},
+      fields.integer("weights_input") == 1};
+  fields.require(fields.empty());
+  return parsed;
+}
+
+template <auto Parse>
+auto parse_once(const char* op, const std::string& text) {
+  constexpr std::size_t kMostCached = 4096;
+  thread_local std::unordered_map<std::string, decltype(Parse({op, text}))> cache;
+  if (const auto found = cache.find(text); found != cache.end()) return found->second;
+  if (cache.size() >= kMostCached) cache.clear();
+  return cache.emplace(text, Parse({op, text})).first->second;
+}
+
 }  // namespace
 
 Descriptor parse_descriptor(const char* op, const std::string& text) {
-  constexpr std::size_t kMostCached = 4096;
-  thread_local std::unordered_map<std::string, Descriptor> cache;
-  if (const auto found = cache.find(text); found != cache.end()) return found->second;
-  if (cache.size() >= kMostCached) cache.clear();
-  return cache.emplace(text, parse({op, text})).first->second;
+  return parse_once<parse>(op, text);
+}
+
+BlockDescriptor parse_block_descriptor(const char* op, const std::string& text) {
+  return parse_once<parse_block>(op, text);
 }
 
 std::string describe(const PackedLayout& layout) {
@@ -124,7 +155,8 @@ std::string describe(const PackedLayout& layout) {
          " shape=" + to_string(layout.rows) + 'x' + to_string(layout.columns) +              //
          " has_zero_point=" + (layout.has_zero_point ? '1' : '0') +                          //
          " global_scales=" + to_string(layout.global_scales) +                               //
-         " scale_dtype=torch." + std::string(name_of(layout.scale_dtype));
+         " scale_dtype=torch." + std::string(name_of(layout.scale_dtype)) +
+         (layout.batch == 1 ? "" : " batch=" + to_string(layout.batch));
 }
 
 }  // namespace tightbit::binding

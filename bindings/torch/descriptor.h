@@ -19,7 +19,8 @@ struct Descriptor {
   /// Of the weight, or of the only quantized operand. Every descriptor has these.
   const Format* format = nullptr;
   Block block;
-  /// For a packed weight: `layout_id`, `shape`, `has_zero_point`, `global_scales`, `scale_dtype`.
+  /// For a packed weight: `layout_id`, `shape`, `has_zero_point`, `global_scales`, `scale_dtype`,
+  /// and for a stack `batch`.
   std::optional<PackedLayout> packed;
 
   /// Set if x is codes.
@@ -37,7 +38,15 @@ struct Descriptor {
   std::optional<int> choice;
 };
 
-/// Throws ArgumentError in the name of `op`.
+/// What `moe` does beside its products. The fields have the names of the members, and enumerators
+/// go by their numbers.
+struct BlockDescriptor {
+  Activation activation;
+  bool weights_input = false;
+};
+
+/// These throw ArgumentError in the name of `op`.
+BlockDescriptor parse_block_descriptor(const char* op, const std::string& text);
 Descriptor parse_descriptor(const char* op, const std::string& text);
 
 std::string describe(const PackedLayout& layout);

@@ -20,9 +20,11 @@ struct PackedLayout {
   std::int64_t columns = 0;
   Block block;
   bool has_zero_point = false;
-  /// 0 without a global scale, else 1 or `rows`.
+  /// For each matrix: 0 without a global scale, else 1 or `rows`.
   std::int64_t global_scales = 0;
   DType scale_dtype = DType::float32;
+  /// The matrices of a stack of experts.
+  std::int64_t batch = 1;
 };
 
 /// A packed buffer starts at a multiple of this many bytes.

@@ -5,6 +5,7 @@
 
 #include "tightbit/context.h"
 #include "tightbit/error.h"
+#include "tightbit/experts.h"
 #include "tightbit/format.h"
 #include "tightbit/linear.h"
 #include "tightbit/pack.h"

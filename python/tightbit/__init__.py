@@ -3,9 +3,12 @@
 from tightbit import _pickles, compat, integrations, nn  # noqa: F401
 from tightbit._core.packed import PackedWeight, pack
 from tightbit._core.tensor import QuantizedTensor
+from tightbit._functional.activation import Activation
 from tightbit._functional.explain import Explanation, explain
 from tightbit._functional.fused import rms_norm_quantize, silu_mul_quantize
+from tightbit._functional.grouped import grouped_linear
 from tightbit._functional.linear import linear
+from tightbit._functional.moe import moe
 from tightbit._functional.quantize import cast, quantize
 from tightbit._models.config import TightbitConfig
 from tightbit._models.quantize import quantize_model
@@ -18,7 +21,11 @@ from tightbit.checkpoints._save import save
 
 __version__: str = _ops._version()
 
+# Pickles name it by this module.
+Activation.__module__ = __name__
+
 __all__ = [
+    "Activation",
     "Explanation",
     "PackedWeight",
     "QuantizedTensor",
@@ -28,8 +35,10 @@ __all__ = [
     "compat",
     "explain",
     "formats",
+    "grouped_linear",
     "linear",
     "load",
+    "moe",
     "nn",
     "pack",
     "quantize",

@@ -97,6 +97,7 @@ struct RangeAnalysis {
   float* normalizers = nullptr;
 };
 
+class ExpertOps;
 class FusedOps;
 
 /// Except for `quantize`, no function is given empty work.
@@ -163,6 +164,7 @@ class Backend {
   /// In order of preference. The last accepts every product.
   [[nodiscard]] virtual std::span<const MatmulKernel* const> matmul_kernels() const = 0;
   [[nodiscard]] virtual const FusedOps& fused_ops() const = 0;
+  [[nodiscard]] virtual const ExpertOps& expert_ops() const = 0;
 };
 
 }  // namespace tightbit

@@ -71,6 +71,43 @@ struct Bias {
   [[nodiscard]] TB_HD float at(int64_t channel) const {
     return data == nullptr ? -0.0F : load_float(data, dtype, channel * stride);
   }
+
+  TB_HD void skip(int64_t elements) {
+    if (data != nullptr) data = static_cast<const uint8_t*>(data) + elements * size_of(dtype);
+  }
+};
+
+/// Runs of tokens, each of which meets a weight and a bias of its own. The product has those of the
+/// first, and the tokens after the last run get zeros.
+struct Groups {
+  /// Of tokens, channels, columns and groups, with room to round up in 32 bits.
+  static constexpr int64_t kMaxExtent = (int64_t{1} << 31) - (1 << 16);
+
+  /// Zero for a dense product.
+  int count = 0;
+  /// On the device. A GPU's kernels must be safe with any values.
+  Indexes ends;
+  /// From one packed weight, with all its tables, to the next.
+  int64_t weight_bytes = 0;
+  /// In elements.
+  int64_t bias_stride = 0;
+
+  /// Moves the first group's operands to those of another.
+  TB_HD void select(int group, Operand& w, Bias& bias) const {
+    const auto move = [&]<class T>(const T*& data) TB_INLINE_LAMBDA {
+      if (data == nullptr) return;
+      const void* moved = reinterpret_cast<const uint8_t*>(data) + group * weight_bytes;
+      data = static_cast<const T*>(moved);
+    };
+    move(w.data);
+    move(w.block_scale.data);
+    move(w.row_scale.data);
+    move(w.global_scale.data);
+    move(w.zero_point.data);
+    move(w.sums);
+    move(w.normalizers);
+    bias.skip(group * bias_stride);
+  }
 };
 
 struct Output {
@@ -117,7 +154,10 @@ struct Matmul {
   bool may_round_activations = false;
   /// Only a kernel that `quantizes_activations` is launched with one pending.
   PendingQuantization quantization;
+  /// Only ExpertOps::grouped_kernels are given any.
+  Groups groups;
 
+  [[nodiscard]] bool is_empty() const { return m == 0 || n == 0 || k == 0; }
   [[nodiscard]] TB_HD bool has_block_scales() const {
     return x.block_scale.present() || w.block_scale.present();
   }

@@ -7,8 +7,9 @@ namespace tightbit {
 std::string_view name_of(DType dtype) {
   static constexpr std::array kNames{
       "float32",     "float16",         "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz",
-      "float8_e5m2", "float8_e5m2fnuz", "int8",     "uint8",         "int32"};
-  static_assert(kNames.size() == static_cast<std::size_t>(DType::int32) + 1);
+      "float8_e5m2", "float8_e5m2fnuz", "int8",     "uint8",         "int32",
+      "int64"};
+  static_assert(kNames.size() == static_cast<std::size_t>(DType::int64) + 1);
   const auto index = static_cast<std::size_t>(dtype);
   return index < kNames.size() ? kNames[index] : "an unknown dtype";
 }

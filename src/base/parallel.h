@@ -6,6 +6,15 @@
 
 namespace tightbit {
 
+/// For work within a task.
+class CallingThread final : public Executor {
+ public:
+  [[nodiscard]] int threads() const override { return 1; }
+  void run(int count, Task task, const void* state) const override {
+    for (int index = 0; index < count; ++index) task(state, index);
+  }
+};
+
 /// Calls `body(task)` for each task below `count`. A single task runs on the calling thread,
 /// which the op has put in an IeeeScope.
 template <class Body>

@@ -39,6 +39,23 @@ TB_HD Position row_position(const Shape& shape, int64_t index) {
   return {index / shape.rows, index % shape.rows, 0};
 }
 
+/// Of int32 or int64.
+TB_HD int64_t load_index(const void* data, DType dtype, int64_t index) {
+  return dtype == DType::int64 ? static_cast<const int64_t*>(data)[index]
+                               : static_cast<const int32_t*>(data)[index];
+}
+
+/// A vector of those.
+struct Indexes {
+  const void* data = nullptr;
+  DType dtype = DType::int32;
+  int64_t stride = 0;
+
+  [[nodiscard]] TB_HD int64_t at(int64_t index) const {
+    return load_index(data, dtype, index * stride);
+  }
+};
+
 TB_HD constexpr bool is_float(DType dtype) {
   return dtype == DType::float32 || dtype == DType::float16 || dtype == DType::bfloat16;
 }

@@ -38,9 +38,10 @@ class CpuBackend final : public Backend {
   void pack_codes(const Reorder& job, const Queue& queue) const override;
   void unpack_codes(const Reorder& job, const Queue& queue) const override;
 
-  // matmul/ and fused/
+  // matmul/, fused/ and experts/
   [[nodiscard]] std::span<const MatmulKernel* const> matmul_kernels() const override;
   [[nodiscard]] const FusedOps& fused_ops() const override;
+  [[nodiscard]] const ExpertOps& expert_ops() const override;
 };
 
 inline const CpuBackend& backend() {

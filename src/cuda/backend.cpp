@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/check.h"
+#include "cuda/experts/experts.h"
 #include "cuda/fused/fused.h"
 #include "cuda/kernels.h"
 #include "cuda/matmul/common/scheme.h"
@@ -231,6 +232,7 @@ class CudaBackend final : public Backend {
     return kernels;
   }
   [[nodiscard]] const FusedOps& fused_ops() const override { return cuda::fused_ops(); }
+  [[nodiscard]] const ExpertOps& expert_ops() const override { return cuda::expert_ops(); }
 };
 
 }  // namespace

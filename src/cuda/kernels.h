@@ -47,6 +47,7 @@ extern const MatmulKernel kHopperPrefillOutliers;
 extern const MatmulKernel kGgufRowsMatmul;
 extern const MatmulKernel kHopperExpanded;
 extern const MatmulKernel kGemvMatmul;
+extern const MatmulKernel kGroupedGemv;
 extern const MatmulKernel kGenericMatmul;
 /// Some of the above, for activations in limbs.
 std::span<const MatmulKernel> float32_kernels();

@@ -6,7 +6,7 @@
 
 namespace tightbit {
 
-/// The operations that `silu` is made of. A back end may have its own, with the same results.
+/// The operations that `sigmoid` is made of. A back end may have its own, with the same results.
 struct ScalarMath {
   using Value = float;
 
@@ -21,10 +21,10 @@ struct ScalarMath {
   }
 };
 
-/// gate / (1 + exp(-gate)), to within 2^-20 of itself. It is zero for a finite gate below -87.
+/// 1 / (1 + exp(-gate)), to within 2^-20 of itself. It is zero below -87, and anything for a NaN.
 TB_CALLS_EITHER_SIDE
 template <class Math, class Value = typename Math::Value>
-TB_HD Value silu(Value gate) {
+TB_HD Value sigmoid(Value gate) {
   // Within this, the exponential and its reciprocal are both normal numbers.
   constexpr float kLimit = 87.0F;
   constexpr float kLog2E = 1.44269504F;
@@ -42,9 +42,15 @@ TB_HD Value silu(Value gate) {
   series = Math::fma(series, rest, 0.4999915F - zero);
   series = Math::fma(series, rest, 0.9999997F - zero);
   series = Math::fma(series, rest, 1.0F - zero);
-  const Value sigmoid =
+  const Value result =
       Math::reciprocal(Math::fma(series, Math::low_bits_as_exponent(whole), 1.0F - zero));
-  return gate * (gate < -kLimit ? zero : sigmoid);
+  return gate < -kLimit ? zero : result;
+}
+
+TB_CALLS_EITHER_SIDE
+template <class Math, class Value = typename Math::Value>
+TB_HD Value silu(Value gate) {
+  return gate * sigmoid<Math>(gate);
 }
 
 /// The order in which a row's squares are summed, as if zeros followed its end.

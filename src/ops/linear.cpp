@@ -120,15 +120,10 @@ class Planner {
   }
 
  private:
-  [[nodiscard]] bool is_empty() const {
-    return call_.product.m == 0 || call_.product.n == 0 || call_.product.k == 0;
-  }
+  [[nodiscard]] bool is_empty() const { return call_.product.is_empty(); }
 
-  /// Only the generic kernel sees an empty product.
   [[nodiscard]] bool accepts(const MatmulKernel& kernel) const {
-    if (is_empty()) return kernel.is_generic;
-    return queue_.target.features.include(kernel.needs) &&
-           kernel.accepts(call_.product, queue_.target);
+    return ops::accepts(kernel, call_.product, queue_.target);
   }
 
   /// For a kernel that accepts the product.
@@ -141,13 +136,7 @@ class Planner {
   }
 
   [[nodiscard]] Choice preferred() const {
-    for (const MatmulKernel* kernel : backend_.matmul_kernels()) {
-      if (accepts(*kernel) &&
-          (kernel->suits == nullptr || kernel->suits(call_.product, queue_.target))) {
-        return {kernel, kernel->choose(call_.product, queue_.target)};
-      }
-    }
-    throw std::logic_error("tightbit.linear: the back end lacks a generic kernel");
+    return ops::first_choice(backend_.matmul_kernels(), call_.product, queue_.target);
   }
 
   const ops::LinearCall& call_;
@@ -156,6 +145,22 @@ class Planner {
 };
 
 }  // namespace
+
+bool ops::accepts(const MatmulKernel& kernel, const Matmul& product, const Target& target) {
+  if (product.is_empty() && product.groups.count == 0) return kernel.is_generic;
+  return target.features.include(kernel.needs) && kernel.accepts(product, target);
+}
+
+Choice ops::first_choice(std::span<const MatmulKernel* const> kernels, const Matmul& product,
+                         const Target& target) {
+  for (const MatmulKernel* kernel : kernels) {
+    if (accepts(*kernel, product, target) &&
+        (kernel->suits == nullptr || kernel->suits(product, target))) {
+      return {kernel, kernel->choose(product, target)};
+    }
+  }
+  throw std::logic_error("tightbit: the back end lacks a kernel that takes every product");
+}
 
 std::size_t detail::linear_workspace_bytes(const LinearArguments& arguments,
                                            const LinearExtras& extras, const Context& context) {

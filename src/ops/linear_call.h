@@ -26,7 +26,8 @@ struct LinearCall {
   std::optional<View> weight_sums;
 };
 
-LinearCall check_linear(const LinearArguments& arguments, const detail::LinearExtras& extras);
+LinearCall check_linear(const LinearArguments& arguments, const detail::LinearExtras& extras,
+                        const char* op = kLinear);
 
 /// As if the call had asked for its float activations to be quantized to this format.
 void quantize_activations(LinearCall& call, const Format& format);
@@ -40,6 +41,13 @@ struct Choice {
 
   bool operator==(const Choice&) const = default;
 };
+
+/// Only a generic kernel sees an empty dense product.
+bool accepts(const MatmulKernel& kernel, const Matmul& product, const Target& target);
+
+/// The first kernel that accepts and suits the product, in its untuned configuration.
+Choice first_choice(std::span<const MatmulKernel* const> kernels, const Matmul& product,
+                    const Target& target);
 
 /// Prepares the operands in `arena` and runs the kernel. Unless `execute` is set, it only takes
 /// from the arena.

@@ -40,7 +40,7 @@ Shape take_weight(const LinearArguments& arguments, const Validator& check, Line
   }
   const auto& packed = std::get<PackedView>(arguments.w);
   check.on_device("", "w", packed.device);
-  const PackedSections sections = sections_of(kLinear, packed);
+  const PackedSections sections = sections_of(check.op(), packed);
   set_tables(w, sections.tables);
   w.data = sections.codes;
   w.order = sections.order;
@@ -53,7 +53,7 @@ Shape take_weight(const LinearArguments& arguments, const Validator& check, Line
     w.zero_point.reorder(TableOrder::grouped, sections.grouped_columns);
   }
   call.product.weight_is_packed = true;
-  return sections.tables.shape();
+  return {packed.layout.batch, packed.layout.rows, packed.layout.columns};
 }
 
 Block default_block(const ActivationRounding& quantization, const Operand& w) {
@@ -118,9 +118,10 @@ void quantize_activations(LinearCall& call, const Format& format) {
   take_quantization({&format}, Validator(kLinear, call.device), call);
 }
 
-LinearCall check_linear(const LinearArguments& arguments, const detail::LinearExtras& extras) {
+LinearCall check_linear(const LinearArguments& arguments, const detail::LinearExtras& extras,
+                        const char* op) {
   const MutableView& out = arguments.out;
-  const Validator check(kLinear, out.device);
+  const Validator check(op, out.device);
   LinearCall call{.device = out.device};
   Matmul& product = call.product;
 

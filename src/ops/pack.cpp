@@ -13,7 +13,6 @@ PackedLayout describe(const char* op, const QuantizedView& w, int id) {
   const ops::Validator check(op, w.data.device);
   check.quantized("w.", w);
   const Shape shape = w.shape();
-  check.require(shape.batch == 1, "w must be one matrix, got shape ", shape);
   return {.id = id,
           .format = w.format,
           .rows = shape.rows,
@@ -21,12 +20,27 @@ PackedLayout describe(const char* op, const QuantizedView& w, int id) {
           .block = w.block,
           .has_zero_point = w.zero_point.has_value(),
           .global_scales = w.global_scale ? w.global_scale->shape.rows : 0,
-          .scale_dtype = w.format->has_inline_scales ? w.format->scale_dtype : w.scale.dtype};
+          .scale_dtype = w.format->has_inline_scales ? w.format->scale_dtype : w.scale.dtype,
+          .batch = shape.batch};
+}
+
+/// A table with one matrix serves all of the stack's.
+QuantizedView matrix_of(QuantizedView w, int64_t index) {
+  const auto select = [&](View& view) {
+    if (view.shape.batch > 1 && view.shape.count() > 0)
+      view.data = byte_address(view, {index, 0, 0});
+    view.shape.batch = 1;
+  };
+  select(w.data);
+  select(w.scale);
+  if (w.zero_point) select(*w.zero_point);
+  if (w.global_scale) select(*w.global_scale);
+  return w;
 }
 
 std::string summary(const PackedLayout& layout) {
-  return join(layout.format->name, ' ', Shape{1, layout.rows, layout.columns}, " in blocks ",
-              layout.block, " of ", layout.scale_dtype, " scales",
+  return join(layout.format->name, ' ', Shape{layout.batch, layout.rows, layout.columns},
+              " in blocks ", layout.block, " of ", layout.scale_dtype, " scales",
               layout.has_zero_point ? " with" : " without", " zero points and with ",
               layout.global_scales, " global scales");
 }
@@ -87,7 +101,7 @@ PackedView pack(const QuantizedView& w, const PackedLayout& layout, std::span<st
                 const Context& context) {
   constexpr const char* kOp = "pack";
   PackedView packed{layout, buffer.data(), buffer.size(), w.data.device};
-  ops::PackedSections sections = ops::sections_to_fill(kOp, packed);
+  const ops::PackedSections first = ops::sections_to_fill(kOp, packed);
   check_match(kOp, w, packed);
   const Backend& backend = ops::backend_for(kOp, packed.device.kind);
   const Queue queue = ops::queue_for(kOp, packed.device, context);
@@ -95,27 +109,36 @@ PackedView pack(const QuantizedView& w, const PackedLayout& layout, std::span<st
           "packing waits for the GPU, so it cannot be captured in a graph. Pack the weight first");
 
   const detail::IeeeScope ieee;
-  const View& codes = w.data;
-  if (sections.bytes > 0) backend.clear(buffer.first(sections.bytes), queue);
-  if (sections.normalizers != nullptr && layout.rows > 0) {
-    const SafeType safe_type = backend.analyze_range(
-        {ops::dequantize_job(w, {.shape = w.shape()}), sections.normalizers}, queue);
-    packed.layout.id = ops::analyzed_layout_id(backend, layout, safe_type);
-    sections = ops::sections_of(kOp, packed);
+  const auto for_each_matrix = [&](const auto& body) {
+    for (int64_t index = 0; index < layout.batch; ++index)
+      body(matrix_of(w, index), ops::sections_to_fill(kOp, ops::matrix_of(kOp, packed, index)));
+  };
+  if (first.bytes > 0) backend.clear(buffer.first(first.bytes), queue);
+  if (first.normalizers != nullptr && layout.batch * layout.rows > 0) {
+    SafeType widest = SafeType::fp8;
+    for_each_matrix([&](const QuantizedView& matrix, const ops::PackedSections& sections) {
+      const Dequantize job = ops::dequantize_job(matrix, {.shape = matrix.shape()});
+      widest = min_of(widest, backend.analyze_range({job, sections.normalizers}, queue));
+    });
+    packed.layout.id = ops::analyzed_layout_id(backend, layout, widest);
   }
-  if (codes.shape.count() > 0)
-    backend.pack_codes({ops::as_mutable(codes), sections.codes, sections.order, layout.format->id},
-                       queue);
-  for_each_table_part(
-      w, sections, [&](const View& from, const MutableView& to) { backend.copy(from, to, queue); });
-  if (sections.sums != nullptr && layout.rows > 0) backend.sum_rows(codes, sections.sums, queue);
+  for_each_matrix([&](const QuantizedView& matrix, const ops::PackedSections& sections) {
+    const View& codes = matrix.data;
+    if (codes.shape.count() > 0)
+      backend.pack_codes(
+          {ops::as_mutable(codes), sections.codes, sections.order, layout.format->id}, queue);
+    for_each_table_part(matrix, sections, [&](const View& from, const MutableView& to) {
+      backend.copy(from, to, queue);
+    });
+    if (sections.sums != nullptr && layout.rows > 0) backend.sum_rows(codes, sections.sums, queue);
+  });
   backend.wait(queue);
   return packed;
 }
 
 void unpack(const PackedView& w, const MutableQuantizedView& out, const Context& context) {
   constexpr const char* kOp = "unpack";
-  const ops::PackedSections sections = ops::sections_of(kOp, w);
+  ops::sections_of(kOp, w);
   check_match(kOp, out, w);
   const ops::Validator check(kOp, w.device);
   check.writable(out);
@@ -123,12 +146,18 @@ void unpack(const PackedView& w, const MutableQuantizedView& out, const Context&
   const Backend& backend = ops::backend_for(kOp, w.device.kind);
   const Queue queue = ops::queue_for(kOp, w.device, context);
   const detail::IeeeScope ieee;
-  if (out.data.shape.count() > 0) {
-    backend.unpack_codes({out.data, sections.codes, sections.order, w.layout.format->id}, queue);
+  for (int64_t index = 0; index < w.layout.batch; ++index) {
+    const QuantizedView matrix = matrix_of(out, index);
+    const ops::PackedSections sections = ops::sections_of(kOp, ops::matrix_of(kOp, w, index));
+    if (matrix.data.shape.count() > 0) {
+      backend.unpack_codes(
+          {ops::as_mutable(matrix.data), sections.codes, sections.order, w.layout.format->id},
+          queue);
+    }
+    for_each_table_part(matrix, sections, [&](const MutableView& to, const View& from) {
+      backend.copy(from, to, queue);
+    });
   }
-  for_each_table_part(out, sections, [&](const MutableView& to, const View& from) {
-    backend.copy(from, to, queue);
-  });
 }
 
 }  // namespace tightbit

@@ -56,8 +56,9 @@ PackedSections lay_out(const char* op, const PackedLayout& layout, const void* b
   check.format("w.", layout.format);
   check.block("w.", *layout.format, layout.block);
   check.scale_dtype("w.", *layout.format, layout.scale_dtype);
-  check.require(layout.rows >= 0 && layout.columns >= 0, "w must have no negative extent, got ",
-                values);
+  check.require(layout.batch >= 0 && layout.rows >= 0 && layout.columns >= 0,
+                "w must have no negative extent, got ",
+                Shape{layout.batch, layout.rows, layout.columns});
   check.require(
       layout.global_scales == 0 || layout.global_scales == 1 || layout.global_scales == layout.rows,
       "w must have 0, 1 or ", layout.rows, " global scales, got ", layout.global_scales);
@@ -115,6 +116,8 @@ PackedSections lay_out(const char* op, const PackedLayout& layout, const void* b
   check.require(
       sections.normalizers != nullptr || base == nullptr || id.safe_type == SafeType::unknown,
       "layout id ", layout.id, " is not one for ", format.name, ' ', values);
+  if (layout.batch != 1)
+    sections.bytes = round_up(sections.bytes, Arena::kAlignment) * layout.batch;
   return sections;
 }
 
@@ -138,6 +141,19 @@ std::size_t bytes_of(const char* op, const PackedLayout& layout) {
   return lay_out(op, layout, nullptr, {Id::of(layout.id).kind, 0}).bytes;
 }
 
+int64_t matrix_bytes(const char* op, PackedLayout layout) {
+  layout.batch = 1;
+  return static_cast<int64_t>(round_up(bytes_of(op, layout), Arena::kAlignment));
+}
+
+PackedView matrix_of(const char* op, PackedView stack, int64_t index) {
+  const std::size_t bytes = sections_to_fill(op, stack).bytes / stack.layout.batch;
+  stack.data = static_cast<const std::byte*>(stack.data) + index * bytes;
+  stack.bytes = bytes;
+  stack.layout.batch = 1;
+  return stack;
+}
+
 PackedSections sections_to_fill(const char* op, const PackedView& packed) {
   const PackedSections sections = lay_out(op, packed.layout, packed.data, packed.device);
   require(packed.bytes >= sections.bytes && (packed.data != nullptr || sections.bytes == 0), op,
@@ -150,7 +166,7 @@ PackedSections sections_to_fill(const char* op, const PackedView& packed) {
 
 PackedSections sections_of(const char* op, const PackedView& packed) {
   const PackedSections sections = sections_to_fill(op, packed);
-  require(sections.normalizers == nullptr || packed.layout.rows == 0 ||
+  require(sections.normalizers == nullptr || packed.layout.batch * packed.layout.rows == 0 ||
               sections.safe_type != SafeType::unknown,
           op,
           "the layout must be the one that pack returned, got the one that it was given, with id ",

@@ -12,6 +12,8 @@ class Validator {
  public:
   Validator(const char* op, const Device& device) : op_(op), device_(device) {}
 
+  [[nodiscard]] const char* op() const { return op_; }
+
   template <class... Parts>
   void require(bool holds, const Parts&... parts) const {
     tightbit::require(holds, op_, parts...);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from tightbit._core.checks import check_matrix, find_activations
+from tightbit._core.checks import find_activations
 from tightbit._core.tensor import QuantizedTensor, assemble, load_context
 from tightbit._native.descriptor import extend, unpacked_like
 from tightbit._native.formats import Block
@@ -38,7 +39,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PackedWeight:
-    """A 2-D weight, ready for `linear`. Make one with `pack`.
+    """A weight ready for `linear`, or a stack of them for `moe`. Make one with `pack`.
 
     Its bytes are private to this build and this kind of device. To store it, store `unpack()`;
     pickling and copying do so by themselves.
@@ -75,7 +76,7 @@ class PackedWeight:
     def unpack(self) -> QuantizedTensor:
         """The weight that was packed, byte for byte."""
         buffer, layout = self._buffer, self._layout
-        data, *tables = unpacked_like(buffer, layout.descriptor)
+        data, *tables = unpacked_like(buffer, layout.descriptor, layout.shape[:-2])
         ops.unpack_into.default(data, *tables, buffer, layout.descriptor)
         shapes = (layout.scale_shape, layout.zero_point_shape, layout.global_scale_shape)
         parts = {"data": data}
@@ -83,7 +84,7 @@ class PackedWeight:
             if shape is not None:
                 # With no rows, the library keeps no global scales.
                 kept = buffer.new_empty(0, dtype=torch.float32) if table is None else table
-                parts[name] = kept.view(shape)
+                parts[name] = _unbroadcast(kept, shape)
         if (order := self._column_order()) is not None:
             parts["column_order"] = order.clone()
         return assemble(layout.format, layout.block, parts)
@@ -100,7 +101,10 @@ class PackedWeight:
 
     def _column_order(self) -> torch.Tensor | None:
         offset = self._layout.column_order_offset
-        return None if offset is None else self._buffer[offset:].view(torch.int32)
+        if offset is None:
+            return None
+        order = self._buffer[offset:].view(torch.int32)
+        return order if order.numel() == self.shape[-1] else order.view(-1, self.shape[-1])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _repack, (self.unpack(), self._layout.activations)
@@ -115,19 +119,18 @@ class PackedWeight:
 Weight = QuantizedTensor | PackedWeight
 
 
-def as_weight(op: str, name: str, w: object, advice: str = "") -> Weight:
+def as_weight(op: str, name: str, w: object, advice: str = "", axes: int = 2) -> Weight:
     """A layer's weight stands for the quantized one that it holds."""
-    if isinstance(w, PackedWeight):
-        return w
-    if isinstance(w, QuantizedTensor):
-        check_matrix(op, name, w.shape)
-        return w
     if isinstance(w, torch.Tensor) and hasattr(w, "_is_whole"):
-        return quantized_of(w)
-    raise TypeError(
-        f"tightbit.{op}: {name} must be a QuantizedTensor, a PackedWeight or a quantized layer's "
-        f"weight, got {type(w).__name__}{advice}"
-    )
+        w = quantized_of(w)
+    if not isinstance(w, (PackedWeight, QuantizedTensor)):
+        raise TypeError(
+            f"tightbit.{op}: {name} must be a QuantizedTensor, a PackedWeight or a quantized "
+            f"layer's weight, got {type(w).__name__}{advice}"
+        )
+    if len(w.shape) != axes:
+        raise ValueError(f"tightbit.{op}: {name} must be {axes}-D, got shape {list(w.shape)}")
+    return w
 
 
 def quantized_of(w: Any) -> Weight:
@@ -145,16 +148,17 @@ def quantized_of(w: Any) -> Weight:
 
 
 def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:
-    """Reorder a 2-D weight for its device, losslessly. Waits until the bytes are complete.
+    """Reorder a weight for its device, losslessly. Waits until the bytes are complete.
 
     Args:
-        w: The weight, `[N, K]`.
+        w: The weight, `[N, K]`, or a stack of experts, `[E, N, K]`.
         activations: The format that `linear` will be given or asked for, or None for floats.
             Others stay correct.
     """
     if not isinstance(w, QuantizedTensor):
         raise TypeError(f"tightbit.pack: w must be a QuantizedTensor, got {type(w).__name__}")
-    check_matrix("pack", "w", w.shape)
+    if len(w.shape) not in (2, 3):
+        raise ValueError(f"tightbit.pack: w must be 2-D or 3-D, got shape {list(w.shape)}")
     if torch.compiler.is_compiling():
         raise RuntimeError("tightbit.pack: cannot run in a compiled graph. Pack the weight first")
     if activations is not None:
@@ -171,7 +175,9 @@ def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:
     buffer = torch.empty(size, dtype=torch.uint8, device=w.device)
     descriptor = ops._pack(buffer, *operands)
     if order is not None:
-        _check_permutation(buffer[offset:].view(torch.int32).copy_(order))
+        copy = buffer[offset:].view(torch.int32).view(order.shape).copy_(order)
+        for permutation in torch.atleast_2d(copy):
+            _check_permutation(permutation)
     scale, zero_point, global_scale = (
         None if table is None else tuple(table.shape)
         for table in (w.scale, w.zero_point, w.global_scale)
@@ -179,6 +185,14 @@ def pack(w: QuantizedTensor, *, activations: str | None = None) -> PackedWeight:
     shapes = (scale, zero_point, global_scale)
     layout = Layout(descriptor, w.format, w.block, tuple(w.shape), activations, *shapes, offset)
     return PackedWeight(buffer, layout)
+
+
+def _unbroadcast(table: torch.Tensor, shape: Sizes) -> torch.Tensor:
+    """A stack holds its global scales for each matrix, or for each row, however few were given."""
+    if table.numel() == math.prod(shape):
+        return table.view(shape)
+    sizes = (1,) * (table.dim() - len(shape)) + shape
+    return table[tuple(map(slice, sizes))].clone().view(shape)
 
 
 def _check_permutation(order: torch.Tensor) -> None:

@@ -60,7 +60,8 @@ class QuantizedTensor:
         block: What shares a scale: "tensor", "row" or `(rows, columns)`. By default the format's
             own, or "tensor" if there is a single scale.
         column_order: For INT4, an int32 permutation: column j of `data`, and so of its blocks,
-            holds column `column_order[j]` of the values.
+            holds column `column_order[j]` of the values. A stack `[E, N, K]` may have one for
+            each matrix: `[E, K]`.
     """
 
     format: str
@@ -102,7 +103,7 @@ class QuantizedTensor:
         if global_scale is not None:
             check_global_scale(_OP, "global_scale", global_scale, shape, data.device)
         if column_order is not None:
-            _check_column_order(column_order, format, shape[-1], data.device)
+            _check_column_order(column_order, format, shape, data.device)
         tensors = (data, scale, zero_point, global_scale, column_order)
         self._fill(format, block, dict(zip(TENSOR_FIELDS, tensors, strict=True)))
 
@@ -161,7 +162,11 @@ class QuantizedTensor:
         if out is not None:
             check_output("dequantize", out, dtype, self.shape, self._tensors().values())
         if self.column_order is not None:
-            values = self._stored_values(dtype).index_select(-1, self.column_order.argsort())
+            values, places = self._stored_values(dtype), self.column_order.argsort()
+            if places.dim() == 1:
+                values = values.index_select(-1, places)
+            else:
+                values = values.gather(-1, places.unsqueeze(1).expand_as(values))
             return values if out is None else out.copy_(values)
         if out is None:
             return self._stored_values(dtype)
@@ -211,6 +216,8 @@ class QuantizedTensor:
             return tensor.clone(memory_format=torch.contiguous_format)
 
         parts = {name: cut(tensor) for name, tensor in self._tensors().items()}
+        if self.column_order is not None and self.column_order.dim() == 2:
+            parts["column_order"] = cut(self.column_order.unsqueeze(1)).squeeze(1)
         return assemble(self.format, self.block, parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -286,13 +293,17 @@ def for_each_row(global_scale: torch.Tensor | None, rows: torch.Tensor) -> torch
     return global_scale.expand(*rows.shape[:-1], 1)
 
 
-def _check_column_order(value: object, format: str, columns: int, device: torch.device) -> None:
+def _check_column_order(
+    value: object, format: str, shape: Sequence[int], device: torch.device
+) -> None:
     if format != _ORDERED_FORMAT:
         raise ValueError(f"tightbit.{_OP}: {format} has no column order, got column_order")
     order = check_companion(_OP, "column_order", value, torch.int32, device)
-    if list(order.shape) != [columns]:
+    allowed = [[shape[-1]], *([[shape[0], shape[-1]]] if len(shape) == 3 else [])]
+    if list(order.shape) not in allowed:
         raise ValueError(
-            f"tightbit.{_OP}: column_order must have shape [{columns}], got {list(order.shape)}"
+            f"tightbit.{_OP}: column_order must have shape {' or '.join(map(str, allowed))}, got "
+            f"{list(order.shape)}"
         )
 
 

@@ -13,10 +13,10 @@ from tightbit._functional.quantize import (
     check_options,
     check_without_scales,
 )
+from tightbit._native.autograd import may_be_differentiated
 from tightbit._native.descriptor import describe
 from tightbit._native.formats import BY_FP8_DTYPE, Block, extents_of, find_format
 from tightbit._native.library import ops
-from tightbit._native.linear import may_be_differentiated
 
 _FORMATS = (*(format.name for format in BY_FP8_DTYPE.values()), "int8")
 _MAX_EPSILON = torch.finfo(torch.float32).max

@@ -16,7 +16,7 @@ from tightbit._core.checks import (
 )
 from tightbit._core.packed import PackedWeight, Weight, as_weight
 from tightbit._core.tensor import QuantizedTensor, assemble
-from tightbit._functional.activations import AUTO, resolve_auto
+from tightbit._functional.auto import AUTO, resolve_auto
 from tightbit._native.descriptor import extend, pair
 from tightbit._native.formats import Block, check_block, extents_of
 
@@ -36,7 +36,7 @@ def op_arguments(
     round_weights: bool = False,
 ) -> tuple[Any, ...]:
     """Where activation blocks of several rows need it, each matrix of `x` gains rows of zeros."""
-    if not isinstance(w, PackedWeight):
+    if not isinstance(w, PackedWeight) or len(w._layout.shape) != 2:
         w = as_weight(_OP, "w", w)
     if bias is not None and not isinstance(bias, Tensor):
         check_tensor(_OP, "bias", bias)
@@ -48,7 +48,7 @@ def op_arguments(
                 w, activation_block, activation_scale is not None
             )
             activation_scale = None if activations is None else activation_scale
-    is_ordered = _has_column_order(w)
+    is_ordered = has_column_order(w)
     x_format, block = None, activation_block
     x_scale = x_zero_point = x_global_scale = None
     if block is not None or activation_scale is not None:
@@ -123,10 +123,10 @@ _cached_describe = functools.lru_cache(maxsize=4096, typed=True)(_describe)
 
 def takes_any_x(w: Weight, block: Block | None) -> bool:
     """Whether `op_arguments` passes on a float `x` of any shape as it is."""
-    return not _has_column_order(w) and (block is None or extents_of(block)[0] <= 1)
+    return not has_column_order(w) and (block is None or extents_of(block)[0] <= 1)
 
 
-def _has_column_order(w: Weight) -> bool:
+def has_column_order(w: Weight) -> bool:
     if isinstance(w, PackedWeight):
         return w._layout.column_order_offset is not None
     return w.column_order is not None

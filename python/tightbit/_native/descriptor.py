@@ -7,6 +7,7 @@ from the library, and holds all that is needed to read its buffer.
 """
 
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,10 @@ def extend(descriptor: str, **fields: object) -> str:
     return descriptor
 
 
+def without(descriptor: str, *names: str) -> str:
+    return " ".join(field for field in descriptor.split() if field.split("=")[0] not in names)
+
+
 class Descriptor(NamedTuple):
     """The fields that fakes and derivatives need."""
 
@@ -46,6 +51,8 @@ class Descriptor(NamedTuple):
     activations: Format | None
     x_block: Extents | None
     out_dtype: torch.dtype | None
+    batch: int
+    """The matrices in a packed stack."""
 
 
 def parse(text: str) -> Descriptor:
@@ -69,17 +76,26 @@ def parse(text: str) -> Descriptor:
         activations=BY_NAME.get(fields.get("activations", "")),
         x_block=extents("x_block") if "x_block" in fields else None,
         out_dtype=dtype("out_dtype"),
+        batch=int(fields.get("batch", 1)),
     )
 
 
-def unpacked_like(buffer: Tensor, descriptor: str) -> list[Tensor | None]:
-    """The data, scale, zero point and global scale that `unpack_into` fills, still empty."""
-    format, block, shape, has_zero_point, global_scales, scale_dtype, *_ = parse(descriptor)
-    assert shape is not None
+def unpacked_like(
+    buffer: Tensor, descriptor: str, stack: Sequence[int] = ()
+) -> list[Tensor | None]:
+    """The data, scale, zero point and global scale that `unpack_into` fills, still empty.
+
+    Args:
+        stack: The axis before the matrix's own, if there is one.
+    """
+    format, block, matrix, has_zero_point, global_scales, scale_dtype, *_ = parse(descriptor)
+    assert matrix is not None
+    shape = (*stack, *matrix)
     blocks, empty = scale_shape(shape, block), buffer.new_empty
+    rows = (*stack, global_scales, 1)
     return [
         empty(data_shape(format, shape), dtype=format.data_dtype),
         None if format.has_inline_scales else empty(blocks, dtype=scale_dtype),
         empty(blocks, dtype=format.zero_point_dtype) if has_zero_point else None,
-        empty((global_scales, 1), dtype=torch.float32) if global_scales else None,
+        empty(rows, dtype=torch.float32) if global_scales else None,
     ]

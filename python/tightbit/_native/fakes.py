@@ -77,6 +77,12 @@ def _linear(x: Tensor, w: Tensor, descriptor: str, *tables: Any, **named: Any) -
     return x.new_empty([*x.shape[:-1], channels], dtype=dtype)
 
 
+def _moe(
+    x: Tensor, gate_up: Tensor, first: str, down: Tensor, second: str, *others: Any, **named: Any
+) -> Tensor:
+    return _linear(x, down, second)
+
+
 def _read_floor(bytes: Tensor) -> Tensor:
     return bytes.new_empty([_READ_FLOOR_PARTS], dtype=torch.int32)
 
@@ -105,6 +111,8 @@ _FAKES: dict[str, Any] = {
     "fused_quantize": _fused_quantize,
     "dequantize": _dequantize,
     "linear": _linear,
+    "grouped_linear": _linear,
+    "moe": _moe,
     "read_floor": _read_floor,
     "quantize_into": _nothing,
     "quantize_static_into": _nothing,

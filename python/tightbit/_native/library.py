@@ -38,6 +38,10 @@ _OPS = (
     "unpack_into(Tensor(a!) data, Tensor(b!)? scale, Tensor(c!)? zero_point, "
     "Tensor(d!)? global_scale, Tensor buffer, str descriptor) -> ()",
     f"linear{LINEAR_SCHEMA}",
+    "grouped_linear(Tensor x, Tensor w, str descriptor, Tensor offsets, Tensor? bias) -> Tensor",
+    "moe(Tensor x, Tensor gate_up, str gate_up_descriptor, Tensor down, str down_descriptor, "
+    "Tensor ids, Tensor weights, str descriptor, Tensor? gate_up_bias, Tensor? down_bias, "
+    "Tensor? expert_map) -> Tensor",
     "read_floor(Tensor bytes) -> Tensor",
 )
 # Questions to the library, which never appear in a graph.

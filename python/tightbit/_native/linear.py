@@ -1,29 +1,21 @@
-"""The one way into the `linear` op, with its derivatives and its rule for vmap.
-
-The derivatives belong to the op, so that an exported graph keeps them. They are under a second
-name, because an autograd kernel in Python doubles the host's time for a call that needs none. An
-overload would not do: TorchScript tells those apart by their arguments alone.
-"""
+"""The one way into the `linear` op, with its derivatives and its rule for vmap."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
+from tightbit._native.autograd import define_differentiable, may_be_differentiated, version_of
 from tightbit._native.descriptor import parse, unpacked_like
 from tightbit._native.library import LINEAR_SCHEMA, library, ops, typed
 
-_NAME = "_differentiable_linear"
-library.define(_NAME + LINEAR_SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
 _native = ops.linear.default
 # Only Dynamo needs the Python wrapper around the dispatcher's own function.
 _dispatch_native = getattr(_native, "_op", _native)
-_differentiable = ops._differentiable_linear.default
 
 
 class _Arguments(NamedTuple):
@@ -43,35 +35,6 @@ class _Arguments(NamedTuple):
 
 
 _X, _BIAS, _X_SCALE = map(_Arguments._fields.index, ("x", "bias", "x_scale"))
-_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
-_count_modes = torch._C._len_torch_dispatch_stack
-_is_transforming = torch._C._are_functorch_transforms_active
-# TorchScript is on its way out of torch.
-is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
-
-
-def may_be_differentiated(*values: object) -> bool:
-    """Whether a derivative may be taken through these, now or from a graph that is being traced.
-
-    Tangents, and tensors under a transform such as vmap, do not show in `requires_grad`.
-    """
-    if forward_ad._current_level >= 0 or _is_transforming():
-        return True
-    if is_compiling():
-        # Where torch has that flag, `is_exporting()` may be true under torch.compile too.
-        if getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting():
-            return True
-    elif is_jit_tracing() or (_count_modes() and torch._C._get_dispatch_mode(_MAKE_FX) is not None):
-        return True
-    if torch.is_grad_enabled():
-        for value in values:
-            if isinstance(value, Tensor) and value.requires_grad:
-                return True
-    return False
-
-
-def has_tangent(tensor: Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def run_linear(*arguments: Any) -> Tensor:
@@ -107,21 +70,10 @@ def _check_wanted(call: _Arguments, wanted: Sequence[bool]) -> None:
             )
 
 
-def _version_of(w: Tensor) -> int | None:
-    """The weight is not among the saved tensors, which hooks would copy or offload."""
-    return w._version if type(w) is Tensor and not w.is_inference() else None
-
-
 class _Derivatives(_SingleLevelFunction):
-    """Attaches them to a finished product.
-
-    As with torch's own ops, each level of `torch.func` comes here in turn, so this is no
-    `autograd.Function`, which would go through all the levels itself.
-    """
-
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        """The op's arguments, then the product in a list, where autograd takes it for no input."""
+        """The op's arguments, then the product in a list."""
         call = _Arguments(*arguments[:-1])
         out: Tensor = arguments[-1].pop()
         ctx.set_materialize_grads(False)
@@ -129,7 +81,7 @@ class _Derivatives(_SingleLevelFunction):
         bias = None if call.bias is None else call.bias.detach().new_empty(0)
         ctx.call = call._replace(x=call.x.detach().new_empty(0), bias=bias)
         ctx.shape, ctx.dtype = out.shape, out.dtype
-        ctx.version = _version_of(call.w)
+        ctx.version = version_of(call.w)
         return out
 
     @staticmethod
@@ -140,7 +92,7 @@ class _Derivatives(_SingleLevelFunction):
             return tuple(grads)
         _check_wanted(call, ctx.needs_input_grad)
         if ctx.needs_input_grad[_X]:
-            if _version_of(call.w) != ctx.version:
+            if version_of(call.w) != ctx.version:
                 raise RuntimeError("tightbit.linear: the weight was written to before its backward")
             grads[_X] = (grad @ _weight_values(call, grad.dtype)).to(call.x.dtype)
         if ctx.needs_input_grad[_BIAS]:
@@ -161,11 +113,8 @@ class _Derivatives(_SingleLevelFunction):
             return (out if bias is None else out + bias).to(ctx.dtype)
 
 
-def _autograd_kernel(keys: torch._C.DispatchKeySet, *arguments: Any) -> Tensor:
-    with torch._C._AutoDispatchBelowAutograd():
-        result = _differentiable.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-    with enable_single_level_autograd_function():
-        out: Tensor = _Derivatives.apply(*_Arguments(*arguments), [result])  # type: ignore[attr-defined]
+def _attach(arguments: tuple[Any, ...], result: list[Tensor]) -> Tensor:
+    out: Tensor = _Derivatives.apply(*_Arguments(*arguments), result)  # type: ignore[attr-defined]
     return out
 
 
@@ -197,7 +146,7 @@ def _call_native(*arguments: Any) -> Tensor:
     return out
 
 
-library.impl(_NAME, _call_native, "CompositeExplicitAutograd")
-library.impl(_NAME, _autograd_kernel, "Autograd", with_keyset=True)
-torch.library.register_fake(_differentiable, _call_native, lib=library)
+_differentiable = define_differentiable(
+    f"_differentiable_linear{LINEAR_SCHEMA}", _call_native, _call_native, _attach
+)
 torch.library.register_vmap(_differentiable, _vmap_rule, lib=library)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from tightbit._core.checks import check_companion, check_tensor
 from tightbit._functional.quantize import SCALE_RULES
+from tightbit._native.autograd import has_tangent
 from tightbit._native.descriptor import describe
 from tightbit._native.formats import BY_FP8_DTYPE, BY_NAME, Extents, Format
 from tightbit._native.library import ops, typed
-from tightbit._native.linear import has_tangent
 
 INT8 = BY_NAME["int8"]
 E4M3 = BY_NAME["fp8_e4m3"]

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from tightbit._core.checks import check_companion, check_rows
 from tightbit._functional.fused import check_norm
+from tightbit._native.autograd import may_be_differentiated
 from tightbit._native.descriptor import describe
 from tightbit._native.formats import TENSOR, Extents
 from tightbit._native.library import ops
-from tightbit._native.linear import may_be_differentiated
 from tightbit.compat import _common
 from tightbit.compat._common import ALL_CODES, FP8_CODES
 

@@ -94,7 +94,7 @@ def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _copy(func: Any, to: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     """Between weights of one kind, the codes are copied."""
-    if not all(isinstance(w, QuantizedWeight) and w._is_matrix() for w in (to, source)):
+    if not all(isinstance(w, QuantizedWeight) and w._is_whole for w in (to, source)):
         return NotImplemented
     assert isinstance(to, QuantizedWeight) and isinstance(source, QuantizedWeight)
     weight = source._storage.standard()
@@ -109,7 +109,7 @@ def _copy(func: Any, to: Tensor, source: Tensor, non_blocking: bool = False) -> 
 def _to_copy(func: Any, w: QuantizedWeight, **options: Any) -> Any:
     """A move keeps it quantized. Any other copy is of plain floats, which are free to change."""
     device = options.get("device") or w.device
-    if device == w.device or (options.get("dtype") or w.dtype) != w.dtype or not w._is_matrix():
+    if device == w.device or (options.get("dtype") or w.dtype) != w.dtype or not w._is_whole:
         return NotImplemented
     device = torch.empty(0, device=device).device
     return wrap(w._storage.to(device), w.dtype)

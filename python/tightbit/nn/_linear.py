@@ -9,33 +9,25 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tightbit._core.checks import (
-    as_tensor,
-    check_activation_options,
-    check_companion,
     check_flags,
     check_float_dtype,
-    check_floats,
-    check_row_length,
-    find_activations,
 )
 from tightbit._core.packed import PackedWeight, Weight, as_weight, quantized_of
 from tightbit._core.tensor import QuantizedTensor
-from tightbit._functional.activations import AUTO
+from tightbit._functional.auto import AUTO
 from tightbit._functional.linear import linear
 from tightbit._functional.quantize import quantize
 from tightbit._native.formats import (
-    FLOAT_DTYPES,
     Block,
-    check_block,
-    check_format_block,
     find_format,
 )
 from tightbit._native.linear import run_linear
 from tightbit.nn import _defaults
+from tightbit.nn._arguments import checked_activations, checked_bias, given_dtype
+from tightbit.nn._autocast import autocast, may_autocast
 from tightbit.nn._float_layers import float_weight
 from tightbit.nn._module import QuantizedModule
 from tightbit.nn._offload import fetch
-from tightbit.nn._state import STATIC_SCALE
 from tightbit.nn._storage import Request, Storage
 from tightbit.nn._weight import QuantizedWeight, parameter_of
 
@@ -48,8 +40,6 @@ LAYER_OPTIONS: dict[str, Any] = {
 """With their defaults."""
 
 _OP = "nn.Linear"
-# Several times as quick as asking about one kind of device, but private.
-_may_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 
 
 class Linear(QuantizedModule, torch.nn.Linear):
@@ -88,10 +78,8 @@ class Linear(QuantizedModule, torch.nn.Linear):
         dtype: torch.dtype | None = None,
     ) -> None:
         held = as_weight(_OP, "weight", weight, ". For a float layer, use from_float()")
-        bias = _checked_bias(bias, held)
-        if dtype is None:
-            dtypes = (t.dtype for t in (weight, bias) if isinstance(t, Tensor))
-            dtype = next(dtypes, torch.get_default_dtype())
+        bias = checked_bias(_OP, bias, held)
+        dtype = given_dtype(dtype, weight, bias)
         check_float_dtype(_OP, "dtype", dtype)
         standard = held.unpack() if isinstance(held, PackedWeight) else held
         options = (activations, activation_block, activation_scale, round_weights)
@@ -118,7 +106,9 @@ class Linear(QuantizedModule, torch.nn.Linear):
         round_weights: bool = False,
     ) -> None:
         check_flags(_OP, round_weights=round_weights)
-        block, scale = _checked_activations(activations, activation_block, activation_scale, weight)
+        block, scale = checked_activations(
+            _OP, activations, activation_block, activation_scale, weight
+        )
         self._start(Storage.of(weight, Request(activations, block), scale, packs), dtype)
         self.out_features, self.in_features = weight.shape
         self.round_weights = round_weights
@@ -208,8 +198,8 @@ class Linear(QuantizedModule, torch.nn.Linear):
                 return torch.nn.functional.linear(x, self.weight, self.bias)
             return linear(x, quantized_of(weight), self.bias, round_weights=self.round_weights)
         compiles = is_compiling()
-        if compiles or _may_autocast():
-            x = _autocast(x)
+        if compiles or may_autocast():
+            x = autocast(x)
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if not compiles and (cached := weight._storage.calls.get(self.round_weights)):
             buffer, descriptor, scale = cached
@@ -252,65 +242,3 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
         "_buffers": {name: tensor for name, tensor in buffers.items() if name not in own},
         "_non_persistent_buffers_set": state["_non_persistent_buffers_set"] - own,
     }
-
-
-def _autocast(x: Tensor) -> Tensor:
-    kind = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(kind) and x.dtype in FLOAT_DTYPES:
-        return x.to(torch.get_autocast_dtype(kind))
-    return x
-
-
-def _checked_bias(bias: Tensor | None, weight: Weight) -> torch.nn.Parameter | None:
-    if bias is None:
-        return None
-    check_floats(_OP, "bias", bias)
-    check_companion(_OP, "bias", bias, bias.dtype, weight.device)
-    if bias.shape != weight.shape[:1]:
-        raise ValueError(
-            f"tightbit.{_OP}: bias must have shape [{weight.shape[0]}], got {list(bias.shape)}"
-        )
-    if isinstance(bias, torch.nn.Parameter):
-        return bias
-    return torch.nn.Parameter(bias.detach(), requires_grad=bias.requires_grad)
-
-
-def _checked_activations(
-    activations: str | None,
-    block: Block | None,
-    scale: object,
-    weight: Weight,
-) -> tuple[Block | None, Tensor | None]:
-    check_activation_options(_OP, activations, block, scale)
-    if activations not in (None, AUTO):
-        info = find_activations(_OP, activations, "activations, unless 'auto' or None,")
-        check_row_length(_OP, info, weight.shape)
-        if block is not None:
-            check_format_block(_OP, info, block, "activation_block")
-        if scale is not None and info.has_global_scale:
-            return None, _checked_scale(scale, weight.device)
-        if scale is not None and info.scale_dtype != torch.float32:
-            raise ValueError(
-                f"tightbit.{_OP}: activation_scale needs FP8, int8 or nvfp4 activations, got "
-                f"activations={activations!r}"
-            )
-    if block is not None:
-        block = check_block(_OP, block, "activation_block")
-    if scale is None:
-        return block, None
-    if block not in (None, "tensor"):
-        raise ValueError(
-            f"tightbit.{_OP}: activation_scale covers the whole input, got "
-            f"activation_block={block!r}"
-        )
-    return block, _checked_scale(scale, weight.device)
-
-
-def _checked_scale(value: object, device: torch.device) -> Tensor:
-    value = as_tensor(_OP, STATIC_SCALE, value, torch.float32, device)
-    scale = check_companion(_OP, STATIC_SCALE, value, torch.float32, device)
-    if scale.numel() != 1:
-        raise ValueError(
-            f"tightbit.{_OP}: activation_scale must be one number, got shape {list(scale.shape)}"
-        )
-    return scale.detach().clone()

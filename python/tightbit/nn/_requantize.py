@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tightbit._core.stacks import matrix_of, stack
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._functional.quantize import quantize
 from tightbit._native.formats import BY_NAME, FLOAT_DTYPES, extents_of
@@ -17,9 +18,9 @@ def assign(storage: Storage, values: Tensor, dtype: torch.dtype) -> None:
     """Rows that equal the weight's own, in `dtype` or more exactly, count as unchanged."""
     if values.is_meta:
         return
-    is_changed = (values != storage.values(dtype)).any(1, keepdim=True)
+    is_changed = (values != storage.values(dtype)).any(-1, keepdim=True)
     if values.dtype != dtype:
-        is_changed &= (values != storage.values(values.dtype)).any(1, keepdim=True)
+        is_changed &= (values != storage.values(values.dtype)).any(-1, keepdim=True)
     if is_changed.any():
         write(storage, _requantize(storage.standard(), values, is_changed))
 
@@ -31,14 +32,29 @@ def write(storage: Storage, weight: QuantizedTensor) -> None:
         raise ValueError(f"tightbit: cannot write to layer.weight: {error}") from None
 
 
+def _requantize_experts(
+    old: QuantizedTensor, values: Tensor, is_changed: Tensor
+) -> QuantizedTensor:
+    matrices = [matrix_of(old, index) for index in range(len(values))]
+    for index, changed in enumerate(is_changed):
+        if changed.any():
+            matrices[index] = _requantize(matrices[index], values[index], changed)
+    if not all(map(matrices[0]._is_like, matrices)):
+        # The dtype of INT4's scales follows that of the values.
+        matrices = [w._with({"scale": w._tensors()["scale"].float()}) for w in matrices]
+    return stack(matrices, len(matrices))
+
+
 def _requantize(old: QuantizedTensor, values: Tensor, is_changed: Tensor) -> QuantizedTensor:
     """Quantizing again adds error, so rows that are not changed keep their codes where they can.
 
     Args:
-        is_changed: `[N, 1]`.
+        is_changed: `[..., N, 1]`.
     """
+    if values.dim() == 3 and old.block != "tensor":
+        return _requantize_experts(old, values, is_changed)
     if old.column_order is not None:
-        values = values.index_select(1, old.column_order)
+        values = values.gather(-1, old.column_order.long().unsqueeze(-2).expand_as(values))
     if values.dtype not in FLOAT_DTYPES:
         values = values.float()
     info = BY_NAME[old.format]

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from tightbit._core.packed import PackedWeight, Weight, pack
 from tightbit._core.tensor import QuantizedTensor
-from tightbit._functional.activations import AUTO, resolve_auto
+from tightbit._functional.auto import AUTO, resolve_auto
 from tightbit._functional.explain import explain
 from tightbit._functional.linear import linear
 from tightbit._functional.operands import describe_linear, takes_any_x
@@ -104,7 +104,8 @@ class Storage:
 
         def filled(name: str, tensor: Tensor) -> Tensor:
             if name == "column_order":
-                return torch.arange(len(tensor), dtype=tensor.dtype, device=device)
+                order = torch.arange(tensor.shape[-1], dtype=tensor.dtype, device=device)
+                return order.expand_as(tensor)
             return torch.zeros_like(tensor, device=device)
 
         weight = self.standard()
@@ -164,7 +165,7 @@ class Storage:
             return True
         if ours._layout == theirs._layout:
             return True
-        if ours.unpack()._signature() != theirs.unpack()._signature():
+        if len(ours.shape) != 2 or ours.unpack()._signature() != theirs.unpack()._signature():
             return False
         for dtype in FLOAT_DTYPES:
             x = torch.empty(1, ours.shape[1], dtype=dtype, device=ours.device)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
 from torch.utils import _pytree as pytree
 
 from tightbit._core.packed import Layout, PackedWeight, Weight, quantized_of
@@ -33,7 +34,7 @@ def _part(name: str) -> property:
 
 
 class QuantizedWeight(Tensor):
-    """A frozen `[N, K]` tensor of floats, which holds codes and scales."""
+    """A frozen `[N, K]` or `[E, N, K]` tensor of floats, which holds codes and scales."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -107,13 +108,13 @@ class QuantizedWeight(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         """Takes another quantized weight's bytes, or quantizes floats. Either may move it."""
-        if not self._is_matrix():
+        if not self._is_whole:
             raise ValueError(
                 f"tightbit: a view of a quantized {_OP} cannot take new data: clone it"
             )
         check_new_values(self, value)
         storage = self._storage
-        if isinstance(value, QuantizedWeight) and value._is_matrix():
+        if isinstance(value, QuantizedWeight) and value._is_whole:
             storage = value._storage
             if storage.request != self._storage.request:
                 scale = self._storage.scale
@@ -157,7 +158,7 @@ class QuantizedWeight(Tensor):
 
     def __reduce_ex__(self, protocol: object) -> Any:
         """Pickles hold the standard layout, and a view's values."""
-        if not self._is_matrix():
+        if not self._is_whole:
             return self._dense().__reduce_ex__(protocol)
         storage = self._storage
         request = None if storage.request is None else tuple(storage.request)
@@ -168,7 +169,7 @@ class QuantizedWeight(Tensor):
         return restore_weight, (standard, self.dtype, request, storage.scale)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        if not self._is_matrix():
+        if not self._is_whole:
             return self._dense().clone()
         return parameter_of(self._storage.map(Tensor.clone), self.dtype)
 
@@ -230,13 +231,18 @@ class QuantizedWeight(Tensor):
 
     @property
     def _is_whole(self) -> bool:
-        return self._is_matrix()
+        """Whether it is no view of a part, or in another order."""
+        shape = self._storage.weight.shape
+        is_same = self.shape == shape and self.dtype == self._stored_dtype
+        return bool(is_same and self.storage_offset() == 0 and self.is_contiguous())
 
     def _geometry(self) -> Geometry:
         return self.shape, self.stride(), int(self.storage_offset())
 
     def _is_matrix(self, transposed: bool = False, axes: int = 2) -> bool:
         """Whether it is the whole matrix, or its transpose, repeated along any other axes."""
+        if len(self._storage.weight.shape) != 2:
+            return False
         n, k = self._storage.weight.shape
         if self.dim() != axes or self.storage_offset() != 0 or self.dtype != self._stored_dtype:
             return False
@@ -304,8 +310,8 @@ def wrap(
     geometry: Geometry | None = None,
     dtype: torch.dtype | None = None,
 ) -> QuantizedWeight:
-    n, k = storage.weight.shape
-    sizes, strides, offset = geometry or ((n, k), (max(k, 1), 1), 0)
+    shape = tuple(storage.weight.shape)
+    sizes, strides, offset = geometry or (shape, make_contiguous_strides_for(shape), 0)
     weight: QuantizedWeight = Tensor._make_wrapper_subclass(
         QuantizedWeight,
         sizes,

@@ -10,14 +10,6 @@ namespace {
 /// The floats of a band of short rows. They stay in the first-level cache.
 constexpr int64_t kBandValues = 4096;
 
-class CallingThread final : public Executor {
- public:
-  [[nodiscard]] int threads() const override { return 1; }
-  void run(int count, Task task, const void* state) const override {
-    for (int index = 0; index < count; ++index) task(state, index);
-  }
-};
-
 auto row_kernel(const FusedOp& job, const Target& target) {
   const bool is_contiguous = has_contiguous_rows(job.x) && has_contiguous_rows(job.other) &&
                              has_contiguous_rows(job.weight) &&

@@ -3,28 +3,10 @@
 
 #include "cpu/fused/kernels.h"
 #include "cpu/simd/codecs.h"
+#include "cpu/simd/experts.h"
+#include "cpu/simd/vector_math.h"
 
 namespace tightbit::cpu {
-
-/// ScalarMath, in each lane.
-template <class Isa>
-struct VectorMath {
-  using Value = typename Isa::Floats;
-
-  TB_INLINE static Value fma(Value a, Value b, Value c) {
-#ifdef __FP_FAST_FMAF
-    return Isa::fma(a, b, c);
-#else
-    for (int i = 0; i < Isa::kLanes; ++i) c[i] = ScalarMath::fma(a[i], b[i], c[i]);
-    return c;
-#endif
-  }
-  TB_INLINE static Value least(Value a, Value b) { return min_of(a, b); }
-  TB_INLINE static Value reciprocal(Value value) { return 1.0F / value; }
-  TB_INLINE static Value low_bits_as_exponent(Value value) {
-    return as<Value>(as<typename Isa::Uints>(value) << kFloatMantissaBits);
-  }
-};
 
 /// The sum of a row's squares, in the order that numeric/fused.h gives.
 template <class Isa>
@@ -168,7 +150,9 @@ class ProducedRow {
 template <class Isa>
 consteval FusedKernels make_fused_kernels() {
   return {{ProducedRow<Isa, Float32>::write, ProducedRow<Isa, Float16>::write,
-           ProducedRow<Isa, BFloat16>::write}};
+           ProducedRow<Isa, BFloat16>::write},
+          {activate_row<Isa, Float32>, activate_row<Isa, Float16>, activate_row<Isa, BFloat16>},
+          {combine_row<Isa, Float32>, combine_row<Isa, Float16>, combine_row<Isa, BFloat16>}};
 }
 
 }  // namespace tightbit::cpu

@@ -25,6 +25,9 @@ def op_calls(device):
     one = torch.ones(1, device=device)
     fused_outputs = (bits(fp8.data), fp8.scale, x.clone())
 
+    stack = tb.pack(tb.quantize(torch.randn(2, 160, 160, device=device), "mxfp4"))
+    experts, ids = (stack._buffer, stack._layout.descriptor), torch.tensor([[0, 1]], device=device)
+
     def product(*arguments, **options):
         built = op_arguments(*arguments, **options)
         return tuple(bits(a) if getattr(a, "dtype", None) == E4M3 else a for a in built)
@@ -60,6 +63,8 @@ def op_calls(device):
             product(fp8, w, out_dtype=torch.float32),
             product(int4, tb.pack(nvfp4)),
         ],
+        "grouped_linear": [(x[0], *experts, ids[0], None)],
+        "moe": [(x[0, :1], *experts, *experts, ids, ids * 0.5, "gate=2", None, None, None)],
         "read_floor": [(packed._buffer,)],
         "rocm_aiter_per_tensor_quant": [(bits(fp8.data), x, one, mode) for mode in (False, True)],
         "rocm_aiter_per_token_quant": [(x, E4M3), (x, torch.int8, int8.scale)],

@@ -124,6 +124,10 @@ def test_every_fake_kernel_reports_the_real_layout(device):
         views.write_into(as_views(views.targets(5, device), "transposed").get)
         packed["q4_k"].unpack().dequantize(out=torch.zeros(packed["q4_k"].shape, device=device))
         torch.ops.tightbit.read_floor(packed["q4_k"]._buffer)
+        stack = tb.quantize(torch.ones(2, 32, 32, device=device), "int8")
+        x, ids = torch.ones(32, 2, device=device).T, torch.tensor([[0], [1]], device=device)
+        tb.grouped_linear(x, stack, ids[:, 0])
+        tb.moe(x, stack, stack, ids, ids * 0.5, activation=tb.Activation(gate=None))
     names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
     assert check.seen == {
         name.split(".")[0] for space, _, name in names if space == "tightbit" and name[0] != "_"

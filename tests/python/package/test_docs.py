@@ -124,7 +124,8 @@ def test_every_link_leads_somewhere():
 
 def test_every_argument_is_documented():
     text = "".join(
-        PAGES[f"{page}.md"] for page in ("python", "models", "checkpoints", "tuning", "compat")
+        PAGES[f"{page}.md"]
+        for page in ("python", "models", "experts", "checkpoints", "tuning", "compat")
     )
     modules = [tb, tb.nn, *(getattr(tb.compat, name) for name in tb.compat.__all__)]
     missing = [

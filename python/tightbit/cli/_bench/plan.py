@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tightbit import QuantizedTensor, quantize
-from tightbit._functional.activations import quantizes_on_cpu_only
+from tightbit._functional.auto import quantizes_on_cpu_only
 from tightbit._native.formats import BY_NAME, Block
 from tightbit.cli._terminal import block_name
 

@@ -6,6 +6,7 @@
 // order.
 #include "cuda/convert/floats.cuh"
 #include "cuda/kernels.h"
+#include "cuda/matmul/common/group_tiles.cuh"
 #include "cuda/matmul/common/scheme.h"
 #include "cuda/matmul/generic/expand.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -125,46 +126,101 @@ struct Tf32Products {
   }
 };
 
+/// The outputs from this one on, of one CTA.
+struct Corner {
+  int token;
+  int channel;
+};
+
 template <class Products>
-__global__ void __launch_bounds__(kExpandingThreads, 2) gemv(const __grid_constant__ Params p) {
-  constexpr int kTokens = Products::kTokens;
+TB_DEVICE void multiply_tile(const Matmul& product, Corner corner) {
   extern __shared__ __align__(16) ExpandedTile shared[];
   ExpandedTile& tile = shared[0];
-  const Matmul& product = p.product;
-  const auto first_channel = static_cast<int>(blockIdx.x / p.token_ctas * kWarpRows);
   const int first_own = threadIdx.x / kWarpSize * kFragmentK;
-  ptx::wait_and_launch_dependents();
-  if (p.wanted != nullptr && p.wanted[first_channel / kWarpRows] == 0) return;
-
+  Products products;
 #pragma unroll 1
-  for (int first_token = blockIdx.x % p.token_ctas * kTokens; first_token < product.m;
-       first_token += p.token_ctas * kTokens) {
-    Products products;
-#pragma unroll 1
-    for (int first = 0; first < product.k; first += kExpandedColumns) {
-      const int column = first + first_own + lane_index() % 4 * kLaneColumns;
-      TileExpander(product, first_channel, tile).expand(first);
-      if (first + first_own < product.k)
-        products.multiply(product, tile, ptx::fresh(first_token), column);
-    }
-    // A warp's accumulators take the place of its fragment.
-    __syncwarp();
-    products.finish(
-        [&](int channel, int token, float sum) { tile[channel][first_own + token] = sum; });
-    __syncthreads();
-    const int token = threadIdx.x / kWarpRows;
-    const int channel = threadIdx.x % kWarpRows;
-    if (token < kTokens && first_token + token < product.m && first_channel + channel < product.n) {
-      float sum = 0.0F;
-      for (int warp = 0; warp < kExpandingWarps; ++warp)
-        sum += tile[channel][warp * kFragmentK + token];
-      reference::finish_element(product, first_token + token, first_channel + channel, sum);
-    }
+  for (int first = 0; first < product.k; first += kExpandedColumns) {
+    const int column = first + first_own + lane_index() % 4 * kLaneColumns;
+    TileExpander(product, corner.channel, tile).expand(first);
+    if (first + first_own < product.k)
+      products.multiply(product, tile, ptx::fresh(corner.token), column);
   }
+  // A warp's accumulators take the place of its fragment.
+  __syncwarp();
+  products.finish(
+      [&](int channel, int token, float sum) { tile[channel][first_own + token] = sum; });
+  __syncthreads();
+  const int token = threadIdx.x / kWarpRows;
+  const int channel = threadIdx.x % kWarpRows;
+  if (token < Products::kTokens && corner.token + token < product.m &&
+      corner.channel + channel < product.n) {
+    float sum = 0.0F;
+    for (int warp = 0; warp < kExpandingWarps; ++warp)
+      sum += tile[channel][warp * kFragmentK + token];
+    reference::finish_element(product, corner.token + token, corner.channel + channel, sum);
+  }
+}
+
+template <class Products>
+__global__ void __launch_bounds__(kExpandingThreads, 2) gemv(const __grid_constant__ Params p) {
+  const auto channel = static_cast<int>(blockIdx.x / p.token_ctas * kWarpRows);
+  ptx::wait_and_launch_dependents();
+  if (p.wanted != nullptr && p.wanted[channel / kWarpRows] == 0) return;
+#pragma unroll 1
+  for (int token = blockIdx.x % p.token_ctas * Products::kTokens; token < p.product.m;
+       token += p.token_ctas * Products::kTokens)
+    multiply_tile<Products>(p.product, {token, channel});
+}
+
+/// Its product is a copy in shared memory, with the group's weight, that ends with the group.
+template <class Products>
+__global__ void __launch_bounds__(kExpandingThreads, 2)
+    grouped_gemv(const __grid_constant__ Params p) {
+  extern __shared__ __align__(16) ExpandedTile shared[];
+  auto* words = reinterpret_cast<uint32_t*>(shared + 1);
+  Matmul& product = *reinterpret_cast<Matmul*>(words);
+  const Groups& groups = p.product.groups;
+  const auto channel = static_cast<int>(blockIdx.x / p.token_ctas * kWarpRows);
+  ptx::wait_and_launch_dependents();
+  const GroupTile tile = find_group_tile(p.product, Products::kTokens, blockIdx.x % p.token_ctas);
+  if (tile.first_token >= tile.end_token) return;
+  if (tile.group == groups.count) {
+    const Output& out = p.product.out;
+    const int64_t token = tile.first_token + threadIdx.x / kWarpRows;
+    const int64_t own = channel + threadIdx.x % kWarpRows;
+    if (threadIdx.x / kWarpRows < Products::kTokens && token < tile.end_token && own < p.product.n)
+      store_float(out.data, out.dtype, token * out.stride + own, 0.0F);
+    return;
+  }
+  static_assert(sizeof(Matmul) <= kExpandingThreads * sizeof(uint32_t));
+  if (threadIdx.x < sizeof(Matmul) / sizeof(uint32_t))
+    memcpy(words + threadIdx.x, reinterpret_cast<const uint32_t*>(&p.product) + threadIdx.x, 4);
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    groups.select(tile.group, product.w, product.bias);
+    product.m = tile.end_token;
+  }
+  __syncthreads();
+  multiply_tile<Products>(product, {tile.first_token, channel});
 }
 
 int tokens_for(const Matmul& product) {
   return product.x.dtype == DType::float32 ? Float32Products::kTokens : Tf32Products::kTokens;
+}
+
+MatmulConfig choose(const Matmul& product, const Target& /*target*/) {
+  return {tokens_for(product), kWarpRows};
+}
+
+void launch_grouped(const Matmul& product, const MatmulConfig& /*config*/, std::byte* /*scratch*/,
+                    const Queue& queue) {
+  const int64_t token_ctas = most_group_tiles(product, tokens_for(product));
+  const Grid grid{token_ctas * ceil_div(product.n, kWarpRows), kExpandingThreads,
+                  sizeof(ExpandedTile) + sizeof(Matmul)};
+  const Params params{product, static_cast<uint32_t>(token_ctas), nullptr};
+  if (product.x.dtype == DType::float32)
+    return launch<grouped_gemv<Float32Products>>(grid, params, queue);
+  launch<grouped_gemv<Tf32Products>>(grid, params, queue);
 }
 
 }  // namespace
@@ -186,10 +242,20 @@ constinit const MatmulKernel kGemvMatmul{
     .widen_activations_to = DType::bfloat16,
     .folds_activation_scales = true,
     .accepts = [](const Matmul& product, const Target&) { return may_expand(product); },
-    .choose = [](const Matmul& product,
-                 const Target&) { return MatmulConfig{tokens_for(product), kWarpRows}; },
+    .choose = choose,
     .launch = [](const Matmul& product, const MatmulConfig&, std::byte*,
                  const Queue& queue) { launch_gemv(product, nullptr, queue); },
+};
+
+constinit const MatmulKernel kGroupedGemv{
+    .name = "cuda_grouped_gemv",
+    .purpose = "each group's weight is expanded to fp32 for a few of its tokens at a time",
+    .row_alignment = sizeof(uint4),
+    .widen_activations_to = DType::bfloat16,
+    .folds_activation_scales = true,
+    .accepts = [](const Matmul&, const Target&) { return true; },
+    .choose = choose,
+    .launch = launch_grouped,
 };
 
 }  // namespace tightbit::cuda

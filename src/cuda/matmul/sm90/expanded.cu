@@ -2,9 +2,8 @@
 // workspace, and goes through the prefill kernel as 16-bit floats.
 //
 //   bfloat16 x   The weight's values are rounded to that type.
-//   float16 x    The same, once each row is divided by a power of two that brings it into range. If
-//   a
-//                value then falls among the subnormals, `gemv` computes those channels again.
+//   float16 x    The same, once each row is divided by a power of two that brings it into range.
+//                If a value then falls among the subnormals, `gemv` computes those channels again.
 //   float32 x    Both operands are split into bfloat16 limbs. The six products of limbs that matter
 //                lie side by side along K, the smallest first.
 #include "cuda/matmul/generic/expand.cuh"
@@ -138,9 +137,8 @@ void expand_and_multiply(const Matmul& product, const MatmulConfig& config, Step
     steps.launch<expand_panel>(
         {ceil_div(panel.n, kWarpRows), kExpandingThreads, sizeof(ExpandedTile)}, params);
     panel.out.data = static_cast<std::byte*>(product.out.data) + first * size_of(product.out.dtype);
-    if (const Bias& bias = product.bias; bias.data != nullptr)
-      panel.bias.data =
-          static_cast<const std::byte*>(bias.data) + first * bias.stride * size_of(bias.dtype);
+    panel.bias = product.bias;
+    panel.bias.skip(first * product.bias.stride);
     steps.multiply(kDense, panel, config);
   }
   if (product.x.dtype == DType::float16 && steps.runs())

@@ -1,0 +1,49 @@
+"""Between the matrices of experts and their stack `[E, N, K]`, without changing a value."""
+
+from collections.abc import Iterable, Sequence
+
+from tightbit._core.rows import concatenate_rows, with_block
+from tightbit._core.tensor import QuantizedTensor, assemble
+from tightbit._native.formats import WHOLE, extents_of
+
+
+def stack(matrices: Iterable[QuantizedTensor], count: int) -> QuantizedTensor:
+    """Takes them one at a time, so that they need not exist together.
+
+    They must agree in all but their values. A scale for a whole matrix becomes one for each row.
+    """
+    first, parts = None, {}
+    for index, given in zip(range(count), matrices, strict=True):
+        w = with_block(given, "row" if given.block == "tensor" else given.block)
+        if first is None:
+            first = w
+            parts = {name: t.new_empty(count, *t.shape) for name, t in w._tensors().items()}
+        shapes = {name: part.shape[1:] for name, part in parts.items()}
+        if not w._is_like(first) or shapes != {n: t.shape for n, t in w._tensors().items()}:
+            raise ValueError(f"experts 0 and {index} are quantized in different ways: {first}, {w}")
+        for name, tensor in w._tensors().items():
+            parts[name][index] = tensor
+    if first is None:
+        raise ValueError("a stack must hold at least one expert")
+    return assemble(first.format, first.block, parts)
+
+
+def matrix_of(w: QuantizedTensor, index: int) -> QuantizedTensor:
+    """One expert, as views of the stack's tensors."""
+    parts = {}
+    for name, tensor in w._tensors().items():
+        is_stacked = tensor.dim() == (2 if name == "column_order" else 3)
+        parts[name] = tensor[index if len(tensor) > 1 else 0] if is_stacked else tensor
+    return assemble(w.format, w.block, parts)
+
+
+def select_experts(w: QuantizedTensor, experts: Sequence[int]) -> QuantizedTensor:
+    return stack((matrix_of(w, index) for index in experts), len(experts))
+
+
+def join_gate_and_up(gate: QuantizedTensor, up: QuantizedTensor) -> QuantizedTensor:
+    """Gate's rows, then up's. Each keeps its own scales."""
+    joined = concatenate_rows([gate, up])
+    rows = extents_of(gate.block)[0]
+    is_cut = rows == WHOLE or gate.shape[0] % rows != 0 or gate.block != up.block
+    return joined if is_cut else with_block(joined, gate.block)

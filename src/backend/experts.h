@@ -1,0 +1,136 @@
+// The steps of `moe` around its two grouped products, as a back end receives them:
+//
+//   ids --Route--> rows sorted by expert
+//   x --Gather--> [rows, H] --product--> [rows, 2I] --Activate--> [rows, I] --product--> [rows, N]
+//   --Combine--> out
+//
+// A pair is a token and one of its k slots, numbered token * k + slot. Each has a row of its own.
+// Each job's `write` defines one element of its `out`, whose rows are contiguous.
+#pragma once
+
+#include "backend/backend.h"
+#include "numeric/activation.h"
+
+namespace tightbit {
+
+TB_HD float load_element(const View& from, int64_t row, int64_t column) {
+  return load_float(from.data, from.dtype, offset_of(from.strides, {0, row, column}));
+}
+
+TB_HD void store_element(const MutableView& to, int64_t row, int64_t column, float value) {
+  store_float(to.data, to.dtype, row * to.strides.row + column, value);
+}
+
+/// A stable sort of the pairs by expert. Those with none come last.
+struct Route {
+  View ids;
+  Indexes expert_map;
+  /// Negative if there is no map.
+  int64_t mapped_ids = -1;
+  int experts = 0;
+  /// For each expert, the end of its rows.
+  int32_t* ends = nullptr;
+  int32_t* pair_of_row = nullptr;
+  /// -1 for a pair with no expert.
+  int32_t* row_of_pair = nullptr;
+
+  [[nodiscard]] TB_HD int pairs() const {
+    return static_cast<int>(ids.shape.rows * ids.shape.columns);
+  }
+
+  /// `experts` stands for none.
+  [[nodiscard]] TB_HD int expert_of(int pair) const {
+    const auto slots = static_cast<int>(ids.shape.columns);
+    int64_t id =
+        load_index(ids.data, ids.dtype, offset_of(ids.strides, {0, pair / slots, pair % slots}));
+    if (mapped_ids >= 0) id = id >= 0 && id < mapped_ids ? expert_map.at(id) : -1;
+    return id >= 0 && id < experts ? static_cast<int>(id) : experts;
+  }
+};
+
+/// The routing weights, [T, k].
+struct PairWeights {
+  View values;
+  /// Otherwise they all count as one.
+  bool apply = false;
+
+  [[nodiscard]] TB_HD int slots() const { return static_cast<int>(values.shape.columns); }
+  [[nodiscard]] TB_HD float at(int64_t token, int slot) const {
+    return apply ? load_element(values, token, slot) : 1.0F;
+  }
+};
+
+struct Gather {
+  View x;
+  PairWeights weights;
+  const int32_t* pair_of_row = nullptr;
+  /// Of the dtype of x.
+  MutableView out;
+
+  TB_HD void write(int64_t row, int64_t column) const {
+    const int token = pair_of_row[row] / weights.slots();
+    const float weight = weights.at(token, pair_of_row[row] % weights.slots());
+    store_element(out, row, column, load_element(x, token, column) * weight);
+  }
+};
+
+struct Activate {
+  Activation activation;
+  /// Dense.
+  const float* values = nullptr;
+  MutableView out;
+
+  [[nodiscard]] TB_HD const float* row_of_values(int64_t row) const {
+    return values + row * out.shape.columns * (activation.gate == Activation::Gate::none ? 1 : 2);
+  }
+
+  TB_HD void write(int64_t row, int64_t column) const {
+    const bool is_interleaved = activation.gate == Activation::Gate::even_rows;
+    const float* gate = row_of_values(row) + (is_interleaved ? 2 * column : column);
+    const int64_t to_up =
+        activation.gate == Activation::Gate::first_half ? out.shape.columns : int{is_interleaved};
+    store_element(out, row, column, activate<ScalarMath>(activation, *gate, gate[to_up]));
+  }
+};
+
+struct Combine {
+  /// Dense, and as wide as `out`.
+  const float* rows = nullptr;
+  PairWeights weights;
+  const int32_t* row_of_pair = nullptr;
+  MutableView out;
+
+  /// Calls `body(row, weight)` for each of the token's slots that has an expert, in order.
+  TB_CALLS_EITHER_SIDE
+  template <class Body>
+  TB_HD void for_each_row(int64_t token, const Body& body) const {
+    for (int slot = 0; slot < weights.slots(); ++slot) {
+      const int64_t row = row_of_pair[token * weights.slots() + slot];
+      if (row >= 0) body(rows + row * out.shape.columns, weights.at(token, slot));
+    }
+  }
+
+  TB_HD void write(int64_t token, int64_t column) const {
+    float sum = 0.0F;
+    for_each_row(token, [&](const float* row, float weight)
+                            TB_INLINE_LAMBDA { sum += row[column] * weight; });
+    store_element(out, token, column, sum);
+  }
+};
+
+/// What mixtures of experts ask of a kind of device. No function is given empty work.
+class ExpertOps {
+ public:
+  virtual ~ExpertOps() = default;
+
+  virtual void route(const Route& job, const Queue& queue) const = 0;
+  virtual void gather(const Gather& job, const Queue& queue) const = 0;
+  virtual void activate(const Activate& job, const Queue& queue) const = 0;
+  virtual void combine(const Combine& job, const Queue& queue) const = 0;
+
+  /// The kernels for a Matmul with `groups`, in order of preference. A device whose memory is the
+  /// host's has none: the ops read the groups there, and give each to the dense kernels.
+  [[nodiscard]] virtual std::span<const MatmulKernel* const> grouped_kernels() const { return {}; }
+};
+
+}  // namespace tightbit

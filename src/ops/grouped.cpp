@@ -1,0 +1,243 @@
+// A GPU has kernels that read the groups. A CPU runs many dense products at once, each on one
+// thread: some rows of one group, by a slice of its expert's channels.
+#include "ops/grouped.h"
+
+#include <atomic>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+#include "backend/experts.h"
+#include "base/parallel.h"
+#include "ops/dispatch.h"
+#include "ops/packed.h"
+
+namespace tightbit::ops {
+namespace {
+
+/// The accumulators of so many stay in a second-level cache.
+constexpr int64_t kMostPassRows = 512;
+/// Beyond so many rows one kernel takes them all, and its workspace only grows.
+constexpr int64_t kMostDecodeRows = 32;
+/// A processor prefetches to the end of a page, and would take lines from under the next thread.
+constexpr std::size_t kGapBytes = 4096;
+
+LinearArguments of_first_expert(const char* op, const View& x, const ExpertStack& stack,
+                                const MutableView& out) {
+  std::optional<View> bias = stack.bias;
+  if (bias) bias->shape.rows = 1;
+  return {.x = x,
+          .w = matrix_of(op, stack.w, 0),
+          .out = out,
+          .bias = bias,
+          .activations = stack.activations};
+}
+
+Queue on_calling_thread(Queue queue) {
+  static const CallingThread executor;
+  queue.executor = &executor;
+  queue.target.processors = 1;
+  return queue;
+}
+
+/// Runs of rows of one group, of nearly equal length. Each thread walks through them in order.
+class PassCursor {
+ public:
+  PassCursor(const Groups& groups, int64_t pass_rows) : groups_(groups), pass_rows_(pass_rows) {}
+
+  /// Whether there is such a pass. No index may be less than the one before it.
+  bool seek(int64_t index) {
+    while (index >= first_pass_ + passes_) {
+      first_pass_ += std::exchange(passes_, 0);
+      if (group_ + 1 == groups_.count) return false;
+      first_row_ += rows_;
+      rows_ = groups_.ends.at(++group_) - first_row_;
+      passes_ = ceil_div(rows_, pass_rows_);
+    }
+    pass_ = index - first_pass_;
+    return true;
+  }
+
+  /// The number of passes, after a `seek` that failed.
+  [[nodiscard]] int64_t count() const { return first_pass_; }
+  [[nodiscard]] int group() const { return group_; }
+  [[nodiscard]] int64_t begin() const { return first_row_ + rows_ * pass_ / passes_; }
+  [[nodiscard]] int64_t end() const { return first_row_ + rows_ * (pass_ + 1) / passes_; }
+
+ private:
+  const Groups& groups_;
+  int64_t pass_rows_;
+  int group_ = -1;
+  int64_t first_row_ = 0;
+  int64_t rows_ = 0;
+  int64_t first_pass_ = 0;
+  int64_t passes_ = 0;
+  int64_t pass_ = 0;
+};
+
+/// Every slice prepares its rows of x again, so they are as wide as keeps the threads busy.
+int64_t slice_channels(const Matmul& product, int64_t passes, int threads) {
+  constexpr int kProductsPerThread = 8;
+  constexpr int64_t kFewestChannels = 128;
+  if (threads == 1) return product.n;
+  int64_t unit = std::lcm(kTableGroup, product.w.order.panel_rows);
+  for (const int64_t rows : {product.w.block_scale.block_rows, product.w.row_scale.block_rows}) {
+    if (rows != ScaleTable::kUndivided) unit = std::lcm(unit, min_of(rows, product.n));
+  }
+  const int64_t slices = ceil_div(int64_t{kProductsPerThread} * threads, passes);
+  return round_up(max_of(ceil_div(product.n, slices), kFewestChannels), unit);
+}
+
+/// Leaves `count` channels of a packed weight, from one that starts a panel and a row of blocks.
+void keep_channels(Matmul& product, int64_t first, int64_t count) {
+  Operand& w = product.w;
+  w.data += first / w.order.panel_rows * w.stride;
+  for (ScaleTable* table : {&w.block_scale, &w.row_scale, &w.global_scale})
+    table->start_at({0, first, 0});
+  w.zero_point.start_at({0, first, 0});
+  if (w.sums != nullptr) w.sums += first;
+  product.bias.skip(first * product.bias.stride);
+  product.out.data = static_cast<std::byte*>(product.out.data) + first * size_of(product.out.dtype);
+  product.n = min_of(count, product.n - first);
+}
+
+/// The dense product of those rows.
+LinearCall of_rows(LinearCall call, int64_t begin, int64_t end) {
+  Matmul& product = call.product;
+  call.x.data = byte_address(call.x, {0, begin, 0});
+  call.x.shape.rows = product.m = end - begin;
+  product.out.data = static_cast<std::byte*>(product.out.data) +
+                     begin * product.out.stride * size_of(product.out.dtype);
+  product.groups = {};
+  return call;
+}
+
+Choice grouped_choice(const Backend& backend, const Matmul& product, const Target& target) {
+  return first_choice(backend.expert_ops().grouped_kernels(), product, target);
+}
+
+bool runs_on_host(const Backend& backend) { return backend.expert_ops().grouped_kernels().empty(); }
+
+}  // namespace
+
+void check_index_dtype(const Validator& check, const char* name, const View& view) {
+  check.view("", name, view);
+  check.require(view.dtype == DType::int32 || view.dtype == DType::int64, name,
+                " must be int32 or int64, got ", view.dtype);
+}
+
+Indexes check_indexes(const Validator& check, const char* name, const View& vector) {
+  check_index_dtype(check, name, vector);
+  check.require(vector.shape.batch == 1 && vector.shape.rows == 1, name,
+                " must be a vector, got shape ", vector.shape);
+  return {vector.data, vector.dtype, vector.strides.column};
+}
+
+Shape check_stack(const Validator& check, const char* name, const ExpertStack& stack) {
+  const PackedLayout& layout = stack.w.layout;
+  const Shape shape{layout.batch, layout.rows, layout.columns};
+  check.on_device("", name, stack.w.device);
+  check.require(shape.batch > 0, name, " must hold at least one expert, got shape ", shape);
+  check.require(max_of(shape.batch, max_of(shape.rows, shape.columns)) <= Groups::kMaxExtent, name,
+                " must have no extent beyond ", Groups::kMaxExtent, ", got shape ", shape);
+  if (const std::optional<View>& bias = stack.bias) {
+    const Shape wanted{1, shape.batch, shape.rows};
+    check.require(bias->shape == wanted, "the bias of ", name, " must have shape ", wanted,
+                  ", got ", bias->shape);
+  }
+  if (const std::optional<ActivationRounding>& rounding = stack.activations) {
+    check.format("activations.", rounding->format);
+    check.require(!rounding->scale && !rounding->format->has_global_scale &&
+                      rounding->block.value_or(Block::row()).rows == 1,
+                  "each row of activations must have dynamic scales of its own, got ",
+                  rounding->format->name, " in blocks ",
+                  rounding->block.value_or(rounding->format->default_block),
+                  rounding->scale ? " with a static scale" : "",
+                  rounding->format->has_global_scale ? " with a global scale" : "");
+  }
+  return shape;
+}
+
+GroupedProduct::GroupedProduct(const Validator& check, const View& x, const ExpertStack& stack,
+                               const Indexes& ends, const MutableView& out, int64_t group_rows)
+    : call_(check_linear(of_first_expert(check.op(), x, stack, out), {}, check.op())),
+      backend_(backend_for(check.op(), out.device.kind)),
+      pass_rows_(clamped<int64_t>(group_rows, 1, kMostPassRows)) {
+  check.require(x.shape.rows <= Groups::kMaxExtent, "there must be at most ", Groups::kMaxExtent,
+                " rows, got ", x.shape.rows);
+  call_.product.groups = {.count = static_cast<int>(stack.w.layout.batch),
+                          .ends = ends,
+                          .weight_bytes = matrix_bytes(check.op(), stack.w.layout),
+                          .bias_stride = stack.bias ? stack.bias->strides.row : 0};
+}
+
+std::size_t GroupedProduct::task_bytes(const Queue& queue) const {
+  const Queue serial = on_calling_thread(queue);
+  const int64_t most_rows = min_of(pass_rows_, call_.product.m);
+  std::size_t most = 0;
+  for (int64_t rows = most_rows; rows > 0; rows = min_of(rows - 1, kMostDecodeRows)) {
+    const LinearCall dense = of_rows(call_, 0, rows);
+    const Choice choice = first_choice(backend_.matmul_kernels(), dense.product, serial.target);
+    Arena counter;
+    run_linear(dense, choice, backend_, serial, counter, /*execute=*/false);
+    most = max_of(most, counter.required_bytes());
+  }
+  return most + kGapBytes;
+}
+
+std::size_t GroupedProduct::workspace_bytes(const Queue& queue) const {
+  const Matmul& product = call_.product;
+  if (product.m == 0 || product.n == 0) return 0;
+  Arena counter;
+  if (runs_on_host(backend_)) {
+    counter.take(static_cast<int64_t>(task_bytes(queue)) * queue.target.processors);
+  } else {
+    run_linear(call_, grouped_choice(backend_, product, queue.target), backend_, queue, counter,
+               /*execute=*/false);
+  }
+  return counter.required_bytes();
+}
+
+void GroupedProduct::run(const Queue& queue, Arena arena) const {
+  const Matmul& product = call_.product;
+  if (product.m == 0 || product.n == 0) return;
+  if (runs_on_host(backend_)) return run_on_host(queue, arena);
+  run_linear(call_, grouped_choice(backend_, product, queue.target), backend_, queue, arena,
+             /*execute=*/true);
+}
+
+void GroupedProduct::run_on_host(const Queue& queue, Arena arena) const {
+  const Matmul& whole = call_.product;
+  const Groups& groups = whole.groups;
+  const int64_t size = size_of(whole.out.dtype);
+  for (int64_t row = groups.ends.at(groups.count - 1); row < whole.m; ++row)
+    std::memset(static_cast<std::byte*>(whole.out.data) + row * whole.out.stride * size, 0,
+                whole.n * size);
+
+  PassCursor all(groups, pass_rows_);
+  all.seek(whole.m);
+  if (all.count() == 0) return;
+  const int threads = queue.target.processors;
+  const int64_t channels = slice_channels(whole, all.count(), threads);
+  const int64_t slices = ceil_div(whole.n, channels);
+  const std::size_t bytes = task_bytes(queue);
+  std::byte* const memory = arena.take(static_cast<int64_t>(bytes) * threads);
+  const Queue serial = on_calling_thread(queue);
+
+  const auto tasks = static_cast<int>(min_of<int64_t>(threads, all.count() * slices));
+  std::atomic<int64_t> next = tasks;
+  run_tasks(*queue.executor, tasks, [&](int task) {
+    PassCursor cursor(groups, pass_rows_);
+    for (int64_t index = task; cursor.seek(index / slices);
+         index = next.fetch_add(1, std::memory_order_relaxed)) {
+      LinearCall dense = of_rows(call_, cursor.begin(), cursor.end());
+      groups.select(cursor.group(), dense.product.w, dense.product.bias);
+      keep_channels(dense.product, index % slices * channels, channels);
+      Arena own({memory + task * bytes, bytes});
+      run_linear(dense, first_choice(backend_.matmul_kernels(), dense.product, serial.target),
+                 backend_, serial, own, /*execute=*/true);
+    }
+  });
+}
+
+}  // namespace tightbit::ops

@@ -1,0 +1,38 @@
+// One grouped product, from its operands to its kernels.
+#pragma once
+
+#include "ops/linear_call.h"
+#include "ops/validate.h"
+#include "tightbit/experts.h"
+
+namespace tightbit::ops {
+
+/// [1, count] int32 or int64.
+Indexes check_indexes(const Validator& check, const char* name, const View& vector);
+void check_index_dtype(const Validator& check, const char* name, const View& view);
+
+/// Checks what a stack needs beyond `check_linear`, and returns its shape.
+Shape check_stack(const Validator& check, const char* name, const ExpertStack& stack);
+
+class GroupedProduct {
+ public:
+  /// Takes a checked stack. No group is expected to have more than `group_rows` rows, but any may.
+  GroupedProduct(const Validator& check, const View& x, const ExpertStack& stack,
+                 const Indexes& ends, const MutableView& out, int64_t group_rows);
+
+  [[nodiscard]] std::size_t workspace_bytes(const Queue& queue) const;
+  /// Takes its workspace from a copy of `arena`.
+  void run(const Queue& queue, Arena arena) const;
+
+ private:
+  /// For a CPU thread: the most that any of its dense products needs.
+  [[nodiscard]] std::size_t task_bytes(const Queue& queue) const;
+  void run_on_host(const Queue& queue, Arena arena) const;
+
+  LinearCall call_;
+  const Backend& backend_;
+  /// The most rows in one dense product on a CPU.
+  int64_t pass_rows_;
+};
+
+}  // namespace tightbit::ops

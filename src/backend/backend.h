@@ -71,6 +71,8 @@ struct MatmulKernel {
   /// Whether the kernel does the pending quantization of x itself. Null if it never does. Under a
   /// static INT8 scale it must then do the work of `propagate_nans` too.
   bool (*quantizes_activations)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;
+  /// Whether a grouped kernel can apply `groups.activation` to its outputs. Null if it never can.
+  bool (*can_activate)(const Matmul&) = nullptr;
   /// If set, the activations are prepared and multiplied this many tokens at a time, to bound the
   /// workspace. It is a power of two, and at least kSwizzleRows.
   int64_t (*pass_tokens)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;

@@ -4,7 +4,9 @@
 //   x --Gather--> [rows, H] --product--> [rows, 2I] --Activate--> [rows, I] --product--> [rows, N]
 //   --Combine--> out
 //
-// A pair is a token and one of its k slots, numbered token * k + slot. Each has a row of its own.
+// Each pair of a token and a slot has a row of its own. On a GPU the first product may do the work
+// of Activate, and a few tokens skip Route and Gather: their rows are then in the pairs' order.
+//
 // Each job's `write` defines one element of its `out`, whose rows are contiguous.
 #pragma once
 
@@ -23,29 +25,12 @@ TB_HD void store_element(const MutableView& to, int64_t row, int64_t column, flo
 
 /// A stable sort of the pairs by expert. Those with none come last.
 struct Route {
-  View ids;
-  Indexes expert_map;
-  /// Negative if there is no map.
-  int64_t mapped_ids = -1;
-  int experts = 0;
+  Routing routing;
   /// For each expert, the end of its rows.
   int32_t* ends = nullptr;
   int32_t* pair_of_row = nullptr;
   /// -1 for a pair with no expert.
   int32_t* row_of_pair = nullptr;
-
-  [[nodiscard]] TB_HD int pairs() const {
-    return static_cast<int>(ids.shape.rows * ids.shape.columns);
-  }
-
-  /// `experts` stands for none.
-  [[nodiscard]] TB_HD int expert_of(int pair) const {
-    const auto slots = static_cast<int>(ids.shape.columns);
-    int64_t id =
-        load_index(ids.data, ids.dtype, offset_of(ids.strides, {0, pair / slots, pair % slots}));
-    if (mapped_ids >= 0) id = id >= 0 && id < mapped_ids ? expert_map.at(id) : -1;
-    return id >= 0 && id < experts ? static_cast<int>(id) : experts;
-  }
 };
 
 /// The routing weights, [T, k].
@@ -97,15 +82,22 @@ struct Combine {
   /// Dense, and as wide as `out`.
   const float* rows = nullptr;
   PairWeights weights;
-  const int32_t* row_of_pair = nullptr;
+  /// Without `row_of_pair`, the rows are in the pairs' order.
+  Route route;
   MutableView out;
+
+  /// Negative for a pair with no expert.
+  [[nodiscard]] TB_HD int row_of(int pair) const {
+    if (route.row_of_pair != nullptr) return route.row_of_pair[pair];
+    return route.routing.expert_of(pair) < route.routing.experts ? pair : -1;
+  }
 
   /// Calls `body(row, weight)` for each of the token's slots that has an expert, in order.
   TB_CALLS_EITHER_SIDE
   template <class Body>
   TB_HD void for_each_row(int64_t token, const Body& body) const {
     for (int slot = 0; slot < weights.slots(); ++slot) {
-      const int64_t row = row_of_pair[token * weights.slots() + slot];
+      const int64_t row = row_of(static_cast<int>(token) * weights.slots() + slot);
       if (row >= 0) body(rows + row * out.shape.columns, weights.at(token, slot));
     }
   }

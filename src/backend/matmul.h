@@ -6,6 +6,7 @@
 #include "formats/code_order.h"
 #include "formats/registry.h"
 #include "numeric/floats.h"
+#include "tightbit/experts.h"
 
 namespace tightbit {
 
@@ -77,8 +78,29 @@ struct Bias {
   }
 };
 
+/// The expert of each pair: a token and one of its slots, numbered token * slots + slot.
+struct Routing {
+  /// Those of the first token.
+  Indexes ids;
+  int64_t token_stride = 0;
+  int slots = 0;
+  int pairs = 0;
+  int experts = 0;
+  Indexes expert_map;
+  /// Negative if there is no map.
+  int64_t mapped_ids = -1;
+
+  /// `experts` stands for none.
+  [[nodiscard]] TB_HD int expert_of(int pair) const {
+    int64_t id =
+        load_index(ids.data, ids.dtype, pair / slots * token_stride + pair % slots * ids.stride);
+    if (mapped_ids >= 0) id = id >= 0 && id < mapped_ids ? expert_map.at(id) : -1;
+    return id >= 0 && id < experts ? static_cast<int>(id) : experts;
+  }
+};
+
 /// Runs of tokens, each of which meets a weight and a bias of its own. The product has those of the
-/// first, and the tokens after the last run get zeros.
+/// first.
 struct Groups {
   /// Of tokens, channels, columns and groups, with room to round up in 32 bits.
   static constexpr int64_t kMaxExtent = (int64_t{1} << 31) - (1 << 16);
@@ -87,6 +109,18 @@ struct Groups {
   int count = 0;
   /// On the device. A GPU's kernels must be safe with any values.
   Indexes ends;
+  /// If this has pairs, it takes the place of `ends`. Each pair is then a group, with the row of
+  /// `out` that has its number, and pairs / M neighbours share a token.
+  Routing unsorted;
+  /// Whether those are complete before the stream's previous kernel starts its dependents.
+  bool is_ready = false;
+  /// Whether the rows after the last run get zeros. Otherwise they may hold anything.
+  bool clears_rest = false;
+  /// How many rows are expected to be in a group at all. Only speed depends on it.
+  int likely_rows = 0;
+  /// Only for a kernel that `can_activate`: `out` takes the activation of the outputs.
+  bool activates = false;
+  Activation activation;
   /// From one packed weight, with all its tables, to the next.
   int64_t weight_bytes = 0;
   /// In elements.

@@ -39,10 +39,18 @@ TB_HD Position row_position(const Shape& shape, int64_t index) {
   return {index / shape.rows, index % shape.rows, 0};
 }
 
-/// Of int32 or int64.
+/// Of int32 or int64. A GPU goes past L1, since a kernel may read the routing before it has waited
+/// for the one ahead of it, when L1 may still hold an earlier call's.
 TB_HD int64_t load_index(const void* data, DType dtype, int64_t index) {
-  return dtype == DType::int64 ? static_cast<const int64_t*>(data)[index]
-                               : static_cast<const int32_t*>(data)[index];
+  const auto load = [&]<class T>(const T* indexes) TB_INLINE_LAMBDA -> int64_t {
+#ifdef __CUDA_ARCH__
+    return __ldcg(indexes + index);
+#else
+    return indexes[index];
+#endif
+  };
+  return dtype == DType::int64 ? load(static_cast<const int64_t*>(data))
+                               : load(static_cast<const int32_t*>(data));
 }
 
 /// A vector of those.

@@ -43,6 +43,18 @@ extern const MatmulKernel kMmaW4A16;
 extern const MatmulKernel kMmaGguf;
 extern const MatmulKernel kMmaWNA16;
 
+// The decode and `mma.sync` kernels, for a product with groups.
+extern const MatmulKernel kHopperGroupedW8A8;
+extern const MatmulKernel kHopperGroupedW4A8;
+extern const MatmulKernel kHopperGroupedW8A16;
+extern const MatmulKernel kHopperGroupedW4A16;
+extern const MatmulKernel kHopperGroupedGguf;
+extern const MatmulKernel kMmaGroupedW8A8;
+extern const MatmulKernel kMmaGroupedW8A16;
+extern const MatmulKernel kMmaGroupedW4A16;
+extern const MatmulKernel kMmaGroupedGguf;
+extern const MatmulKernel kMmaGroupedWNA16;
+
 extern const MatmulKernel kHopperPrefillOutliers;
 extern const MatmulKernel kGgufRowsMatmul;
 extern const MatmulKernel kHopperExpanded;

@@ -24,7 +24,9 @@ GroupedProduct check_grouped_linear(const GroupedLinearArguments& arguments) {
   check.require(arguments.offsets.shape.columns == w.batch,
                 "offsets must have one element for each of the ", w.batch, " experts, got ",
                 arguments.offsets.shape.columns);
-  return {check, arguments.x, arguments.experts, ends, arguments.out, arguments.x.shape.rows};
+  const int64_t rows = arguments.x.shape.rows;
+  const Groups groups{.ends = ends, .clears_rest = true, .likely_rows = static_cast<int>(rows)};
+  return {check, arguments.x, arguments.experts, groups, arguments.out, rows};
 }
 
 void check_offsets(const View& offsets, int64_t rows) {
@@ -81,65 +83,98 @@ void check_moe(const Validator& check, const MoeArguments& arguments) {
                 out.strides);
 }
 
+Routing routing_of(const Validator& check, const MoeArguments& arguments) {
+  const View& ids = arguments.ids;
+  Routing routing{.ids = {ids.data, ids.dtype, ids.strides.column},
+                  .token_stride = ids.strides.row,
+                  .slots = static_cast<int>(ids.shape.columns),
+                  .pairs = static_cast<int>(ids.shape.count()),
+                  .experts = static_cast<int>(arguments.down.w.layout.batch)};
+  if (const std::optional<View>& map = arguments.expert_map) {
+    routing.expert_map = ops::check_indexes(check, "expert_map", *map);
+    routing.mapped_ids = map->shape.columns;
+  }
+  return routing;
+}
+
 /// The jobs of one call, with their operands in `arena`, which may be one that only counts.
 class MoeSteps {
  public:
-  MoeSteps(const MoeArguments& arguments, Arena& arena)
-      : arguments_(arguments), check_(kMoe, arguments.out.device) {
+  MoeSteps(const MoeArguments& arguments, const Queue& queue, Arena& arena)
+      : arguments_(arguments),
+        queue_(queue),
+        backend_(ops::backend_for(kMoe, queue.device.kind)),
+        check_(kMoe, queue.device) {
     check_moe(check_, arguments);
-    const auto& [x, gate_up, down, ids, weights, out, activation, map, weights_input] = arguments;
-    const int64_t rows = ids.shape.count();
-    route_ = {.ids = ids,
-              .experts = static_cast<int>(down.w.layout.batch),
-              .ends = arena.take<int32_t>(down.w.layout.batch),
-              .pair_of_row = arena.take<int32_t>(rows),
-              .row_of_pair = arena.take<int32_t>(rows)};
-    if (map) {
-      route_.expert_map = ops::check_indexes(check_, "expert_map", *map);
-      route_.mapped_ids = map->shape.columns;
+    const Routing& routing = route_.routing = routing_of(check_, arguments);
+    const int64_t known_ids = max_of<int64_t>(routing.mapped_ids, routing.experts);
+    likely_rows_ = static_cast<int>(int64_t{routing.pairs} * routing.experts / known_ids);
+    // Where few pairs share an expert, reading it twice costs less than a sort.
+    constexpr int64_t kIdsPerPair = 4;
+    const bool are_few = arguments.x.shape.rows == 1 || kIdsPerPair * routing.pairs <= known_ids;
+    sorts_ =
+        !are_few || routing.pairs == 0 || arguments.weights_input || ops::runs_on_host(backend_);
+    if (sorts_) {
+      route_.ends = arena.take<int32_t>(routing.experts);
+      route_.pair_of_row = arena.take<int32_t>(routing.pairs);
+      route_.row_of_pair = arena.take<int32_t>(routing.pairs);
     }
-    const auto matrix = [&](void* data, DType dtype, int64_t columns) {
-      // Planning checks addresses, and reads none.
-      alignas(Arena::kAlignment) static std::byte placeholder;
-      return MutableView::matrix(data != nullptr ? data : &placeholder, dtype, rows, columns,
-                                 out.device);
-    };
-    // Each product's input is dead by the time that the step after it writes there.
-    const int64_t size = size_of(x.dtype);
-    void* inputs = arena.take(rows * max_of(x.shape.columns, down.w.layout.columns) * size);
-    void* outputs = arena.take<float>(rows * max_of(gate_up.w.layout.rows, out.shape.columns));
-    gathered_ = matrix(inputs, x.dtype, x.shape.columns);
-    projected_ = matrix(outputs, DType::float32, gate_up.w.layout.rows);
-    activated_ = matrix(inputs, x.dtype, down.w.layout.columns);
-    results_ = matrix(outputs, DType::float32, out.shape.columns);
+
+    const DType dtype = arguments.x.dtype;
+    gathered_ = unplaced(dtype, arguments.x.shape.columns);
+    projected_ = unplaced(DType::float32, arguments.gate_up.w.layout.rows);
+    activated_ = unplaced(dtype, arguments.down.w.layout.columns);
+    results_ = unplaced(DType::float32, arguments.out.shape.columns);
+    fuses_activation_ = first_product().can_activate(arguments.activation, queue);
+    // Each step reads one buffer and writes the other.
+    if (fuses_activation_) {
+      share(arena, gathered_, results_);
+      share(arena, activated_, activated_);
+    } else {
+      share(arena, gathered_, activated_);
+      share(arena, projected_, results_);
+    }
   }
 
   /// Beyond what the constructor took.
-  [[nodiscard]] std::size_t product_bytes(const Queue& queue) const {
-    return max_of(first_product().workspace_bytes(queue), second_product().workspace_bytes(queue));
+  [[nodiscard]] std::size_t product_bytes() const {
+    return max_of(first_product().workspace_bytes(queue_),
+                  second_product().workspace_bytes(queue_));
   }
 
-  void run(const Queue& queue, const Arena& arena) {
-    const ExpertOps& steps = ops::backend_for(kMoe, queue.device.kind).expert_ops();
+  void run(const Arena& arena) {
+    const ExpertOps& steps = backend_.expert_ops();
     const auto has_work = [](const View& out) { return out.shape.count() > 0; };
     if (!has_work(arguments_.out)) return;
-    if (route_.pairs() > 0) {
-      steps.route(route_, queue);
-      if (queue.device == Device::cpu()) keep_rows(route_.ends[route_.experts - 1]);
+    if (sorts_ && route_.routing.pairs > 0) {
+      steps.route(route_, queue_);
+      if (ops::runs_on_host(backend_)) keep_rows(route_.ends[route_.routing.experts - 1]);
     }
     const PairWeights before{arguments_.weights, arguments_.weights_input};
     const PairWeights after{arguments_.weights, !arguments_.weights_input};
-    if (has_work(gathered_))
-      steps.gather({arguments_.x, before, route_.pair_of_row, gathered_}, queue);
-    first_product().run(queue, arena);
-    if (has_work(activated_))
-      steps.activate({arguments_.activation, floats_of(projected_), activated_}, queue);
-    second_product().run(queue, arena);
-    steps.combine({floats_of(results_), after, route_.row_of_pair, arguments_.out}, queue);
+    if (sorts_ && has_work(gathered_))
+      steps.gather({arguments_.x, before, route_.pair_of_row, gathered_}, queue_);
+    first_product().run(queue_, arena);
+    if (!fuses_activation_ && has_work(activated_))
+      steps.activate({arguments_.activation, floats_of(projected_), activated_}, queue_);
+    second_product().run(queue_, arena);
+    steps.combine({floats_of(results_), after, route_, arguments_.out}, queue_);
   }
 
  private:
   static const float* floats_of(const View& view) { return static_cast<const float*>(view.data); }
+
+  /// A row for each pair. Planning checks addresses, and reads none.
+  [[nodiscard]] MutableView unplaced(DType dtype, int64_t columns) const {
+    alignas(Arena::kAlignment) static std::byte placeholder;
+    return MutableView::matrix(&placeholder, dtype, route_.routing.pairs, columns, queue_.device);
+  }
+
+  static void share(Arena& arena, MutableView& first, MutableView& second) {
+    const auto bytes = [](const View& view) { return view.shape.count() * size_of(view.dtype); };
+    if (void* data = arena.take(max_of(bytes(first), bytes(second))))
+      first.data = second.data = data;
+  }
 
   /// The host knows how many pairs have an expert.
   void keep_rows(int64_t rows) {
@@ -147,20 +182,35 @@ class MoeSteps {
       view->shape.rows = rows;
   }
 
-  [[nodiscard]] GroupedProduct product(const View& x, const ExpertStack& stack,
-                                       const MutableView& out) const {
-    return {check_, x, stack, {route_.ends, DType::int32, 1}, out, arguments_.x.shape.rows};
+  [[nodiscard]] GroupedProduct product(const View& x, const ExpertStack& stack, MutableView out,
+                                       bool is_ready) const {
+    const Groups groups{.ends = {route_.ends, DType::int32, 1},
+                        .unsorted = sorts_ ? Routing{} : route_.routing,
+                        .is_ready = is_ready,
+                        .likely_rows = likely_rows_};
+    out.shape.rows = x.shape.rows;
+    return {check_, x, stack, groups, out, arguments_.x.shape.rows};
   }
+
+  /// The groups are ready once any kernel has waited for what wrote them: Gather, or this product.
   [[nodiscard]] GroupedProduct first_product() const {
-    return product(gathered_, arguments_.gate_up, projected_);
+    GroupedProduct first = product(sorts_ ? View(gathered_) : arguments_.x, arguments_.gate_up,
+                                   projected_, sorts_ && gathered_.shape.columns > 0);
+    if (fuses_activation_) first.activate_into(arguments_.activation, activated_);
+    return first;
   }
   [[nodiscard]] GroupedProduct second_product() const {
-    return product(activated_, arguments_.down, results_);
+    return product(activated_, arguments_.down, results_, activated_.shape.columns > 0);
   }
 
   const MoeArguments& arguments_;
+  Queue queue_;
+  const Backend& backend_;
   Validator check_;
   Route route_;
+  int likely_rows_ = 0;
+  bool sorts_ = true;
+  bool fuses_activation_ = false;
   MutableView gathered_;
   MutableView projected_;
   MutableView activated_;
@@ -187,9 +237,8 @@ void grouped_linear(const GroupedLinearArguments& arguments, const Context& cont
 
 std::size_t moe_workspace_bytes(const MoeArguments& arguments, const Context& context) {
   Arena counter;
-  const MoeSteps steps(arguments, counter);
-  return counter.required_bytes() +
-         steps.product_bytes(ops::queue_for(kMoe, arguments.out.device, context));
+  const MoeSteps steps(arguments, ops::queue_for(kMoe, arguments.out.device, context), counter);
+  return counter.required_bytes() + steps.product_bytes();
 }
 
 void moe(const MoeArguments& arguments, const Context& context) {
@@ -197,8 +246,8 @@ void moe(const MoeArguments& arguments, const Context& context) {
   Validator(kMoe, device).workspace(context, moe_workspace_bytes(arguments, context));
   const detail::IeeeScope ieee;
   Arena arena(context.workspace);
-  MoeSteps steps(arguments, arena);
-  steps.run(ops::queue_for(kMoe, device, context), arena);
+  MoeSteps steps(arguments, ops::queue_for(kMoe, device, context), arena);
+  steps.run(arena);
 }
 
 }  // namespace tightbit

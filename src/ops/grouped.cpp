@@ -116,9 +116,9 @@ Choice grouped_choice(const Backend& backend, const Matmul& product, const Targe
   return first_choice(backend.expert_ops().grouped_kernels(), product, target);
 }
 
-bool runs_on_host(const Backend& backend) { return backend.expert_ops().grouped_kernels().empty(); }
-
 }  // namespace
+
+bool runs_on_host(const Backend& backend) { return backend.expert_ops().grouped_kernels().empty(); }
 
 void check_index_dtype(const Validator& check, const char* name, const View& view) {
   check.view("", name, view);
@@ -159,16 +159,31 @@ Shape check_stack(const Validator& check, const char* name, const ExpertStack& s
 }
 
 GroupedProduct::GroupedProduct(const Validator& check, const View& x, const ExpertStack& stack,
-                               const Indexes& ends, const MutableView& out, int64_t group_rows)
+                               const Groups& groups, const MutableView& out, int64_t group_rows)
     : call_(check_linear(of_first_expert(check.op(), x, stack, out), {}, check.op())),
       backend_(backend_for(check.op(), out.device.kind)),
       pass_rows_(clamped<int64_t>(group_rows, 1, kMostPassRows)) {
   check.require(x.shape.rows <= Groups::kMaxExtent, "there must be at most ", Groups::kMaxExtent,
                 " rows, got ", x.shape.rows);
-  call_.product.groups = {.count = static_cast<int>(stack.w.layout.batch),
-                          .ends = ends,
-                          .weight_bytes = matrix_bytes(check.op(), stack.w.layout),
-                          .bias_stride = stack.bias ? stack.bias->strides.row : 0};
+  Groups& own = call_.product.groups = groups;
+  own.count = static_cast<int>(stack.w.layout.batch);
+  own.weight_bytes = matrix_bytes(check.op(), stack.w.layout);
+  own.bias_stride = stack.bias ? stack.bias->strides.row : 0;
+}
+
+bool GroupedProduct::can_activate(const Activation& activation, const Queue& queue) const {
+  if (runs_on_host(backend_)) return false;
+  Matmul product = call_.product;
+  product.groups.activation = activation;
+  const MatmulKernel& kernel = *grouped_choice(backend_, product, queue.target).kernel;
+  return kernel.can_activate != nullptr && kernel.can_activate(product);
+}
+
+void GroupedProduct::activate_into(const Activation& activation, const MutableView& out) {
+  Matmul& product = call_.product;
+  product.groups.activates = true;
+  product.groups.activation = activation;
+  product.out = {out.data, out.dtype, out.strides.row};
 }
 
 std::size_t GroupedProduct::task_bytes(const Queue& queue) const {

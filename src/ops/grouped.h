@@ -14,11 +14,19 @@ void check_index_dtype(const Validator& check, const char* name, const View& vie
 /// Checks what a stack needs beyond `check_linear`, and returns its shape.
 Shape check_stack(const Validator& check, const char* name, const ExpertStack& stack);
 
+/// Whether the host reads the groups, and gives each to the dense kernels.
+bool runs_on_host(const Backend& backend);
+
 class GroupedProduct {
  public:
-  /// Takes a checked stack. No group is expected to have more than `group_rows` rows, but any may.
+  /// Takes a checked stack, and of `groups` what does not follow from that. No group is expected to
+  /// have more than `group_rows` rows, but any may.
   GroupedProduct(const Validator& check, const View& x, const ExpertStack& stack,
-                 const Indexes& ends, const MutableView& out, int64_t group_rows);
+                 const Groups& groups, const MutableView& out, int64_t group_rows);
+
+  [[nodiscard]] bool can_activate(const Activation& activation, const Queue& queue) const;
+  /// Has it write the activation of its outputs there, in place of those.
+  void activate_into(const Activation& activation, const MutableView& out);
 
   [[nodiscard]] std::size_t workspace_bytes(const Queue& queue) const;
   /// Takes its workspace from a copy of `arena`.

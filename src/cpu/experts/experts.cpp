@@ -21,21 +21,22 @@ class CpuExpertOps final : public ExpertOps {
  public:
   /// A counting sort. Each of `ends` starts as its expert's first row, and moves on as that fills.
   void route(const Route& job, const Queue& /*queue*/) const override {
-    const std::span ends(job.ends, job.experts);
+    const Routing& routing = job.routing;
+    const std::span ends(job.ends, routing.experts);
     std::ranges::fill(ends, 0);
     int32_t routed = 0;
-    for (int pair = 0; pair < job.pairs(); ++pair) {
-      const int expert = job.row_of_pair[pair] = job.expert_of(pair);
-      if (expert == job.experts) continue;
+    for (int pair = 0; pair < routing.pairs; ++pair) {
+      const int expert = job.row_of_pair[pair] = routing.expert_of(pair);
+      if (expert == routing.experts) continue;
       ++ends[expert];
       ++routed;
     }
     std::exclusive_scan(ends.begin(), ends.end(), ends.begin(), 0);
-    for (int pair = 0; pair < job.pairs(); ++pair) {
+    for (int pair = 0; pair < routing.pairs; ++pair) {
       const int expert = job.row_of_pair[pair];
-      const int32_t row = expert == job.experts ? routed++ : ends[expert]++;
+      const int32_t row = expert == routing.experts ? routed++ : ends[expert]++;
       job.pair_of_row[row] = pair;
-      job.row_of_pair[pair] = expert == job.experts ? -1 : row;
+      job.row_of_pair[pair] = expert == routing.experts ? -1 : row;
     }
   }
 

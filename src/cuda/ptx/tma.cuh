@@ -84,6 +84,11 @@ struct BoxOrigin {
   int row;
 };
 
+/// One matrix of a map that has several.
+struct MatrixIndex {
+  int index;
+};
+
 // Operands 0 to 3 are the policy, the destination, the map and the barrier.
 #define TB_LOAD(dimensions, options, operands, ...)                                   \
   if (reuse == Reuse::none)                                                           \
@@ -106,6 +111,16 @@ TB_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, BoxOrigin at, 
 TB_DEVICE void tma_load_lines(SharedAddress to, const CUtensorMap& map, int line, int row,
                               Mbarrier& landed, Reuse reuse) {
   TB_LOAD("3d", "", "[%1], [%2, {0, %4, %5}], [%3]", "r"(line), "r"(row));
+}
+
+TB_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, BoxOrigin at, Mbarrier& landed,
+                        Reuse reuse, MatrixIndex matrix) {
+  TB_LOAD("3d", "", "[%1], [%2, {%4, %5, %6}], [%3]", "r"(at.byte), "r"(at.row), "r"(matrix.index));
+}
+
+TB_DEVICE void tma_load_lines(SharedAddress to, const CUtensorMap& map, int line, int row,
+                              Mbarrier& landed, Reuse reuse, MatrixIndex matrix) {
+  TB_LOAD("4d", "", "[%1], [%2, {0, %4, %5, %6}], [%3]", "r"(line), "r"(row), "r"(matrix.index));
 }
 
 /// Lands at the same address, and on the same barrier, in the first `ctas` CTAs of the cluster.

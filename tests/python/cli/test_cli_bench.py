@@ -10,7 +10,7 @@ import tightbit as tb
 from support import oracle
 from support.cli_runner import refusal, run, run_json
 from tightbit._tuning import timing
-from tightbit.cli._bench import conversions, ggml, plan, products, rivals
+from tightbit.cli._bench import conversions, experts, ggml, plan, products, rivals
 from tightbit.cli._bench.measure import Measurement
 from tightbit.cli._bench.summary import summarize
 
@@ -206,6 +206,28 @@ def test_ggml_agrees_on_every_format():
     assert [(case["operands"], case["absent"]) for case in cases if case["absent"]] == []
 
 
+EXPERTS = ("bench", "--groups", "experts", "--shapes", "9x2x256x256", "--m", "1,20")
+
+
+def test_blocks_of_experts_run_and_are_right(device):
+    cases = run_json(*EXPERTS, "--device", device)["cases"]
+    assert {(case["group"], case["m"]) for case in cases} == {("experts", 1), ("experts", 20)}
+    for case in cases:
+        assert case["correct"] and case["shape"] == [9, 2, 256, 256]
+        assert "its result was wrong" not in case["absent"].values()
+        assert {"read floor", "bf16 torch"} <= case["baselines"].keys()
+        assert (experts.SKEWED in case["baselines"]) == (case["m"] > 1)
+
+
+def test_a_wrong_expert_fails_the_run(monkeypatch):
+    def shifted(x, gate_up, down, ids, weights, **options):
+        return tb.moe(x, gate_up, down, (ids + 1) % 9, weights, **options)
+
+    monkeypatch.setattr(experts, "moe", shifted)
+    status, out, err = run(*EXPERTS, "--device", "cpu", "--formats", "fp8_e4m3", "--blocks", "row")
+    assert status == 1 and "WRONG" in out and "TFLOPS" in out and "in 4 of 4 cases" in err
+
+
 def test_a_failure_of_ours_keeps_the_earlier_results(monkeypatch):
     monkeypatch.setattr(products, "linear", broken)
     status, out, err = run(*TINY, "--formats", "int8", "--blocks", "row", "--json")
@@ -247,6 +269,10 @@ def test_summary_is_the_geometric_mean_and_the_worst_case():
         ("--blocks 64x64", "'64x64' selects nothing"),
         ("--formats int8 --activations fp8_e4m3", "the choice is bf16, int8"),
         ("--formats mxfp4 --shapes 8x48", "multiple of 32, got 48"),
+        ("--groups experts,decode", "'decode' selects nothing"),
+        ("--groups experts --shapes 64x64", "E x k x H x I"),
+        ("--groups experts --shapes 2x3x64x64", "k at most E"),
+        ("--groups experts --shapes 4x2x256x64 --formats q4_k", "multiples of 256"),
         ("--m 0", "got '0'"),
         ("--m 1.5", "got '1.5'"),
         ("--shapes 4096", "got '4096'"),

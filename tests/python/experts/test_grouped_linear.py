@@ -82,6 +82,34 @@ def test_no_tile_crosses_into_another_group(backend, kind, n, k):
         assert torch.equal(out.double(), torch.cat([part @ matrix.T for part, matrix in rows]))
 
 
+@pytest.mark.parametrize("rows", [1, 4, 10, 20, 40, 90, 230])
+@pytest.mark.parametrize(
+    ("kind", "block", "activations"),
+    [
+        ("nvfp4", None, None),
+        ("int4+zp", (1, 128), None),
+        ("q4_k", None, None),
+        ("mxfp4", None, FP8),
+        ("int8", "row", "int8"),
+        (FP8, (128, 128), None),
+        (FP8, (128, 128), FP8),
+    ],
+)
+def test_each_size_of_tile_takes_uneven_groups(gpu_backend, kind, block, activations, rows):
+    """The mean group sets the tile, and so long a K may be split."""
+    sizes = [2 * rows - 1, 0, rows + 1]
+    w = stack_of(kind, (3, 320, 2304), block, exact=True, device="cuda")
+    x = samples.small_integers((3 * rows, 2304), 1).to("cuda", torch.bfloat16)
+    packed, ends = tb.pack(w, activations=activations), ends_of(sizes, "cuda")
+    out = tb.grouped_linear(x, packed, ends, activations=activations, out_dtype=torch.float32)
+    if activations is None:
+        assert_groups(out, x, w, sizes, target=gpu_backend.target)
+    else:
+        x_block = (1, 128) if block == (128, 128) else "row"
+        rounded = lambda part: samples.rounded(x[part], activations, x_block)  # noqa: E731
+        assert_groups(out, rounded, w, sizes, target=gpu_backend.target)
+
+
 @pytest.mark.parametrize("threads", [1, 3, 16])
 @pytest.mark.parametrize(
     ("kind", "block"), [("q4_k", None), (FP8, (128, 128)), ("int4+zp", (1, 64))]

@@ -213,6 +213,39 @@ def test_all_tokens_may_choose_alike_or_none(backend, run, tokens, slots):
     assert_block(run(x, *weights, ids, factors), expected)
 
 
+@pytest.mark.parametrize("gate", ["first_half", "even_rows", None])
+@pytest.mark.parametrize(("hidden", "width"), [(4096, 64), (2880, 320), (96, 2880), (34, 96)])
+def test_widths_need_not_fill_a_tile(backend, hidden, width, gate):
+    device, activation = backend.device, tb.Activation(gate=gate)
+    shapes = (4, width * (1 if gate is None else 2), hidden), (4, hidden, width)
+    format = "mxfp4" if hidden % 32 == 0 else "int8"
+    weights = [tb.quantize(torch.randn(s).to(device) / s[2] ** 0.5, format) for s in shapes]
+    packed, values = list(map(tb.pack, weights)), [w.dequantize().double() for w in weights]
+    for tokens in (1, 7, 200 if device == "cuda" else 20):
+        x = torch.randn(tokens, hidden).to(device, torch.bfloat16)
+        chosen = routing(tokens, 4, 2, device)
+        with poison.new_memory(device):
+            out = tb.moe(x, *packed, *chosen, activation=activation)
+        assert_block(out, experts.block(x, *values, *chosen, activation), tokens)
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_few_tokens_give_the_rows_that_they_have_among_many(backend, activations):
+    """A GPU does not sort so few. INT8's sums are exact, and floats may round the other way."""
+    device = backend.device
+    weights = [
+        tb.pack(tb.quantize(torch.randn(40, n, 128).to(device) / 11, "int8")) for n in (256, 128)
+    ]
+    x, (ids, factors) = torch.randn(50, 128).to(device, torch.bfloat16), routing(50, 44, 3, device)
+    options = {"activations": activations, "expert_map": torch.randperm(42).to(device) - 1}
+    expected = tb.moe(x, *weights, ids, factors, **options)
+    for tokens in (1, 3):
+        with poison.new_memory(device):
+            out = tb.moe(x[:tokens], *weights, ids[:tokens], factors[:tokens], **options)
+        error = (out.float() - expected[:tokens]).abs().max()
+        assert error <= (0 if activations else 2**-7) * expected[:tokens].abs().max()
+
+
 def test_hundreds_of_experts(backend):
     device = backend.device
     weights = [tb.quantize(torch.randn(520, n, 32) / 6, "mxfp4").to(device) for n in (64, 32)]

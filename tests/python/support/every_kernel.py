@@ -139,8 +139,24 @@ def fused_ops():
         tb.silu_mul_quantize(x, x, FP8, **options)
 
 
+def experts():
+    """Each route of `moe`, with ids and offsets that lead nowhere."""
+    cases = [("nvfp4", None), ("mxfp4", FP8), (FP8, FP8), ("int8", None), ("q4_k", None)]
+    for format, activations in [*cases, ("mxfp8", None)]:
+        floats = [torch.randn(5, n, 256, device=DEVICE) for n in (512, 200)]
+        stacks = [tb.pack(tb.quantize(w, format), activations=activations) for w in floats]
+        for tokens, dtype in [(1, torch.bfloat16), (70, torch.bfloat16), (3, torch.float32)]:
+            x = torch.randn(tokens, 256, device=DEVICE).to(dtype)
+            ids = torch.randint(-1, 7, (tokens, 3), device=DEVICE)
+            tb.moe(x, *stacks, ids, ids * 0.5, activations=activations)
+            ends = torch.tensor([-4, 2, 1, 2**40, 0] if x.is_cuda else [0, 0, 1, 1, 1])
+            tb.grouped_linear(x, stacks[1], ends.to(DEVICE), activations=activations)
+
+
 def main(parts):
-    others = {part.__name__: part for part in (conversions, fused_ops, partial_waves, fp4_gemm)}
+    others = {
+        part.__name__: part for part in (conversions, fused_ops, partial_waves, fp4_gemm, experts)
+    }
     for part in parts or [*PRODUCTS, *others]:
         kernels = set()
         if part in PRODUCTS:

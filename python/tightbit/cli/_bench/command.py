@@ -10,6 +10,7 @@ import typer
 from tightbit._native.formats import BY_NAME
 from tightbit.cli._bench import layers, layers_report, plan, report
 from tightbit.cli._bench.conversions import time_conversion
+from tightbit.cli._bench.experts import Stacks, time_block
 from tightbit.cli._bench.measure import Measurement
 from tightbit.cli._bench.model_shapes import LayerShape
 from tightbit.cli._bench.products import Weights, time_product
@@ -29,7 +30,7 @@ from tightbit.cli._options import (
 from tightbit.cli._plot import check_plot_path
 from tightbit.cli._terminal import CommandError, first_line, progress
 
-_GROUPS = (*plan.CONVERSIONS, *plan.PRODUCTS)
+_GROUPS = (*plan.CONVERSIONS, *plan.PRODUCTS, plan.EXPERTS)
 _MODELS = "models"
 
 
@@ -51,7 +52,8 @@ def bench(
         list_option(
             "--shapes",
             "Any weight shapes, N x K, as in 4096x4096. "
-            f"Or {_MODELS}, for default layers on the shapes of published models.",
+            f"Or {_MODELS}, for default layers on the shapes of published models. "
+            f"For {plan.EXPERTS}, E x k x H x I.",
         ),
     ] = None,
     seed: Annotated[
@@ -84,21 +86,11 @@ def bench(
         return
     if seed is not None:
         raise CommandError(f"--seed needs --shapes {_MODELS}")
-    sizes = [] if shapes is None else [_shape(item) for item in split_list("--shapes", shapes)]
-    for name, size in product(names, sizes):
-        if not plan.holds(name, size):
-            raise CommandError(
-                f"{name} needs K to be a multiple of {BY_NAME[name].block_size}, got {size[1]}"
-            )
-    names = names or list(plan.DEFAULT_FORMATS)
-    if compiled:
-        cases = plan.compiler_cases(where.type, names, sizes)
-        if counts or not cases:
-            raise CommandError(
-                "--compiled times quantization to FP8: name such a format, and no --m"
-            )
+    times_experts = groups is not None and plan.EXPERTS in split_list("--groups", groups)
+    if times_experts and not compiled:
+        cases = _expert_cases(where.type, names, shapes, counts)
     else:
-        cases = list(plan.all_cases(where.type, names, sizes, counts))
+        cases = _dense_cases(where.type, names, shapes, counts, compiled)
     cases = _narrow(cases, "--groups", groups, [case.group for case in cases])
     cases = _narrow(cases, "--blocks", blocks, [case.pair.w.block_name for case in cases])
     cases = _narrow(cases, "--activations", activations, [case.activations for case in cases])
@@ -114,7 +106,7 @@ def bench(
 
     if measurements:
         machine = describe(info)
-        summaries = summarize(measurements, split_by_tokens=where.type == "cpu")
+        summaries = summarize(measurements, split_by_tokens=where.type == "cpu" or times_experts)
         (report.print_json if as_json else report.print_tables)(machine, measurements, summaries)
         if plot is not None and summaries:
             report.plot(machine, summaries, plot)
@@ -122,6 +114,46 @@ def bench(
         raise CommandError(failure)
     if wrong := [item.case for item in measurements if not item.correct]:
         raise CommandError(f"wrong results in {len(wrong)} of {len(cases)} cases, first {wrong[0]}")
+
+
+def _dense_cases(
+    device_type: str, names: list[str], shapes: str | None, counts: list[int] | None, compiled: bool
+) -> list[plan.Case]:
+    sizes = [] if shapes is None else [_shape(item) for item in split_list("--shapes", shapes)]
+    for name, size in product(names, sizes):
+        if not plan.holds(name, size):
+            raise CommandError(
+                f"{name} needs K to be a multiple of {BY_NAME[name].block_size}, got {size[1]}"
+            )
+    names = names or list(plan.DEFAULT_FORMATS)
+    if not compiled:
+        return list(plan.all_cases(device_type, names, sizes, counts))
+    cases = plan.compiler_cases(device_type, names, sizes)
+    if counts or not cases:
+        raise CommandError("--compiled times quantization to FP8: name such a format, and no --m")
+    return cases
+
+
+def _expert_cases(
+    device_type: str, names: list[str], shapes: str | None, counts: list[int] | None
+) -> list[plan.Case]:
+    mixtures = [] if shapes is None else list(map(_mixture, split_list("--shapes", shapes)))
+    cases = list(plan.expert_cases(device_type, names, mixtures, counts))
+    timed = {case.pair.w.format for case in cases}
+    if missing := [name for name in names if name not in timed]:
+        size = BY_NAME[missing[0]].block_size
+        raise CommandError(f"{missing[0]} needs H and I to be multiples of {size}")
+    return cases
+
+
+def _mixture(text: str) -> plan.Mixture:
+    sizes = [int(part) if part.strip().isdecimal() else 0 for part in text.lower().split("x")]
+    if len(sizes) != len(plan.Mixture._fields) or min(sizes) < 1 or sizes[1] > sizes[0]:
+        raise CommandError(
+            f"for {plan.EXPERTS}, --shapes takes positive sizes E x k x H x I with k at most E, as "
+            f"in 128x8x2048x768, got {text!r}"
+        )
+    return plan.Mixture(*sizes)
 
 
 def _layer_shapes(text: str | None) -> list[LayerShape]:
@@ -159,12 +191,15 @@ def _bench_layers(
 def _run(cases: list[plan.Case], device: torch.device) -> Iterator[Measurement]:
     torch.manual_seed(0)
     with progress(len(cases)) as advance:
-        for _, neighbours in groupby(cases, lambda case: (case.pair, case.shape)):
-            weights = None
+        for _, neighbours in groupby(cases, lambda case: (case.pair, case.shape, case.mixture)):
+            weights = stacks = None
             for case in neighbours:
                 advance(str(case))
                 if case.tokens is None:
                     yield time_conversion(case, device)
+                elif case.mixture is not None:
+                    stacks = stacks or Stacks(case.pair, case.mixture, device)
+                    yield time_block(case, stacks)
                 else:
                     weights = weights or Weights(case.pair, case.shape, device)
                     yield time_product(case, weights)

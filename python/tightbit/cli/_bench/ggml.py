@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ NAME = "ggml"
 VARIABLE = "TIGHTBIT_GGML"
 
 _FLOAT32 = 0
+_INT32 = 26
 _TYPES = {
     "q4_0": 2,
     "q4_1": 3,
@@ -39,7 +40,7 @@ _TYPES = {
 }
 _FEATURES = {"avx2": "avx2", "avx512_vnni": "avx512_vnni", "avx512": "avx512_vnni"}
 """What ggml must be built for, to be a fair baseline of each of our instruction sets."""
-_GRAPH_NODES = 4
+_GRAPH_NODES = 128
 
 
 class _ContextSettings(ctypes.Structure):
@@ -54,6 +55,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tensor_overhead": (c_size_t,),
     "graph_overhead_custom": (c_size_t, c_size_t, c_bool),
     "new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
+    "new_tensor_3d": (c_void_p, c_void_p, c_int, c_int64, c_int64, c_int64),
+    "view_2d": (c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_size_t, c_size_t),
+    "add": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "mul": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "swiglu": (c_void_p, c_void_p, c_void_p),
+    "mul_mat_id": (c_void_p, c_void_p, c_void_p, c_void_p, c_void_p),
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
     "new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
     "build_forward_expand": (None, c_void_p, c_void_p),
@@ -135,40 +142,24 @@ def encoder(ggml: ctypes.CDLL, values: torch.Tensor, like: QuantizedTensor) -> C
     return Contender(encode, rotation(values.float(), values.device))
 
 
-class Weights:
-    """Copies of a weight in ggml's memory, repacked if it has a faster order for the format."""
+class _Backend:
+    """ggml's CPU back end, and all the memory that was taken for it."""
 
-    def __init__(self, ggml: ctypes.CDLL, w: QuantizedTensor, copies: int) -> None:
+    def __init__(self, ggml: ctypes.CDLL) -> None:
         self._ggml = ggml
-        self._rows, self._columns = w.shape
         self._backend = self._own(ggml.ggml_backend_cpu_init(), ggml.ggml_backend_free)
+
+    def _load(self, w: QuantizedTensor, copies: int) -> list[int]:
+        """Repacked, if ggml has a faster order for the format."""
         kind = next(kind for kind in self._buffer_types() if self._multiplies_from(kind, w))
-        self._tensors = self._allocate(kind, w, copies)
-        data = _blocks(w)
-        for tensor in self._tensors:
-            ggml.ggml_backend_tensor_set(tensor, data.data_ptr(), 0, data.nbytes)
+        tensors, data = self._allocate(kind, w, copies), _blocks(w)
+        for tensor in tensors:
+            self._ggml.ggml_backend_tensor_set(tensor, data.data_ptr(), 0, data.nbytes)
+        return tensors
 
-    def multiplier(self, values: torch.Tensor) -> Contender:
-        """Multiplies on torch's number of threads, from float32 to float32."""
-        ggml = self._ggml
-        ggml.ggml_backend_cpu_set_n_threads(self._backend, torch.get_num_threads())
-        x = values.to(torch.float32, copy=True)
-        out = torch.empty(len(x), self._rows)
-        context = self._context(len(self._tensors) + 1)
-        source = ggml.ggml_new_tensor_2d(context, _FLOAT32, self._columns, len(x))
-        self._place(source, x)
-        graphs = [ggml.ggml_new_graph_custom(context, _GRAPH_NODES, False) for _ in self._tensors]
-        for graph, w in zip(graphs, self._tensors, strict=True):
-            product = ggml.ggml_mul_mat(context, w, source)
-            self._place(product, out)
-            ggml.ggml_build_forward_expand(graph, product)
-
-        def multiply(graph: int, _kept: torch.Tensor = x) -> torch.Tensor:
-            if status := ggml.ggml_backend_graph_compute(self._backend, graph):
-                raise RuntimeError(f"it failed with status {status}")
-            return out
-
-        return Contender(multiply, graphs)
+    def _compute(self, graph: int) -> None:
+        if status := self._ggml.ggml_backend_graph_compute(self._backend, graph):
+            raise RuntimeError(f"it failed with status {status}")
 
     def _buffer_types(self) -> Iterator[int]:
         """Those that repack, then the plain one."""
@@ -184,21 +175,36 @@ class Weights:
         yield ggml.ggml_backend_cpu_buffer_type()
 
     def _multiplies_from(self, buffer_type: int, w: QuantizedTensor) -> bool:
-        ggml, context = self._ggml, self._context(2)
+        ggml, context = self._ggml, self._context(3)
         (weight,) = self._allocate(buffer_type, w, 1)
-        x = ggml.ggml_new_tensor_2d(context, _FLOAT32, self._columns, 1)
-        product = ggml.ggml_mul_mat(context, weight, x)
+        x = ggml.ggml_new_tensor_2d(context, _FLOAT32, w.shape[-1], 1)
+        if len(w.shape) == 2:
+            product = ggml.ggml_mul_mat(context, weight, x)
+        else:
+            ids = ggml.ggml_new_tensor_2d(context, _INT32, 1, 1)
+            product = ggml.ggml_mul_mat_id(context, weight, x, ids)
         return bool(ggml.ggml_backend_supports_op(self._backend, product))
 
     def _allocate(self, buffer_type: int, w: QuantizedTensor, copies: int) -> list[int]:
-        ggml, context = self._ggml, self._context(copies)
-        tensors = [
-            ggml.ggml_new_tensor_2d(context, _TYPES[w.format], self._columns, self._rows)
-            for _ in range(copies)
-        ]
-        buffer = ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)
-        self._own(buffer, ggml.ggml_backend_buffer_free)
+        context = self._context(copies)
+        tensors = [self._tensor(context, _TYPES[w.format], w.shape) for _ in range(copies)]
+        self._allocate_rest(context, buffer_type)
         return tensors
+
+    def _allocate_rest(self, context: int, buffer_type: int) -> None:
+        buffer = self._ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)
+        self._own(buffer, self._ggml.ggml_backend_buffer_free)
+
+    def _tensor(self, context: int, type: int, shape: Sequence[int]) -> int:
+        """ggml lists the axes from the innermost."""
+        tensor: int = self._ggml.ggml_new_tensor_3d(context, type, *(*shape[::-1], 1)[:3])
+        return tensor
+
+    def _input(self, context: int, memory: torch.Tensor) -> int:
+        type = _FLOAT32 if memory.is_floating_point() else _INT32
+        tensor = self._tensor(context, type, memory.shape)
+        self._place(tensor, memory)
+        return tensor
 
     def _place(self, tensor: int, memory: torch.Tensor) -> None:
         ggml = self._ggml
@@ -217,3 +223,70 @@ class Weights:
             raise RuntimeError("ggml ran out of memory")
         weakref.finalize(self, free, handle)
         return handle
+
+
+class Weights(_Backend):
+    """Copies of a weight in ggml's memory."""
+
+    def __init__(self, ggml: ctypes.CDLL, w: QuantizedTensor, copies: int) -> None:
+        super().__init__(ggml)
+        self._rows = w.shape[0]
+        self._tensors = self._load(w, copies)
+
+    def multiplier(self, values: torch.Tensor) -> Contender:
+        """Multiplies on torch's number of threads, from float32 to float32."""
+        ggml = self._ggml
+        ggml.ggml_backend_cpu_set_n_threads(self._backend, torch.get_num_threads())
+        x = values.to(torch.float32, copy=True)
+        out = torch.empty(len(x), self._rows)
+        context = self._context(len(self._tensors) + 1)
+        source = self._input(context, x)
+        graphs = [ggml.ggml_new_graph_custom(context, _GRAPH_NODES, False) for _ in self._tensors]
+        for graph, w in zip(graphs, self._tensors, strict=True):
+            product = ggml.ggml_mul_mat(context, w, source)
+            self._place(product, out)
+            ggml.ggml_build_forward_expand(graph, product)
+
+        def multiply(graph: int, _kept: torch.Tensor = x) -> torch.Tensor:
+            self._compute(graph)
+            return out
+
+        return Contender(multiply, graphs)
+
+
+class Experts(_Backend):
+    """Two stacks in ggml's memory."""
+
+    def __init__(self, ggml: ctypes.CDLL, gate_up: QuantizedTensor, down: QuantizedTensor) -> None:
+        super().__init__(ggml)
+        (self._gate_up,), (self._down,) = (self._load(w, 1) for w in (gate_up, down))
+
+    def block(
+        self, values: torch.Tensor, slots: int
+    ) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+        """From ids and weights to the output, in float32, by the ops that llama.cpp uses."""
+        ggml, context = self._ggml, self._context(2 * slots + 8)
+        ggml.ggml_backend_cpu_set_n_threads(self._backend, torch.get_num_threads())
+        tokens, hidden = values.shape
+        x, out = values[:, None].to(torch.float32, copy=True), torch.empty(tokens, hidden)
+        ids, weights = torch.empty(tokens, slots, dtype=torch.int32), torch.empty(tokens, slots, 1)
+        chosen = self._input(context, ids)
+        rows = ggml.ggml_mul_mat_id(context, self._gate_up, self._input(context, x), chosen)
+        rows = ggml.ggml_mul_mat_id(context, self._down, ggml.ggml_swiglu(context, rows), chosen)
+        rows = total = ggml.ggml_mul(context, rows, self._input(context, weights))
+        size = out[0].nbytes
+        for slot in range(slots if slots > 1 else 0):
+            part = ggml.ggml_view_2d(context, rows, hidden, tokens, slots * size, slot * size)
+            total = ggml.ggml_add(context, total, part) if slot > 0 else part
+        self._place(total, out)
+        self._allocate_rest(context, ggml.ggml_backend_cpu_buffer_type())
+        graph = ggml.ggml_new_graph_custom(context, max(_GRAPH_NODES, 4 * slots), False)
+        ggml.ggml_build_forward_expand(graph, total)
+
+        def run(new_ids: torch.Tensor, new: torch.Tensor, _kept: object = x) -> torch.Tensor:
+            ids.copy_(new_ids)
+            weights.copy_(new[..., None])
+            self._compute(graph)
+            return out
+
+        return run

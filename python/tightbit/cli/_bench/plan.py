@@ -16,6 +16,7 @@ Shape = tuple[int, int]
 
 CONVERSIONS = ("quantize", "dequantize")
 PRODUCTS = ("decode", "mid", "prefill")
+EXPERTS = "experts"
 FLOATS = "bf16"
 """The name of activations that are not quantized."""
 SLICED_COLUMNS = "x[:, 1:-15]"
@@ -44,6 +45,23 @@ SIZES = {
     "cpu": Sizes((4096, 4096), ((4096, 4096), (14336, 4096)), (1, 16, 512)),
 }
 
+
+class Mixture(NamedTuple):
+    experts: int
+    slots: int
+    hidden: int
+    width: int
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
+
+
+_QWEN3_30B = Mixture(128, 8, 2048, 768)
+_GPT_OSS_20B = Mixture(32, 4, 2880, 2880)
+_DEEPSEEK_V3_SHARD = Mixture(32, 8, 7168, 2048)
+MIXTURES = {"cuda": (_QWEN3_30B, _GPT_OSS_20B, _DEEPSEEK_V3_SHARD), "cpu": (_QWEN3_30B,)}
+_EXPERT_TOKENS = {"cuda": (1, 16, 256, 4096), "cpu": (1, 16, 512)}
+_EXPERT_FORMATS = {"cuda": ("nvfp4", "mxfp4", "fp8_e4m3"), "cpu": ("mxfp4", "q4_0", "q4_k", "q8_0")}
 
 ZERO_POINTS = "zp"
 STATIC = "static"
@@ -194,6 +212,8 @@ class Case:
     """NORM, ADD_NORM or SILU, fused with `quantize`."""
     beside_compiler: bool = False
     """For `quantize` to FP8, to be beside `torch.compile`."""
+    mixture: Mixture | None = None
+    """For a whole block of experts. `shape` is then that of gate and up together."""
 
     @property
     def activations(self) -> str | None:
@@ -217,7 +237,8 @@ class Case:
 
     @property
     def size(self) -> str:
-        return "{}x{}".format(*self.shape) + ("" if self.tokens is None else f" M={self.tokens}")
+        sizes = str(self.mixture or "{}x{}".format(*self.shape))
+        return sizes + ("" if self.tokens is None else f" M={self.tokens}")
 
     def __str__(self) -> str:
         return f"{self.group} {self.operands} {self.size}"
@@ -239,6 +260,24 @@ def all_cases(
         for format in (format for format in formats if holds(format, shape)):
             for pair in pairs(format, device_type):
                 yield from (Case(group_of(m), pair, shape, m) for m in tokens or sizes.tokens)
+
+
+def expert_cases(
+    device_type: str, formats: list[str], mixtures: list[Mixture], tokens: list[int] | None
+) -> Iterator[Case]:
+    for mixture in mixtures or MIXTURES[device_type]:
+        shape = (2 * mixture.width, mixture.hidden)
+        for format in formats or _EXPERT_FORMATS[device_type]:
+            if not (holds(format, shape) and holds(format, (mixture.hidden, mixture.width))):
+                continue
+            for pair in filter(_suits_experts, pairs(format, device_type)):
+                for count in tokens or _EXPERT_TOKENS[device_type]:
+                    yield Case(EXPERTS, pair, shape, count, mixture=mixture)
+
+
+def _suits_experts(pair: Pair) -> bool:
+    is_dense_only = pair.is_fp4_gemm or pair.round_weights or pair.w.block == "tensor"
+    return not is_dense_only and (pair.w.format != "nvfp4" or pair.device_type != "cuda")
 
 
 def compiler_cases(device_type: str, formats: list[str], shapes: list[Shape] | None) -> list[Case]:

@@ -39,7 +39,9 @@ def _print_section(title: str, items: list[Measurement]) -> None:
     names = list(dict.fromkeys(name for item in items for name in (*item.baselines, *item.absent)))
     is_product = items[0].kernel is not None
     labels = ["N x K", "kernel"] if is_product else ["operand", "shape"]
-    table = new_table(labels, ["ours", *names])
+    is_block = items[0].case.mixture is not None
+    labels = ["operands", "E x k x H x I"] if is_block else labels
+    table = new_table(labels, ["ours", *(["TFLOPS"] if is_block else []), *names])
     kernels: dict[str, str] = {}
     for item in items:
         cells = [item.case.operands, item.case.size]
@@ -47,9 +49,19 @@ def _print_section(title: str, items: list[Measurement]) -> None:
             kernel = f"{item.kernel.kernel} on {item.kernel.target} ({item.kernel.configuration})"
             cells = [item.case.size, kernels.setdefault(kernel, f"[{len(kernels) + 1}]")]
         cells.append(microseconds(item.seconds) if item.correct else WRONG)
+        if (speed := _teraflops(item)) is not None:
+            cells.append(f"{speed:.3g}")
         table.add_row(*cells, *(_baseline_cell(item, name) for name in names))
     gaps = dict.fromkeys(f"n/a, {name}: {why}" for i in items for name, why in i.absent.items())
     show("", title, table, *(f"{mark} {kernel}" for kernel, mark in kernels.items()), *gaps)
+
+
+def _teraflops(item: Measurement) -> float | None:
+    """Of a block of experts, whose three projections are equally large."""
+    if (mixture := item.case.mixture) is None:
+        return None
+    rows = (item.case.tokens or 0) * mixture.slots
+    return 2 * rows * 3 * mixture.hidden * mixture.width / item.seconds / 1e12
 
 
 def _baseline_cell(item: Measurement, name: str) -> str:
@@ -70,7 +82,7 @@ def print_json(
             "activations": item.case.activations,
             "activation_block": item.case.pair.x and item.case.pair.x.block_name,
             "m": item.case.tokens,
-            "shape": item.case.shape,
+            "shape": item.case.mixture or item.case.shape,
             "kernel": item.kernel and asdict(item.kernel),
             "microseconds": item.seconds * MICROSECONDS,
             "correct": item.correct,

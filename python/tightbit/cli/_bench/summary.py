@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from tightbit.cli._bench.measure import Measurement
-from tightbit.cli._bench.plan import CONVERSIONS, PRODUCTS
+from tightbit.cli._bench.plan import CONVERSIONS, EXPERTS, PRODUCTS
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class Summary:
 
 
 def summarize(measurements: Sequence[Measurement], split_by_tokens: bool) -> list[Summary]:
-    """A CPU's figures are split by M, because it turns from memory-bound within one group."""
+    """Figures are split by M where they turn from memory-bound within one group."""
     groups: dict[tuple[int, int, str, str], list[Measurement]] = defaultdict(list)
     for item in measurements:
-        order = (*CONVERSIONS, *PRODUCTS).index(item.case.group)
+        order = (*CONVERSIONS, *PRODUCTS, EXPERTS).index(item.case.group)
         tokens = (item.case.tokens or 0) if split_by_tokens else 0
         for baseline in item.baselines:
             groups[order, tokens, item.case.operands, baseline].append(item)

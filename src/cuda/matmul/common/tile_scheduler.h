@@ -17,6 +17,9 @@
 //
 //   tiles      |    0     |    1     |    2     |    3     | 4, 5, 6 and so on are not cut
 //   clusters   |      0       |      1      |      2       |
+//
+// A grouped product has a grid for the most tiles of tokens that its groups can make. Each CTA is
+// told the numbers of its tiles, and finds their place on the device: see group_tiles.cuh.
 #pragma once
 
 #include <limits>
@@ -70,6 +73,12 @@ struct Raster {
   bool shifts_last_tile = false;
 };
 
+/// How many tiles a grouped product has along each axis.
+struct TileCounts {
+  int64_t of_tokens;
+  int64_t of_channels;
+};
+
 /// Calls `body(tokens)` with each tile size from `least` to `most`, in steps of 16, that is the
 /// smallest to need so few tiles. The largest comes first.
 template <class Body>
@@ -95,6 +104,14 @@ class TileScheduler {
     columns_ = tokens_are_rows_ ? ceil_div(product.n, config.channels)
                                 : ceil_div(product.m, config.tokens);
     band_ = raster.band_rows / row_size;
+  }
+
+  /// For a grouped product. It goes through the channels first, so the tiles of tokens that turn
+  /// out not to exist come last. `work(1, 1, cta)` gives the numbers of a CTA's tiles.
+  static TileScheduler grouped(const Matmul& product, const TileCounts& counts, int split_k) {
+    return {{.m = counts.of_tokens, .n = counts.of_channels, .k = product.k},
+            {.tokens = 1, .channels = 1, .split_k = split_k},
+            {.tokens_are_rows = false}};
   }
 
   /// For a persistent kernel, which has one CTA on each SM at most.

@@ -172,36 +172,20 @@ __global__ void __launch_bounds__(kExpandingThreads, 2) gemv(const __grid_consta
     multiply_tile<Products>(p.product, {token, channel});
 }
 
-/// Its product is a copy in shared memory, with the group's weight, that ends with the group.
+struct GroupedParams {
+  Matmul product;
+  TileScheduler scheduler;
+};
+
 template <class Products>
 __global__ void __launch_bounds__(kExpandingThreads, 2)
-    grouped_gemv(const __grid_constant__ Params p) {
+    grouped_gemv(const __grid_constant__ GroupedParams p) {
   extern __shared__ __align__(16) ExpandedTile shared[];
-  auto* words = reinterpret_cast<uint32_t*>(shared + 1);
-  Matmul& product = *reinterpret_cast<Matmul*>(words);
-  const Groups& groups = p.product.groups;
-  const auto channel = static_cast<int>(blockIdx.x / p.token_ctas * kWarpRows);
+  Matmul& product = *reinterpret_cast<Matmul*>(shared + 1);
   ptx::wait_and_launch_dependents();
-  const GroupTile tile = find_group_tile(p.product, Products::kTokens, blockIdx.x % p.token_ctas);
-  if (tile.first_token >= tile.end_token) return;
-  if (tile.group == groups.count) {
-    const Output& out = p.product.out;
-    const int64_t token = tile.first_token + threadIdx.x / kWarpRows;
-    const int64_t own = channel + threadIdx.x % kWarpRows;
-    if (threadIdx.x / kWarpRows < Products::kTokens && token < tile.end_token && own < p.product.n)
-      store_float(out.data, out.dtype, token * out.stride + own, 0.0F);
-    return;
-  }
-  static_assert(sizeof(Matmul) <= kExpandingThreads * sizeof(uint32_t));
-  if (threadIdx.x < sizeof(Matmul) / sizeof(uint32_t))
-    memcpy(words + threadIdx.x, reinterpret_cast<const uint32_t*>(&p.product) + threadIdx.x, 4);
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    groups.select(tile.group, product.w, product.bias);
-    product.m = tile.end_token;
-  }
-  __syncthreads();
-  multiply_tile<Products>(product, {tile.first_token, channel});
+  const GroupWork work = start_group(p.product, p.scheduler, Products::kTokens, kWarpRows, product);
+  if (work.rows() > 0)
+    multiply_tile<Products>(product, {work.tile.first_token, work.tile.first_channel});
 }
 
 int tokens_for(const Matmul& product) {
@@ -214,10 +198,9 @@ MatmulConfig choose(const Matmul& product, const Target& /*target*/) {
 
 void launch_grouped(const Matmul& product, const MatmulConfig& /*config*/, std::byte* /*scratch*/,
                     const Queue& queue) {
-  const int64_t token_ctas = most_group_tiles(product, tokens_for(product));
-  const Grid grid{token_ctas * ceil_div(product.n, kWarpRows), kExpandingThreads,
+  const GroupedParams params{product, schedule_groups(product, choose(product, queue.target))};
+  const Grid grid{params.scheduler.ctas(), kExpandingThreads,
                   sizeof(ExpandedTile) + sizeof(Matmul)};
-  const Params params{product, static_cast<uint32_t>(token_ctas), nullptr};
   if (product.x.dtype == DType::float32)
     return launch<grouped_gemv<Float32Products>>(grid, params, queue);
   launch<grouped_gemv<Tf32Products>>(grid, params, queue);

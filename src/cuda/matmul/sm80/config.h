@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "cuda/matmul/common/groups.h"
 #include "cuda/matmul/common/scheme.h"
 #include "cuda/runtime.h"
 
@@ -30,6 +31,15 @@ inline MatmulConfig choose(const Matmul& product, const Target& target) {
     if (product.m <= tokens) return with_split_k(tokens, product, target);
   }
   return with_split_k(kTokenTiles.back(), product, target);
+}
+
+/// A tile costs the same however few of its tokens exist, so two small ones beat one large.
+inline MatmulConfig choose_grouped(const Matmul& product, const Target& /*target*/) {
+  const int64_t rows = LikelyGroups(product.groups).large_group();
+  const int tokens = kTokenTiles[rows <= 2 * kTokenTiles[0]   ? 0
+                                 : rows <= 2 * kTokenTiles[1] ? 1
+                                                              : 2];
+  return {.tokens = tokens, .channels = channels_for(tokens), .split_k = 1};
 }
 
 inline std::vector<MatmulConfig> candidates(const Matmul& product, const Target& target) {

@@ -8,12 +8,13 @@
 // A CTA computes 16 tokens by 64 channels, or 64 or 128 tokens by 128 channels. The operands are
 // swapped: channels take the MMA's M of 16, and tokens its N of 8, so one mainloop serves one token
 // or thousands. When there are too few tiles to fill the GPU, split-K CTAs write their accumulators
-// to the workspace, and `reduce_split_k` adds those in order.
+// to the workspace, and `reduce_split_k` adds those in order. A grouped product never splits K.
 #pragma once
 
 #include "cuda/kernels.h"
 #include "cuda/matmul/common/block_scales.cuh"
 #include "cuda/matmul/common/epilogue.cuh"
+#include "cuda/matmul/common/group_tiles.cuh"
 #include "cuda/matmul/sm80/config.h"
 #include "cuda/matmul/sm80/copies.cuh"
 #include "cuda/matmul/weights/decoders.cuh"
@@ -45,13 +46,15 @@ struct TileShape {
   }
 };
 
-template <class Traits, class Shape>
+/// A grouped product's copy lies after this.
+template <class Traits, class Shape, bool IsGrouped>
 union SharedStorage {
   static constexpr int kRows = Shape::kChannels + Shape::kTokens;
   static constexpr int kWeightBytes = weight_stage_bytes(Traits::kScheme, Shape::kChannels, kTileK);
   static constexpr int kStageBytes =
       kWeightBytes + Traits::kActivationBytes * Shape::kTokens * kRowBytes;
-  static constexpr int kStages = clamped(96 * 1024 / kStageBytes, 2, 4);
+  static constexpr int kStages =
+      clamped((IsGrouped && Traits::kPromotes ? 92 : 96) * 1024 / kStageBytes, 2, 4);
 
   struct {
     uint8_t stages[kStages][kStageBytes];
@@ -108,9 +111,9 @@ TB_DEVICE void multiply_stage(typename Traits::MmaAccumulator (&acc)[RowGroups][
   }
 }
 
-template <class Traits, class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 1) mma_tiles(const __grid_constant__ Params p) {
-  using Layout = SharedStorage<Traits, Shape>;
+template <class Traits, class Shape, bool IsGrouped>
+TB_DEVICE void multiply_tile(const Params& p, const Matmul& product, const WorkTile& work) {
+  using Layout = SharedStorage<Traits, Shape, IsGrouped>;
   using Accumulator = typename Traits::Accumulator;
   constexpr int kStages = Layout::kStages;
   constexpr int kRowGroups = Shape::kWarpChannels / kWarpRows;
@@ -119,8 +122,6 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) mma_tiles(const __grid_con
 
   extern __shared__ __align__(kRowBytes) uint8_t bytes[];
   auto& shared = *reinterpret_cast<Layout*>(bytes);
-  const Matmul& product = p.product;
-  const WorkTile work = p.scheduler.work(Shape::kTokens, Shape::kChannels, blockIdx.x);
   const Tile tile = work.tile;
   const KTileRange k_tiles = work.k_tiles;
   const int warp = threadIdx.x / kWarpSize;
@@ -206,6 +207,22 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) mma_tiles(const __grid_con
         load(token, share.channel);
 }
 
+template <class Traits, class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 1) mma_tiles(const __grid_constant__ Params p) {
+  multiply_tile<Traits, Shape, false>(
+      p, p.product, p.scheduler.work(Shape::kTokens, Shape::kChannels, blockIdx.x));
+}
+
+template <class Traits, class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 1)
+    grouped_mma_tiles(const __grid_constant__ Params p) {
+  extern __shared__ __align__(kRowBytes) uint8_t bytes[];
+  Matmul& product = *reinterpret_cast<Matmul*>(bytes + sizeof(SharedStorage<Traits, Shape, true>));
+  const GroupWork work =
+      start_group(p.product, p.scheduler, Shape::kTokens, Shape::kChannels, product);
+  if (work.rows() > 0) multiply_tile<Traits, Shape, true>(p, product, work);
+}
+
 inline constexpr int kReductionThreads = 256;
 
 /// One CTA for each tile.
@@ -227,27 +244,48 @@ __global__ void __launch_bounds__(kReductionThreads)
   writer.template write<Accumulator, 1, 4>(p.split_k, part_of);
 }
 
-template <Scheme S, class Element>
+template <class Traits, class Shape, bool IsGrouped>
+void launch_tiles(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
+                  const Queue& queue) {
+  constexpr int kBytes =
+      sizeof(SharedStorage<Traits, Shape, IsGrouped>) + (IsGrouped ? sizeof(Matmul) : 0);
+  static_assert(kBytes <= kSm80SharedBytes);
+  const TileScheduler scheduler =
+      IsGrouped ? schedule_groups(product, config) : TileScheduler(product, config);
+  const Params params{product, scheduler, config.split_k, scratch};
+  const Grid grid{scheduler.ctas(), Shape::kThreads, kBytes, 1, /*uses_pdl=*/false};
+  if constexpr (IsGrouped) {
+    launch<grouped_mma_tiles<Traits, Shape>>(grid, params, queue);
+  } else {
+    launch<mma_tiles<Traits, Shape>>(grid, params, queue);
+    if (config.split_k == 1) return;
+    launch<reduce_split_k<typename Traits::Accumulator, Shape>>(
+        {.blocks = scheduler.tiles(), .threads = kReductionThreads, .uses_pdl = false}, params,
+        queue);
+  }
+}
+
+template <Scheme S, bool IsGrouped>
 void launch_mma(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
                 const Queue& queue) {
-  const TileScheduler scheduler(product, config);
-  const Params params{product, scheduler, config.split_k, scratch};
-  visit_traits<S, Element>(product, [&]<class Traits>(Traits) {
-    visit_size<16, 64, 128>(config.tokens, [&](auto tokens) {
-      using Shape = TileShape<tokens.value>;
-      using Layout = SharedStorage<Traits, Shape>;
-      static_assert(sizeof(Layout) <= kSm80SharedBytes);
-      launch<mma_tiles<Traits, Shape>>({.blocks = scheduler.ctas(),
-                                        .threads = Shape::kThreads,
-                                        .shared_bytes = sizeof(Layout),
-                                        .uses_pdl = false},
-                                       params, queue);
-      if (config.split_k == 1) return;
-      launch<reduce_split_k<typename Traits::Accumulator, Shape>>(
-          {.blocks = scheduler.tiles(), .threads = kReductionThreads, .uses_pdl = false}, params,
-          queue);
+  const auto launch_for = [&]<class Element>(Element) {
+    visit_traits<S, Element>(product, [&]<class Traits>(Traits) {
+      visit_size<16, 64, 128>(config.tokens, [&](auto tokens) {
+        launch_tiles<Traits, TileShape<tokens.value>, IsGrouped>(product, config, scratch, queue);
+      });
     });
-  });
+  };
+  if constexpr (S == Scheme::w8a8) {
+    launch_for(Int8{});
+  } else {
+    visit_element<S>(product, launch_for);
+  }
+}
+
+template <Scheme S>
+bool accepts(const Matmul& product, const Target& /*target*/) {
+  return !product.is_empty() && scheme_accepts(S, product) &&
+         (S != Scheme::w8a8 || product.w.is<Int8>());
 }
 
 /// The table's row for one scheme.
@@ -255,9 +293,7 @@ template <Scheme S>
 constexpr MatmulKernel describe(const char* name, const char* purpose) {
   MatmulKernel kernel = describe_scheme<S>(name, purpose);
   kernel.needs = {{}, kSm80SharedBytes};
-  kernel.accepts = [](const Matmul& product, const Target&) {
-    return scheme_accepts(S, product) && (S != Scheme::w8a8 || product.w.is<Int8>());
-  };
+  kernel.accepts = accepts<S>;
   // For fewer tokens, packing a GGUF weight in each call does not pay. Hopper expands it instead.
   kernel.suits = [](const Matmul& product, const Target& target) {
     return S != Scheme::gguf || product.weight_is_packed ||
@@ -266,16 +302,17 @@ constexpr MatmulKernel describe(const char* name, const char* purpose) {
   kernel.choose = choose;
   kernel.candidates = candidates;
   kernel.scratch_bytes = scratch_bytes;
-  kernel.launch = [](const Matmul& product, const MatmulConfig& config, std::byte* scratch,
-                     const Queue& queue) {
-    if constexpr (S == Scheme::w8a8) {
-      launch_mma<S, Int8>(product, config, scratch, queue);
-    } else {
-      visit_element<S>(product, [&]<class Element>(Element) {
-        launch_mma<S, Element>(product, config, scratch, queue);
-      });
-    }
-  };
+  kernel.launch = launch_mma<S, false>;
+  return kernel;
+}
+
+template <Scheme S>
+constexpr MatmulKernel describe_grouped(const char* name) {
+  MatmulKernel kernel = describe_scheme<S>(name, "the mma.sync kernel, for each group's tokens");
+  kernel.needs = {{}, kSm80SharedBytes};
+  kernel.accepts = accepts<S>;
+  kernel.choose = choose_grouped;
+  kernel.launch = launch_mma<S, true>;
   return kernel;
 }
 

@@ -29,10 +29,11 @@ class SmallDivisor {
 class OperandLoader {
  public:
   /// For an operand [rows, k], in stages of `channels` rows by `stage_k` columns.
-  OperandLoader(Scheme scheme, const Operand& w, int64_t rows, int64_t k, int channels, int stage_k)
+  OperandLoader(Scheme scheme, const Operand& w, int64_t rows, int64_t k, int channels, int stage_k,
+                const MatrixStack& stack = {})
       : stage_{channels / fragments::kTileRows, stage_k} {
     if (w.order.gguf_order == GgufOrder::tiles) {
-      map_gguf(w, rows, k);
+      map_gguf(w, rows, k, stack);
       return;
     }
     if (w.order.fragments == Fragments::none) {
@@ -40,13 +41,13 @@ class OperandLoader {
       // Any other rows of a stage keep what they held, and nothing reads their accumulators.
       const auto box_rows = static_cast<int>(min_of<int64_t>(channels, rows));
       bytes_ = box_rows * row_bytes_;
-      codes_ = tensor_map(w, rows, k, {box_rows, row_bytes_});
+      codes_ = tensor_map(w, rows, k, {box_rows, row_bytes_}, stack);
       if (scheme == Scheme::w4a4) map_swizzled_scales(w.block_scale, rows, {channels, stage_k});
       return;
     }
     // A row of these maps is a whole panel.
     const auto map_panels = [&](const void* data, int64_t stride, int box_bytes) {
-      return tensor_map({data, ceil_div(rows, fragments::kTileRows), stride, stride},
+      return tensor_map({data, ceil_div(rows, fragments::kTileRows), stride, stride, stack},
                         {stage_.panels, box_bytes, /*swizzled=*/false});
     };
     const int entries = stage_.panel_entries(w);
@@ -59,7 +60,7 @@ class OperandLoader {
     scales_start_ = stage_.scales();
     zero_points_start_ = stage_.zero_points();
     bytes_ = stage_.scales() + stage_.panels * (scale_bytes + zero_point_bytes);
-    codes_ = line_map({w.data, ceil_div(rows, fragments::kTileRows), w.stride, w.stride},
+    codes_ = line_map({w.data, ceil_div(rows, fragments::kTileRows), w.stride, w.stride, stack},
                       fragments::kTileBytes, {stage_.panels, stage_.codes(1)});
     scales_ = map_panels(w.block_scale.data, w.block_scale.strides.row * scale_size, scale_bytes);
     if (w.zero_point.present())
@@ -76,12 +77,13 @@ class OperandLoader {
   }
 
   /// Calls `visitor(load)`, where `load(to, step, landed)` starts the copies of the `step`th stage
-  /// along K, for the rows from `channel` on.
-  template <Scheme S, int StageK, class Visitor>
-  TB_DEVICE void visit(uint32_t channel, ptx::Reuse reuse, const Visitor& visitor) const {
+  /// along K, for the rows from `channel` on. A stack needs its `ptx::MatrixIndex` too.
+  template <Scheme S, int StageK, class Visitor, class... Matrix>
+  TB_DEVICE void visit(uint32_t channel, ptx::Reuse reuse, const Visitor& visitor,
+                       Matrix... matrix) const {
     const auto with = [&](ptx::Reuse known_reuse, bool has_table) TB_INLINE_LAMBDA {
       visitor([&](ptx::SharedAddress to, uint32_t step, ptx::Mbarrier& landed) TB_INLINE_LAMBDA {
-        load<S, StageK>(to, step, channel, landed, known_reuse, has_table);
+        load<S, StageK>(to, step, channel, landed, known_reuse, has_table, matrix...);
       });
     };
     // GGUF may have headers, and INT4 zero points.
@@ -93,28 +95,31 @@ class OperandLoader {
   }
 
  private:
-  template <Scheme S, int StageK>
+  template <Scheme S, int StageK, class... Matrix>
   TB_DEVICE void load(ptx::SharedAddress to, uint32_t step, uint32_t channel, ptx::Mbarrier& landed,
-                      ptx::Reuse reuse, bool has_table) const {
+                      ptx::Reuse reuse, bool has_table, Matrix... matrix) const {
     constexpr int kFragments = StageK / kFragmentK;
     const int panel = channel / fragments::kTileRows;
     landed.arrive_and_expect_tx(bytes_);
     if constexpr (S == Scheme::gguf) {
-      ptx::tma_load_lines(to, codes_, step * kFragments * kTileLines, panel, landed, reuse);
+      ptx::tma_load_lines(to, codes_, step * kFragments * kTileLines, panel, landed, reuse,
+                          matrix...);
       // The next stages want the same header, so it should stay in the cache.
       const int block = step / (gguf::kHeaderColumns / StageK);
       if (has_table)
-        ptx::tma_load(to + scales_start_, scales_, {block * scale_width_, panel}, landed);
+        ptx::tma_load(to + scales_start_, scales_, {block * scale_width_, panel}, landed,
+                      ptx::Reuse::likely, matrix...);
     } else if constexpr (is_in_fragments(S)) {
       const int column = stages_to_a_scale_.divide(step);
-      ptx::tma_load_lines(to, codes_, step * kFragments, panel, landed, reuse);
-      ptx::tma_load(to + scales_start_, scales_, {column * scale_width_, panel}, landed, reuse);
+      ptx::tma_load_lines(to, codes_, step * kFragments, panel, landed, reuse, matrix...);
+      ptx::tma_load(to + scales_start_, scales_, {column * scale_width_, panel}, landed, reuse,
+                    matrix...);
       if (has_table)
         ptx::tma_load(to + zero_points_start_, zero_points_, {column * zero_point_width_, panel},
-                      landed, reuse);
+                      landed, reuse, matrix...);
     } else {
       ptx::tma_load(to, codes_, {static_cast<int>(step * row_bytes_), static_cast<int>(channel)},
-                    landed, reuse);
+                    landed, reuse, matrix...);
       if constexpr (S == Scheme::w4a4) {
         const ptx::BoxOrigin at{static_cast<int>(step * scale_width_),
                                 static_cast<int>(channel / kSwizzleRows)};
@@ -135,17 +140,17 @@ class OperandLoader {
                    {stage.groups(), stage.group_bytes(), /*swizzled=*/false});
   }
 
-  void map_gguf(const Operand& w, int64_t rows, int64_t k) {
+  void map_gguf(const Operand& w, int64_t rows, int64_t k, const MatrixStack& stack) {
     const GgufStage stage{gguf_tile_sizes(w.format), stage_.panels, stage_.stage_k};
     const int64_t panels = ceil_div(rows, gguf::kTileRows);
     const int64_t headers = stage.sizes.headers_start(k);
     bytes_ = stage.bytes();
     scales_start_ = stage.header(0);
     scale_width_ = stage.sizes.header_bytes / kPlainBoxElement;
-    codes_ = line_map({w.data, panels, headers, w.stride}, stage.sizes.tile_bytes / kTileLines,
-                      {stage.panels, stage.tiles(1)});
+    codes_ = line_map({w.data, panels, headers, w.stride, stack},
+                      stage.sizes.tile_bytes / kTileLines, {stage.panels, stage.tiles(1)});
     if (scale_width_ == 0) return;
-    scales_ = tensor_map({w.data + headers, panels, w.stride - headers, w.stride},
+    scales_ = tensor_map({w.data + headers, panels, w.stride - headers, w.stride, stack},
                          {stage.panels, stage.sizes.header_bytes, /*swizzled=*/false});
   }
 

@@ -26,24 +26,30 @@ CUtensorMapSwizzle swizzle_of(const Box& box) {
 }
 
 /// Axes go from the innermost out. All but the first have a stride, in bytes.
-template <std::size_t Rank>
 struct Axes {
-  std::array<cuuint64_t, Rank> extents;
-  std::array<cuuint64_t, Rank - 1> strides;
-  std::array<cuuint32_t, Rank> box;
+  static constexpr std::size_t kMost = 4;
+
+  cuuint32_t rank;
+  std::array<cuuint64_t, kMost> extents;
+  std::array<cuuint64_t, kMost - 1> strides;
+  std::array<cuuint32_t, kMost> box;
 };
 
-template <std::size_t Rank>
-CUtensorMap encode_map(const ByteMatrix& matrix, const Box& box, const Axes<Rank>& axes) {
+CUtensorMap encode_map(const ByteMatrix& matrix, const Box& box, Axes axes) {
+  if (matrix.stack.count > 0) {
+    axes.extents[axes.rank] = matrix.stack.count;
+    axes.strides[axes.rank - 1] = matrix.stack.stride;
+    axes.box[axes.rank++] = 1;
+  }
   static const auto encode = find_encoder();
-  constexpr std::array<cuuint32_t, 3> kSteps{1, 1, 1};
+  constexpr std::array<cuuint32_t, Axes::kMost> kSteps{1, 1, 1, 1};
   CUtensorMap map;
   const auto attempt = [&] {
-    return encode(&map,
-                  box.swizzled ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT64,
-                  Rank, const_cast<void*>(matrix.data), axes.extents.data(), axes.strides.data(),
-                  axes.box.data(), kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box),
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encode(
+        &map, box.swizzled ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT64,
+        axes.rank, const_cast<void*>(matrix.data), axes.extents.data(), axes.strides.data(),
+        axes.box.data(), kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box),
+        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = attempt();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {
@@ -66,18 +72,20 @@ CUtensorMap encode_map(const ByteMatrix& matrix, const Box& box, const Axes<Rank
 
 CUtensorMap tensor_map(const ByteMatrix& matrix, const Box& box) {
   const int element = box.swizzled ? 1 : kPlainBoxElement;
-  return encode_map<2>(matrix, box,
-                       {{cuuint64_t(matrix.row_bytes / element), cuuint64_t(matrix.rows)},
-                        {cuuint64_t(matrix.stride)},
-                        {cuuint32_t(box.row_bytes / element), cuuint32_t(box.rows)}});
+  return encode_map(matrix, box,
+                    {2,
+                     {cuuint64_t(matrix.row_bytes / element), cuuint64_t(matrix.rows)},
+                     {cuuint64_t(matrix.stride)},
+                     {cuuint32_t(box.row_bytes / element), cuuint32_t(box.rows)}});
 }
 
 CUtensorMap line_map(const ByteMatrix& matrix, int line_bytes, const Box& box) {
   const auto line = static_cast<cuuint32_t>(line_bytes / kPlainBoxElement);
-  return encode_map<3>(matrix, {.swizzled = false},
-                       {{line, cuuint64_t(matrix.row_bytes / line_bytes), cuuint64_t(matrix.rows)},
-                        {cuuint64_t(line_bytes), cuuint64_t(matrix.stride)},
-                        {line, cuuint32_t(box.row_bytes / line_bytes), cuuint32_t(box.rows)}});
+  return encode_map(matrix, {.swizzled = false},
+                    {3,
+                     {line, cuuint64_t(matrix.row_bytes / line_bytes), cuuint64_t(matrix.rows)},
+                     {cuuint64_t(line_bytes), cuuint64_t(matrix.stride)},
+                     {line, cuuint32_t(box.row_bytes / line_bytes), cuuint32_t(box.rows)}});
 }
 
 }  // namespace tightbit::cuda

@@ -4,7 +4,9 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <map>
 
+#include "cuda/matmul/common/groups.h"
 #include "cuda/runtime.h"
 
 namespace tightbit::cuda::decode {
@@ -83,15 +85,26 @@ void for_each_config_of(int tokens, Scheme scheme, const Matmul& product, const 
   }
 }
 
+/// Decoded bytes leave no registers for a second set of many accumulators.
+int max_tokens(Scheme scheme, const Matmul& product) {
+  return scheme == Scheme::w8a16 && scales_accumulators(product) ? kMaxTokens / 2 : kMaxTokens;
+}
+
+/// The tile that takes nearly every group in the fewest pieces.
+int tokens_for_groups(Scheme scheme, const Matmul& product) {
+  const int64_t rows = LikelyGroups(product.groups).large_group();
+  const int64_t piece = ceil_div(rows, ceil_div(rows, max_tokens(scheme, product)));
+  const auto tokens = static_cast<unsigned>(piece <= 8 ? 8 : round_up(piece, 16));
+  return static_cast<int>(has_any_width(scheme) ? tokens : std::bit_ceil(tokens));
+}
+
 /// Narrower tiles than the tokens need may fill the GPU better.
 template <class Body>
 void for_each_config(Scheme scheme, const Matmul& product, const Target& target, const Body& body) {
   constexpr int kMostWaves = 4;
   if (product.m <= 8) return for_each_config_of(8, scheme, product, target, body);
-  // Decoded bytes leave no registers for a second set of that many accumulators.
-  const bool is_crowded = scheme == Scheme::w8a16 && scales_accumulators(product);
   int last = 0;
-  for_each_token_tile(product.m, 16, is_crowded ? kMaxTokens / 2 : kMaxTokens, [&](int tokens) {
+  for_each_token_tile(product.m, 16, max_tokens(scheme, product), [&](int tokens) {
     if (!has_any_width(scheme))
       tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens)));
     const int64_t ctas = ceil_div(product.m, tokens) * ceil_div(product.n, 2 * kWarpgroupChannels);
@@ -240,6 +253,38 @@ Fastest fastest(Scheme scheme, const Matmul& product, const Target& target) {
     best.consider(config, rank(scheme, product, config, target));
   });
   return best;
+}
+
+/// It ranks a dense product of one tile of tokens, by as many weights as there will be such tiles.
+MatmulConfig fastest_grouped(Scheme scheme, const Matmul& product, const Target& target) {
+  constexpr int64_t kMostChannels = 1 << 28;
+  constexpr std::size_t kMostCached = 4096;
+  const int tokens = tokens_for_groups(scheme, product);
+  const int64_t tiles = LikelyGroups(product.groups).token_tiles(tokens);
+  const bool is_sorted = product.groups.unsorted.pairs == 0;
+  const std::array key = std::to_array<int64_t>({static_cast<int64_t>(scheme), product.w.format,
+                                                 scales_accumulators(product) ? 1 : 0, product.n,
+                                                 product.k, is_sorted ? tokens : 1, tiles,
+                                                 target.processors, std::lround(target.bandwidth)});
+  thread_local std::map<std::remove_const_t<decltype(key)>, MatmulConfig> cache;
+  if (const auto found = cache.find(key); found != cache.end()) return found->second;
+
+  const auto dense = [&](int channels) {
+    Matmul equal = product;
+    equal.m = is_sorted ? tokens : 1;
+    equal.n = min_of(round_up(product.n, channels) * tiles, kMostChannels);
+    return equal;
+  };
+  Fastest best;
+  for_each_config_of(
+      tokens, scheme, dense(kWarpgroupChannels), target, [&](const MatmulConfig& config) {
+        // A gate's tile and an up projection's may share the cluster.
+        if (2 * config.split_k > kMaxCluster) return;
+        best.consider(config,
+                      decode_time(scheme, dense(config.channels), config, config.split_k, target));
+      });
+  if (cache.size() >= kMostCached) cache.clear();
+  return cache[key] = best.config;
 }
 
 /// The likeliest, and beyond those the best of each tile and of each split-K.

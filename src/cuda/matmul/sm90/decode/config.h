@@ -93,6 +93,8 @@ int k_slices_of(const MatmulConfig& config);
 int resident_ctas(const MatmulConfig& config, Scheme scheme, const Matmul& product);
 
 Fastest fastest(Scheme scheme, const Matmul& product, const Target& target);
+/// For a product with groups. It does not depend on whether that activates its outputs.
+MatmulConfig fastest_grouped(Scheme scheme, const Matmul& product, const Target& target);
 std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const Target& target);
 
 }  // namespace tightbit::cuda::decode

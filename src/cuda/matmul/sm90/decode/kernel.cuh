@@ -33,11 +33,17 @@
 // only the weight: see quantizer.cuh. A cluster may then hold several tiles of channels, to share
 // the search for each token's amax.
 //
+// With `IsGrouped`, w is a stack of experts, which the tensor maps take as one more axis. A CTA
+// first finds its group (group_tiles.cuh), and its `wgmma`s are only as wide as its tokens need. It
+// may apply the activation to its outputs: see activation.cuh.
+//
 // config.cpp chooses the tile, the splits and the stages, and launch.cuh lays out shared memory.
 #pragma once
 
 #include "cuda/matmul/common/block_scales.cuh"
 #include "cuda/matmul/common/epilogue.cuh"
+#include "cuda/matmul/common/group_tiles.cuh"
+#include "cuda/matmul/sm90/decode/activation.cuh"
 #include "cuda/matmul/sm90/decode/config.h"
 #include "cuda/matmul/sm90/decode/quantizer.cuh"
 #include "cuda/matmul/sm90/operand_loader.cuh"
@@ -75,9 +81,10 @@ struct Params {
   int pipeline_bytes;
   /// Whether fp32 block scales multiply each K tile's accumulators.
   bool scaled;
-  /// For `FusesQuant`: how x is encoded, and where in shared memory it goes.
+  /// For `FusesQuant`: how x is encoded.
   Encoder encoder;
-  int quantizer_offset;
+  /// Where the quantizer's codes lie in shared memory, or a GroupStorage.
+  int tail_offset;
   QuantizerLayout quantizer;
   Matmul product;
 };
@@ -87,13 +94,20 @@ struct Barriers {
   ptx::Mbarrier empty[kMaxStages];
 };
 
-/// Shared memory is: stages of x | of the weight | Control | block scales | the quantizer's codes.
+/// Shared memory is: stages of x | of the weight | Control | block scales | the tail.
 template <Scheme S, int Tokens>
 struct Control {
   Barriers w;
   Barriers x;
   EpilogueOperands<Tokens, kMaxChannels> epilogue;
   TablesOf<S> tables;
+};
+
+/// The tail of a grouped product.
+struct GroupStorage {
+  Matmul product;
+  /// For the epilogue, so that the mainloop need not keep it in registers.
+  WorkTile work;
 };
 
 /// Where one K tile's operands are.
@@ -121,7 +135,7 @@ constexpr bool uses_mma_sync(int tokens) {
 }
 
 /// One thread's part in one CTA. `Traits` is an MmaTraits, and `Tokens` the most that a tile has.
-template <class Traits, int Tokens, bool FusesQuant>
+template <class Traits, int Tokens, bool FusesQuant, bool IsGrouped>
 class DecodeCta {
  public:
   using Element = typename Traits::Element;
@@ -129,15 +143,23 @@ class DecodeCta {
   static constexpr Scheme kScheme = Traits::kScheme;
   static constexpr int kAccumulators = Tokens / 2;
 
-  TB_DEVICE DecodeCta(const Params& params, uint8_t* memory)
+  static constexpr bool kHasAnyWidth =
+      has_any_width(kScheme) && !FusesQuant && !uses_mma_sync<Traits>(Tokens);
+  using Work = std::conditional_t<IsGrouped, GroupWork, WorkTile>;
+
+  TB_DEVICE static int tile_tokens(const Params& params) {
+    return kHasAnyWidth ? params.config.tokens : Tokens;
+  }
+
+  TB_DEVICE DecodeCta(const Params& params, uint8_t* memory, const Matmul& product,
+                      const Work& work)
       : p_(params),
-        product_(params.product),
+        product_(product),
         memory_(memory),
         control_(*reinterpret_cast<Control<kScheme, Tokens>*>(memory + params.pipeline_bytes)),
-        quantizer_(product_, params.quantizer, memory + params.quantizer_offset,
+        quantizer_(product_, params.quantizer, memory + params.tail_offset,
                    params.config.warpgroups * kWarpgroupThreads),
-        work_(p_.scheduler.work(kHasAnyWidth ? p_.config.tokens : Tokens, p_.config.channels,
-                                blockIdx.x)),
+        work_(work),
         scaled_(Traits::kPromotes && p_.scaled) {}
 
   TB_DEVICE void run() {
@@ -158,7 +180,14 @@ class DecodeCta {
     Accumulator acc[kAccumulators] = {};
     if (warp < consumer_warps) {
       ptx::fence_operands(acc);
-      consume(row, k_slice, acc);
+      if constexpr (IsGrouped) {
+        // What a decoder takes from the parameters needs no register, unlike the shared copy.
+        Matmul product = p_.product;
+        product.groups.select(work_.of_group.group, product.w, product.bias);
+        consume(product, row, k_slice, acc);
+      } else {
+        consume(product_, row, k_slice, acc);
+      }
     } else {
       // Producers have no part in the search for amax, but its cluster barrier counts them.
       if (cluster_finds_amax()) ptx::cluster_arrive();
@@ -177,12 +206,17 @@ class DecodeCta {
     __syncwarp();
     __syncthreads();
     if (warp < consumer_warps) accumulator_tile(k_slice).put(acc, 0, row);
+    if constexpr (IsGrouped) {
+      const WorkTile& kept = reinterpret_cast<GroupStorage*>(memory_ + p_.tail_offset)->work;
+      work_.tile.first_token = kept.tile.first_token;
+      work_.tile.first_channel = kept.tile.first_channel;
+      work_.split = kept.split;
+      if (p_.product.groups.activates) return activating_epilogue();
+    }
     epilogue();
   }
 
  private:
-  static constexpr bool kHasAnyWidth =
-      has_any_width(kScheme) && !FusesQuant && !uses_mma_sync<Traits>(Tokens);
   /// Decoders take a K tile in two fragments of 64 columns.
   static constexpr int kFragments = kTileK / kFragmentK;
   /// Whether the MMAs add straight into `acc`, through all of K.
@@ -277,15 +311,21 @@ class DecodeCta {
 
   TB_DEVICE void produce_weight() const {
     if (!product_.weight_is_packed) ptx::wait_for_primary_grid();
-    // A stage of row-major 4-bit codes takes only half of each cache line.
-    const bool is_reread = product_.m > work_.tile.tokens || kScheme == Scheme::w4a4;
-    const auto reuse = is_reread ? ptx::Reuse::likely : ptx::Reuse::none;
-    p_.w.visit<kScheme, kTileK>(
-        work_.tile.first_channel, reuse, [&](const auto& load) TB_INLINE_LAMBDA {
-          for_each_empty_stage(control_.w, p_.pipelines.w.stages, [&](int k_tile, int stage) {
-            if (ptx::elect_one()) load(w_tile(stage), k_tile, control_.w.full[stage]);
-          });
+    const auto produce = [&](bool is_reread, auto... matrix) TB_INLINE_LAMBDA {
+      const auto fill = [&](const auto& load) TB_INLINE_LAMBDA {
+        for_each_empty_stage(control_.w, p_.pipelines.w.stages, [&](int k_tile, int stage) {
+          if (ptx::elect_one()) load(w_tile(stage), k_tile, control_.w.full[stage]);
         });
+      };
+      const auto reuse = is_reread ? ptx::Reuse::likely : ptx::Reuse::none;
+      p_.w.template visit<kScheme, kTileK>(work_.tile.first_channel, reuse, fill, matrix...);
+    };
+    if constexpr (IsGrouped) {
+      produce(work_.of_group.has_neighbours, ptx::MatrixIndex{work_.of_group.group});
+    } else {
+      // A stage of row-major 4-bit codes takes only half of each cache line.
+      produce(product_.m > work_.tile.tokens || kScheme == Scheme::w4a4);
+    }
   }
 
   /// With `FusesQuant` it loads no x, but still brings block scales and launches the next grid.
@@ -380,24 +420,33 @@ class DecodeCta {
     if (is_elected || scaled_) control_.x.empty[stages.x].arrive();
   }
 
+  [[nodiscard]] TB_DEVICE Width width() const {
+    if constexpr (IsGrouped) {
+      return Width(round_up(work_.rows(), ptx::width_step(Tokens)));
+    } else {
+      return Width(work_.tile.tokens);
+    }
+  }
+
   /// With promotion, ptxas would serialize instructions of any width. So there a narrow tile's MMAs
   /// read on into the weight, for accumulators that are never stored.
   template <class Into, class Weights, class X>
   TB_DEVICE void multiply(Into& into, const Weights& weights, const X& x, bool accumulate) const {
     if constexpr (kHasAnyWidth && kAccumulatesInPlace) {
-      issue_wgmmas<Element>(into, weights, x, accumulate, Width(work_.tile.tokens));
+      issue_wgmmas<Element>(into, weights, x, accumulate, width());
     } else {
       issue_wgmmas<Element>(into, weights, x, accumulate);
     }
   }
 
   /// Gives `mainloop` the scheme's way to issue one K tile's MMAs.
-  TB_DEVICE void consume(int row, int k_slice, Accumulator (&acc)[kAccumulators]) {
+  TB_DEVICE void consume(const Matmul& product, int row, int k_slice,
+                         Accumulator (&acc)[kAccumulators]) {
     const WarpPlace place{work_.tile.first_channel, work_.tile.channels, row,
                           (work_.k_tiles.first + k_slice) * kFragments};
     // Decoders read some of the weight's tables from global memory. All else comes through the
     // pipeline, and outputs are written after a barrier.
-    if (!product_.weight_is_packed) ptx::wait_for_primary_grid();
+    if (!product.weight_is_packed) ptx::wait_for_primary_grid();
 
     if constexpr (kScheme == Scheme::w8a8) {
       const int w_offset =
@@ -409,7 +458,7 @@ class DecodeCta {
         });
       });
     } else if constexpr (kScheme == Scheme::w4a8) {
-      const W4A8Decoder decoder(product_, place, control_.tables);
+      const W4A8Decoder decoder(product, place, control_.tables);
       for_each_chunk(k_slice, [&](KChunk& chunk) {
         decoder.visit<2>([&](auto variant) {
           mainloop(row, chunk, acc, [&](int index, Stages stages, auto& into) {
@@ -429,7 +478,7 @@ class DecodeCta {
       });
       decoder.restore(acc, place);
     } else {
-      DecoderOf<Traits, kTileK> decoder(product_, place);
+      DecoderOf<Traits, kTileK> decoder(product, place);
       for_each_chunk(k_slice, [&](KChunk& chunk) {
         decoder.visit([&](auto variant) {
           if constexpr (uses_mma_sync<Traits>(Tokens)) {
@@ -612,12 +661,25 @@ class DecodeCta {
     ptx::cluster_sync_relaxed();
   }
 
+  TB_DEVICE void activating_epilogue() const {
+    const auto& operands = control_.epilogue;
+    const SharedTile shared{.accumulators = ptx::shared_address(memory_),
+                            .channel_factors = ptx::shared_address(operands.channel_factor),
+                            .bias = ptx::shared_address(operands.bias),
+                            .token_factors = operands.token_factor,
+                            .split_k = p_.config.split_k,
+                            .k_slices = p_.k_slices};
+    ptx::cluster_sync();
+    write_activated<Accumulator>(product_, work_.tile, shared);
+    ptx::cluster_sync_relaxed();
+  }
+
   const Params& p_;
   const Matmul& product_;
   uint8_t* memory_;
   Control<kScheme, Tokens>& control_;
   ActivationQuantizer<Element, Tokens> quantizer_;
-  WorkTile work_;
+  Work work_;
   bool scaled_;
 };
 
@@ -625,7 +687,24 @@ template <class Traits, int Tokens, bool FusesQuant>
 __global__ void __maxnreg__(registers(Traits::kScheme, Tokens, FusesQuant))
     hopper_decode(const __grid_constant__ Params params) {
   extern __shared__ __align__(kTileAlignment) uint8_t memory[];
-  DecodeCta<Traits, Tokens, FusesQuant>(params, memory).run();
+  using Cta = DecodeCta<Traits, Tokens, FusesQuant, false>;
+  const WorkTile work =
+      params.scheduler.work(Cta::tile_tokens(params), params.config.channels, blockIdx.x);
+  Cta(params, memory, params.product, work).run();
+}
+
+template <class Traits, int Tokens>
+__global__ void __maxnreg__(registers(Traits::kScheme, Tokens, false))
+    hopper_grouped(const __grid_constant__ Params params) {
+  extern __shared__ __align__(kTileAlignment) uint8_t memory[];
+  using Cta = DecodeCta<Traits, Tokens, false, true>;
+  if (threadIdx.x == 0) params.w.prefetch_tensor_maps();
+  auto& [product, kept] = *reinterpret_cast<GroupStorage*>(memory + params.tail_offset);
+  const GroupWork work = start_group(params.product, params.scheduler, Cta::tile_tokens(params),
+                                     params.config.channels, product);
+  if (work.rows() == 0) return;
+  if (threadIdx.x == 0) kept = work;
+  Cta(params, memory, product, work).run();
 }
 
 }  // namespace tightbit::cuda::decode

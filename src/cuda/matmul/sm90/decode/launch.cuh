@@ -16,7 +16,7 @@ constexpr int shared_slack(int bytes) {
   return kOfProcessor / residents - kReservedBytes - bytes;
 }
 
-template <class Traits, int Tokens, bool FusesQuant>
+template <class Traits, int Tokens, bool FusesQuant, bool IsGrouped>
 void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
   const int channels = config.channels;
   const int k_slices = k_slices_of(config);
@@ -38,14 +38,23 @@ void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue
   }
   const int pipeline_bytes =
       max_of(pipelines.bytes(), k_slices * AccumulatorTile<float>::bytes(config.tokens, channels));
-  const auto x_rows = static_cast<int>(min_of<int64_t>(config.tokens, product.m));
+  const Groups& groups = product.groups;
+  const auto x_rows =
+      static_cast<int>(min_of<int64_t>(config.tokens, groups.unsorted.pairs > 0 ? 1 : product.m));
   const Params params{
-      .w = {Traits::kScheme, product.w, product.n, product.k, channels, kTileK},
+      .w = {Traits::kScheme,
+            product.w,
+            product.n,
+            product.k,
+            channels,
+            kTileK,
+            {groups.count, groups.weight_bytes}},
       .x = FusesQuant ? CUtensorMap{}
                       : tensor_map(product.x, product.m, product.k, {x_rows, kRowBytes}),
       .x_bytes = FusesQuant ? 0 : Traits::kActivationBytes * x_rows * kRowBytes,
       .config = config,
-      .scheduler = {product, config, {.shifts_last_tile = true}},
+      .scheduler = IsGrouped ? schedule_groups(product, config)
+                             : TileScheduler(product, config, {.shifts_last_tile = true}),
       .row_warp_bits = std::countr_zero(static_cast<unsigned>(channels / kWarpRows)),
       .k_slices = k_slices,
       .inverse_k_slices = ceil_div(1 << kInverseBits, k_slices),
@@ -53,33 +62,49 @@ void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue
       .pipeline_bytes = pipeline_bytes,
       .scaled = scaled,
       .encoder = {FusesQuant ? product.x.format : kFormatId<Int8>, queue.target},
-      .quantizer_offset = pipeline_bytes + control_bytes(),
+      .tail_offset = pipeline_bytes + control_bytes(),
       .quantizer = quantizer,
       .product = product,
   };
   const Grid grid{
       .blocks = params.scheduler.ctas(),
       .threads = config.warpgroups * kWarpgroupThreads + kProducerThreads,
-      .shared_bytes = params.quantizer_offset + quantizer.bytes,
-      .cluster = config.split_k * quantizer.cluster_tiles,
+      .shared_bytes =
+          params.tail_offset + (IsGrouped ? int{sizeof(GroupStorage)} : quantizer.bytes),
+      .cluster = config.split_k * (IsGrouped ? gated_tiles(groups) : quantizer.cluster_tiles),
   };
-  launch<hopper_decode<Traits, Tokens, FusesQuant>>(grid, params, queue);
+  if constexpr (IsGrouped) {
+    launch<hopper_grouped<Traits, Tokens>>(grid, params, queue);
+  } else {
+    launch<hopper_decode<Traits, Tokens, FusesQuant>>(grid, params, queue);
+  }
 }
 
-template <class Traits>
-void launch_decode(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
+template <class Traits, bool IsGrouped>
+void launch_capacity(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
   const auto capacity = static_cast<int>(std::bit_ceil(static_cast<unsigned>(config.tokens)));
   visit_size<8, 16, 32, 64, kMaxTokens>(capacity, [&](auto tokens) {
     constexpr Scheme kScheme = Traits::kScheme;
-    if constexpr (Traits::kActivationBytes == 1 && tokens.value <= kMaxQuantizedTokens) {
+    if constexpr (!IsGrouped && Traits::kActivationBytes == 1 &&
+                  tokens.value <= kMaxQuantizedTokens) {
       if (product.quantization.is_pending)
-        return launch_tiles<Traits, tokens.value, true>(product, config, queue);
+        return launch_tiles<Traits, tokens.value, true, false>(product, config, queue);
     }
     constexpr int kTokens = has_any_width(kScheme) && !uses_mma_sync<Traits>(8)
                                 ? max_of(tokens.value, 16)
                                 : tokens.value;
     if constexpr (kScheme != Scheme::w8a16 || !Traits::kPromotes || kTokens < kMaxTokens)
-      launch_tiles<Traits, kTokens, false>(product, config, queue);
+      launch_tiles<Traits, kTokens, false, IsGrouped>(product, config, queue);
+  });
+}
+
+template <Scheme S, bool IsGrouped>
+void launch_decode(const Matmul& product, const MatmulConfig& config, std::byte* /*scratch*/,
+                   const Queue& queue) {
+  visit_element<S>(product, [&]<class Element>(Element) {
+    visit_traits<S, Element>(product, [&]<class Traits>(Traits) {
+      launch_capacity<Traits, IsGrouped>(product, config, queue);
+    });
   });
 }
 
@@ -101,13 +126,22 @@ constexpr MatmulKernel describe(const char* name, const char* purpose) {
       return quantizes_activations(S, product, config, target);
     };
   }
-  kernel.launch = [](const Matmul& product, const MatmulConfig& config, std::byte*,
-                     const Queue& queue) {
-    visit_element<S>(product, [&]<class Element>(Element) {
-      visit_traits<S, Element>(
-          product, [&]<class Traits>(Traits) { launch_decode<Traits>(product, config, queue); });
-    });
+  kernel.launch = launch_decode<S, false>;
+  return kernel;
+}
+
+template <Scheme S>
+constexpr MatmulKernel describe_grouped(const char* name) {
+  MatmulKernel kernel = describe_scheme<S>(name, "the decode kernel, for each group's tokens");
+  kernel.needs = sm90_needs(S);
+  kernel.accepts = [](const Matmul& product, const Target&) {
+    return !product.is_empty() && scheme_accepts(S, product);
   };
+  kernel.choose = [](const Matmul& product, const Target& target) {
+    return fastest_grouped(S, product, target);
+  };
+  kernel.can_activate = can_activate;
+  kernel.launch = launch_decode<S, true>;
   return kernel;
 }
 

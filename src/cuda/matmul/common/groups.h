@@ -1,0 +1,48 @@
+// What the host can know of a grouped product's tiles, whose groups lie on the device.
+#pragma once
+
+#include <cmath>
+
+#include "cuda/matmul/common/tile_scheduler.h"
+
+namespace tightbit::cuda {
+
+/// The tiles that hold the gate and the up projection of the same outputs: two, or one for both.
+TB_HD int gated_tiles(const Groups& groups) {
+  return groups.activates && groups.activation.gate == Activation::Gate::first_half ? 2 : 1;
+}
+
+/// No tile spans two groups. The rows that are in none count as one more.
+inline TileScheduler schedule_groups(const Matmul& product, const MatmulConfig& config) {
+  const Groups& groups = product.groups;
+  const int64_t runs = min_of<int64_t>(groups.count + 1, product.m);
+  const int64_t of_tokens =
+      groups.unsorted.pairs > 0 ? groups.unsorted.pairs : runs + (product.m - runs) / config.tokens;
+  const int together = gated_tiles(groups);
+  const int64_t of_channels = together * ceil_div(product.n / together, config.channels);
+  return TileScheduler::grouped(product, {of_tokens, of_channels}, config.split_k);
+}
+
+/// What uniform routing would give.
+class LikelyGroups {
+ public:
+  explicit LikelyGroups(const Groups& groups) : rows_(max_of(groups.likely_rows, 1)) {
+    const double mean = rows_ / groups.count;
+    const bool is_sorted = groups.unsorted.pairs == 0;
+    used_ = is_sorted ? max_of(-groups.count * std::expm1(-mean), 1.0) : rows_;
+    large_group_ = is_sorted ? min_of(std::ceil(mean + 2 * std::sqrt(mean)), rows_) : 1;
+  }
+
+  /// The rows that few groups exceed.
+  [[nodiscard]] int64_t large_group() const { return static_cast<int64_t>(large_group_); }
+  [[nodiscard]] int64_t token_tiles(int tokens) const {
+    return std::lround(max_of(used_, rows_ / tokens + used_ / 2));
+  }
+
+ private:
+  double rows_;
+  double used_;
+  double large_group_;
+};
+
+}  // namespace tightbit::cuda

@@ -1,0 +1,11 @@
+#include "cuda/matmul/sm90/decode/launch.cuh"
+
+namespace tightbit::cuda {
+
+constinit const MatmulKernel kHopperGroupedW8A8 =
+    decode::describe_grouped<Scheme::w8a8>("hopper_grouped_w8a8");
+
+constinit const MatmulKernel kHopperGroupedW4A8 =
+    decode::describe_grouped<Scheme::w4a8>("hopper_grouped_w4a8");
+
+}  // namespace tightbit::cuda

@@ -18,6 +18,7 @@ ExpertStack read_stack(Call& call, const Tensor& w, const Descriptor& descriptor
   ExpertStack stack{call.packed(w, descriptor.packed.value_or(PackedLayout{})), call.view(bias)};
   if (descriptor.activations != nullptr)
     stack.activations = {descriptor.activations, descriptor.x_block};
+  stack.round_activations = descriptor.round_activations;
   return stack;
 }
 

@@ -19,6 +19,8 @@ struct ExpertStack {
   std::optional<View> bias;  ///< [E, N] floats, as one matrix
   /// Empty: its input is never quantized. No two rows may share a scale, so none is static.
   std::optional<ActivationRounding> activations;
+  /// As in LinearArguments.
+  bool round_activations = false;
 };
 
 /// out[row] = x[row] @ w[e].T + bias[e], where group e holds the row. Rows in no group are zeros.

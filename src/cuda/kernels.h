@@ -63,6 +63,7 @@ extern const MatmulKernel kGroupedGemv;
 extern const MatmulKernel kGenericMatmul;
 /// Some of the above, for activations in limbs.
 std::span<const MatmulKernel> float32_kernels();
+std::span<const MatmulKernel> grouped_float32_kernels();
 
 /// kGemvMatmul, for those tiles of 16 channels whose byte in `wanted` is set. Null stands for all.
 void launch_gemv(const Matmul& product, const uint8_t* wanted, const Queue& queue);

@@ -17,7 +17,8 @@ using ops::Validator;
 constexpr const char* kGroupedLinear = "grouped_linear";
 constexpr const char* kMoe = "moe";
 
-GroupedProduct check_grouped_linear(const GroupedLinearArguments& arguments) {
+GroupedProduct check_grouped_linear(const GroupedLinearArguments& arguments,
+                                    const Context& context) {
   const Validator check(kGroupedLinear, arguments.out.device);
   const Shape w = ops::check_stack(check, "w", arguments.experts);
   const Indexes ends = ops::check_indexes(check, "offsets", arguments.offsets);
@@ -26,7 +27,8 @@ GroupedProduct check_grouped_linear(const GroupedLinearArguments& arguments) {
                 arguments.offsets.shape.columns);
   const int64_t rows = arguments.x.shape.rows;
   const Groups groups{.ends = ends, .clears_rest = true, .likely_rows = static_cast<int>(rows)};
-  return {check, arguments.x, arguments.experts, groups, arguments.out, rows};
+  const Queue queue = ops::queue_for(kGroupedLinear, arguments.out.device, context);
+  return {check, arguments.x, arguments.experts, groups, arguments.out, rows, queue};
 }
 
 void check_offsets(const View& offsets, int64_t rows) {
@@ -125,7 +127,7 @@ class MoeSteps {
     projected_ = unplaced(DType::float32, arguments.gate_up.w.layout.rows);
     activated_ = unplaced(dtype, arguments.down.w.layout.columns);
     results_ = unplaced(DType::float32, arguments.out.shape.columns);
-    fuses_activation_ = first_product().can_activate(arguments.activation, queue);
+    fuses_activation_ = first_product().can_activate(arguments.activation);
     // Each step reads one buffer and writes the other.
     if (fuses_activation_) {
       share(arena, gathered_, results_);
@@ -138,8 +140,7 @@ class MoeSteps {
 
   /// Beyond what the constructor took.
   [[nodiscard]] std::size_t product_bytes() const {
-    return max_of(first_product().workspace_bytes(queue_),
-                  second_product().workspace_bytes(queue_));
+    return max_of(first_product().workspace_bytes(), second_product().workspace_bytes());
   }
 
   void run(const Arena& arena) {
@@ -154,10 +155,10 @@ class MoeSteps {
     const PairWeights after{arguments_.weights, !arguments_.weights_input};
     if (sorts_ && has_work(gathered_))
       steps.gather({arguments_.x, before, route_.pair_of_row, gathered_}, queue_);
-    first_product().run(queue_, arena);
+    first_product().run(arena);
     if (!fuses_activation_ && has_work(activated_))
       steps.activate({arguments_.activation, floats_of(projected_), activated_}, queue_);
-    second_product().run(queue_, arena);
+    second_product().run(arena);
     steps.combine({floats_of(results_), after, route_, arguments_.out}, queue_);
   }
 
@@ -189,7 +190,7 @@ class MoeSteps {
                         .is_ready = is_ready,
                         .likely_rows = likely_rows_};
     out.shape.rows = x.shape.rows;
-    return {check_, x, stack, groups, out, arguments_.x.shape.rows};
+    return {check_, x, stack, groups, out, arguments_.x.shape.rows, queue_};
   }
 
   /// The groups are ready once any kernel has waited for what wrote them: Gather, or this product.
@@ -221,18 +222,16 @@ class MoeSteps {
 
 std::size_t grouped_linear_workspace_bytes(const GroupedLinearArguments& arguments,
                                            const Context& context) {
-  return check_grouped_linear(arguments).workspace_bytes(
-      ops::queue_for(kGroupedLinear, arguments.out.device, context));
+  return check_grouped_linear(arguments, context).workspace_bytes();
 }
 
 void grouped_linear(const GroupedLinearArguments& arguments, const Context& context) {
   const Device& device = arguments.out.device;
-  const GroupedProduct product = check_grouped_linear(arguments);
-  const Queue queue = ops::queue_for(kGroupedLinear, device, context);
-  Validator(kGroupedLinear, device).workspace(context, product.workspace_bytes(queue));
+  const GroupedProduct product = check_grouped_linear(arguments, context);
+  Validator(kGroupedLinear, device).workspace(context, product.workspace_bytes());
   if (device == Device::cpu()) check_offsets(arguments.offsets, arguments.x.shape.rows);
   const detail::IeeeScope ieee;
-  product.run(queue, Arena(context.workspace));
+  product.run(Arena(context.workspace));
 }
 
 std::size_t moe_workspace_bytes(const MoeArguments& arguments, const Context& context) {

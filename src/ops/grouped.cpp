@@ -30,7 +30,8 @@ LinearArguments of_first_expert(const char* op, const View& x, const ExpertStack
           .w = matrix_of(op, stack.w, 0),
           .out = out,
           .bias = bias,
-          .activations = stack.activations};
+          .activations = stack.activations,
+          .round_activations = stack.round_activations};
 }
 
 Queue on_calling_thread(Queue queue) {
@@ -159,9 +160,11 @@ Shape check_stack(const Validator& check, const char* name, const ExpertStack& s
 }
 
 GroupedProduct::GroupedProduct(const Validator& check, const View& x, const ExpertStack& stack,
-                               const Groups& groups, const MutableView& out, int64_t group_rows)
+                               const Groups& groups, const MutableView& out, int64_t group_rows,
+                               const Queue& queue)
     : call_(check_linear(of_first_expert(check.op(), x, stack, out), {}, check.op())),
       backend_(backend_for(check.op(), out.device.kind)),
+      queue_(queue),
       pass_rows_(clamped<int64_t>(group_rows, 1, kMostPassRows)) {
   check.require(x.shape.rows <= Groups::kMaxExtent, "there must be at most ", Groups::kMaxExtent,
                 " rows, got ", x.shape.rows);
@@ -169,13 +172,16 @@ GroupedProduct::GroupedProduct(const Validator& check, const View& x, const Expe
   own.count = static_cast<int>(stack.w.layout.batch);
   own.weight_bytes = matrix_bytes(check.op(), stack.w.layout);
   own.bias_stride = stack.bias ? stack.bias->strides.row : 0;
+  if (!call_.product.may_round_activations || call_.product.is_empty()) return;
+  if (const Format* format = backend_.activation_format(call_.product, queue.target))
+    quantize_activations(call_, *format);
 }
 
-bool GroupedProduct::can_activate(const Activation& activation, const Queue& queue) const {
+bool GroupedProduct::can_activate(const Activation& activation) const {
   if (runs_on_host(backend_)) return false;
   Matmul product = call_.product;
   product.groups.activation = activation;
-  const MatmulKernel& kernel = *grouped_choice(backend_, product, queue.target).kernel;
+  const MatmulKernel& kernel = *grouped_choice(backend_, product, queue_.target).kernel;
   return kernel.can_activate != nullptr && kernel.can_activate(product);
 }
 
@@ -186,8 +192,8 @@ void GroupedProduct::activate_into(const Activation& activation, const MutableVi
   product.out = {out.data, out.dtype, out.strides.row};
 }
 
-std::size_t GroupedProduct::task_bytes(const Queue& queue) const {
-  const Queue serial = on_calling_thread(queue);
+std::size_t GroupedProduct::task_bytes() const {
+  const Queue serial = on_calling_thread(queue_);
   const int64_t most_rows = min_of(pass_rows_, call_.product.m);
   std::size_t most = 0;
   for (int64_t rows = most_rows; rows > 0; rows = min_of(rows - 1, kMostDecodeRows)) {
@@ -200,28 +206,28 @@ std::size_t GroupedProduct::task_bytes(const Queue& queue) const {
   return most + kGapBytes;
 }
 
-std::size_t GroupedProduct::workspace_bytes(const Queue& queue) const {
+std::size_t GroupedProduct::workspace_bytes() const {
   const Matmul& product = call_.product;
   if (product.m == 0 || product.n == 0) return 0;
   Arena counter;
   if (runs_on_host(backend_)) {
-    counter.take(static_cast<int64_t>(task_bytes(queue)) * queue.target.processors);
+    counter.take(static_cast<int64_t>(task_bytes()) * queue_.target.processors);
   } else {
-    run_linear(call_, grouped_choice(backend_, product, queue.target), backend_, queue, counter,
+    run_linear(call_, grouped_choice(backend_, product, queue_.target), backend_, queue_, counter,
                /*execute=*/false);
   }
   return counter.required_bytes();
 }
 
-void GroupedProduct::run(const Queue& queue, Arena arena) const {
+void GroupedProduct::run(Arena arena) const {
   const Matmul& product = call_.product;
   if (product.m == 0 || product.n == 0) return;
-  if (runs_on_host(backend_)) return run_on_host(queue, arena);
-  run_linear(call_, grouped_choice(backend_, product, queue.target), backend_, queue, arena,
+  if (runs_on_host(backend_)) return run_on_host(arena);
+  run_linear(call_, grouped_choice(backend_, product, queue_.target), backend_, queue_, arena,
              /*execute=*/true);
 }
 
-void GroupedProduct::run_on_host(const Queue& queue, Arena arena) const {
+void GroupedProduct::run_on_host(Arena arena) const {
   const Matmul& whole = call_.product;
   const Groups& groups = whole.groups;
   const int64_t size = size_of(whole.out.dtype);
@@ -232,16 +238,16 @@ void GroupedProduct::run_on_host(const Queue& queue, Arena arena) const {
   PassCursor all(groups, pass_rows_);
   all.seek(whole.m);
   if (all.count() == 0) return;
-  const int threads = queue.target.processors;
+  const int threads = queue_.target.processors;
   const int64_t channels = slice_channels(whole, all.count(), threads);
   const int64_t slices = ceil_div(whole.n, channels);
-  const std::size_t bytes = task_bytes(queue);
+  const std::size_t bytes = task_bytes();
   std::byte* const memory = arena.take(static_cast<int64_t>(bytes) * threads);
-  const Queue serial = on_calling_thread(queue);
+  const Queue serial = on_calling_thread(queue_);
 
   const auto tasks = static_cast<int>(min_of<int64_t>(threads, all.count() * slices));
   std::atomic<int64_t> next = tasks;
-  run_tasks(*queue.executor, tasks, [&](int task) {
+  run_tasks(*queue_.executor, tasks, [&](int task) {
     PassCursor cursor(groups, pass_rows_);
     for (int64_t index = task; cursor.seek(index / slices);
          index = next.fetch_add(1, std::memory_order_relaxed)) {

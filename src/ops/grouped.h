@@ -22,23 +22,25 @@ class GroupedProduct {
   /// Takes a checked stack, and of `groups` what does not follow from that. No group is expected to
   /// have more than `group_rows` rows, but any may.
   GroupedProduct(const Validator& check, const View& x, const ExpertStack& stack,
-                 const Groups& groups, const MutableView& out, int64_t group_rows);
+                 const Groups& groups, const MutableView& out, int64_t group_rows,
+                 const Queue& queue);
 
-  [[nodiscard]] bool can_activate(const Activation& activation, const Queue& queue) const;
+  [[nodiscard]] bool can_activate(const Activation& activation) const;
   /// Has it write the activation of its outputs there, in place of those.
   void activate_into(const Activation& activation, const MutableView& out);
 
-  [[nodiscard]] std::size_t workspace_bytes(const Queue& queue) const;
+  [[nodiscard]] std::size_t workspace_bytes() const;
   /// Takes its workspace from a copy of `arena`.
-  void run(const Queue& queue, Arena arena) const;
+  void run(Arena arena) const;
 
  private:
   /// For a CPU thread: the most that any of its dense products needs.
-  [[nodiscard]] std::size_t task_bytes(const Queue& queue) const;
-  void run_on_host(const Queue& queue, Arena arena) const;
+  [[nodiscard]] std::size_t task_bytes() const;
+  void run_on_host(Arena arena) const;
 
   LinearCall call_;
   const Backend& backend_;
+  Queue queue_;
   /// The most rows in one dense product on a CPU.
   int64_t pass_rows_;
 };

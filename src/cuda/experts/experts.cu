@@ -1,5 +1,5 @@
 // The steps of `moe` around its products, each as one launch.
-#include <array>
+#include <vector>
 
 #include "cuda/experts/experts.h"
 #include "cuda/kernels.h"
@@ -138,6 +138,21 @@ void launch_elements(const Job& job, const Queue& queue) {
   launch<write_elements<Job>>({blocks, kThreads}, job, queue);
 }
 
+/// A product gets the first that it can use.
+std::vector<const MatmulKernel*> list_kernels() {
+  std::vector kernels{
+      &kHopperGroupedW8A8,  &kMmaGroupedW8A8,   //
+      &kHopperGroupedW4A8,                      //
+      &kHopperGroupedW8A16, &kMmaGroupedW8A16,  //
+      &kHopperGroupedW4A16, &kMmaGroupedW4A16,  //
+      &kHopperGroupedGguf,  &kMmaGroupedGguf,   //
+      &kMmaGroupedWNA16,
+  };
+  for (const MatmulKernel& kernel : grouped_float32_kernels()) kernels.push_back(&kernel);
+  kernels.push_back(&kGroupedGemv);
+  return kernels;
+}
+
 class CudaExpertOps final : public ExpertOps {
  public:
   void route(const Route& job, const Queue& queue) const override {
@@ -162,13 +177,8 @@ class CudaExpertOps final : public ExpertOps {
   }
 
   [[nodiscard]] std::span<const MatmulKernel* const> grouped_kernels() const override {
-    static constexpr std::array kKernels{&kHopperGroupedW8A8,  &kMmaGroupedW8A8,   //
-                                         &kHopperGroupedW4A8,                      //
-                                         &kHopperGroupedW8A16, &kMmaGroupedW8A16,  //
-                                         &kHopperGroupedW4A16, &kMmaGroupedW4A16,  //
-                                         &kHopperGroupedGguf,  &kMmaGroupedGguf,   //
-                                         &kMmaGroupedWNA16,    &kGroupedGemv};
-    return kKernels;
+    static const std::vector kernels = list_kernels();
+    return kernels;
   }
 };
 

@@ -165,6 +165,14 @@ def test_empty_operands(device, m, n, k):
     assert_same_bits(out, bias[1].expand(m, n).contiguous())
 
 
+def test_auto_rounds_only_large_groups(hopper):
+    w = tb.pack(tb.quantize(torch.randn(4, 2048, 1024, device="cuda"), FP8))
+    for rows, rounded in [(8, None), (500, FP8)]:
+        x, ends = torch.randn(4 * rows, 1024).cuda().bfloat16(), ends_of([rows] * 4, "cuda")
+        expected = tb.grouped_linear(x, w, ends, activations=rounded)
+        assert_same_bits(tb.grouped_linear(x, w, ends, activations="auto"), expected)
+
+
 BAD_ENDS = [[-1, 4, 9], [5, 2, 9], [2, 4, 10], [2**40, 0, -(2**40)]]
 
 

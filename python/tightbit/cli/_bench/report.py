@@ -20,7 +20,7 @@ def print_tables(
     show(str(machine), "Microseconds a call, and our speed as a multiple of each baseline's.")
     sections: dict[str, list[Measurement]] = defaultdict(list)
     for item in measurements:
-        sections[item.case.group if item.kernel is None else item.case.operands].append(item)
+        sections[item.case.group if item.case.tokens is None else item.case.operands].append(item)
     for title, items in sections.items():
         _print_section(title, sorted(items, key=lambda item: item.case.tokens or 0))
 
@@ -40,11 +40,11 @@ def _print_section(title: str, items: list[Measurement]) -> None:
     is_product = items[0].kernel is not None
     labels = ["N x K", "kernel"] if is_product else ["operand", "shape"]
     is_block = items[0].case.mixture is not None
-    labels = ["operands", "E x k x H x I"] if is_block else labels
+    labels = ["E x k x H x I"] if is_block else labels
     table = new_table(labels, ["ours", *(["TFLOPS"] if is_block else []), *names])
     kernels: dict[str, str] = {}
     for item in items:
-        cells = [item.case.operands, item.case.size]
+        cells = [item.case.size] if is_block else [item.case.operands, item.case.size]
         if item.kernel is not None:
             kernel = f"{item.kernel.kernel} on {item.kernel.target} ({item.kernel.configuration})"
             cells = [item.case.size, kernels.setdefault(kernel, f"[{len(kernels) + 1}]")]

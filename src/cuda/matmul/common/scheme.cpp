@@ -79,8 +79,11 @@ bool fp8_activations_pay(const Matmul& product) {
   constexpr int64_t kFreeTokens = 24;
   constexpr int64_t kFreeChannels = 512;
   constexpr double kLeastWork = 3e8;
+  const Groups& groups = product.groups;
+  const int64_t tokens =
+      groups.count > 0 ? groups.likely_rows - kFreeTokens * groups.count : product.m - kFreeTokens;
   const int64_t outputs =
-      max_of<int64_t>(product.m - kFreeTokens, 0) * max_of<int64_t>(product.n - kFreeChannels, 0);
+      max_of<int64_t>(tokens, 0) * max_of<int64_t>(product.n - kFreeChannels, 0);
   return static_cast<double>(outputs) * static_cast<double>(product.k) > kLeastWork;
 }
 

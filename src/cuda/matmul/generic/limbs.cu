@@ -101,6 +101,37 @@ void multiply_limbs(const Matmul& product, const MatmulConfig& config, Steps& st
       SumParams{parts, product.m, product.n, inner.out.stride, product.bias, product.out});
 }
 
+/// One limb of a grouped product, but for its addresses. Its outputs are never activated.
+Matmul of_one_limb(const Matmul& product) {
+  Matmul inner = of_limbs(product);
+  inner.m = product.m;
+  return inner;
+}
+
+/// The groups count tokens, so each limb has a product of its own. The high one adds the bias.
+template <const MatmulKernel& Inner>
+void multiply_each_limb(const Matmul& product, const MatmulConfig& config, Steps& steps) {
+  Matmul inner = of_one_limb(product);
+  const int64_t columns = inner.x.stride / 2;
+  const int64_t rows = max_of<int64_t>(product.m, product.groups.unsorted.pairs);
+  const LimbPlanes planes{steps.take<uint16_t>(kLimbs * product.m * columns),
+                          columns,
+                          product.m * columns,
+                          kLimbs,
+                          {Limb::high, Limb::middle, Limb::low}};
+  auto* parts = steps.take<float>(kLimbs * rows * inner.out.stride);
+  if (!steps.runs()) return;
+  split_into_limbs(product, columns, planes, steps);
+  for (int limb = 0; limb < kLimbs; ++limb) {
+    inner.x.data = reinterpret_cast<const uint8_t*>(planes.data + limb * product.m * columns);
+    inner.out.data = parts + limb * rows * inner.out.stride;
+    inner.bias = limb == 0 ? product.bias : Bias{};
+    Inner.launch(inner, config, nullptr, steps.queue());
+  }
+  steps.launch<add_limbs>({ceil_div(rows * inner.out.stride / 4, kSumThreads), kSumThreads},
+                          SumParams{parts, rows, product.n, inner.out.stride, {}, product.out});
+}
+
 /// INT4's and GGUF's values are rounded for the tensor cores, and so are codes less a distant zero
 /// point. The prefill kernel also rounds 8-bit codes times their block scales.
 bool is_exact_in_bfloat16(const Operand& w) {
@@ -133,6 +164,22 @@ MatmulKernel for_float32(const char* name) {
   });
 }
 
+template <const MatmulKernel& Inner>
+MatmulKernel for_grouped_float32(const char* name) {
+  return in_steps<multiply_each_limb<Inner>>({
+      .name = name,
+      .needs = Inner.needs,
+      .row_alignment = Inner.row_alignment,
+      .accepts =
+          [](const Matmul& product, const Target& target) {
+            return product.x.dtype == DType::float32 && is_exact_in_bfloat16(product.w) &&
+                   Inner.accepts(of_one_limb(product), target);
+          },
+      .choose = [](const Matmul& product,
+                   const Target& target) { return Inner.choose(of_one_limb(product), target); },
+  });
+}
+
 }  // namespace
 
 void split_into_limbs(const Matmul& product, int64_t columns, const LimbPlanes& planes,
@@ -154,6 +201,17 @@ std::span<const MatmulKernel> float32_kernels() {
       for_float32<kHopperPrefillWNA16>("hopper_prefill_wna32"),
       for_float32<kHopperDecodeWNA16>("hopper_decode_wna32"),
       for_float32<kMmaWNA16>("mma_wna32"),
+  };
+  return kernels;
+}
+
+std::span<const MatmulKernel> grouped_float32_kernels() {
+  static const std::array kernels{
+      for_grouped_float32<kHopperGroupedW8A16>("hopper_grouped_w8a32"),
+      for_grouped_float32<kMmaGroupedW8A16>("mma_grouped_w8a32"),
+      for_grouped_float32<kHopperGroupedW4A16>("hopper_grouped_w4a32"),
+      for_grouped_float32<kMmaGroupedW4A16>("mma_grouped_w4a32"),
+      for_grouped_float32<kMmaGroupedWNA16>("mma_grouped_wna32"),
   };
   return kernels;
 }

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from tightbit._core.rows import concatenate_rows, with_block
 from tightbit._core.tensor import QuantizedTensor, assemble
 from tightbit._native.formats import WHOLE, extents_of
+
+_INT4_ZERO = 8
 
 
 def stack(matrices: Iterable[QuantizedTensor], count: int) -> QuantizedTensor:
@@ -28,6 +32,26 @@ def stack(matrices: Iterable[QuantizedTensor], count: int) -> QuantizedTensor:
     return assemble(first.format, first.block, parts)
 
 
+def in_one_scheme(matrices: Sequence[QuantizedTensor]) -> list[QuantizedTensor]:
+    """Gives INT4 matrices the tensors that only some of them have, and one dtype of scales."""
+    if any(w.format != "int4" for w in matrices):
+        return list(matrices)
+    signatures = [w._signature() for w in matrices]
+    names = {name for each in signatures for name in each}
+    is_mixed = len({each["scale"] for each in signatures}) > 1
+
+    def completed(w: QuantizedTensor) -> QuantizedTensor:
+        assert w.scale is not None
+        parts = {"scale": w.scale.float() if is_mixed else w.scale}
+        if "zero_point" in names and w.zero_point is None:
+            parts["zero_point"] = torch.full_like(w.scale, _INT4_ZERO, dtype=torch.uint8)
+        if "column_order" in names and w.column_order is None:
+            parts["column_order"] = torch.arange(w.shape[1], dtype=torch.int32, device=w.device)
+        return w._with(parts)
+
+    return list(map(completed, matrices))
+
+
 def matrix_of(w: QuantizedTensor, index: int) -> QuantizedTensor:
     """One expert, as views of the stack's tensors."""
     parts = {}
@@ -47,3 +71,8 @@ def join_gate_and_up(gate: QuantizedTensor, up: QuantizedTensor) -> QuantizedTen
     rows = extents_of(gate.block)[0]
     is_cut = rows == WHOLE or gate.shape[0] % rows != 0 or gate.block != up.block
     return joined if is_cut else with_block(joined, gate.block)
+
+
+def split_gate_and_up(w: QuantizedTensor) -> list[QuantizedTensor]:
+    """The two halves of a matrix's rows. No block may lie across them."""
+    return [w.shard(0, half, 2) for half in range(2)]

@@ -32,7 +32,7 @@ def routers(model: Module) -> set[Module]:
 def stacked_experts(model: Module) -> dict[str, Module]:
     """The modules that hold many experts in one parameter, by the name of each such parameter."""
     return {
-        f"{name}.{part}": module
+        f"{name}.{part}".lstrip("."): module
         for name, module in model.named_modules()
         if _holds_experts(name.rpartition(".")[2], module) and not is_layer(module)
         for part, parameter in module.named_parameters(recurse=False)

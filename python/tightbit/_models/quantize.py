@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from tightbit._core.file_errors import public
+from tightbit._core.stacks import stack
 from tightbit._models.fusion import GlobalScales
 from tightbit._models.recipe import Recipe
 from tightbit._models.report import report
-from tightbit._models.selection import select_layers
+from tightbit._models.selection import Selection, select_layers
 from tightbit._models.source import pin_sources
 from tightbit._models.swap import Replacements
 from tightbit._native.formats import Block
@@ -38,10 +39,11 @@ def quantize_model(
 ) -> Model:
     """Replace the `torch.nn.Linear` and `Conv1D` layers with `tightbit.nn.Linear`, in place.
 
-    Returns the model. After an error, it is as it was. The arguments that are not described here
-    are those of `nn.Linear.from_float`. A layer whose K the format cannot hold stays in floats, or
-    falls back to a GGUF format with blocks of 32, and a warning says so. Another gives the reason
-    for all that stays in floats, if that is more than the head, the tables and the routers.
+    A mixture's stacked experts become `tightbit.nn.Experts`. Returns the model. After an error, it
+    is as it was. The arguments that are not described here are those of `nn.Linear.from_float`. A
+    layer whose K the format cannot hold stays in floats, or falls back to a GGUF format with blocks
+    of 32, and a warning says so. Another gives the reason for all that stays in floats, if that is
+    more than the head, the tables and the routers.
 
     Args:
         skip: Modules to leave alone, with all that they hold. Each pattern stands for consecutive
@@ -80,11 +82,14 @@ def quantize_model(
 
     global_scales = GlobalScales(selection.formats, values_of)
     replacements = Replacements(model)
-    for name, used in selection.formats.items():
+    options = recipe.layer_options()
+    for name in (*selection.formats, *selection.experts):
         try:
-            if not replacements.share(name, recipe.layer_options()):
-                weight = recipe.quantize(values_of(name), used, global_scales.of(name))
-                replacements.add(name, weight, recipe.layer_options())
+            if name in selection.experts:
+                _add_experts(replacements, model, name, selection, recipe)
+            elif not replacements.share(name, options):
+                used, scale = selection.formats[name], global_scales.of(name)
+                replacements.add(name, recipe.quantize(values_of(name), used, scale), options)
         except ValueError as error:
             raise ValueError(
                 f"tightbit.{_OP}: at layer {name!r}: {error}. Layers named in skip stay as they are"
@@ -93,3 +98,17 @@ def quantize_model(
     replacements.apply()
     pin_sources(model)
     return model
+
+
+def _add_experts(
+    replacements: Replacements, model: Module, name: str, selection: Selection, recipe: Recipe
+) -> None:
+    module, floats = model.get_submodule(name), selection.experts[name]
+    if module in replacements.experts:
+        return
+    stacks = []
+    for part in floats.shapes:
+        used = selection.stacks[f"{name}.{part}"]
+        matrices = (recipe.quantize(each, used, None) for each in floats.stack(module, part))
+        stacks.append((stack(matrices, floats.num_experts), recipe.layer_options()))
+    replacements.add_experts(name, floats, stacks, floats.biases(module))

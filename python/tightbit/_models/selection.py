@@ -16,7 +16,9 @@ from tightbit._models.mixtures import routers, stacked_experts
 from tightbit._models.recipe import Recipe
 from tightbit._models.ties import tie_groups
 from tightbit._models.writes import written_layers
+from tightbit.nn._float_experts import BIAS, FloatExperts, float_experts, stack_names
 from tightbit.nn._float_layers import is_layer, is_plain_embedding, is_plain_layer, shape_of
+from tightbit.nn._grouped import GroupedLinear
 from tightbit.nn._offload import offloading_hook
 from tightbit.nn._weight import QuantizedWeight
 
@@ -41,24 +43,35 @@ class Selection(NamedTuple):
     """The reason for each float parameter that stays, if it has two axes or more."""
     fallbacks: str | None
     """A sentence on the layers that cannot have the recipe's format."""
+    experts: dict[str, FloatExperts]
+    """The modules of experts to quantize, by name."""
+    stacks: dict[str, str]
+    """The format of each of their stacks, by the name of its parameter."""
+
+    def widths(self, model: Module) -> dict[str, int]:
+        """The K of each layer and stack."""
+        return _widths({name: model.get_submodule(name) for name in self.formats}, self.experts)
 
 
 def select_layers(model: Module, recipe: Recipe, absent: Collection[str] = ()) -> Selection:
     """`absent` names the weights that a checkpoint has no values for."""
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _skipped(modules, recipe.skip)
-    _refuse_experts(model, skipped)
     _refuse_hidden_weights(modules)
     reasons: dict[Module, str] = {}
     for reason, found in _reasons(model, modules, skipped, absent):
         reasons = dict.fromkeys(found, reason) | reasons
     reasons |= _by_role(model, modules, recipe, reasons) | dict.fromkeys(skipped, SKIPPED)
 
-    wanted = {
-        name: format_for(recipe.format, shape_of(module)[1])
-        for name, module in modules.items()
-        if is_layer(module) and module not in reasons
-    }
+    layers = {name: m for name, m in modules.items() if is_layer(m) and m not in reasons}
+    experts = _experts(model, modules, reasons)
+    wanted = {name: format_for(recipe.format, k) for name, k in _widths(layers, experts).items()}
+    for name, floats in list(experts.items()):
+        keys = [f"{name}.{stack}" for stack in floats.shapes]
+        if None in map(wanted.get, keys):
+            wanted |= dict.fromkeys(keys)
+            reasons[modules[name]] = ODD_WIDTH
+            del experts[name]
     fallbacks = describe(recipe.format, wanted)
     formats = {name: format for name, format in wanted.items() if format is not None}
     if not formats:
@@ -68,27 +81,60 @@ def select_layers(model: Module, recipe: Recipe, absent: Collection[str] = ()) -
             else "the model has no layer left to quantize: none of the Linear and Conv1D layers in "
             f"{type(model).__name__} is free, with skip={list(recipe.skip)}"
         )
-    reasons |= {modules[name]: ODD_WIDTH for name in wanted.keys() - formats.keys()}
-    return Selection(formats, dict(_kept(modules, formats, reasons)), fallbacks)
+    reasons |= {modules[name]: ODD_WIDTH for name in layers.keys() - formats.keys()}
+    kept = dict(_kept(modules, formats, reasons))
+    stacks = {key: formats.pop(key) for key in list(formats) if key not in layers}
+    return Selection(formats, kept, fallbacks, experts, stacks)
+
+
+def _widths(layers: dict[str, Module], experts: dict[str, FloatExperts]) -> dict[str, int]:
+    return {name: shape_of(layer)[1] for name, layer in layers.items()} | {
+        f"{name}.{stack}": shape[2]
+        for name, floats in experts.items()
+        for stack, shape in floats.shapes.items()
+    }
 
 
 def _skipped(modules: dict[str, Module], skip: Iterable[str]) -> set[Module]:
     found: set[Module] = set()
+    # A module of experts is quantized whole or not at all, so either of its stacks names it.
+    named = modules | {f"{n}.{stack}": m for n, m in modules.items() for stack in stack_names(m)}
     for pattern in skip:
-        matches = {m for name, m in modules.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        matches = {m for name, m in named.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
         if not matches:
             raise SelectionError(f"each pattern in skip must match a module, got {pattern!r}")
         found |= matches
     return found
 
 
-def _refuse_experts(model: Module, skipped: set[Module]) -> None:
-    for name, module in stacked_experts(model).items():
-        if module not in skipped:
+def _experts(
+    model: Module, modules: dict[str, Module], reasons: dict[Module, str]
+) -> dict[str, FloatExperts]:
+    """They are most of a model, so it is an error if some cannot be replaced."""
+    found, ties = {}, tie_groups(model)
+    stacked = {
+        key: module for key, module in stacked_experts(model).items() if module not in reasons
+    }
+    for key, module in stacked.items():
+        name = key.rpartition(".")[0]
+        try:
+            if not name:
+                raise ValueError("a lone module cannot be replaced: use nn.Experts.from_float")
+            if len({modules[each.rpartition(".")[0]] for each in ties[key]}) > 1:
+                raise ValueError("it is tied to another module's")
+            if name not in found:
+                found[name] = float_experts(module)
+        except ValueError as error:
+            advice = f". To leave them in floats, name {name.split('.')[-1]!r} in skip" * bool(name)
             raise SelectionError(
-                f"{name!r} stacks the experts of a mixture-of-experts layer, which cannot be "
-                f"quantized. To leave them in floats, name {name.split('.')[-2]!r} in skip"
-            )
+                f"{key!r} stacks experts that cannot be quantized: {error}{advice}"
+            ) from None
+    return {
+        alias: floats
+        for name, floats in found.items()
+        for alias, module in modules.items()
+        if module is modules[name]
+    }
 
 
 def _refuse_hidden_weights(modules: dict[str, Module]) -> None:
@@ -137,7 +183,8 @@ def _reasons(
     yield "written to by a parent's forward", written_layers(model)
     attentions = [m for m in distinct if isinstance(m, torch.nn.MultiheadAttention)]
     yield "torch's MultiheadAttention", (m for each in attentions for m in each.modules())
-    yield "not in the checkpoint", (m for name, m in modules.items() if f"{name}.weight" in absent)
+    weights = ((f"{n}.{w}", m) for n, m in modules.items() for w in stack_names(m) or ["weight"])
+    yield "not in the checkpoint", (module for key, module in weights if key in absent)
     yield (
         "layers that do more than multiply or look up a stored weight",
         (m for m in distinct if is_layer(m) and not (is_plain_layer(m) or is_plain_embedding(m))),
@@ -199,10 +246,14 @@ def _declared(model: Module, getter: str) -> set[Module]:
 def _kept(
     modules: dict[str, Module], formats: dict[str, str], reasons: dict[Module, str]
 ) -> Iterator[tuple[str, str]]:
+    """`formats` are of layers and of stacks. The biases of experts count as any other bias."""
     for name, module in modules.items():
         for part, parameter in module.named_parameters(recurse=False):
-            is_quantized = isinstance(parameter, QuantizedWeight) or (
-                name in formats and part == "weight"
+            is_quantized = (
+                isinstance(parameter, QuantizedWeight)
+                or isinstance(module, GroupedLinear)
+                or (name in formats and part == "weight")
+                or f"{name}.{part.removesuffix(BIAS)}" in formats
             )
             is_matrix = parameter.dim() >= 2 and parameter.numel() > 0
             if not is_quantized and is_matrix and parameter.is_floating_point():

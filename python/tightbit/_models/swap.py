@@ -2,15 +2,18 @@
 
 import weakref
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._models.ties import forget_ties, tie_groups
-from tightbit.nn import Embedding, Linear
+from tightbit.nn import Embedding, Experts, GroupedLinear, Linear
+from tightbit.nn._experts import standing_in
+from tightbit.nn._float_experts import DOWN, FloatExperts
 from tightbit.nn._float_layers import is_conv1d
 from tightbit.nn._offload import offloading_hook
 from tightbit.nn._weight import QuantizedWeight
@@ -18,6 +21,7 @@ from tightbit.nn._weight import QuantizedWeight
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _BOUND = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
 """These would go on calling the old layer."""
+_OF_EXPERTS = ("num_experts", "activation", "weights_input", "_first")
 
 
 class Replacements:
@@ -31,6 +35,7 @@ class Replacements:
         self._model, self._packs = model, packs
         self._ties = tie_groups(model)
         self.layers: dict[Module, Linear | Embedding] = {}
+        self.experts: dict[Module, Experts] = {}
 
     def add(
         self, name: str, weight: QuantizedTensor, options: Mapping[str, Any]
@@ -43,6 +48,21 @@ class Replacements:
         else:
             self.layers[old] = Linear._holding(weight, dtype, self._packs, **options)
         return self.layers[old]
+
+    def add_experts(
+        self,
+        name: str,
+        floats: FloatExperts,
+        stacks: Sequence[tuple[QuantizedTensor, Mapping[str, Any]]],
+        biases: Sequence[Tensor],
+        expert_map: Sequence[int] | None = None,
+    ) -> Experts:
+        """Each stack comes with options as for `add`."""
+        old = self._model.get_submodule(name)
+        dtype = old.get_parameter(DOWN).dtype
+        layers = [GroupedLinear._holding(w, dtype, self._packs, **options) for w, options in stacks]
+        self.experts[old] = standing_in(floats, layers, biases, expert_map)
+        return self.experts[old]
 
     def share(
         self, name: str, options: Mapping[str, Any], device: torch.device | None = None
@@ -70,12 +90,16 @@ class Replacements:
     def apply(self) -> None:
         for old, new in self.layers.items():
             _inherit(new, old)
+        for old, experts in self.experts.items():
+            _inherit_experts(experts, old)
         for parent in list(self._model.modules()):
             for name, child in parent._modules.items():
                 if child in self.layers:
                     parent._modules[name] = self.layers[child]
                     if name == "base_layer" and is_conv1d(child):
                         _untranspose(parent)
+                elif child in self.experts:
+                    parent._modules[name] = self.experts[child]
         forget_ties(self._model, lambda a, b: a is not b and QuantizedWeight in (type(a), type(b)))
         _leave_fused_paths(self._model)
 
@@ -87,11 +111,24 @@ def _inherit(new: Linear | Embedding, old: Module) -> None:
             getattr(new, name).update({key: v for key, v in value.items() if key != "weight"})
         elif name not in (*_BOUND, "in_features", "out_features", "num_embeddings"):
             vars(new)[name] = value
+    _rebind_hooks(new)
+    if (hook := getattr(old, "_hf_hook", None)) is not None:
+        _move_hook(new, hook)
+
+
+def _inherit_experts(new: Experts, old: Module) -> None:
+    left_out = (*_REGISTRIES, *_BOUND, *_OF_EXPERTS)
+    vars(new).update({name: value for name, value in vars(old).items() if name not in left_out})
+    new.train(old.training)
+    _rebind_hooks(new)
+    if (hook := getattr(old, "_hf_hook", None)) is not None:
+        _move_experts_hook(new, hook)
+
+
+def _rebind_hooks(new: Module) -> None:
     for wrapper in new._load_state_dict_pre_hooks.values():
         if getattr(wrapper, "with_module", False):
             wrapper.module = weakref.ref(new)  # type: ignore[attr-defined]
-    if (hook := getattr(old, "_hf_hook", None)) is not None:
-        _move_hook(new, hook)
 
 
 def _untranspose(adapter: Module) -> None:
@@ -111,6 +148,19 @@ def _move_hook(new: Linear | Embedding, hook: Any) -> None:
     offloading.weights_map = ChainMap({"weight": new.weight}, offloading.weights_map)
     add_hook_to_module(new, hook)
     offloading.original_devices = devices
+
+
+def _move_experts_hook(new: Experts, hook: Any) -> None:
+    """The tensors are its children's now, so those take over any offloading."""
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    if (offloading := offloading_hook(hook)) is not None:
+        device = offloading.execution_device
+        for layer in new.children():
+            tensors = dict(layer.named_parameters())
+            add_hook_to_module(layer, AlignDevicesHook(device, offload=True, weights_map=tensors))
+        hook = AlignDevicesHook(device, io_same_device=offloading.io_same_device)
+    add_hook_to_module(new, hook)
 
 
 def _leave_fused_paths(model: Module) -> None:

@@ -6,7 +6,7 @@ otherwise tightbit's own container.
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,17 +14,20 @@ from torch import Tensor
 
 from tightbit._core.file_errors import FileError, quote
 from tightbit._core.rows import concatenate_rows, select_rows
+from tightbit._core.stacks import matrix_of, split_gate_and_up
 from tightbit._functional.quantize import quantize
 from tightbit._models.fusion import shared_global_scale
-from tightbit._models.mixtures import stacked_experts
+from tightbit._models.mixtures import routers, stacked_experts
 from tightbit._models.ties import declared_ties
-from tightbit._native.formats import Block
+from tightbit._native.formats import Block, extents_of
+from tightbit.checkpoints._expert_names import ExpertNames, Place
 from tightbit.checkpoints._layer import Cache, InputActivations, Layer, Value
 from tightbit.checkpoints._naming import Naming, Route, Shape
 from tightbit.checkpoints._notes import note_of
 from tightbit.checkpoints._open import LAYER_PARTS
 from tightbit.checkpoints._scales import check_scales
 from tightbit.checkpoints.conventions import compressed_tensors_writer, own
+from tightbit.nn._float_experts import GATE, GATE_UP, UP, FloatExperts
 
 _TIE = "tie_word_embeddings"
 _HEAD = "lm_head"
@@ -52,9 +55,10 @@ class Description(NamedTuple):
     @staticmethod
     def of(layer: Layer) -> "Description":
         w = layer.weight
-        is_symmetric, is_standard = w.zero_point is None, compressed_tensors_writer.can_hold(w)
+        matrices = [w] if len(w.shape) == 2 else [matrix_of(w, e) for e in range(w.shape[0])]
+        is_standard = all(map(compressed_tensors_writer.can_hold, matrices))
         return Description(
-            w.format, w.block, w.shape[1], is_symmetric, layer.activations, is_standard
+            w.format, w.block, w.shape[-1], w.zero_point is None, layer.activations, is_standard
         )
 
     def scheme(self) -> compressed_tensors_writer.Scheme:
@@ -76,6 +80,7 @@ class Container:
         layers: The quantized ones by their keys, whether stored or tied to one that is.
         apart: The keys that transformers would tie to another, but whose values differ from its.
         extras: Tensors that the model has no place for: each one's shape or description.
+        experts: The quantized ones by their modules' names, and each of their stacks by its role.
     """
 
     def __init__(
@@ -86,6 +91,7 @@ class Container:
         apart: set[str],
         extras: Mapping[str, Shape | Description],
         cache: Cache | None,
+        experts: Mapping[str, tuple[FloatExperts, Mapping[str, Description]]],
     ) -> None:
         self._naming, self._routes, self._layers = naming, routes, layers
         self._extras, self._cache = extras, cache
@@ -96,13 +102,21 @@ class Container:
         )
         tied = set() if self._unties else {*ties, *ties.values()}
         described = [*layers.values(), *(e for e in extras.values() if isinstance(e, Description))]
+        stacks = [each for _, roles in experts.values() for each in roles.values()]
+        described += stacks
         self._is_quantized = bool(described) or cache is not None
+        self._expert_names = _separate_names(naming, experts)
+        self._expert_schemes = {stack.scheme() for stack in stacks}
+        in_floats = {key.rpartition(".")[0] for key in stacked_experts(model)} - experts.keys()
         self.is_standard = (
             all(each.is_standard for each in described)
             and not (tied & layers.keys())
             and all(map(self._is_standard_layer, layers))
             and not any(key.rpartition(".")[2].startswith(LAYER_PARTS) for key in routes)
-            and not (layers and stacked_experts(model))
+            and not ((layers or experts) and in_floats)
+            and (not experts or bool(self._expert_names))
+            # transformers reads all of a model's experts by one scheme.
+            and len(self._expert_schemes) <= 1
             and (cache is None or _cache_scheme(cache) is not None)
         )
 
@@ -125,6 +139,20 @@ class Container:
             compressed_tensors_writer.tensors_of(module, w, scheme, value.activations),
             {name: note} if note else {},
         )
+
+    def encode_stack(self, path: str, role: str, layer: Layer) -> Iterator[Tensors]:
+        """compressed-tensors has a layer for each projection of each expert."""
+        if not self.is_standard:
+            yield self.encode(f"{path}.{role}", layer)
+            return
+        w = layer.weight.to("cpu")
+        for expert in range(w.shape[0]):
+            matrices = {role: matrix_of(w, expert)}
+            if role == GATE_UP:
+                matrices = dict(zip((GATE, UP), split_gate_and_up(matrices[role]), strict=True))
+            for part, matrix in matrices.items():
+                name = self._expert_names[Place(path, part, expert)]
+                yield self.encode(name, layer._replace(weight=matrix))
 
     def encode_route(
         self, route: Route, stored: Sequence[Shape], values: Mapping[str, Value]
@@ -178,10 +206,14 @@ class Container:
             for key, layer in self._layers.items()
             for name in self._spellings(key, towers)
         }
+        # To engines, a router is a linear layer of whatever class.
+        linears = routers(self._naming.model) if self._expert_names else set()
+        linears = {module for module in linears if "weight" in module._parameters}
         floats = [
             name
             for path, module in self._naming.model.named_modules(remove_duplicate=False)
-            if isinstance(module, torch.nn.Linear) and f"{path}.weight" not in self._layers
+            if isinstance(module, torch.nn.Linear) or module in linears
+            if f"{path}.weight" not in self._layers
             for name in self._spellings(f"{path}.weight", towers)
         ]
         model = self._naming.model
@@ -192,7 +224,12 @@ class Container:
                 schemes[name.removesuffix(".weight")] = extra.scheme()
             elif len(extra) == 2 and name.endswith(".weight"):
                 floats.append(name.removesuffix(".weight"))
-        settings = compressed_tensors_writer.settings_of(schemes, list(dict.fromkeys(floats)))
+        experts = next(iter(self._expert_schemes), None)
+        if experts is not None:
+            schemes = dict.fromkeys(_patterns(self._expert_names), experts) | schemes
+        settings = compressed_tensors_writer.settings_of(
+            schemes, list(dict.fromkeys(floats)), experts
+        )
         return settings | {"kv_cache_scheme": self._cache and _cache_scheme(self._cache)}
 
     def _spellings(self, key: str, towers: list[str]) -> list[str]:
@@ -241,6 +278,32 @@ class Container:
             name: first._replace(weight=select_rows(stack, index), block=block)
             for name, index in zip(route.names, places, strict=True)
         }
+
+
+def _separate_names(
+    naming: Naming, experts: Mapping[str, tuple[FloatExperts, Mapping[str, Description]]]
+) -> dict[Place, str]:
+    """Empty unless all the experts can be stored as layers of their own."""
+    names = ExpertNames(naming)
+    found: dict[Place, str] = {}
+    for path, (floats, stacks) in experts.items():
+        separate = names.separate_names(path, floats)
+        # Gate and up are stored apart, so no block may lie across the two.
+        height = extents_of(stacks[GATE_UP].block)[0] if GATE_UP in stacks else 1
+        width = floats.shapes[floats.first][1] // 2
+        if separate is None or stacks.keys() != floats.shapes.keys() or width % height != 0:
+            return {}
+        found |= separate
+    return found
+
+
+def _patterns(names: Mapping[Place, str]) -> list[str]:
+    """Targets for all experts. Engines may spell a projection as the file does, or by its role."""
+    found = set()
+    for place, name in names.items():
+        *_, owner, _, leaf, _ = name.split(".")
+        found |= {rf"re:.*\.{owner}\.\d+\.{each}$" for each in (leaf, place.role)}
+    return sorted(found)
 
 
 def _towers(model: Any) -> dict[str, list[str]]:

@@ -13,7 +13,8 @@ from tightbit._core.file_errors import FileError, quote
 from tightbit._models.fusion import fused_groups
 from tightbit._models.ties import declared_ties
 from tightbit.checkpoints._container import Container, Description, Tensors, on_one_global_scale
-from tightbit.checkpoints._errors import short
+from tightbit.checkpoints._errors import differs_at, short
+from tightbit.checkpoints._held_experts import HeldExperts
 from tightbit.checkpoints._layer import Checkpoint, Entry, InputActivations, Layer, Value
 from tightbit.checkpoints._naming import Naming, Route, Shape, original_tensors
 from tightbit.checkpoints._open import open_checkpoint
@@ -21,7 +22,7 @@ from tightbit.checkpoints._origin import DECLARED, STORED_OPTIONS, origin_of
 from tightbit.checkpoints._parallel_layers import is_sharded
 from tightbit.checkpoints._placement import Placement
 from tightbit.checkpoints._skeleton import Model, build_skeleton, without_storage
-from tightbit.nn import Linear
+from tightbit.nn import Experts, GroupedLinear, Linear
 from tightbit.nn._float_layers import is_conv1d, is_plain_embedding, is_plain_layer
 from tightbit.nn._module import QuantizedModule
 from tightbit.nn._offload import fetch
@@ -46,6 +47,15 @@ class Contents:
         self._quantized = {
             key for key in self._owners if isinstance(self._held(key), QuantizedWeight)
         }
+        if is_sharded(model):
+            raise FileError("the model is sharded over a device_mesh: save it unsharded")
+        self._experts = {
+            path: HeldExperts(path, module, self._naming.model)
+            for path, module in model.named_modules(remove_duplicate=False)
+            if isinstance(module, Experts)
+        }
+        self._keys = [key for key in self._owners if not self._is_of_experts(key)]
+        """Of all else."""
         self._check_structure()
         self._check_given()
         self._heads: dict[str, torch.nn.Module] = {}
@@ -64,11 +74,15 @@ class Contents:
         self._routes = self._find_routes(self._stored_keys(ties, apart))
         self._extras = self._open_extras()
         layers = {
-            key: Description.of(self._layer(key)) for key in self._owners if key in self._quantized
+            key: Description.of(self._layer(key)) for key in self._keys if key in self._quantized
         }
         extras = {name: describe(entry) for name, entry in self._extras.items()}
+        experts = {
+            path: (held.floats, {r: Description.of(layer) for r, layer in self._stacks(held)})
+            for path, held in self._experts.items()
+        }
         self._container = Container(
-            self._naming, self._routes, layers, apart, extras, self._origin.cache
+            self._naming, self._routes, layers, apart, extras, self._origin.cache, experts
         )
         nvfp4 = (
             key.removesuffix(".weight") for key, each in layers.items() if each.format == "nvfp4"
@@ -93,6 +107,10 @@ class Contents:
         for first, keys in keys_of.items():
             if first not in done:
                 yield from self._encode(self._routes[first], keys)
+        for path, held in self._experts.items():
+            for role, layer in self._stacks(held):
+                yield from container.encode_stack(path, role, layer)
+            yield Tensors(held.biases(self._floats), {})
         for name, entry in self._extras.items():
             yield container.encode(name, entry.read())
         yield container.cache_tensors()
@@ -116,14 +134,22 @@ class Contents:
         else:
             yield Tensors(original_tensors(self._model, values), {})  # type: ignore[arg-type]
 
+    def _is_of_experts(self, key: str) -> bool:
+        """Whether it is a weight or a bias of one of their projections."""
+        return key.rsplit(".", 2)[0] in self._experts and key.endswith((".weight", ".bias"))
+
+    def _stacks(self, held: HeldExperts) -> Iterator[tuple[str, Layer]]:
+        return ((role, self._layer(f"{name}.weight")) for role, name in held.layers.items())
+
     def _held(self, key: str) -> Tensor:
         """It may be offloaded."""
         held: Tensor = getattr(*self._owners[key])
         return held
 
     def _value(self, key: str) -> Value:
-        if key in self._quantized:
-            return self._layer(key)
+        return self._layer(key) if key in self._quantized else self._floats(key)
+
+    def _floats(self, key: str) -> Tensor:
         given = self._given.get(key)
         return (self._fetch(key) if given is None or given.is_meta else given).detach()
 
@@ -159,10 +185,9 @@ class Contents:
 
     def _check_structure(self) -> None:
         """Others will build the model from its configuration, so it must be that model."""
-        if is_sharded(self._model):
-            raise FileError("the model is sharded over a device_mesh: save it unsharded")
-        slots, built = self._naming.slots, self._naming.model
-        held = {key: tuple(self._held(key).shape) for key in self._owners}
+        built, every = self._naming.model, self._naming.slots
+        slots = {key: s for key, s in every.items() if key.rpartition(".")[0] not in self._experts}
+        held = {key: tuple(self._held(key).shape) for key in self._keys}
         for key in self._quantized & slots.keys():
             module = built.get_submodule(key.rpartition(".")[0])
             if not (
@@ -176,10 +201,7 @@ class Contents:
         kinds = set(map(_without_numbers, held))
         for key in (*held, *(key for key in slots if _without_numbers(key) in kinds)):
             if key not in slots or held.get(key) != slots[key].shape:
-                raise FileError(
-                    f"at {quote(key)}, the model differs from the one that its configuration "
-                    "describes"
-                )
+                raise differs_at(key)
 
     def _stored_keys(self, ties: dict[str, str], apart: set[str]) -> list[str]:
         """Of tied tensors, those that the original had, or else the source of the tie."""
@@ -194,7 +216,7 @@ class Contents:
             if not kept or any(ties[target] == source for target in apart):
                 kept.add(source)
             unsaved |= set(group) - kept
-        return [key for key in self._owners if key not in unsaved]
+        return [key for key in self._keys if key not in unsaved]
 
     def _find_routes(self, keys: list[str]) -> dict[str, Route]:
         """Each key's, once transformers is seen to lead its name back to it."""
@@ -235,7 +257,7 @@ def layer_of(module: torch.nn.Module, weight: Tensor, head: torch.nn.Module | No
     standard, owner = weight._storage.standard(), module if head is None else head
     if hasattr(owner, DECLARED):
         return Layer(standard, getattr(owner, DECLARED), getattr(owner, STORED_OPTIONS, {}))
-    options = owner._options() if isinstance(owner, Linear) else {}
+    options = owner._options() if isinstance(owner, (Linear, GroupedLinear)) else {}
     return Layer(standard, _input_activations(options), options)
 
 
@@ -244,7 +266,9 @@ def describe(entry: Entry) -> Shape | Description:
         return entry.shape
     layer = entry.read()
     assert isinstance(layer, Layer)
-    return Description.of(layer)
+    described = Description.of(layer)
+    # No module says how a stack would be cut into layers.
+    return described if len(layer.weight.shape) == 2 else described._replace(is_standard=False)
 
 
 def _owners(model: Model) -> Iterator[tuple[str, tuple[torch.nn.Module, str]]]:

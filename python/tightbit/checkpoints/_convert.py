@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from tightbit._core.file_errors import FileError, quote
 from tightbit._core.rows import decoded_rows
+from tightbit._core.stacks import stack
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._models.recipe import Recipe
 from tightbit._models.report import account
@@ -38,7 +39,7 @@ class Conversion:
         quantizes_activations: Tells engines to quantize inputs to the weights' format.
 
     Attributes:
-        shapes: Of the layers that are quantized, by name.
+        shapes: Of the layers and stacks that are quantized, by name.
         kept: The account of all that is not.
         errors: Each finished layer's relative RMS error.
     """
@@ -55,18 +56,28 @@ class Conversion:
         self._quantizing = Quantizing(placement, recipe)
         self.selection = self._quantizing.selection
         self.kept = account(model, self.selection)
-        self.shapes = {name: shape_of(model.get_submodule(name)) for name in self.selection.formats}
+        self.shapes: dict[str, tuple[int, ...]] = {
+            name: shape_of(model.get_submodule(name)) for name in self.selection.formats
+        }
+        for path, floats in self.selection.experts.items():
+            self.shapes |= {f"{path}.{name}": shape for name, shape in floats.shapes.items()}
         self.block = self._choose_block(recipe)
         self._quantizing.recipe = recipe._replace(block=self.block)
         self._activations = InputActivations(recipe.format) if quantizes_activations else None
         self.errors: dict[str, float] = {}
 
-        layers = {f"{name}.weight": self._describe(name) for name in self.shapes}
+        layers = {f"{name}.weight": self._describe(name) for name in self.selection.formats}
+        experts = {
+            path: (floats, {name: self._describe(f"{path}.{name}") for name in floats.shapes})
+            for path, floats in self.selection.experts.items()
+        }
         ties = declared_ties(model).items()
         apart = {a for a, b in ties if (a in layers) != (b in layers)}
         self._routes = placement.routes | self._added_routes(ties, apart)
         extras = {name: describe(placement.entries[name]) for name in placement.extras()}
-        self.container = Container(placement.naming, self._routes, layers, apart, extras, None)
+        self.container = Container(
+            placement.naming, self._routes, layers, apart, extras, None, experts
+        )
 
     @property
     def steps(self) -> int:
@@ -94,13 +105,13 @@ class Conversion:
     def _choose_block(self, recipe: Recipe) -> Block:
         info, block = BY_NAME[recipe.format], recipe.block
         if block is None and info.name == "int4":
-            widths = (k for _, k in self.shapes.values() if k % _INT4_GROUPS[-1] == 0)
+            widths = (k for *_, k in self.shapes.values() if k % _INT4_GROUPS[-1] == 0)
             common = math.gcd(*widths)
             return 1, next(group for group in _INT4_GROUPS if common % group == 0)
         if block is None or info.has_fixed_block:
             return info.default_block
         rows, width = extents_of(block)
-        for name, (_, k) in self.shapes.items():
+        for name, (*_, k) in self.shapes.items():
             if rows == 1 and width != WHOLE and k % width != 0:
                 raise FileError(
                     f"{quote(name)} has rows of {k} values, and these blocks need a multiple of "
@@ -109,9 +120,11 @@ class Conversion:
         return block
 
     def _describe(self, name: str) -> Description:
-        recipe, format = self._quantizing.recipe, self.selection.formats[name]
+        recipe, stacks = self._quantizing.recipe, self.selection.stacks
+        format = stacks.get(name) or self.selection.formats[name]
         block = self.block if format == recipe.format else BY_NAME[format].default_block
-        columns, is_standard = self.shapes[name][1], format in FORMATS
+        block = "row" if block == "tensor" and name in stacks else block
+        columns, is_standard = self.shapes[name][-1], format in FORMATS
         return Description(format, block, columns, recipe.symmetric, self._activations, is_standard)
 
     def _added_routes(self, ties: Iterable[tuple[str, str]], apart: set[str]) -> dict[str, Route]:
@@ -125,26 +138,51 @@ class Conversion:
 
     def _convert(self, route: Route, keys: list[str], device: torch.device) -> Iterable[Tensors]:
         placement = self._placement
+        if stacks := [key for key in keys if key in self.selection.stacks]:
+            return self._convert_stacks(route, stacks, keys, device)
         is_stored = route.key in placement.routes
         if is_stored and not any(key.removesuffix(".weight") in self.shapes for key in keys):
             return [self.container.encode(n, placement.entries[n].read()) for n in route.names]
         stored = [placement.entries[name].shape or () for name in route.names if is_stored]
         return self.container.encode_route(route, stored, {k: self._value(k, device) for k in keys})
 
+    def _convert_stacks(
+        self, route: Route, stacks: list[str], keys: list[str], device: torch.device
+    ) -> Iterator[Tensors]:
+        if stacks != keys:
+            raise FileError(f"{quote(route.names[0])} also fills experts that stay in floats")
+        for key in stacks:
+            path, _, role = key.rpartition(".")
+            weight = stack(self._measured(key, device), self.shapes[key][0])
+            yield from self.container.encode_stack(path, role, Layer(weight, self._activations))
+
+    def _measured(self, key: str, device: torch.device) -> Iterator[QuantizedTensor]:
+        """A stack's experts. Its error is set once all have been taken."""
+        squares = []
+        for weight, values in self._quantizing.experts(key, device):
+            squares.append(_squares(weight, values))
+            yield weight
+        self.errors[key] = _relative_error(*map(sum, zip(*squares, strict=True)))
+
     def _value(self, key: str, device: torch.device) -> Value:
         name = key.removesuffix(".weight")
         if name not in self.shapes:
             return self._placement.read(self._placement.source_of(key) or key)
         weight, values = self._quantizing.quantize(name, device)
-        self.errors[name] = _relative_error(weight, values)
+        self.errors[name] = _relative_error(*_squares(weight, values))
         return Layer(weight, self._activations)
 
 
-def _relative_error(w: QuantizedTensor, values: Tensor) -> float:
+def _squares(w: QuantizedTensor, values: Tensor) -> tuple[float, float]:
+    """The sums of the squared errors, and of the squared values."""
     error = total = 0.0
     for rows, decoded in decoded_rows(w):
         original = values[rows].flatten().float()
         difference = decoded.flatten().sub_(original)
         error += float(difference @ difference)
         total += float(original @ original)
+    return error, total
+
+
+def _relative_error(error: float, total: float) -> float:
     return math.sqrt(error / total) if total else 0.0

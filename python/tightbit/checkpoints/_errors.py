@@ -3,15 +3,20 @@
 from importlib.metadata import version
 from importlib.util import find_spec
 
-from tightbit._core.file_errors import FileError
+from tightbit._core.file_errors import FileError, quote
 
-NO_EXPERTS = "a mixture-of-experts layer, and those are not supported"
 _EXTRA = ("transformers", "safetensors", "huggingface_hub")
 _OLDEST_TRANSFORMERS = (5, 17)
 
 
 def short(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def differs_at(key: str) -> FileError:
+    return FileError(
+        f"at {quote(key)}, the model differs from the one that its configuration describes"
+    )
 
 
 def require_extra(*packages: str) -> None:

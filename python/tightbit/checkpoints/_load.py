@@ -28,6 +28,7 @@ def load(
     activations: str | None = "auto",
     revision: str | None = None,
     device_mesh: Any = None,
+    experts_device: torch.device | str | int | None = None,
     device_map: Any = None,
     max_memory: Any = None,
     offload_folder: str | os.PathLike[str] | None = None,
@@ -36,8 +37,9 @@ def load(
     """A model of transformers, in eval mode, whose weights stay quantized.
 
     It has the class that the checkpoint names. Reads compressed-tensors, ModelOpt, block FP8, AWQ,
-    GPTQ, GGUF and whatever `save` writes. It loads no pickle, and runs no code that comes with the
-    model. The arguments that are not described here are those of `from_pretrained`.
+    GPTQ, gpt-oss's MXFP4, GGUF and whatever `save` writes. It loads no pickle, and runs no code
+    that comes with the model. The arguments that are not described here are those of
+    `from_pretrained`.
 
     Args:
         path_or_hub_id: A folder, a `.gguf` file, "owner/name" or "owner/name/file.gguf".
@@ -47,6 +49,7 @@ def load(
             its blocks and static scales.
         revision: A branch, tag or commit on the hub.
         device_mesh: A 1-D `DeviceMesh`, to shard the model over its ranks. Each must make the call.
+        experts_device: Where a mixture's experts are held and run, such as "cpu" under a GPU.
     """
     if dtype is not None:
         check_float_dtype(_OP, "dtype", dtype)
@@ -54,7 +57,10 @@ def load(
     with public(_OP):
         if device_map is not None and (device is not None or device_mesh is not None):
             raise FileError("device_map goes with neither device nor device_mesh")
+        if device_map is not None and experts_device is not None:
+            raise FileError("experts_device goes with device, and not with device_map")
         where = _checked_device(device, device_mesh)
+        apart = None if experts_device is None else _checked_device(experts_device, None)
         location = Location(path_or_hub_id, revision)
         checkpoint = open_checkpoint(location)
         return build_model(
@@ -64,6 +70,7 @@ def load(
             dtype or stored_dtype(checkpoint, _main_device(device_map) or where),
             activations,
             device_mesh,
+            apart,
             max_memory=max_memory,
             offload_folder=offload_folder,
             attn_implementation=attn_implementation,
@@ -98,13 +105,16 @@ def build_model(
     dtype: torch.dtype,
     activations: str | None,
     mesh: Any = None,
+    experts_device: torch.device | None = None,
     **options: Any,
 ) -> Model:
     config = read_config(location, checkpoint)
     kind = model_class(location.name, config)
     request = TightbitConfig(activations=activations)
     source = (str(location.local_path or location.name), location.revision, None)
-    request._loading = Loading(checkpoint, source, None, request._layer_options, True, mesh)
+    request._loading = Loading(
+        checkpoint, source, None, request._layer_options, True, mesh, experts_device
+    )
     with blaming(f"transformers cannot load {quote(location.name)}"):
         model = kind.from_pretrained(
             None,

@@ -15,7 +15,16 @@ from tightbit.checkpoints._layer import Cache, Checkpoint, Entry, Layer
 from tightbit.checkpoints._location import CONFIG, Location
 from tightbit.checkpoints._notes import with_note
 from tightbit.checkpoints._shards import NAMED_WEIGHTS, Stored, open_shards
-from tightbit.checkpoints.conventions import awq, block_fp8, compressed_tensors, gptq, modelopt, own
+from tightbit.checkpoints.conventions import (
+    awq,
+    block_fp8,
+    compressed_tensors,
+    gptq,
+    modelopt,
+    mxfp4,
+    own,
+    stacked,
+)
 from tightbit.checkpoints.conventions.gguf.model import open_gguf
 from tightbit.checkpoints.conventions.parts import Parts, Reader
 
@@ -26,6 +35,7 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
     "fp8": block_fp8.reader,
     "awq": awq.reader,
     "gptq": gptq.reader,
+    "mxfp4": mxfp4.reader,
 }
 _METHODS = (*_READERS, own.METHOD)
 _PACKED_CODES = ("weight_packed", "qweight")
@@ -54,6 +64,7 @@ def sort_tensors(
     cache = Cache({key: settings.values[key] for key in _CACHE_SETTINGS if settings.has(key)}, {})
     tensors = open_tensors()
     entries = own.take_entries(settings, tensors) if method == own.METHOD else {}
+    entries |= {} if reader is None else stacked.take_entries(reader, tensors)
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
     for name, stored in tensors.items():
         module, _, part = name.rpartition(".")
@@ -87,11 +98,6 @@ def _find_method(config: Settings, find: FindFile) -> tuple[str | None, Settings
     key = next(filter(config.has, SECTIONS), None)
     if key is not None and config.section(key).has("quant_method"):
         settings = config.section(key)
-        if settings.values["quant_method"] == "mxfp4":
-            raise FileError(
-                f"the quant_method 'mxfp4' in {quote(config.file)} is for mixture-of-experts "
-                "layers, which are not supported"
-            )
         method = settings.choice("quant_method", _METHODS)
         if method != "modelopt" or settings.has("quant_algo"):
             return method, settings
@@ -134,7 +140,8 @@ def _entries(module: str, tensors: dict[str, Stored], reader: Reader | None) -> 
 
 
 def _float_entry(stored: Stored) -> Entry:
-    return Entry(stored.name, stored.file, stored.nbytes, stored.shape, stored.read, stored.dtype)
+    header = (stored.name, stored.file, stored.nbytes, stored.shape)
+    return Entry(*header, stored.read, stored.dtype, read_at=stored.read_at)
 
 
 def _read_layer(

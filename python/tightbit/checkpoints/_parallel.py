@@ -2,8 +2,10 @@
 
 A column layer has some of the weight's rows, and gives those outputs. A row layer has the matching
 columns, and the ranks' products are added. The table and the head are cut along the vocabulary.
+Quantized experts are dealt out whole.
 """
 
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -12,8 +14,9 @@ from torch import Tensor
 
 from tightbit._core.file_errors import FileError, quote
 from tightbit._core.tensor import QuantizedTensor
-from tightbit.checkpoints._parallel_layers import ColumnShard, RowShard, TableShard
+from tightbit.checkpoints._parallel_layers import ColumnShard, ExpertsShard, RowShard, TableShard
 from tightbit.checkpoints._skeleton import Model
+from tightbit.nn._float_experts import FloatExperts
 from tightbit.nn._float_layers import is_plain_embedding
 
 Role = Literal["column", "row", "table", "head"]
@@ -27,19 +30,25 @@ _ROLES: dict[str, Role | None] = {
 
 
 class Plan:
-    """How a model is cut over a mesh, from the plan in its configuration."""
+    """How a model is cut over a mesh, from the plan in its configuration.
 
-    def __init__(self, model: Model, mesh: Any) -> None:
+    Args:
+        experts: The quantized ones. They are most of a model, so with them any plan will do.
+    """
+
+    def __init__(self, model: Model, mesh: Any, experts: Mapping[str, FloatExperts]) -> None:
         self._group = mesh.get_group()
         self._rank, self._size = mesh.get_local_rank(), mesh.size()
         self._roles: dict[str, Role] = {}
-        config, kind = model.config, type(model).__name__
-        styles = getattr(config, "base_model_tp_plan", None)
-        if not styles or not set(styles.values()) <= set(_ROLES):
-            raise FileError(f"device_mesh needs a model with Llama's layers, got a {kind}")
-        for key in ("num_attention_heads", "num_key_value_heads"):
-            if (heads := getattr(config, key, None) or self._size) % self._size != 0:
-                raise FileError(f"{key} must divide among {self._size} ranks, got {heads}")
+        self._counts = {name: floats.num_experts for name, floats in experts.items()}
+        for name, count in self._counts.items():
+            if count < self._size:
+                raise FileError(f"{quote(name)} has {count} experts, for {self._size} ranks")
+        styles = getattr(model.config, "base_model_tp_plan", None) or {}
+        if (obstacle := self._obstacle(model, styles)) is not None:
+            if not experts:
+                raise FileError(obstacle)
+            return
         table, head = model.get_input_embeddings(), model.get_output_embeddings()
         cuts_words = is_plain_embedding(table) and table.num_embeddings % self._size == 0
         for name, module in model.named_modules():
@@ -50,6 +59,18 @@ class Plan:
                 role = "table" if module is table else "head"
             if role is not None:
                 self._roles[name] = role
+
+    def _obstacle(self, model: Model, styles: Mapping[str, str]) -> str | None:
+        if not styles or not set(styles.values()) <= set(_ROLES):
+            return f"device_mesh needs a model with Llama's layers, got a {type(model).__name__}"
+        for key in ("num_attention_heads", "num_key_value_heads"):
+            if (heads := getattr(model.config, key, None) or self._size) % self._size != 0:
+                return f"{key} must divide among {self._size} ranks, got {heads}"
+        return None
+
+    def own_experts(self, module: str) -> range:
+        count = self._counts[module]
+        return range(count * self._rank // self._size, count * (self._rank + 1) // self._size)
 
     def cuts(self, key: str) -> bool:
         return key.rpartition(".")[0] in self._roles
@@ -84,6 +105,8 @@ class Plan:
 
     def connect(self, model: Model, columns: dict[str, Tensor]) -> None:
         """Make the layers, which hold their shards by now, communicate."""
+        for name in self._counts:
+            model.set_submodule(name, ExpertsShard(model.get_submodule(name), self._group))
         for name, role in self._roles.items():
             module = model.get_submodule(name)
             if role == "table":

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tightbit._functional.linear import linear
 from tightbit.nn import Linear
+from tightbit.nn._autocast import autocast
 
 
 class Shard(torch.nn.Module):
@@ -70,6 +71,16 @@ class TableShard(Shard):
         found = self.local(own.masked_fill(is_foreign, 0)).masked_fill(is_foreign[..., None], 0)
         total: Tensor = _Sum.apply(found, self._group)
         return total
+
+
+class ExpertsShard(Shard):
+    """Every rank routes alike, and runs its own experts. Partial sums travel in float32."""
+
+    def forward(self, hidden_states: Tensor, *routing: Tensor) -> Tensor:
+        inputs = (hidden_states, *routing)
+        shared = (_Share.apply(x, self._group) if x.requires_grad else x for x in inputs)
+        total: Tensor = _Sum.apply(self.local(*shared, out_dtype=torch.float32), self._group)
+        return total.to(autocast(hidden_states).dtype)
 
 
 def _summed(values: Tensor, group: Any) -> Tensor:

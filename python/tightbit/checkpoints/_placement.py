@@ -1,28 +1,41 @@
 """The place in a model of each of a checkpoint's tensors."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tightbit._core.file_errors import FileError, quote
-from tightbit._core.rows import concatenate_rows, select_rows, with_block
+from tightbit._core.rows import concatenate_rows, select_rows
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._models.ties import tie_groups
-from tightbit.checkpoints._errors import NO_EXPERTS, short
-from tightbit.checkpoints._layer import Checkpoint, Entry, Layer, Value
+from tightbit.checkpoints._errors import short
+from tightbit.checkpoints._expert_names import ExpertNames, Place
+from tightbit.checkpoints._layer import (
+    Checkpoint,
+    Entry,
+    Layer,
+    Value,
+    check_shape,
+    check_size,
+    in_own_blocks,
+)
 from tightbit.checkpoints._naming import Naming, Route, Shape
 from tightbit.checkpoints._skeleton import Model
+from tightbit.checkpoints._stored_experts import StoredExperts
+from tightbit.nn._float_experts import BIAS, FloatExperts
 from tightbit.nn._float_layers import is_layer, is_plain_embedding, is_plain_layer, shape_of
 
 _STALE = (r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$", r"\bposition_ids$")
 """Buffers that earlier releases of transformers stored."""
 _ONLY_FOR_TRAINING = r"\bmasked_spec_embed$"
 """Published speech models lack it."""
-_MOST_VALUES_A_BYTE = 8
-"""A quantized weight's shape is known once it is read. Until then, this bounds its size."""
+_REARRANGED = "is quantized, but transformers rearranges it as it loads"
+_MERGING = {"MergeModulelist", "Concatenate"}
+"""The operations by which transformers stacks the matrices of experts."""
 
 
 class Placement:
@@ -32,6 +45,7 @@ class Placement:
         routes: By each key that they fill.
         shapes: Of each key's stored floats. A quantized weight has none.
         unused: What each name is renamed to, for the tensors that the model lacks.
+        experts: By their modules' names, those that are stored quantized. They have no routes.
     """
 
     def __init__(
@@ -42,6 +56,8 @@ class Placement:
         self.slots = self.naming.slots
         self.ties = tie_groups(model)
         found, self.unused = self.naming.routes(self.entries)
+        self.experts: dict[str, StoredExperts] = {}
+        found = self._take_experts(found)
         self.routes: dict[str, Route] = {}
         self.shapes: dict[str, Shape] = {}
         for route in found:
@@ -55,7 +71,10 @@ class Placement:
             self.routes |= {key: route for key in keys if key in self.slots}
         for name in self.unused:
             if self.entries[name].shape is None and "expert" in name and self.is_expected(name):
-                raise FileError(f"{quote(self.entries[name].name)} is in {NO_EXPERTS}")
+                raise FileError(
+                    f"{quote(self.entries[name].name)} is quantized, but this "
+                    f"{type(model).__name__} has no such experts"
+                )
 
     def source_of(self, key: str) -> str | None:
         """That key if it is stored, or else one that is tied to it."""
@@ -75,8 +94,38 @@ class Placement:
             return self.naming.convert(route, tensors)[key]  # type: ignore[arg-type]
         layer = self._read_layers(route)[key]
         entry = self.entry_of(key)
-        _check_shape(entry, layer.weight.shape, shape_of(self.layer_of(key, entry)))
-        return _in_own_blocks(layer)
+        check_shape(entry, layer.weight.shape, shape_of(self.layer_of(key, entry)))
+        return in_own_blocks(layer)
+
+    def matrices(self, key: str) -> Iterator[Tensor]:
+        """The experts of a stack of floats, read one at a time where the file allows it."""
+        route, count = self.routes[key], len(self.slots[key])
+        read_at = self.entry_of(key).read_at
+        if route.converter is None and read_at is not None:
+            yield from map(read_at, range(count))
+        elif "MergeModulelist" in _operations(route) and _operations(route) <= _MERGING:
+            names: dict[str, list[str]] = defaultdict(list)
+            for name, pattern in zip(route.names, route.patterns, strict=True):
+                names[pattern].append(name)
+            for own in zip(*names.values(), strict=True):
+                one = route._replace(names=list(own), patterns=list(names))
+                tensors = [self.entries[name].read() for name in own]
+                yield self.naming.convert(one, tensors)[key][0]  # type: ignore[arg-type]
+        else:
+            yield from self.read(key)  # type: ignore[misc]
+
+    def biases(self, path: str, floats: FloatExperts) -> list[Tensor]:
+        """Those of a module of experts, in the model's dtype."""
+        keys = [f"{path}.{name}{BIAS}" for name in floats.shapes if floats.has_bias]
+        found: Sequence[Any]
+        if path in self.experts and self.experts[path].has_biases:
+            found = self.experts[path].biases()
+        else:
+            for key in keys:
+                if self.shapes.get(key) != (shape := self.slots[key].shape):
+                    raise FileError(f"{quote(key)} must be stored, with shape {list(shape)}")
+            found = [self.read(key) for key in keys]
+        return [bias.to(self.slots[key].dtype) for key, bias in zip(keys, found, strict=True)]
 
     def layer_of(self, key: str, entry: Entry) -> torch.nn.Module:
         """The module that is to hold that quantized weight."""
@@ -84,11 +133,9 @@ class Placement:
         module: torch.nn.Module = self.model.get_submodule(path)
         if part == "weight" and (is_plain_layer(module) or is_plain_embedding(module)):
             return module
-        if "expert" in key:
-            raise FileError(f"{quote(entry.name)} is in {NO_EXPERTS}")
         raise FileError(
             f"{quote(entry.name)} is quantized, but belongs to a {type(module).__name__}: only "
-            "plain Linear, Conv1D and Embedding layers can be"
+            "plain Linear, Conv1D and Embedding layers can be, and experts under their usual names"
         )
 
     def check(self, name: str) -> None:
@@ -103,8 +150,14 @@ class Placement:
                     f"{type(self.model).__name__} has no such tensor"
                 )
         optional = (_ONLY_FOR_TRAINING, *(self.model._keys_to_ignore_on_load_missing or ()))
+        held = {
+            f"{path}.{stack}{end}"
+            for path, each in self.experts.items()
+            for stack in each.floats.shapes
+            for end in ("", BIAS * each.has_biases)
+        }
         for key in self.slots:
-            if self.source_of(key) is None and not _matches(optional, key):
+            if key not in held and self.source_of(key) is None and not _matches(optional, key):
                 raise FileError(f"{quote(key)} is missing from {quote(name)}")
 
     def extras(self) -> list[str]:
@@ -140,6 +193,28 @@ class Placement:
             each in self.slots for each in self._spellings(first)
         )
 
+    def _take_experts(self, routes: list[Route]) -> list[Route]:
+        """Returns the routes of all else."""
+        quantized = [name for name, entry in self.entries.items() if entry.shape is None]
+        place_of = ExpertNames(self.naming).place_of
+        paths = {place.path for name in quantized if (place := place_of(name))}
+        held: dict[str, dict[Place, Entry]] = defaultdict(dict)
+        taken: dict[str, Place] = {}
+        for name, entry in self.entries.items() if paths else ():
+            if (place := place_of(name)) and place.path in paths:
+                taken[name] = place
+                if (other := held[place.path].setdefault(place, entry)) is not entry:
+                    raise FileError(f"{quote(entry.name)} has the place of {quote(other.name)}")
+        for route in routes:
+            if (place := taken.get(route.names[0])) is not None:
+                known = {"Transpose"} if place.expert is None else _MERGING
+                if not _operations(route) <= known:
+                    raise FileError(f"{quote(route.names[0])} {_REARRANGED}")
+        for path, entries in held.items():
+            self.experts[path] = StoredExperts(path, self.model.get_submodule(path), entries)
+        self.unused = {name: key for name, key in self.unused.items() if name not in taken}
+        return [route for route in routes if route.names[0] not in taken]
+
     def _spellings(self, key: str) -> tuple[str, ...]:
         prefix = f"{self.model.base_model_prefix}."
         return key, prefix + key, key.removeprefix(prefix)
@@ -156,12 +231,7 @@ class Placement:
     def _quantized_keys(self, route: Route) -> list[str]:
         entries = [self.entries[name] for name in route.names]
         self.layer_of(route.key, entries[0])
-        slot = self.slots[route.key]
-        if slot.numel() > _MOST_VALUES_A_BYTE * sum(entry.nbytes for entry in entries):
-            raise FileError(
-                f"{quote(entries[0].name)} is too small for the shape {list(slot.shape)} that the "
-                "model's configuration gives it"
-            )
+        check_size(entries[0], self.slots[route.key], sum(entry.nbytes for entry in entries))
         return [route.key] if route.converter is None else list(self._read_layers(route))
 
     def _read_layers(self, route: Route) -> dict[str, Layer]:
@@ -174,9 +244,7 @@ class Placement:
         layers = [each for each in values if isinstance(each, Layer)]
         if route.converter is None:
             return {route.key: layers[0]}
-        refusal = (
-            f"{quote(route.names[0])} is quantized, but transformers rearranges it as it loads"
-        )
+        refusal = f"{quote(route.names[0])} {_REARRANGED}"
         is_alike = len(layers) == len(values) and len({each.activations for each in layers}) == 1
         rows = is_alike and self.naming.rows(route, [each.weight.shape for each in layers])
         if not rows:
@@ -192,38 +260,21 @@ class Placement:
 
     @staticmethod
     def _check_floats(entry: Entry, shape: Shape, slot: Tensor) -> None:
-        _check_shape(entry, shape, slot.shape)
+        check_shape(entry, shape, slot.shape)
         dtype = entry.dtype or slot.dtype
         if slot.is_floating_point() and not (dtype.is_floating_point and dtype.itemsize > 1):
             raise FileError(f"{quote(entry.name)} must be floats, got {short(dtype)}")
+
+
+def _operations(route: Route) -> set[str]:
+    return {type(each).__name__ for each in getattr(route.converter, "operations", ())}
 
 
 def _matches(patterns: Iterable[str], name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
-def _check_shape(entry: Entry, shape: Sequence[int], wanted: Sequence[int]) -> None:
-    if tuple(shape) != tuple(wanted):
-        raise FileError(
-            f"{quote(entry.name)} must hold values of shape {list(wanted)} to fit the model's "
-            f"configuration, got {list(shape)}"
-        )
-
-
 def _with_one_global_scale(w: QuantizedTensor) -> QuantizedTensor:
     if w.global_scale is None or len(w.global_scale.unique()) > 1:
         return w
     return w._with({"global_scale": w.global_scale[:1].clone()})
-
-
-def _in_own_blocks(layer: Layer) -> Layer:
-    """The size of a weight's blocks decides that of its activations'."""
-    w = layer.weight
-    if layer.block is None or w.scale is None:
-        return layer
-    merged = with_block(w, layer.block)
-    again = with_block(merged, w.block)._tensors()
-    is_exact = all(
-        again[name].equal(getattr(w, name)) for name in again.keys() & {"scale", "zero_point"}
-    )
-    return layer._replace(weight=merged if is_exact else w, block=None)

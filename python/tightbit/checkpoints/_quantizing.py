@@ -1,5 +1,7 @@
 """Quantizes the layers of a checkpoint of floats, one at a time."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -30,21 +32,38 @@ class Quantizing:
     def values(self, name: str) -> Tensor:
         """A layer's `[N, K]` floats, in the model's dtype."""
         placement, key = self._placement, f"{name}.weight"
-        source = placement.source_of(key) or key
-        values, stored = placement.read(source), quote(placement.entry_of(source).name)
+        values = self._checked(key, placement.read(placement.source_of(key) or key))
+        return values.T if is_conv1d(placement.model.get_submodule(name)) else values
+
+    def quantize(self, name: str, device: torch.device) -> tuple[QuantizedTensor, Tensor]:
+        """A layer's weight, and the floats that it stands for."""
+        scale = self._global_scales.of(name)
+        return self._quantize(
+            name, self.values(name).to(device), self.selection.formats[name], scale
+        )
+
+    def experts(self, key: str, device: torch.device) -> Iterator[tuple[QuantizedTensor, Tensor]]:
+        """As `quantize`, for each expert of a stack in turn."""
+        is_transposed = self.selection.experts[key.rpartition(".")[0]].is_transposed
+        for matrix in self._placement.matrices(key):
+            values = self._checked(key, matrix.T if is_transposed else matrix).to(device)
+            yield self._quantize(key, values, self.selection.stacks[key], None)
+
+    def _checked(self, key: str, values: object) -> Tensor:
+        placement = self._placement
+        stored = quote(placement.entry_of(placement.source_of(key) or key).name)
         assert isinstance(values, Tensor)
         if values.dtype not in (*FLOAT_DTYPES, torch.float64):
             raise FileError(f"{stored} must be floats, got {short(values.dtype)}")
         values = values.to(placement.slots[key].dtype)
         if values.numel() > 0 and not torch.stack(values.aminmax()).isfinite().all():
             raise FileError(f"{stored} holds values that are not finite")
-        return values.T if is_conv1d(placement.model.get_submodule(name)) else values
+        return values
 
-    def quantize(self, name: str, device: torch.device) -> tuple[QuantizedTensor, Tensor]:
-        """A layer's weight, and the floats that it stands for."""
-        scale = self._global_scales.of(name)
-        values = self.values(name).to(device)
+    def _quantize(
+        self, name: str, values: Tensor, format: str, scale: float | None
+    ) -> tuple[QuantizedTensor, Tensor]:
         try:
-            return self.recipe.quantize(values, self.selection.formats[name], scale), values
+            return self.recipe.quantize(values, format, scale), values
         except ValueError as error:
             raise FileError(f"at {quote(name)}: {error}") from None

@@ -28,7 +28,7 @@ def _are_finite(format: str, scales: Tensor) -> bool:
 
 
 def _check_blocks(name: str, w: QuantizedTensor) -> None:
-    halves = w.data.contiguous().view(torch.float16)
+    halves = w.data.contiguous().view(torch.float16).flatten(end_dim=-2)
     blocks = halves.unflatten(1, (-1, BY_NAME[w.format].type_size // 2))
     for field in _scale_fields(w.format):
         if len(wrong := (~blocks[..., field].isfinite()).nonzero()):

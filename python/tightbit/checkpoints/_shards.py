@@ -62,6 +62,11 @@ class Stored(NamedTuple):
             tensor: torch.Tensor = self.handle.get_tensor(self.name)
         return tensor
 
+    def read_at(self, index: int) -> torch.Tensor:
+        with blaming(f"cannot read {quote(self.name)} from {quote(self.file)}"):
+            tensor: torch.Tensor = self.handle.get_slice(self.name)[index]
+        return tensor
+
 
 def open_shards(location: Location, config: Settings) -> dict[str, Stored]:
     files, listed = _file_names(location, config)
@@ -99,7 +104,7 @@ def open_files(files: Iterable[tuple[str, Path]]) -> dict[str, Stored]:
 
 def in_memory(state: Mapping[str, torch.Tensor]) -> dict[str, Stored]:
     """For tensors that another library has read."""
-    handle = SimpleNamespace(get_tensor=lambda name: state[name].clone())
+    handle = SimpleNamespace(get_tensor=lambda name: state[name].clone(), get_slice=state.get)
     return {
         name: Stored(name, "the state_dict", tensor.dtype, tuple(tensor.shape), handle, {})
         for name, tensor in state.items()

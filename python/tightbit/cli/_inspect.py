@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -47,11 +48,17 @@ def inspect(
     checkpoint = stored.checkpoint
     placement, notes = _placement(stored)
     keys = {} if placement is None else {r.names[0]: key for key, r in placement.routes.items()}
+    of_experts = {
+        entry.name: partial(experts.layer_at, place)
+        for experts in (() if placement is None else placement.experts.values())
+        for place, entry in experts.entries.items()
+        if entry.shape is None
+    }
     rows = {}
     with progress(len(checkpoint.entries)) as advance:
         for name, entry in checkpoint.entries.items():
             advance(plain(name))
-            value = None
+            value: Value | None = of_experts[entry.name]() if entry.name in of_experts else None
             if placement is not None and name in keys and entry.shape is None:
                 # As the model would take it, which checks its shape.
                 placed = placement.read(keys[name])

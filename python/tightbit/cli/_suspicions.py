@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from tightbit._core.rows import decoded_rows
+from tightbit._core.stacks import matrix_of
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._native.formats import BY_NAME
 
@@ -27,7 +28,9 @@ def tensor_suspicions(values: torch.Tensor) -> Iterator[str]:
 
 
 def weight_suspicions(w: QuantizedTensor) -> Iterator[str]:
-    amax = float(torch.stack([values.abs_().max() for _, values in decoded_rows(w)]).max())
+    matrices = [w] if len(w.shape) == 2 else [matrix_of(w, e) for e in range(w.shape[0])]
+    pieces = (values for matrix in matrices for _, values in decoded_rows(matrix))
+    amax = float(torch.stack([values.abs_().max() for values in pieces]).max())
     if not math.isfinite(amax):
         yield _NOT_FINITE
     elif amax == 0:

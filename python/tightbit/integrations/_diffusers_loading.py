@@ -110,6 +110,11 @@ class _Layers:
             absent = set() if names is None else model.state_dict().keys() - set(names)
             with public(_OP):
                 selection = select_layers(model, self._recipe, absent)
+            for name in selection.experts:
+                raise ValueError(
+                    f"tightbit.{_OP}: diffusers cannot quantize the experts in {name!r} as it "
+                    "loads them: name them in skip, and call quantize_model afterwards"
+                )
             report(_OP, model, selection, stacklevel=1)
             self._formats = selection.formats
         self._scales = GlobalScales(self._formats, self._floats)

@@ -145,6 +145,8 @@ def _move_to_disk(key: str, layer: QuantizedModule, folder: str | None, index: A
     from transformers.integrations.accelerate import offload_weight
 
     prefix = key.removesuffix("weight")
-    for part, tensor in layer._entries().items():
+    # transformers has offloaded the bias of a linear layer, which has none yet.
+    biases = {name: p.detach() for name, p in layer.named_parameters() if name == "bias"}
+    for part, tensor in (layer._entries() | biases).items():
         offload_weight(tensor.contiguous(), prefix + part, folder, index)
     layer._parameters["weight"] = type(layer._weight)(layer._weight.to("meta"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -12,7 +13,10 @@ from tightbit._core.checks import check_flags, check_tensor
 from tightbit._core.packed import Weight
 from tightbit._functional.activation import Activation, ActivationLike, as_activation
 from tightbit._functional.moe import GroupedProduct, run_moe
+from tightbit._native.formats import Block
+from tightbit.nn._arguments import checked_bias
 from tightbit.nn._autocast import autocast
+from tightbit.nn._float_experts import FloatExperts, float_experts
 from tightbit.nn._grouped import GroupedLinear
 
 Part = GroupedLinear | Weight | Tensor
@@ -60,6 +64,43 @@ class Experts(torch.nn.Module):
         device = self.down_proj.weight.device
         self.register_buffer("expert_map", None if places is None else places.to(device))
 
+    @staticmethod
+    def from_float(
+        module: torch.nn.Module,
+        format: str,
+        *,
+        block: Block | None = None,
+        symmetric: bool = True,
+        scale_rule: str | None = None,
+        activations: str | None = "auto",
+        activation_block: Block | None = None,
+    ) -> Experts:
+        """Quantize a module of transformers' experts. The two share their biases.
+
+        The module is run to see what it computes, and the result is called as it is. The options
+        are those of `GroupedLinear.from_float`.
+        """
+        op = f"{_OP}.from_float"
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"tightbit.{op}: module must be a Module, got {type(module).__name__}")
+        try:
+            floats = float_experts(module)
+        except ValueError as error:
+            raise ValueError(f"tightbit.{op}: {error}") from None
+        layers = [
+            GroupedLinear.from_float(
+                floats.stack(module, name),
+                format,
+                block=block,
+                symmetric=symmetric,
+                scale_rule=scale_rule,
+                activations=activations,
+                activation_block=activation_block,
+            )
+            for name in floats.shapes
+        ]
+        return standing_in(floats, layers, floats.biases(module)).train(module.training)
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -76,6 +117,51 @@ class Experts(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, weights_input={self.weights_input}"
+
+
+class BatchedExperts(Experts):
+    """Called as Llama 4 calls its experts: with `[E * T, H]` rows, a batch for each expert.
+
+    A token's row is weighted already, and is zero for the experts that it did not choose. Those
+    rows are skipped.
+    """
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, *, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        places = self._buffers["expert_map"]
+        count = self.num_experts if places is None else len(places)
+        x = check_tensor(_OP, "hidden_states", hidden_states).flatten(end_dim=-2)
+        is_chosen = x.any(-1).view(count, -1)
+        ids = torch.arange(count, device=x.device)[:, None].where(is_chosen, -1).view(-1, 1)
+        return super().forward(x, ids, x.new_ones(ids.shape), out_dtype=out_dtype)
+
+
+def standing_in(
+    floats: FloatExperts,
+    layers: Sequence[GroupedLinear],
+    biases: Sequence[Tensor],
+    expert_map: Sequence[int] | None = None,
+) -> Experts:
+    """`layers` are the module's two stacks, or gate, up and down. They are given its `biases`."""
+    *first, down = layers
+    activation = activation_for(floats, is_pair=len(first) == 2)
+    if len(first) == 2 and biases:
+        biases = [*(part.contiguous() for part in floats.split(biases[0])), biases[1]]
+    for layer, bias in zip(layers, biases, strict=False):
+        layer.bias = checked_bias(_OP, bias, layer.weight._storage.weight)
+    kind = BatchedExperts if floats.is_batched else Experts
+    gate_up = first[0] if len(first) == 1 else (first[0], first[1])
+    return kind(gate_up, down, activation=activation, expert_map=expert_map)
+
+
+def activation_for(floats: FloatExperts, is_pair: bool) -> ActivationLike:
+    """The products of a separate gate and up are set side by side."""
+    if not (is_pair and floats.is_interleaved):
+        return floats.activation
+    if not isinstance(floats.activation, Activation):
+        raise ValueError("gate and up must be quantized alike for the model's own activation")
+    return dataclasses.replace(floats.activation, gate="first_half")
 
 
 def _product_of(layer: torch.nn.Module | None) -> GroupedProduct:

@@ -62,15 +62,17 @@ def is_conv1d(module: object) -> bool:
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
-def _has_plain_weight(module: Module) -> bool:
-    """accelerate wraps `forward`, but only to move tensors."""
+def has_own_forward(module: Module) -> bool:
+    """Other than its class's. accelerate wraps `forward`, but only to move tensors."""
     own = vars(module)
     forward = own.get("_old_forward" if "_hf_hook" in own else "forward")
-    return (
-        type(module._parameters.get("weight")) is torch.nn.Parameter
-        and (forward is None or getattr(forward, "__func__", None) is type(module).forward)
-        and not getattr(own.get("_diffusers_hook"), "hooks", None)
-    )
+    is_replaced = forward and getattr(forward, "__func__", None) is not type(module).forward
+    return bool(is_replaced or getattr(own.get("_diffusers_hook"), "hooks", None))
+
+
+def _has_plain_weight(module: Module) -> bool:
+    is_stored = type(module._parameters.get("weight")) is torch.nn.Parameter
+    return is_stored and not has_own_forward(module)
 
 
 def _adds_nothing(module: Module) -> bool:

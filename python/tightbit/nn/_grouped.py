@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,7 +15,7 @@ from tightbit._core.tensor import QuantizedTensor
 from tightbit._functional.auto import AUTO
 from tightbit._functional.grouped import Projection
 from tightbit._functional.quantize import quantize
-from tightbit._native.formats import BY_NAME, Block, extents_of, find_format
+from tightbit._native.formats import BY_NAME, Block, block_of, extents_of, find_format
 from tightbit._native.grouped import group_of_each_row
 from tightbit.nn import _defaults
 from tightbit.nn._arguments import checked_activations, checked_bias, given_dtype
@@ -51,11 +54,26 @@ class GroupedLinear(QuantizedModule):
         dtype = given_dtype(dtype, weight, bias)
         check_float_dtype(_OP, "dtype", dtype)
         standard = held.unpack() if isinstance(held, PackedWeight) else held
-        self._adopt(standard, dtype, activations, activation_block)
+        self._adopt(standard, dtype, True, activations, activation_block)
         self.register_parameter("bias", bias)
 
+    @classmethod
+    def _holding(
+        cls, weight: QuantizedTensor, dtype: torch.dtype, packs: bool, **options: Any
+    ) -> GroupedLinear:
+        """As `Linear._holding`, with the nearest to its options that experts can take."""
+        layer, taken = cls.__new__(cls), options_for_experts(options)
+        layer._adopt(weight, dtype, packs, taken["activations"], taken["activation_block"])
+        layer.register_parameter("bias", None)
+        return layer
+
     def _adopt(
-        self, weight: QuantizedTensor, dtype: torch.dtype, activations: str | None, block: object
+        self,
+        weight: QuantizedTensor,
+        dtype: torch.dtype,
+        packs: bool,
+        activations: str | None,
+        block: object,
     ) -> None:
         checked, _ = checked_activations(_OP, activations, block, None, weight)
         has_global_scale = activations in BY_NAME and BY_NAME[activations].has_global_scale
@@ -64,8 +82,14 @@ class GroupedLinear(QuantizedModule):
                 f"tightbit.{_OP}: each row of activations must have scales of its own, got "
                 f"activations={activations!r} and activation_block={block!r}"
             )
-        self._start(Storage.of(weight, Request(activations, checked), None), dtype)
+        self._start(Storage.of(weight, Request(activations, checked), None, packs), dtype)
         self.num_experts, self.out_features, self.in_features = weight.shape
+
+    def _options(self) -> dict[str, Any]:
+        """Those that it was made with, unless they are the defaults."""
+        activations, block = self._weight._storage.request or Request()
+        given = {} if activations == AUTO else {"activations": activations}
+        return given | ({} if block is None else {"activation_block": block})
 
     @classmethod
     def from_float(
@@ -149,3 +173,13 @@ class GroupedLinear(QuantizedModule):
             f"{sizes}, format={weight.format!r}, block={weight.block!r}, "
             f"activations={self.activations!r}"
         )
+
+
+def options_for_experts(options: Mapping[str, Any]) -> dict[str, Any]:
+    """From those of `Linear`. No scale may span rows, so the result is never less exact."""
+    activations, block = options.get("activations", AUTO), options.get("activation_block")
+    if activations in BY_NAME and BY_NAME[activations].has_global_scale:
+        activations = block = None
+    elif block is not None:
+        block = block_of(1, extents_of(block)[1])
+    return {"activations": activations, "activation_block": block}

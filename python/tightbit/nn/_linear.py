@@ -128,11 +128,6 @@ class Linear(QuantizedModule, torch.nn.Linear):
         }
         return {name: value for name, value in options.items() if value != LAYER_OPTIONS[name]}
 
-    def _pack(self) -> None:
-        weight = self._weight
-        if isinstance(weight._storage.weight, QuantizedTensor):
-            weight._become(weight._storage.to(weight.device), weight.dtype)
-
     @classmethod
     def from_float(
         cls,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tightbit._core.tensor import QuantizedTensor
 from tightbit.nn import _first_use, _state
 from tightbit.nn._offload import adapt_hook
 from tightbit.nn._storage import Storage
@@ -39,6 +40,12 @@ class QuantizedModule(torch.nn.Module):
         if not isinstance(weight, QuantizedWeight):
             raise ValueError(f"tightbit.{self._op}: its quantized weight has been taken out")
         return weight
+
+    def _pack(self) -> None:
+        """For a layer that was left to hold the standard layout."""
+        weight = self._weight
+        if isinstance(weight._storage.weight, QuantizedTensor):
+            weight._become(weight._storage.to(weight.device), weight.dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and isinstance(held := self._parameters.get(name), QuantizedWeight):

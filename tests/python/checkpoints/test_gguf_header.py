@@ -133,7 +133,7 @@ def test_each_bias_is_optional(path, family, changes, without):
         ("llama.logit_scale", 2.0, "is not supported"),
         ("llama.classifier.output_labels", ["yes", "no"], "is not supported"),
         ("llama.from_a_later_release", 1, "is not supported"),
-        ("llama.expert_count", 8, "asks for a mixture-of-experts"),
+        ("llama.expert_used_count", 2, "must be 0"),
         ("llama.attention.causal", False, "must be True"),
         ("llama.attention.value_length", 32, "must be 64"),
         ("llama.rope.dimension_count", 32, "must be 64"),

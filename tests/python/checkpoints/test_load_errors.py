@@ -85,16 +85,6 @@ def test_wrong_float_tensors(tmp_path, name, change, expected):
         assert repr(name) in message and expected in message
 
 
-def test_quantized_experts(tmp_path):
-    model = samples.tiny_model("mixtral", num_local_experts=2)
-    model.save_pretrained(tmp_path)
-    name = "model.layers.0.block_sparse_moe.experts.0.w1"
-    edit_tensors(tmp_path, {f"{name}.{part}": t for part, t in samples.int8(192, 128)[0].items()})
-    settings = samples.CONVENTIONS["w8a8"][1]
-    set_config(tmp_path, quantization_config=settings)
-    assert f"'{name}.weight' is in a mixture-of-experts layer" in refused(tmp_path)
-
-
 def group_with(**changes):
     return samples.compressed("pack-quantized", samples.INT4 | changes)
 
@@ -106,7 +96,7 @@ def group_with(**changes):
         ("awq", "'quantization_config' in 'config.json' must be an object"),
         ({"bits": 4}, "quant_method' in 'config.json' must be one of"),
         ({"quant_method": "bitsandbytes"}, "got 'bitsandbytes'"),
-        ({"quant_method": "mxfp4"}, "mixture-of-experts"),
+        ({"quant_method": "mxfp4"}, "_proj.blocks' is missing"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "got 'W4A8_AWQ'"),
         (samples.GPTQ | {"bits": 3}, "bits' in 'config.json' must be 4, got 3"),
         (samples.GPTQ | {"checkpoint_format": "marlin"}, "got 'marlin'"),

@@ -124,7 +124,10 @@ def test_every_field_that_makes_a_scale_infinite_is_found(path, format):
         ({"change": lambda *_: (None, None)}, f"'{samples.FIRST}.weight' is missing"),
         ({"change": lambda data, kind: (data[:128], kind)}, f"'{Q}' must hold values of shape"),
         ({"change": lambda data, _: (data[:, :66].copy(), TYPES.IQ2_XXS)}, "type IQ2_XXS, which"),
-        ({"extra": [("blk.0.ffn_up_exps.weight", torch.ones(2, 2, 2))]}, "mixture-of-experts"),
+        (
+            {"extra": [("blk.0.ffn_up_exps.weight", torch.ones(2, 2, 2))]},
+            "up_exps.weight' is unused",
+        ),
         ({"extra": [("blk.0.attn_q.scale", torch.ones(1))]}, "'blk.0.attn_q.scale' is unused"),
         ({"extra": [("output.bias", torch.ones(64))]}, "'output.bias' is unused"),
         ({"extra": [("blk.0.attn_qkv.weight", torch.ones(4, 4))]}, "attn_qkv.weight' is unused"),

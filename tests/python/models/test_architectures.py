@@ -42,7 +42,23 @@ ARCHITECTURES = {
     """,
 }
 """By task."""
-MIXTURES = "deepseek_v3 glm4_moe gpt_oss granitemoe llama4_text mixtral olmoe qwen2_moe qwen3_moe"
+MIXTURES = [
+    ("mixtral", "nvfp4", {}, "compressed-tensors"),
+    ("qwen3_moe", "int4", {"block": (1, 32)}, "compressed-tensors"),
+    ("qwen2_moe", "q4_k", {}, "tightbit"),
+    ("qwen3_next", "fp8_e4m3", {"block": (32, 32)}, "compressed-tensors"),
+    ("qwen3_5_moe_text", "int8", {}, "compressed-tensors"),
+    ("qwen3_vl_moe", "int8", {}, "tightbit"),
+    ("gpt_oss", "mxfp4", {}, "tightbit"),
+    ("deepseek_v3", "fp8_e4m3", {"block": "tensor"}, "compressed-tensors"),
+    ("deepseek_v4", "mxfp4", {}, "compressed-tensors"),
+    ("glm4_moe", "fp8_e4m3", {"block": (48, 32)}, "tightbit"),
+    ("llama4_text", "nvfp4", {}, "compressed-tensors"),
+    ("granitemoe", "int8", {}, "tightbit"),
+    ("olmoe", "mxfp4", {}, "compressed-tensors"),
+    ("nemotron_h", "int8", {}, "compressed-tensors"),
+]
+"""Each with a recipe, and the container that it is saved in."""
 
 RECIPES = [
     ("int8", {}),
@@ -65,13 +81,24 @@ def test_every_way_in_and_out(tmp_path, task, kind, recipe):
     round_trip(tiny(kind, task), tmp_path, recipe[0], **recipe[1])
 
 
-@pytest.mark.parametrize("kind", MIXTURES.split())
+@pytest.mark.parametrize(("kind", "format", "options", "container"), MIXTURES, ids=str)
+def test_mixtures(tmp_path, kind, format, options, container):
+    report, _ = round_trip(tiny(kind), tmp_path, format, **options)
+    assert report["container"] == container
+    assert any(".experts.down_proj" in name for name in report["errors"])
+    assert any(kept["reason"].startswith("routers") for kept in report["floats"])
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "granitemoe", "mixtral"])
 def test_mixtures_whose_experts_are_skipped(tmp_path, kind):
     report, _ = round_trip(tiny(kind), tmp_path, "int8", skip=["experts"])
     assert any(kept["reason"].startswith("routers") for kept in report["floats"])
 
 
-@pytest.mark.parametrize("kind", ["llama", "bert", "whisper", "vit", "llava", "gpt_neox", "clip"])
+@pytest.mark.parametrize(
+    "kind",
+    ["llama", "bert", "whisper", "vit", "llava", "gpt_neox", "clip", "qwen3_moe", "llama4_text"],
+)
 def test_transformers_alone_reads_the_standard_container(tmp_path, kind):
     pytest.importorskip("compressed_tensors")
     report, loads = round_trip(tiny(kind), tmp_path, "int8")

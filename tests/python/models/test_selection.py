@@ -94,9 +94,16 @@ def test_routers_send_each_token_where_they_did():
     assert any(".experts.expert_15." in name for name in layers_of(model))
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "gpt_oss", "llama4_text", "granitemoe"])
-def test_experts_that_would_stay_in_floats_are_an_error(tmp_path, kind):
-    model, expected = tiny(kind), "stacks the experts of a mixture-of-experts layer"
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("ergo", "also computes with post_expert_norm"), ("jetmoe", "has no 3-D parameters")],
+)
+def test_experts_that_would_stay_in_floats_are_an_error(tmp_path, kind, reason):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a later transformers")
+    model = tiny(kind)
+    expected = next(type(m).__name__ for m in model.modules() if "Experts" in type(m).__name__)
+    expected = f"stacks experts that cannot be quantized: a {expected} {reason}"
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=expected):
         tb.quantize_model(model, "int8")

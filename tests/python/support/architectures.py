@@ -66,6 +66,7 @@ CHANGES = {
         "num_experts_per_tok": 1,
     },
     "mamba2": {"num_heads": 4, "n_groups": 1, "chunk_size": 8, "state_size": 16},
+    "nemotron_h": {"layers_block_type": ["full_attention", "moe"]},
     "swin": {"depths": [1, 1], "num_heads": [2, 2], "window_size": 2},
 }
 """What some architectures need besides."""

@@ -295,7 +295,8 @@ def edit_tensors(folder, changes):
 
 def layers_of(model):
     modules = model.named_modules(remove_duplicate=False)
-    return {name: m for name, m in modules if isinstance(m, (tb.nn.Linear, tb.nn.Embedding))}
+    kinds = (tb.nn.Linear, tb.nn.Embedding, tb.nn.GroupedLinear)
+    return {name: m for name, m in modules if isinstance(m, kinds)}
 
 
 def quantized_weights(model):

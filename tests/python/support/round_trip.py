@@ -1,6 +1,7 @@
 """Takes one model through every way in and out."""
 
 import copy
+import re
 import warnings
 from unittest import mock
 
@@ -37,7 +38,15 @@ def expanded(original, model):
     """The float model with the quantized one's values."""
     floats = copy.deepcopy(original)
     for name, layer in layers_of(model).items():
-        values, module = layer.weight.unpack().dequantize(), floats.get_submodule(name)
+        values = layer.weight.unpack().dequantize()
+        if values.dim() == 3:
+            path, _, part = name.rpartition(".")
+            module = floats.get_submodule(path)
+            stack = getattr(module, part if hasattr(module, part) else "up_proj")
+            is_transposed = getattr(module, "is_transposed", "Llama4" in type(module).__name__)
+            stack.copy_(values.mT if is_transposed else values)
+            continue
+        module = floats.get_submodule(name)
         module.weight = torch.nn.Parameter(values.T if hasattr(module, "nf") else values)
     return floats
 
@@ -70,6 +79,7 @@ def assert_accounted_for(model, report):
     for name, parameter in model.named_parameters():
         assert (
             parameter.dim() < 2
+            or name.endswith("_proj.bias")
             or not parameter.numel()
             or parameter in listed
             or hasattr(parameter, "format")
@@ -129,8 +139,12 @@ def round_trip(original, folder, format, **options):
     for what, other in others.items():
         assert_same_model(model, other, inputs, what)
     assert tokens is None or generated(others["load"], inputs).tolist() == tokens.tolist()
+    has_experts = any(isinstance(module, tb.nn.Experts) for module in model.modules())
     for name in ("saved", "pretrained", "command"):
         added = float_names(folder / name) ^ stored_names(source)
+        # Stacks have their names in the model in one container, and Llama 4's are cut in the other.
+        if has_experts and (report["container"] == "tightbit" or "Llama4" in kind.__name__):
+            added = {each for each in added if not re.search(r"experts\.|put_linear", each)}
         assert not added or ("include_head" in options and not added & stored_names(source)), (
             name,
             added,

@@ -4,5 +4,6 @@ Its `reader` takes the checkpoint's `Settings` (`_core/settings.py`). Every sett
 listed as harmless, or refused by `Settings.finish`. It returns a function from one layer's tensors,
 a `Parts` (`parts.py`), to a `Layer` (`../_layer.py`). A scale that divides is inverted on the way.
 
-`own` and `gguf` open whole files instead, and `shared_settings` serves several readers.
+`own` and `gguf` open whole files instead. `stacked` cuts stacks of experts into layers for any
+reader, and `shared_settings` serves several.
 """

@@ -52,8 +52,10 @@ def _reader(settings: Settings) -> Reader:
             return Layer(
                 weight, None if is_weight_only else InputActivations(weight.format, x_block)
             )
-        scale = parts.number("activation_scale" if "activation_scale" in parts else "input_scale")
-        return Layer(weight, InputActivations(weight.format, "tensor", scale.item()))
+        scale = parts.input_scale(
+            "activation_scale" if "activation_scale" in parts else "input_scale"
+        )
+        return Layer(weight, InputActivations(weight.format, "tensor", scale))
 
     return read
 

@@ -234,11 +234,11 @@ def _input_activations(parts: Parts, args: _Args | None) -> InputActivations | N
         if not args.is_static:
             return InputActivations("nvfp4")
         return InputActivations(
-            "nvfp4", scale=parts.number("input_global_scale", divides=True).item()
+            "nvfp4", scale=parts.input_scale("input_global_scale", divides=True)
         )
     if not args.is_static:
         return InputActivations(args.format, args.block)
-    scale = parts.number("input_scale").item()
+    scale = parts.input_scale("input_scale")
     if args.is_symmetric:
         _take_zeros(parts, "input_zero_point")
         return InputActivations(args.format, "tensor", scale)

@@ -168,8 +168,15 @@ def _words(rows: Tensor) -> Tensor:
     return padded.flatten().view(torch.int32).view(len(rows), -1)
 
 
-def settings_of(schemes: Mapping[str, Scheme], float_layers: list[str]) -> dict[str, Any]:
-    """The `quantization_config`. A layer may be listed under several spellings of its name."""
+def settings_of(
+    schemes: Mapping[str, Scheme], float_layers: list[str], experts: Scheme | None = None
+) -> dict[str, Any]:
+    """The `quantization_config`. A layer may be listed under several spellings of its name.
+
+    transformers drops the global scales of the NVFP4 `experts` that it stacks, and gives noise.
+    Their group therefore names no layout: compressed-tensors infers it, and transformers stops.
+    """
+    unnamed = experts if experts is not None and experts.format == "nvfp4" else None
     layers: dict[Scheme, list[str]] = defaultdict(list)
     for name, scheme in schemes.items():
         layers[scheme].append(name)
@@ -179,14 +186,16 @@ def settings_of(schemes: Mapping[str, Scheme], float_layers: list[str]) -> dict[
             "weights": _args(s.format, s.block, "channel", s.is_symmetric, dynamic=False),
             "input_activations": _input_args(s),
             "output_activations": None,
-            "format": s.layout,
+            "format": None if s == unnamed else s.layout,
         }
         for s, names in layers.items()
     ]
     layouts = {scheme.layout for scheme in layers}
     return {
         "quant_method": "compressed-tensors",
-        "format": "mixed-precision" if len(layouts) > 1 else next(iter(layouts), "dense"),
+        "format": "mixed-precision"
+        if len(layouts) > 1 or unnamed
+        else next(iter(layouts), "dense"),
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": float_layers,

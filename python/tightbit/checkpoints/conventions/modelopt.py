@@ -26,7 +26,7 @@ _HARMLESS = (
 def _fp8(parts: Parts) -> Layer:
     weight = fp8_weight(parts, "weight_scale", "tensor")
     return Layer(
-        weight, InputActivations(weight.format, "tensor", parts.number("input_scale").item())
+        weight, InputActivations(weight.format, "tensor", parts.input_scale("input_scale"))
     )
 
 
@@ -40,7 +40,7 @@ def _nvfp4_weights(parts: Parts) -> Layer:
 
 
 def _nvfp4(parts: Parts) -> Layer:
-    activations = InputActivations("nvfp4", scale=parts.number("input_scale").item())
+    activations = InputActivations("nvfp4", scale=parts.input_scale("input_scale"))
     return Layer(_nvfp4_weights(parts).weight, activations)
 
 

@@ -25,19 +25,22 @@ class Parts:
         *,
         aliases: Sequence[str] = (),
         classes: Sequence[str] = (),
+        is_expert: bool = False,
     ) -> None:
         self.module = module
         self.names = (module, *aliases)
         """Settings may spell the module's name as the file does, or as the model does."""
         self.classes = tuple(classes)
         """The names of the module's class and of its bases. Empty if they are not known."""
+        self._is_expert = is_expert
         self._left = dict(tensors)
+        self._stored_names = {part: stored.name for part, stored in tensors.items()}
 
     def __contains__(self, part: str) -> bool:
         return part in self._left
 
     def name(self, part: str) -> str:
-        return quote(f"{self.module}.{part}")
+        return quote(self._stored_names.get(part, f"{self.module}.{part}"))
 
     def header(self, part: str) -> Stored:
         if part not in self._left:
@@ -79,6 +82,13 @@ class Parts:
         factor = 1 / stored if divides else stored
         self.require(part, factor.isfinite() & (factor > 0), stored, "finite and positive")
         return factor
+
+    def input_scale(self, part: str, *, divides: bool = False) -> float | None:
+        """None for an expert, whose inputs get dynamic scales. One that no token chose has none."""
+        if not self._is_expert:
+            return self.number(part, divides=divides).item()
+        self._left.pop(part, None)
+        return None
 
     def divisors(self, part: str, shape: Sequence[int], block: Block) -> Tensor:
         """Scales that divide, as float32 that multiplies."""

@@ -45,7 +45,6 @@ from tightbit.cli._options import (
 )
 from tightbit.cli._plot import check_plot_path
 from tightbit.cli._terminal import Advance, CommandError, first_line, plain, progress
-from tightbit.nn._float_layers import shape_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORTLIST = ("int8", "fp8_e4m3", "q8_0", "q4_k", "int4:mse", "nvfp4:mse", "nvfp4:absmax")
@@ -135,8 +134,8 @@ def _parse_formats(text: str) -> list[str]:
 
 def _fits(name: str, model: Model) -> bool:
     """Whether every layer can be in that format or in its fallback."""
-    layers = map(model.get_submodule, select_layers(model, Recipe("int8")).formats)
-    return all(format_for(name.partition(":")[0], shape_of(layer)[1]) for layer in layers)
+    widths = select_layers(model, Recipe("int8")).widths(model)
+    return all(format_for(name.partition(":")[0], width) for width in widths.values())
 
 
 def _quantized(original: Model, name: str, activations: str | None) -> tuple[Model, str | None]:
@@ -192,5 +191,6 @@ def _rows(
 
 
 def _activations_of(model: Model) -> list[str]:
-    used = {layer.activations for layer in model.modules() if isinstance(layer, nn.Linear)}
+    kinds = (nn.Linear, nn.GroupedLinear)
+    used = {layer.activations for layer in model.modules() if isinstance(layer, kinds)}
     return sorted(name or short(model.dtype) for name in used or {None})

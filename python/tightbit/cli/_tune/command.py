@@ -109,7 +109,7 @@ def tune(
         layers = list(tune_layers())
     except (RuntimeError, ValueError) as error:
         raise CommandError(f"cannot tune '{model}': {first_line(error)}") from None
-    result = report.Report(model, format, dtype_name, describe(info), file, layers)
+    result = report.Report(model, format, dtype_name, describe(info), file, layers, found.experts)
     (report.print_json if as_json else report.print_table)(result)
 
 

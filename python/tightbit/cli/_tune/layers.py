@@ -32,6 +32,8 @@ class Layers(NamedTuple):
     counts: list[int]
     """How many of the model's layers each one stands for."""
     modules: Iterator[nn.Linear]
+    experts: int
+    """How many layers of quantized experts the model has besides. They are not tuned."""
 
 
 class Recipe(NamedTuple):
@@ -52,10 +54,12 @@ def stored_layers(name: str, device: torch.device, dtype: str, activations: str 
         if isinstance(layer, nn.Linear):
             x_options = (layer.activation_block, layer.activation_scale is None)
             alike[layer.weight._packed_layout, x_options].append(layer)
+    experts = sum(isinstance(module, nn.Experts) for module in model.modules())
     if not alike:
-        raise CommandError(f"'{name}' has no quantized linear layer to tune")
+        why = ", and experts are not tuned" if experts else ""
+        raise CommandError(f"'{name}' has no quantized linear layer to tune{why}")
     groups = list(alike.values())
-    return Layers(model.dtype, list(map(len, groups)), (group[0] for group in groups))
+    return Layers(model.dtype, list(map(len, groups)), (group[0] for group in groups), experts)
 
 
 def random_layers(
@@ -65,7 +69,7 @@ def random_layers(
     if Location(name).gguf:
         raise CommandError(f"'{name}' has formats of its own: leave out --format")
     config = causal_config(name)
-    kinds = _layer_kinds(name, config, recipe)
+    kinds, experts = _layer_kinds(name, config, recipe)
     x_dtype = running_dtype(config.dtype or torch.float32, dtype, device)
     modules = (
         nn.Linear.from_float(
@@ -78,19 +82,21 @@ def random_layers(
         )
         for (n, k), used in kinds
     )
-    return Layers(x_dtype, list(kinds.values()), modules)
+    return Layers(x_dtype, list(kinds.values()), modules, experts)
 
 
-def _layer_kinds(name: str, config: Any, recipe: Recipe) -> Counter[tuple[Shape, str]]:
-    """How many of the layers that `quantize_model` would replace have each N, K and format."""
+def _layer_kinds(name: str, config: Any, recipe: Recipe) -> tuple[Counter[tuple[Shape, str]], int]:
+    """What `quantize_model` would replace: linear layers by N, K and format, and experts."""
     import transformers
 
     with loading(name), torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     options = ModelRecipe(recipe.format, include_head=recipe.include_head)
     try:
-        formats = select_layers(model, options).formats
+        selection = select_layers(model, options)
     except SelectionError as error:
         raise CommandError(f"'{name}' has no linear layer to tune: {error}") from None
+    formats = selection.formats
     shapes = {layer: shape_of(model.get_submodule(layer)) for layer in formats}
-    return Counter((shape, formats[layer]) for layer, shape in shapes.items() if 0 not in shape)
+    kinds = Counter((shape, formats[layer]) for layer, shape in shapes.items() if 0 not in shape)
+    return kinds, len(selection.experts)

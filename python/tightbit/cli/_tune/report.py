@@ -30,6 +30,8 @@ class Report:
     file: str | None
     """None if the file is switched off."""
     layers: list[Layer]
+    untuned_experts: int
+    """The number of layers of experts."""
 
     def totals(self) -> dict[int, tuple[float, float]]:
         """For each M, the seconds of one call of every layer: untuned, and tuned."""
@@ -68,6 +70,7 @@ def print_table(report: Report) -> None:
     formats = " and ".join(sorted({layer.format for layer in report.layers}))
     activations = " and ".join(sorted({layer.activations for layer in report.layers}))
     where = "TIGHTBIT_TUNING is off, so nothing was saved."
+    experts = f"The experts of {report.untuned_experts} layers are not tuned."
     show(
         f"{report.model} in {report.dtype}",
         f"{formats} weights, {activations} activations",
@@ -76,6 +79,7 @@ def print_table(report: Report) -> None:
         table,
         "",
         f"A faster choice was found in {wins} of {len(results)} cases.",
+        *([experts] if report.untuned_experts else []),
         where if report.file is None else f"The tuning file is {report.file}",
     )
 
@@ -112,6 +116,7 @@ def print_json(report: Report) -> None:
             "machine": vars(report.machine),
             "file": report.file,
             "cases": cases,
+            "untuned_experts": report.untuned_experts,
             "totals": [{"m": m, "gain": old / new} for m, (old, new) in report.totals().items()],
         }
     )

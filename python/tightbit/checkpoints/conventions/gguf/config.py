@@ -5,12 +5,17 @@ from typing import Any
 
 from tightbit._core.file_errors import FileError, quote
 from tightbit._core.settings import Settings
-from tightbit.checkpoints._errors import NO_EXPERTS
 from tightbit.checkpoints.conventions.gguf.file import GgufArray, GgufTensor, read_array
+from tightbit.checkpoints.conventions.gguf.mixtures import (
+    MODEL_TYPES,
+    is_mixture,
+    mixture_config,
+    mixture_keys,
+)
 from tightbit.checkpoints.conventions.gguf.rope import ROPE_FACTORS, ROPE_KEYS, rope_parameters
 from tightbit.checkpoints.conventions.gguf.vocabulary import Vocabulary
 
-_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_ARCHITECTURES = tuple(dict.fromkeys(("llama", "qwen2", "qwen3", *MODEL_TYPES)))
 _TABLE = "token_embd.weight"
 _WIDEST_HEAD = 2**16
 _QKV = ("attn_q", "attn_k", "attn_v")
@@ -46,7 +51,7 @@ _HARMLESS = {
     "rope.scaling.alpha",
     "rope.scaling.finetuned",
 }
-"""None of these changes llama.cpp's logits. It gives these architectures no sliding window."""
+"""None of these changes llama.cpp's logits. Only gpt-oss has a sliding window there."""
 
 
 def model_config(keys: Settings, tensors: Mapping[str, GgufTensor]) -> dict[str, Any]:
@@ -84,16 +89,18 @@ def model_config(keys: Settings, tensors: Mapping[str, GgufTensor]) -> dict[str,
     biased = {name.split(".")[-2] for name in tensors if name.endswith(".bias")}
     config |= {flag: not biased.isdisjoint(modules) for flag, modules in _BIASES.items()}
     # In any other dtype, matrices of 16-bit floats would grow or be rounded.
-    kinds = {tensor.type for tensor in tensors.values() if len(tensor.shape) == 2}
+    kinds = {tensor.type for tensor in tensors.values() if len(tensor.shape) >= 2}
     if kinds & {"f16", "bf16"}:
         config["dtype"] = "bfloat16" if "bf16" in kinds else "float16"
-    return config
+    return config | (mixture_config(keys, family, config) if is_mixture(keys, family) else {})
 
 
 def optional_biases(config: Mapping[str, Any]) -> tuple[str, ...]:
     """The modules to which transformers gives a bias, and a file need not."""
     if config["model_type"] == "qwen2":
         return _QKV
+    if config["model_type"] == "mixtral":
+        return ()
     flags = _BIASES if config["model_type"] == "llama" else ["attention_bias"]
     return tuple(module for flag in flags if config[flag] for module in _BIASES[flag])
 
@@ -109,10 +116,8 @@ def _same_in_all_layers(keys: Settings, key: str, default: int | None = None) ->
 
 def _check_other_keys(keys: Settings, family: str, width: int, head_dim: int) -> None:
     """A key that is not known here may change the model's values."""
-    for name in _EXPERT_COUNTS:
-        if keys.get(key := f"{family}.{name}", int, 0):
-            raise FileError(f"{quote(key)} in {quote(keys.file)} asks for {NO_EXPERTS}")
-    fixed = {
+    of_experts = mixture_keys(family) if is_mixture(keys, family) else ()
+    fixed = {name: 0 for name in _EXPERT_COUNTS if name not in of_experts} | {
         "embedding_length_out": width,
         "attention.value_length": head_dim,
         "rope.dimension_count": head_dim,
@@ -120,7 +125,7 @@ def _check_other_keys(keys: Settings, family: str, width: int, head_dim: int) ->
     }
     for name, value in fixed.items():
         keys.choice(f"{family}.{name}", [value], value)
-    known = {*_APPLIED, *ROPE_KEYS, *_EXPERT_COUNTS, *fixed, *_HARMLESS}
+    known = {*_APPLIED, *ROPE_KEYS, *of_experts, *fixed, *_HARMLESS}
     for key in keys.values:
         prefix, _, name = key.partition(".")
         if prefix == family and name not in known:

@@ -1,5 +1,6 @@
-"""GGUF models of the Llama and Qwen families, under the names that transformers uses."""
+"""GGUF models, with their tensors under the names that transformers uses."""
 
+import math
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -11,12 +12,13 @@ from tightbit._core.file_errors import FileError, quote
 from tightbit._core.settings import Settings
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._native.formats import BY_NAME
-from tightbit.checkpoints._errors import NO_EXPERTS, require_extra
+from tightbit.checkpoints._errors import require_extra
 from tightbit.checkpoints._layer import Checkpoint, Entry, InputActivations, Layer
 from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._scales import check_scales
 from tightbit.checkpoints.conventions.gguf.config import model_config, optional_biases
 from tightbit.checkpoints.conventions.gguf.file import GgufTensor, read_header
+from tightbit.checkpoints.conventions.gguf.mixtures import arrange_floats, mixture_name
 from tightbit.checkpoints.conventions.gguf.rope import ROPE_FACTORS
 
 _MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -33,6 +35,7 @@ _LAYER_MODULES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+_PERMUTED = ("llama", "mixtral", "granitemoe")
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _FP4 = ("mxfp4", "nvfp4")
 _MXFP4_BYTES = 17
@@ -42,24 +45,22 @@ _GLOBAL_SCALES = ("scale", "input_scale")
 def open_gguf(location: Location, file: str) -> Checkpoint:
     require_extra("gguf")
     keys, tensors = _read_splits(location, file)
-    for name in tensors:
-        if "_exps." in name or re.search(r"\.ffn_(gate|up|down)\.\d", name):
-            raise FileError(f"{quote(name)} is in {NO_EXPERTS}")
     config = model_config(keys, tensors)
-    entries = {}
+    entries: dict[str, Entry] = {}
     for name, tensor in tensors.items():
         module, _, part = name.rpartition(".")
         weight = tensors.get(f"{module}.weight")
         if name == ROPE_FACTORS or (part in _GLOBAL_SCALES and weight and weight.type == "nvfp4"):
             continue
+        key = mixture_name(name, config["model_type"]) or f"{_module_name(module)}.{part}"
         # llama.cpp would use it, or refuse it too.
-        if _module_name(module) == module:
+        if key == name or key in entries:
             raise FileError(f"{quote(name)} is unused: the model has no such tensor")
         _check_type(tensor)
         read = partial(_read, tensor, _permuted_heads(module, config), tensors)
         shape = tensor.shape if tensor.type in _FLOATS else None
-        entry = Entry(name, tensor.path.name, tensor.nbytes, shape, read)
-        entries[f"{_module_name(module)}.{part}"] = entry
+        entries[key] = Entry(name, tensor.path.name, tensor.nbytes, shape, read)
+    arrange_floats(entries, config["model_type"])
     for module in optional_biases(config):
         for name, tensor in tensors.items():
             bias = name.removesuffix("weight") + "bias"
@@ -104,9 +105,10 @@ def _check_type(tensor: GgufTensor) -> None:
         raise FileError(
             f"{quote(tensor.name)} has the GGUF type {tensor.type.upper()}, which is not supported"
         )
-    if len(tensor.shape) != 2:
+    axes, noun = (3, "stack") if tensor.name.endswith("_exps.weight") else (2, "matrix")
+    if len(tensor.shape) != axes:
         raise FileError(
-            f"{quote(tensor.name)} must be a matrix to be quantized, got shape {list(tensor.shape)}"
+            f"{quote(tensor.name)} must be a {noun} to be quantized, got shape {list(tensor.shape)}"
         )
 
 
@@ -114,7 +116,7 @@ def _permuted_heads(module: str, config: dict[str, Any]) -> int | None:
     """llama.cpp rotates a Llama head's neighbouring rows, and transformers its two halves."""
     key = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
     name = module.rpartition(".")[2]
-    return int(config[key[name]]) if config["model_type"] == "llama" and name in key else None
+    return int(config[key[name]]) if config["model_type"] in _PERMUTED and name in key else None
 
 
 def _read(
@@ -136,20 +138,24 @@ def _read(
         check_scales(tensor.name, weight)
         return Layer(weight)
     module = tensor.name.rpartition(".")[0]
-    scale, x_scale = (_number(tensors.get(f"{module}.{part}")) for part in _GLOBAL_SCALES)
+    scale = _numbers(tensors.get(f"{module}.scale"), tensor.shape[:-2])
+    # The inputs of experts get dynamic scales.
+    x_scale = _numbers(tensors.get(f"{module}.input_scale")) if data.dim() == 2 else None
     weight = QuantizedTensor.from_gguf(data, tensor.type, global_scale=scale)
-    if tensor.type == "mxfp4" and (data[:, ::_MXFP4_BYTES] == 0xFF).any():
+    if tensor.type == "mxfp4" and (data[..., ::_MXFP4_BYTES] == 0xFF).any():
         raise FileError(f"{quote(tensor.name)} must have finite scales, got 2^128")
     return Layer(
         weight, None if x_scale is None else InputActivations("nvfp4", scale=x_scale.item())
     )
 
 
-def _number(tensor: GgufTensor | None) -> torch.Tensor | None:
+def _numbers(tensor: GgufTensor | None, experts: tuple[int, ...] = ()) -> torch.Tensor | None:
+    """A global scale for a matrix, or for each one of a stack."""
     if tensor is None:
         return None
     if tensor.type in _FLOATS:
-        value = tensor.read_bytes().view(_FLOATS[tensor.type]).float()
-        if value.numel() == 1 and 0 < value.item() < torch.inf:
-            return value.view(1, 1)
-    raise FileError(f"{quote(tensor.name)} must be one finite, positive number")
+        values = tensor.read_bytes().view(_FLOATS[tensor.type]).float()
+        if values.numel() == math.prod(experts) and (values.isfinite() & (values > 0)).all():
+            return values.view(*experts, 1, 1)
+    each = " for each expert" if experts else ""
+    raise FileError(f"{quote(tensor.name)} must be one finite, positive number{each}")

@@ -1,0 +1,45 @@
+"""What each rank of test_expert_devices.py runs under torchrun, on a folder of checkpoints."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import tightbit as tb
+
+TOKENS = torch.tensor([[5, 9, 63, 2, 40, 17, 31, 32]])
+
+
+def observe(path, mesh=None):
+    apart = {"experts_device": "cpu"} if mesh and path.name == "apart" else {}
+    model = tb.load(path, activations=None, device_mesh=mesh, **apart)
+    inputs = torch.randn(1, 8, model.config.hidden_size, generator=torch.manual_seed(0))
+    model(inputs_embeds=inputs.requires_grad_(), labels=TOKENS).loss.backward()
+    stacks = (m.weight for m in model.modules() if isinstance(m, tb.nn.GroupedLinear))
+    with torch.no_grad():
+        return {
+            "logits": model(TOKENS).logits,
+            "gradient": inputs.grad,
+            "tokens": model.generate(TOKENS, max_new_tokens=4),
+            "stacks": [stack.dequantize() for stack in stacks],
+        }
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    results = {}
+    for path in sorted(filter(Path.is_dir, folder.iterdir())):
+        try:
+            results[path.name] = observe(path, mesh)
+        except ValueError as error:
+            results[path.name] = str(error)
+    try:
+        tb.save(tb.load(folder / "gpt_oss", device_mesh=mesh), folder / "gpt_oss" / "saved")
+    except ValueError as error:
+        results["saved"] = str(error)
+    torch.save(results, folder / f"{dist.get_rank()}.pt")
+    dist.destroy_process_group()

@@ -56,8 +56,8 @@ class Selection(NamedTuple):
 def select_layers(model: Module, recipe: Recipe, absent: Collection[str] = ()) -> Selection:
     """`absent` names the weights that a checkpoint has no values for."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    skipped = _skipped(modules, recipe.skip)
     _refuse_hidden_weights(modules)
+    skipped = _skipped(modules, recipe.skip)
     reasons: dict[Module, str] = {}
     for reason, found in _reasons(model, modules, skipped, absent):
         reasons = dict.fromkeys(found, reason) | reasons

@@ -52,6 +52,8 @@ class Entry(NamedTuple):
     """As `read`, given the `aliases` and `classes` of the module, which settings may refer to."""
     read_at: Callable[[int], torch.Tensor] | None = None
     """Reads floats at one index of their first axis."""
+    codes_shape: tuple[int, ...] = ()
+    """Of a stack of experts that may be transposed."""
 
 
 class Cache(NamedTuple):

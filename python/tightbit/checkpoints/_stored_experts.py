@@ -81,13 +81,20 @@ class StoredExperts:
         else:
             layer = entry.read_for(
                 aliases=aliases,
-                rows=shape[1],
-                is_transposed=self.floats.is_transposed,
+                is_transposed=len(entry.codes_shape) == 3 and self._is_transposed(),
                 is_interleaved=self.floats.is_interleaved,
             )
         assert isinstance(layer, Layer)
         check_shape(entry, layer.weight.shape, shape if place.expert is None else shape[1:])
         return in_own_blocks(layer)._replace(activations=_dynamic(layer.activations))
+
+    def _is_transposed(self) -> bool:
+        """Writers differ. The place of N shows it, and a square stack is as the other one."""
+        for place, entry in self.entries.items():
+            rows = self.floats.shape_of(place.role)[1]
+            if len(entry.codes_shape) == 3 and entry.codes_shape[1:].count(rows) == 1:
+                return entry.codes_shape[2] == rows
+        return self.floats.is_transposed
 
     def _check_places(self) -> None:
         wanted = []

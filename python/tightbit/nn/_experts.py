@@ -123,7 +123,7 @@ class BatchedExperts(Experts):
     """Called as Llama 4 calls its experts: with `[E * T, H]` rows, a batch for each expert.
 
     A token's row is weighted already, and is zero for the experts that it did not choose. Those
-    rows are skipped.
+    rows are skipped. Pickles name this class.
     """
 
     def forward(  # type: ignore[override]

@@ -21,7 +21,7 @@ _TOLERANCE = 2e-6
 
 
 class OwnGate:
-    """The gate function of a module of experts, which must hold no tensors."""
+    """The gate function of a module of experts, which must hold no tensors. Pickles name it."""
 
     def __init__(self, module: Any, has_gate: bool) -> None:
         self._module, self._has_gate = module, has_gate

@@ -162,14 +162,22 @@ def test_the_stacks_of_modelopt(tmp_path, kind, scales):
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_stacks_in_block_fp8(tmp_path, is_transposed):
+@pytest.mark.parametrize("kind", ["qwen3_vl_moe", "gpt_oss"])
+def test_stacks_in_block_fp8(tmp_path, kind, is_transposed):
+    """One stack of each model is square, so only the other shows how the two are stored."""
+
     def tensors_of(name, count, n, k):
         tensors, values = stacked(partial(samples.fp8, rows=32, columns=32), count, n, k)
         stored = {name: tensors["weight"], f"{name}_scale_inv": tensors["weight_scale"]}
         return {key: t.mT if is_transposed else t for key, t in stored.items()}, values
 
     settings = {"quant_method": "fp8", "weight_block_size": [32, 32]}
-    floats = write_stacks(tmp_path, mixture("qwen3_vl_moe"), settings, tensors_of)
+    sizes = (
+        {"text_config": {"moe_intermediate_size": 32}}
+        if "vl" in kind
+        else {"intermediate_size": 64}
+    )
+    floats = write_stacks(tmp_path, mixture(kind, **sizes), settings, tensors_of)
     assert_read_and_saved(tmp_path, floats)
 
 

@@ -49,6 +49,12 @@ def files(tmp_path_factory):
     for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "my-model"):
         model.save_pretrained(folder / name)
         checkpoint_samples.tiny_tokenizer(words).save_pretrained(folder / name)
+    granite = folder / "ibm-granite/granite-3.1-1b-a400m-instruct"
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 512}
+    checkpoint_samples.tiny_model("granitemoe", num_hidden_layers=1, **experts).save_pretrained(
+        granite
+    )
+    checkpoint_samples.tiny_tokenizer(words).save_pretrained(granite)
     (folder / "notes.txt").write_text(" ".join(words[2:]))
     checkpoint_samples.write(folder / "my-model-awq", "awq", model)
     checkpoint_samples.write(folder / "my-llama-nvfp4", "nvfp4", model)

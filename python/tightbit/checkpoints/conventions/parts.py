@@ -34,7 +34,8 @@ class Parts:
         """The names of the module's class and of its bases. Empty if they are not known."""
         self._is_expert = is_expert
         self._left = dict(tensors)
-        self._stored_names = {part: stored.name for part, stored in tensors.items()}
+        self._stored_names = {p: t.name for p, t in tensors.items() if t.name.startswith(module)}
+        """Those of a stack do not end in a dot and their part."""
 
     def __contains__(self, part: str) -> bool:
         return part in self._left

@@ -33,9 +33,8 @@ def take_entries(reader: Reader, tensors: dict[str, Stored]) -> dict[str, Entry]
                 parts[_PART_NAMES.get(part, part)] = tensors.pop(name)
         nbytes = sum(part.nbytes for part in parts.values())
         read = partial(_read, reader, stem, codes, parts)
-        entries[match["stack"] or codes.name] = Entry(
-            codes.name, codes.file, nbytes, None, read, None, read
-        )
+        entry = Entry(codes.name, codes.file, nbytes, None, read, None, read)
+        entries[match["stack"] or codes.name] = entry._replace(codes_shape=codes.shape)
     return entries
 
 
@@ -46,19 +45,11 @@ def _read(
     stored: dict[str, Stored],
     *,
     aliases: Sequence[str] = (),
-    rows: int | None = None,
     is_transposed: bool = False,
     is_interleaved: bool = False,
 ) -> Layer:
-    """The options describe the model's stack.
-
-    Some writers keep the axes of the floats. The number of `rows` shows that, unless the codes
-    are square.
-    """
-    count, height, width = codes.shape[:3]
-    if (height == rows) != (width == rows):
-        is_transposed = width == rows
-    is_transposed &= len(codes.shape) == 3
+    """`is_transposed` says that the tensors are `[E, K, N]`, as some models hold their floats."""
+    count = codes.shape[0]
     tensors = {part: each.read() for part, each in stored.items()}
     halves = None
     if _GLOBAL_SCALE in tensors and tensors[_GLOBAL_SCALE].shape == (count, 2):

@@ -57,6 +57,18 @@ def test_experts_on_the_cpu_give_the_logits_of_one_device(tmp_path, device, kind
     assert_same_logits(model.cpu(), expected)
 
 
+@pytest.mark.parametrize(("kind", "format"), FAMILIES[:3])
+def test_a_whole_mixture_on_one_device(tmp_path, device, kind, format):
+    folder, floats = saved(tmp_path / "saved", kind, format), saved(tmp_path / "floats", kind, None)
+    config = tb.TightbitConfig(format, activations=None)
+    quantized = samples.from_pretrained(floats, quantization_config=config, device_map=device)
+    for model in (tb.load(folder, device=device), quantized):
+        assert devices_of(model) == ({device}, {device})
+        assert_same_logits(model, tb.load(folder))
+        tb.save(model, tmp_path / "again", force=True)
+        assert_same_files(tmp_path / "again", folder)
+
+
 @pytest.mark.parametrize(("kind", "format"), FAMILIES)
 def test_only_the_experts_go_to_their_device(tmp_path, kind, format):
     """The meta device stands in for another."""

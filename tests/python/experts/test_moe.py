@@ -198,7 +198,9 @@ def test_a_map_cannot_lead_outside_the_stacks(backend, run):
     ids = torch.tensor([[0, 1, 2, 3, 4, -1, 2**40]] * 4, device=device)
     places = torch.tensor([E, -7, 2**33, 1], device=device)
     out = run(x, *weights, ids, torch.ones(4, 7, device=device), expert_map=places)
-    assert_same_bits(out, run(x, *weights, ids[:, 1:2], torch.ones(4, 1, device=device)))
+    assert_same_bits(
+        out, run(x, *weights, torch.where(ids == 3, 1, -1), torch.ones(4, 7, device=device))
+    )
 
 
 @pytest.mark.parametrize(("tokens", "slots"), [(0, 2), (3, 0), (700, 1), (700, 2)])

@@ -35,6 +35,19 @@ def name_of(choice):
     return choice.kernel, choice.configuration
 
 
+def assert_as_apart(outputs, apart, context=""):
+    """Each call is offered its own likeliest configurations. Others add in another order."""
+    outputs, first = list(outputs), next(iter(apart.values()))
+    assert len(apart.keys() & {name_of(c) for c, _ in outputs}) >= len(outputs) / 4, context
+    allowed = 2.0**-16 * first.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+    for choice, out in outputs:
+        if name_of(choice) in apart:
+            assert_same_bits(out, apart[name_of(choice)], f"{context} {choice}")
+        else:
+            is_near = ((out - first).abs() <= allowed) | ~(out.isfinite() | first.isfinite())
+            assert is_near.all(), f"{context} {choice}"
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("format", "w_kind"),
@@ -72,8 +85,7 @@ def test_few_activations_get_the_codes_of_quantize(hopper, format, w_kind):
             # Such codes cannot hold what is not finite.
             for out in apart.values():
                 out[~x.isfinite().all(1)] = torch.nan
-        for choice, fused in every_tuned_output(x, w, **options):
-            assert_same_bits(fused, apart[name_of(choice)], f"{block} {scale} {m} {k} {choice}")
+        assert_as_apart(every_tuned_output(x, w, **options), apart, f"{block} {scale} {m} {k}")
 
 
 @pytest.mark.gpu
@@ -89,8 +101,7 @@ def test_each_stretch_of_a_row_is_searched_for_its_scale(hopper, format):
         apart = {
             name_of(choice): out for choice, out in every_tuned_output(tb.quantize(x, format), w)
         }
-        for choice, fused in every_tuned_output(x, w, activations=format):
-            assert_same_bits(fused, apart[name_of(choice)], choice)
+        assert_as_apart(every_tuned_output(x, w, activations=format), apart)
 
 
 @pytest.mark.gpu

@@ -31,14 +31,14 @@ struct PaddedAccumulators {
 #define TB_WIDTHS_TO_128(X, ...)  \
   TB_WIDTHS_TO_64(X, __VA_ARGS__) \
   X(80, 40, __VA_ARGS__) X(96, 48, __VA_ARGS__) X(112, 56, __VA_ARGS__) X(128, 64, __VA_ARGS__)
-#define TB_WIDTHS_TO_256(X, ...)                                             \
-  TB_WIDTHS_TO_128(X, __VA_ARGS__)                                           \
-  X(144, 72, __VA_ARGS__)                                                    \
-  X(160, 80, __VA_ARGS__)                                                    \
-  X(176, 88, __VA_ARGS__)                                                    \
-  X(192, 96, __VA_ARGS__)                                                    \
-  X(208, 104, __VA_ARGS__) X(224, 112, __VA_ARGS__) X(240, 120, __VA_ARGS__) \
-      X(256, 128, __VA_ARGS__)
+#define TB_WIDTHS_TO_256(X, ...)   \
+  TB_WIDTHS_TO_128(X, __VA_ARGS__) \
+  X(144, 72, __VA_ARGS__)          \
+  X(160, 80, __VA_ARGS__)          \
+  X(176, 88, __VA_ARGS__)          \
+  X(192, 96, __VA_ARGS__)          \
+  X(208, 104, __VA_ARGS__)         \
+  X(224, 112, __VA_ARGS__) X(240, 120, __VA_ARGS__) X(256, 128, __VA_ARGS__)
 
 #define TB_STEP(n, r, types, operands, flags) \
   "wgmma.mma_async.sync.aligned.m64n" #n types " {" TB_NAMES_##r "}, " operands flags ";\n"

@@ -76,10 +76,8 @@ template <Scheme S, class Visitor>
 void visit_element(const Matmul& product, const Visitor& visitor) {
   if constexpr (S == Scheme::w8a8) {
     visit_format(product.w.format, FormatList<Int8, Fp8E4m3, Fp8E5m2>{}, visitor);
-  } else if constexpr (S == Scheme::w4a8) {
-    visitor(Fp8E4m3{});
-  } else if constexpr (S == Scheme::w4a4) {
-    visitor(BFloat16{});
+  } else if constexpr (S == Scheme::w4a8 || S == Scheme::w4a4) {
+    visitor(std::conditional_t<S == Scheme::w4a8, Fp8E4m3, BFloat16>{});
   } else if (product.x.dtype == DType::bfloat16) {
     visitor(BFloat16{});
   } else {

@@ -197,8 +197,9 @@ Pipelines pipelines_of(const MatmulConfig& config, Scheme scheme, const Matmul& 
   constexpr int kPlainAlignment = 128;
   // Enough of x to cover the latency of L2, beside the stages that the consumers hold.
   constexpr float kLatency = 0.8F;
+  const int warpgroups = config.channels / kWarpgroupChannels;
   const float k_tile =
-      static_cast<float>(config.channels / kWarpgroupChannels) *
+      static_cast<float>(warpgroups) *
       max_of(0.15F, 0.001F * static_cast<float>(config.tokens * activation_bytes(scheme)));
   const int k_slices = k_slices_of(config);
   const int x_stages =

@@ -2,15 +2,13 @@
 // thread: some rows of one group, by a slice of its expert's channels.
 #include "ops/grouped.h"
 
-#include <atomic>
 #include <cstring>
-#include <numeric>
-#include <utility>
 
 #include "backend/experts.h"
 #include "base/parallel.h"
 #include "ops/dispatch.h"
 #include "ops/packed.h"
+#include "ops/slice_queue.h"
 
 namespace tightbit::ops {
 namespace {
@@ -41,54 +39,6 @@ Queue on_calling_thread(Queue queue) {
   return queue;
 }
 
-/// Runs of rows of one group, of nearly equal length. Each thread walks through them in order.
-class PassCursor {
- public:
-  PassCursor(const Groups& groups, int64_t pass_rows) : groups_(groups), pass_rows_(pass_rows) {}
-
-  /// Whether there is such a pass. No index may be less than the one before it.
-  bool seek(int64_t index) {
-    while (index >= first_pass_ + passes_) {
-      first_pass_ += std::exchange(passes_, 0);
-      if (group_ + 1 == groups_.count) return false;
-      first_row_ += rows_;
-      rows_ = groups_.ends.at(++group_) - first_row_;
-      passes_ = ceil_div(rows_, pass_rows_);
-    }
-    pass_ = index - first_pass_;
-    return true;
-  }
-
-  /// The number of passes, after a `seek` that failed.
-  [[nodiscard]] int64_t count() const { return first_pass_; }
-  [[nodiscard]] int group() const { return group_; }
-  [[nodiscard]] int64_t begin() const { return first_row_ + rows_ * pass_ / passes_; }
-  [[nodiscard]] int64_t end() const { return first_row_ + rows_ * (pass_ + 1) / passes_; }
-
- private:
-  const Groups& groups_;
-  int64_t pass_rows_;
-  int group_ = -1;
-  int64_t first_row_ = 0;
-  int64_t rows_ = 0;
-  int64_t first_pass_ = 0;
-  int64_t passes_ = 0;
-  int64_t pass_ = 0;
-};
-
-/// Every slice prepares its rows of x again, so they are as wide as keeps the threads busy.
-int64_t slice_channels(const Matmul& product, int64_t passes, int threads) {
-  constexpr int kProductsPerThread = 8;
-  constexpr int64_t kFewestChannels = 128;
-  if (threads == 1) return product.n;
-  int64_t unit = std::lcm(kTableGroup, product.w.order.panel_rows);
-  for (const int64_t rows : {product.w.block_scale.block_rows, product.w.row_scale.block_rows}) {
-    if (rows != ScaleTable::kUndivided) unit = std::lcm(unit, min_of(rows, product.n));
-  }
-  const int64_t slices = ceil_div(int64_t{kProductsPerThread} * threads, passes);
-  return round_up(max_of(ceil_div(product.n, slices), kFewestChannels), unit);
-}
-
 /// Leaves `count` channels of a packed weight, from one that starts a panel and a row of blocks.
 void keep_channels(Matmul& product, int64_t first, int64_t count) {
   Operand& w = product.w;
@@ -99,16 +49,16 @@ void keep_channels(Matmul& product, int64_t first, int64_t count) {
   if (w.sums != nullptr) w.sums += first;
   product.bias.skip(first * product.bias.stride);
   product.out.data = static_cast<std::byte*>(product.out.data) + first * size_of(product.out.dtype);
-  product.n = min_of(count, product.n - first);
+  product.n = count;
 }
 
 /// The dense product of those rows.
-LinearCall of_rows(LinearCall call, int64_t begin, int64_t end) {
+LinearCall of_rows(LinearCall call, int64_t first, int64_t count) {
   Matmul& product = call.product;
-  call.x.data = byte_address(call.x, {0, begin, 0});
-  call.x.shape.rows = product.m = end - begin;
+  call.x.data = byte_address(call.x, {0, first, 0});
+  call.x.shape.rows = product.m = count;
   product.out.data = static_cast<std::byte*>(product.out.data) +
-                     begin * product.out.stride * size_of(product.out.dtype);
+                     first * product.out.stride * size_of(product.out.dtype);
   product.groups = {};
   return call;
 }
@@ -235,25 +185,16 @@ void GroupedProduct::run_on_host(Arena arena) const {
     std::memset(static_cast<std::byte*>(whole.out.data) + row * whole.out.stride * size, 0,
                 whole.n * size);
 
-  PassCursor all(groups, pass_rows_);
-  all.seek(whole.m);
-  if (all.count() == 0) return;
-  const int threads = queue_.target.processors;
-  const int64_t channels = slice_channels(whole, all.count(), threads);
-  const int64_t slices = ceil_div(whole.n, channels);
+  SliceQueue slices(whole, pass_rows_, queue_.target.processors);
   const std::size_t bytes = task_bytes();
-  std::byte* const memory = arena.take(static_cast<int64_t>(bytes) * threads);
+  std::byte* const memory = arena.take(static_cast<int64_t>(bytes) * slices.tasks());
   const Queue serial = on_calling_thread(queue_);
-
-  const auto tasks = static_cast<int>(min_of<int64_t>(threads, all.count() * slices));
-  std::atomic<int64_t> next = tasks;
-  run_tasks(*queue_.executor, tasks, [&](int task) {
-    PassCursor cursor(groups, pass_rows_);
-    for (int64_t index = task; cursor.seek(index / slices);
-         index = next.fetch_add(1, std::memory_order_relaxed)) {
-      LinearCall dense = of_rows(call_, cursor.begin(), cursor.end());
-      groups.select(cursor.group(), dense.product.w, dense.product.bias);
-      keep_channels(dense.product, index % slices * channels, channels);
+  run_tasks(*queue_.executor, slices.tasks(), [&](int task) {
+    PassCursor cursor = slices.cursor();
+    while (const std::optional<Slice> slice = slices.take(cursor)) {
+      LinearCall dense = of_rows(call_, slice->first_row, slice->rows);
+      groups.select(slice->group, dense.product.w, dense.product.bias);
+      keep_channels(dense.product, slice->first_channel, slice->channels);
       Arena own({memory + task * bytes, bytes});
       run_linear(dense, first_choice(backend_.matmul_kernels(), dense.product, serial.target),
                  backend_, serial, own, /*execute=*/true);

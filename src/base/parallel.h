@@ -6,6 +6,10 @@
 
 namespace tightbit {
 
+/// What lies between two tasks' own memory. A processor prefetches to the end of a page, and would
+/// take lines from under the thread that writes them.
+inline constexpr std::size_t kTaskGapBytes = 4096;
+
 /// For work within a task.
 class CallingThread final : public Executor {
  public:

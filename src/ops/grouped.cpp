@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "backend/cpu_tokens.h"
 #include "backend/experts.h"
 #include "base/parallel.h"
 #include "ops/dispatch.h"
@@ -12,13 +13,6 @@
 
 namespace tightbit::ops {
 namespace {
-
-/// The accumulators of so many stay in a second-level cache.
-constexpr int64_t kMostPassRows = 512;
-/// Beyond so many rows one kernel takes them all, and its workspace only grows.
-constexpr int64_t kMostDecodeRows = 32;
-/// A processor prefetches to the end of a page, and would take lines from under the next thread.
-constexpr std::size_t kGapBytes = 4096;
 
 LinearArguments of_first_expert(const char* op, const View& x, const ExpertStack& stack,
                                 const MutableView& out) {
@@ -115,7 +109,7 @@ GroupedProduct::GroupedProduct(const Validator& check, const View& x, const Expe
     : call_(check_linear(of_first_expert(check.op(), x, stack, out), {}, check.op())),
       backend_(backend_for(check.op(), out.device.kind)),
       queue_(queue),
-      pass_rows_(clamped<int64_t>(group_rows, 1, kMostPassRows)) {
+      pass_rows_(clamped<int64_t>(group_rows, 1, cpu::kUsualWorkTokens)) {
   check.require(x.shape.rows <= Groups::kMaxExtent, "there must be at most ", Groups::kMaxExtent,
                 " rows, got ", x.shape.rows);
   Groups& own = call_.product.groups = groups;
@@ -146,14 +140,15 @@ std::size_t GroupedProduct::task_bytes() const {
   const Queue serial = on_calling_thread(queue_);
   const int64_t most_rows = min_of(pass_rows_, call_.product.m);
   std::size_t most = 0;
-  for (int64_t rows = most_rows; rows > 0; rows = min_of(rows - 1, kMostDecodeRows)) {
+  for (int64_t rows = most_rows; rows > 0;
+       rows = min_of<int64_t>(rows - 1, cpu::kMaxDecodeTokens)) {
     const LinearCall dense = of_rows(call_, 0, rows);
     const Choice choice = first_choice(backend_.matmul_kernels(), dense.product, serial.target);
     Arena counter;
     run_linear(dense, choice, backend_, serial, counter, /*execute=*/false);
     most = max_of(most, counter.required_bytes());
   }
-  return most + kGapBytes;
+  return most + kTaskGapBytes;
 }
 
 std::size_t GroupedProduct::workspace_bytes() const {

@@ -3,11 +3,11 @@
 #include <numeric>
 #include <utility>
 
+#include "backend/cpu_tokens.h"
+
 namespace tightbit::ops {
 namespace {
 
-/// Reading a weight takes about as long as multiplying it by this many rows.
-constexpr int64_t kRowsPerRead = 4;
 /// A slice has about one in this many of a thread's share of the work that is left.
 constexpr int64_t kSlicesPerShare = 2;
 
@@ -53,9 +53,9 @@ std::optional<Slice> SliceQueue::take(PassCursor& cursor) {
     const int64_t first = step % pass_steps_;
     cursor.seek(pass);
     const int64_t rows = cursor.end() - cursor.begin();
-    const int64_t step_work = rows + kRowsPerRead;
+    const int64_t step_work = rows + cpu::kTokensPerRead;
     const int64_t work_left =
-        (rows_ - cursor.begin() + (passes_ - pass) * kRowsPerRead) * pass_steps_ -
+        (rows_ - cursor.begin() + (passes_ - pass) * cpu::kTokensPerRead) * pass_steps_ -
         first * step_work;
     const int64_t parts = tasks_ == 1 ? 1 : tasks_ * kSlicesPerShare;
     const int64_t steps = min_of(ceil_div(work_left, parts * step_work), pass_steps_ - first);

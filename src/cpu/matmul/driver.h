@@ -147,11 +147,8 @@ std::size_t bytes_of(const Owner& owner) {
   return counter.required_bytes();
 }
 
-/// What lies before each thread's own memory. A processor prefetches to the end of a page, and
-/// would take lines from under the thread that writes them.
 inline std::size_t gap_before_task(const Partition& partition) {
-  constexpr std::size_t kPageBytes = 4096;
-  return partition.tasks > 1 ? kPageBytes : 0;
+  return partition.tasks > 1 ? kTaskGapBytes : 0;
 }
 
 template <class Plan>

@@ -3,13 +3,12 @@
 #include <numeric>
 #include <utility>
 
+#include "backend/cpu_tokens.h"
 #include "cpu/matmul/group_table.h"
 
 namespace tightbit::cpu {
 namespace {
 
-/// Reading a weight takes about as long as multiplying it by this many tokens.
-constexpr int64_t kTokensPerRead = 4;
 /// Reading this many weights takes longer than waking a thread.
 constexpr int64_t kWeightsPerTask = 1 << 16;
 

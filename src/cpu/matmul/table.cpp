@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 
+#include "backend/cpu_tokens.h"
 #include "cpu/backend.h"
 #include "cpu/isa/targets.h"
 #include "cpu/matmul/codes_plan.h"
@@ -16,12 +17,9 @@ namespace {
 enum class Form : uint8_t { decode, prefill };
 
 /// A configuration's `tokens` is the most that a work tile has: a power of two, so that it means
-/// the same for each M that is tuned together. The usual one's accumulators stay in a second-level
-/// cache.
+/// the same for each M that is tuned together.
 constexpr int kMinWorkTokens = 32;
-constexpr int kUsualWorkTokens = 512;
 constexpr int kMaxWorkTokens = 2048;
-constexpr int kMaxDecodeTokens = 32;
 
 int one_tile(const Matmul& product, int limit) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(min_of<int64_t>(product.m, limit))));

@@ -8,7 +8,8 @@ from tightbit._core.rows import concatenate_rows, with_block
 from tightbit._core.tensor import QuantizedTensor, assemble
 from tightbit._native.formats import WHOLE, extents_of
 
-_INT4_ZERO = 8
+INT4_ZERO = 8
+"""The zero point of INT4 codes that have none of their own."""
 
 
 def stack(matrices: Iterable[QuantizedTensor], count: int) -> QuantizedTensor:
@@ -44,7 +45,7 @@ def in_one_scheme(matrices: Sequence[QuantizedTensor]) -> list[QuantizedTensor]:
         assert w.scale is not None
         parts = {"scale": w.scale.float() if is_mixed else w.scale}
         if "zero_point" in names and w.zero_point is None:
-            parts["zero_point"] = torch.full_like(w.scale, _INT4_ZERO, dtype=torch.uint8)
+            parts["zero_point"] = torch.full_like(w.scale, INT4_ZERO, dtype=torch.uint8)
         if "column_order" in names and w.column_order is None:
             parts["column_order"] = torch.arange(w.shape[1], dtype=torch.int32, device=w.device)
         return w._with(parts)
@@ -59,6 +60,11 @@ def matrix_of(w: QuantizedTensor, index: int) -> QuantizedTensor:
         is_stacked = tensor.dim() == (2 if name == "column_order" else 3)
         parts[name] = tensor[index if len(tensor) > 1 else 0] if is_stacked else tensor
     return assemble(w.format, w.block, parts)
+
+
+def matrices_of(w: QuantizedTensor) -> list[QuantizedTensor]:
+    """A stack's experts, or a lone matrix."""
+    return [w] if len(w.shape) == 2 else [matrix_of(w, index) for index in range(w.shape[0])]
 
 
 def select_experts(w: QuantizedTensor, experts: Sequence[int]) -> QuantizedTensor:

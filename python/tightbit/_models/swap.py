@@ -14,13 +14,11 @@ from tightbit._models.ties import forget_ties, tie_groups
 from tightbit.nn import Embedding, Experts, GroupedLinear, Linear
 from tightbit.nn._experts import standing_in
 from tightbit.nn._float_experts import DOWN, FloatExperts
-from tightbit.nn._float_layers import is_conv1d
+from tightbit.nn._float_layers import BOUND_ATTRIBUTES, is_conv1d
 from tightbit.nn._offload import offloading_hook
 from tightbit.nn._weight import QuantizedWeight
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
-_BOUND = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
-"""These would go on calling the old layer."""
 _OF_EXPERTS = ("num_experts", "activation", "weights_input", "_first")
 
 
@@ -109,7 +107,7 @@ def _inherit(new: Linear | Embedding, old: Module) -> None:
     for name, value in vars(old).items():
         if name in _REGISTRIES:
             getattr(new, name).update({key: v for key, v in value.items() if key != "weight"})
-        elif name not in (*_BOUND, "in_features", "out_features", "num_embeddings"):
+        elif name not in (*BOUND_ATTRIBUTES, "in_features", "out_features", "num_embeddings"):
             vars(new)[name] = value
     _rebind_hooks(new)
     if (hook := getattr(old, "_hf_hook", None)) is not None:
@@ -117,7 +115,7 @@ def _inherit(new: Linear | Embedding, old: Module) -> None:
 
 
 def _inherit_experts(new: Experts, old: Module) -> None:
-    left_out = (*_REGISTRIES, *_BOUND, *_OF_EXPERTS)
+    left_out = (*_REGISTRIES, *BOUND_ATTRIBUTES, *_OF_EXPERTS)
     vars(new).update({name: value for name, value in vars(old).items() if name not in left_out})
     new.train(old.training)
     _rebind_hooks(new)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tightbit._core.file_errors import FileError, quote
 from tightbit._core.rows import concatenate_rows, select_rows
-from tightbit._core.stacks import matrix_of, split_gate_and_up
+from tightbit._core.stacks import matrices_of, matrix_of, split_gate_and_up
 from tightbit._functional.quantize import quantize
 from tightbit._models.fusion import shared_global_scale
 from tightbit._models.mixtures import routers, stacked_experts
@@ -55,8 +55,7 @@ class Description(NamedTuple):
     @staticmethod
     def of(layer: Layer) -> "Description":
         w = layer.weight
-        matrices = [w] if len(w.shape) == 2 else [matrix_of(w, e) for e in range(w.shape[0])]
-        is_standard = all(map(compressed_tensors_writer.can_hold, matrices))
+        is_standard = all(map(compressed_tensors_writer.can_hold, matrices_of(w)))
         return Description(
             w.format, w.block, w.shape[-1], w.zero_point is None, layer.activations, is_standard
         )

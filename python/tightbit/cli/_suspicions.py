@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from tightbit._core.rows import decoded_rows
-from tightbit._core.stacks import matrix_of
+from tightbit._core.stacks import matrices_of
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._native.formats import BY_NAME
 
@@ -28,8 +28,7 @@ def tensor_suspicions(values: torch.Tensor) -> Iterator[str]:
 
 
 def weight_suspicions(w: QuantizedTensor) -> Iterator[str]:
-    matrices = [w] if len(w.shape) == 2 else [matrix_of(w, e) for e in range(w.shape[0])]
-    pieces = (values for matrix in matrices for _, values in decoded_rows(matrix))
+    pieces = (values for matrix in matrices_of(w) for _, values in decoded_rows(matrix))
     amax = float(torch.stack([values.abs_().max() for values in pieces]).max())
     if not math.isfinite(amax):
         yield _NOT_FINITE

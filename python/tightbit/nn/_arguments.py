@@ -9,19 +9,29 @@ from tightbit._core.checks import (
     as_tensor,
     check_activation_options,
     check_companion,
+    check_float_dtype,
     check_floats,
     check_row_length,
     find_activations,
 )
-from tightbit._core.packed import Weight
+from tightbit._core.packed import PackedWeight, Weight, as_weight
+from tightbit._core.tensor import QuantizedTensor
 from tightbit._functional.auto import AUTO
 from tightbit._native.formats import Block, check_block, check_format_block
 from tightbit.nn._state import STATIC_SCALE
 
 
-def given_dtype(dtype: torch.dtype | None, weight: object, bias: object) -> torch.dtype:
-    dtypes = (tensor.dtype for tensor in (weight, bias) if isinstance(tensor, Tensor))
-    return next(dtypes, torch.get_default_dtype()) if dtype is None else dtype
+def checked_operands(
+    op: str, weight: object, bias: Tensor | None, dtype: torch.dtype | None, advice: str, axes: int
+) -> tuple[QuantizedTensor, torch.nn.Parameter | None, torch.dtype]:
+    """The weight in the standard layout, the bias, and the dtype of the weight's values."""
+    held = as_weight(op, "weight", weight, advice, axes)
+    parameter = checked_bias(op, bias, held)
+    if dtype is None:
+        dtypes = (tensor.dtype for tensor in (weight, bias) if isinstance(tensor, Tensor))
+        dtype = next(dtypes, torch.get_default_dtype())
+    check_float_dtype(op, "dtype", dtype)
+    return held.unpack() if isinstance(held, PackedWeight) else held, parameter, dtype
 
 
 def checked_bias(op: str, bias: Tensor | None, weight: Weight) -> torch.nn.Parameter | None:

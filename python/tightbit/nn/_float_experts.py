@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tightbit._functional.activation import Activation
-from tightbit.nn._float_layers import has_own_forward
+from tightbit.nn._float_layers import BOUND_ATTRIBUTES, has_own_forward
 from tightbit.nn._gates import Gate, OwnGate, equal_activation
 from tightbit.nn._offload import fetch
 
@@ -130,7 +130,7 @@ def _twin(module: Module, parameters: dict[str, Tensor]) -> Any:
     """With other parameters, and none of the hooks that could hold on to the module's."""
     twin: Any = object.__new__(type(module))
     Module.__init__(twin)
-    left_out = {*vars(twin), "forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
+    left_out = {*vars(twin), *BOUND_ATTRIBUTES}
     vars(twin).update({name: v for name, v in vars(module).items() if name not in left_out})
     vars(twin).update(_parameters=parameters, _modules=dict(module._modules), training=False)
     return twin

@@ -11,6 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from tightbit._native.formats import FLOAT_DTYPES
 
+BOUND_ATTRIBUTES = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
+"""Copied to another module, these would go on calling the first."""
+
 _SYNONYMS = {"__matmul__": "matmul", "t": "T", "mT": "T", "__add__": "add", "add_": "add"}
 _REPLACEABLE = ("forward", "extra_repr", "reset_parameters", "_init_weight")
 _PRODUCTS = (("linear", "x", "weight"), ("matmul", "x", ("T", "weight")))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightbit._core.checks import check_float_dtype, check_floats, check_tensor
-from tightbit._core.packed import PackedWeight, Weight, as_weight, quantized_of
+from tightbit._core.checks import check_floats, check_tensor
+from tightbit._core.packed import PackedWeight, Weight, quantized_of
 from tightbit._core.stacks import stack
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._functional.auto import AUTO
@@ -18,7 +18,7 @@ from tightbit._functional.quantize import quantize
 from tightbit._native.formats import BY_NAME, Block, block_of, extents_of, find_format
 from tightbit._native.grouped import group_of_each_row
 from tightbit.nn import _defaults
-from tightbit.nn._arguments import checked_activations, checked_bias, given_dtype
+from tightbit.nn._arguments import checked_activations, checked_operands
 from tightbit.nn._autocast import autocast
 from tightbit.nn._module import QuantizedModule
 from tightbit.nn._storage import Request, Storage
@@ -49,11 +49,8 @@ class GroupedLinear(QuantizedModule):
         activation_block: Block | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        held = as_weight(_OP, "weight", weight, ". For floats, use from_float()", axes=3)
-        bias = checked_bias(_OP, bias, held)
-        dtype = given_dtype(dtype, weight, bias)
-        check_float_dtype(_OP, "dtype", dtype)
-        standard = held.unpack() if isinstance(held, PackedWeight) else held
+        advice = ". For floats, use from_float()"
+        standard, bias, dtype = checked_operands(_OP, weight, bias, dtype, advice, axes=3)
         self._adopt(standard, dtype, True, activations, activation_block)
         self.register_parameter("bias", bias)
 

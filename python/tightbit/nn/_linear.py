@@ -8,22 +8,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tightbit._core.checks import (
-    check_flags,
-    check_float_dtype,
-)
-from tightbit._core.packed import PackedWeight, Weight, as_weight, quantized_of
+from tightbit._core.checks import check_flags
+from tightbit._core.packed import Weight, quantized_of
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._functional.auto import AUTO
 from tightbit._functional.linear import linear
 from tightbit._functional.quantize import quantize
-from tightbit._native.formats import (
-    Block,
-    find_format,
-)
+from tightbit._native.formats import Block, find_format
 from tightbit._native.linear import run_linear
 from tightbit.nn import _defaults
-from tightbit.nn._arguments import checked_activations, checked_bias, given_dtype
+from tightbit.nn._arguments import checked_activations, checked_operands
 from tightbit.nn._autocast import autocast, may_autocast
 from tightbit.nn._float_layers import float_weight
 from tightbit.nn._module import QuantizedModule
@@ -77,11 +71,8 @@ class Linear(QuantizedModule, torch.nn.Linear):
         round_weights: bool = False,
         dtype: torch.dtype | None = None,
     ) -> None:
-        held = as_weight(_OP, "weight", weight, ". For a float layer, use from_float()")
-        bias = checked_bias(_OP, bias, held)
-        dtype = given_dtype(dtype, weight, bias)
-        check_float_dtype(_OP, "dtype", dtype)
-        standard = held.unpack() if isinstance(held, PackedWeight) else held
+        advice = ". For a float layer, use from_float()"
+        standard, bias, dtype = checked_operands(_OP, weight, bias, dtype, advice, axes=2)
         options = (activations, activation_block, activation_scale, round_weights)
         self._adopt(standard, dtype, True, *options)
         self.bias = bias  # type: ignore[assignment]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tightbit._core.stacks import matrix_of, stack
+from tightbit._core.stacks import in_one_scheme, matrices_of, stack
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._functional.quantize import quantize
 from tightbit._native.formats import BY_NAME, FLOAT_DTYPES, extents_of
@@ -35,14 +35,12 @@ def write(storage: Storage, weight: QuantizedTensor) -> None:
 def _requantize_experts(
     old: QuantizedTensor, values: Tensor, is_changed: Tensor
 ) -> QuantizedTensor:
-    matrices = [matrix_of(old, index) for index in range(len(values))]
+    matrices = matrices_of(old)
     for index, changed in enumerate(is_changed):
         if changed.any():
             matrices[index] = _requantize(matrices[index], values[index], changed)
-    if not all(map(matrices[0]._is_like, matrices)):
-        # The dtype of INT4's scales follows that of the values.
-        matrices = [w._with({"scale": w._tensors()["scale"].float()}) for w in matrices]
-    return stack(matrices, len(matrices))
+    # The dtype of INT4's scales follows that of the values.
+    return stack(in_one_scheme(matrices), len(matrices))
 
 
 def _requantize(old: QuantizedTensor, values: Tensor, is_changed: Tensor) -> QuantizedTensor:

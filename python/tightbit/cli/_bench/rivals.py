@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tightbit import QuantizedTensor
+from tightbit._core.stacks import INT4_ZERO
 from tightbit._tuning.timing import Contender, rotation
 from tightbit.checkpoints.conventions.compressed_tensors_writer import (
     scheme_of,
@@ -28,7 +29,6 @@ DEVICE_TYPE = "cuda"
 
 _FOUR_BITS = ("int4", "nvfp4", "mxfp4")
 _FP8 = "fp8_e4m3"
-_INT4_ZERO = 8
 _TMA_FLOATS = 4
 """A row that TMA reads starts at a multiple of 16 bytes."""
 
@@ -137,7 +137,7 @@ def _gemlite(gemlite: ModuleType, w: QuantizedTensor, _: Pair) -> Multiplier:
         scales = w.scale.view(torch.float8_e8m0fnu)
         layer = helper.A16W4_MXFP(**settings).from_packed_weights(w.data, scales)
     else:
-        zeros = torch.full_like(w.scale, _INT4_ZERO) if w.zero_point is None else w.zero_point
+        zeros = torch.full_like(w.scale, INT4_ZERO) if w.zero_point is None else w.zero_point
         group = w.shape[1] // w.scale.shape[1]
         layer = helper.A16Wn(**settings).from_weights(nibbles(w.data), w.scale, zeros, 4, group)
     copies = rotation([tensor.data for tensor in layer.get_tensor_args()], w.device)

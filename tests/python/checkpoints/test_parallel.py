@@ -1,13 +1,11 @@
 """Two gloo ranks on loopback give the results of one process."""
 
-import sys
-
 import pytest
 import torch
 
-from support import ROOT, parallel_ranks
 from support import checkpoint_samples as samples
-from support.child_process import free_port, run_program
+from support import parallel_ranks
+from support.ranks import run_ranks
 
 CONVENTIONS = ("nvfp4", "fp8", "w8a8", "deepseek", "mxfp4", "awq", "gptq-ordered")
 CASES = (*CONVENTIONS, "biases", "qwen3", "odd-vocabulary", "table", "floats")
@@ -37,9 +35,7 @@ def folder(tmp_path_factory):
     samples.write(folder / "odd-heads", "w4a16", model_of(num_key_value_heads=1))
     samples.write(folder / "odd-groups", "w4a16", model_of(intermediate_size=96))
     samples.write(folder / "fused", "w4a16", model_of("phi3", pad_token_id=0))
-    ranks = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command = [sys.executable, "-m", "torch.distributed.run", *ranks, "-m", parallel_ranks.__name__]
-    run_program(*command, folder, cwd=ROOT / "tests/python", timeout=600, GLOO_SOCKET_IFNAME="lo")
+    run_ranks(parallel_ranks, folder)
     return folder
 
 

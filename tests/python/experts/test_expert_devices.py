@@ -1,17 +1,15 @@
 """Experts on another device than their model, or divided among ranks, give the same logits."""
 
-import sys
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
 import tightbit as tb
-from support import ROOT, expert_ranks
 from support import checkpoint_samples as samples
+from support import expert_ranks
 from support.checkpoint_samples import assert_same_files, assert_same_logits, load_as, refused
-from support.child_process import free_port, run_program
 from support.mixture_samples import EXPERTS, mixture, write_separate
+from support.ranks import run_ranks
 from tightbit.checkpoints._experts_device import exchange_activations
 from tightbit.checkpoints._load import build_model
 from tightbit.checkpoints._location import Location
@@ -132,9 +130,7 @@ def folder(tmp_path_factory):
     saved(folder / "apart", "olmoe", "int8")
     saved(folder / "too-few", "mixtral", "int8", num_local_experts=1, num_experts_per_tok=1)
     write_separate(folder / "ordered", "gptq-ordered", mixture("mixtral"))
-    ranks = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command = [sys.executable, "-m", "torch.distributed.run", *ranks, "-m", expert_ranks.__name__]
-    run_program(*command, folder, cwd=ROOT / "tests/python", timeout=600, GLOO_SOCKET_IFNAME="lo")
+    run_ranks(expert_ranks, folder)
     return folder
 
 

@@ -1,13 +1,9 @@
 """What each rank of test_expert_devices.py runs under torchrun, on a folder of checkpoints."""
 
-import sys
-from pathlib import Path
-
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 
 import tightbit as tb
+from support.ranks import record
 
 TOKENS = torch.tensor([[5, 9, 63, 2, 40, 17, 31, 32]])
 
@@ -27,19 +23,9 @@ def observe(path, mesh=None):
         }
 
 
+def save(folder, mesh):
+    tb.save(tb.load(folder / "gpt_oss", device_mesh=mesh), folder / "gpt_oss" / "saved")
+
+
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    results = {}
-    for path in sorted(filter(Path.is_dir, folder.iterdir())):
-        try:
-            results[path.name] = observe(path, mesh)
-        except ValueError as error:
-            results[path.name] = str(error)
-    try:
-        tb.save(tb.load(folder / "gpt_oss", device_mesh=mesh), folder / "gpt_oss" / "saved")
-    except ValueError as error:
-        results["saved"] = str(error)
-    torch.save(results, folder / f"{dist.get_rank()}.pt")
-    dist.destroy_process_group()
+    record(observe, save)

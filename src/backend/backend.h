@@ -60,6 +60,8 @@ struct MatmulKernel {
   /// Folds in the block scales and zero points of any format, though that rounds the values. If
   /// they are to be widened to float32, they stay that.
   bool folds_activation_scales = false;
+  /// Whether a grouped kernel takes `groups.gathered`.
+  bool gathers = false;
 
   bool (*accepts)(const Matmul&, const Target&) = nullptr;
   /// Null if it suits all that it accepts. Otherwise the untuned choice may pass it over.

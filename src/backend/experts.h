@@ -5,7 +5,8 @@
 //   --Combine--> out
 //
 // Each pair of a token and a slot has a row of its own. On a GPU the first product may do the work
-// of Activate, and a few tokens skip Route and Gather: their rows are then in the pairs' order.
+// of Gather and Activate, and a few tokens skip Route and Gather: their rows are then in the pairs'
+// order.
 //
 // Each job's `write` defines one element of its `out`, whose rows are contiguous.
 #pragma once
@@ -79,8 +80,8 @@ struct Activate {
 };
 
 struct Combine {
-  /// Dense, and as wide as `out`.
-  const float* rows = nullptr;
+  /// Dense, and as wide as `out`. They are float32, or on a GPU also bfloat16.
+  View rows;
   PairWeights weights;
   /// Without `row_of_pair`, the rows are in the pairs' order.
   Route route;
@@ -98,14 +99,14 @@ struct Combine {
   TB_HD void for_each_row(int64_t token, const Body& body) const {
     for (int slot = 0; slot < weights.slots(); ++slot) {
       const int64_t row = row_of(static_cast<int>(token) * weights.slots() + slot);
-      if (row >= 0) body(rows + row * out.shape.columns, weights.at(token, slot));
+      if (row >= 0) body(row, weights.at(token, slot));
     }
   }
 
   TB_HD void write(int64_t token, int64_t column) const {
     float sum = 0.0F;
-    for_each_row(token, [&](const float* row, float weight)
-                            TB_INLINE_LAMBDA { sum += row[column] * weight; });
+    for_each_row(token, [&](int64_t row, float weight)
+                            TB_INLINE_LAMBDA { sum += load_element(rows, row, column) * weight; });
     store_element(out, token, column, sum);
   }
 };

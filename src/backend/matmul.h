@@ -92,11 +92,21 @@ struct Routing {
 
   /// `experts` stands for none.
   [[nodiscard]] TB_HD int expert_of(int pair) const {
-    int64_t id =
-        load_index(ids.data, ids.dtype, pair / slots * token_stride + pair % slots * ids.stride);
+    return expert_named(
+        load_index(ids.data, ids.dtype, pair / slots * token_stride + pair % slots * ids.stride));
+  }
+  [[nodiscard]] TB_HD int expert_named(int64_t id) const {
     if (mapped_ids >= 0) id = id >= 0 && id < mapped_ids ? expert_map.at(id) : -1;
     return id >= 0 && id < experts ? static_cast<int>(id) : experts;
   }
+};
+
+/// Rows that are not copied out of x: row r is x's row pair_of_row[r] / slots.
+struct GatheredRows {
+  /// On the device.
+  const int32_t* pair_of_row = nullptr;
+  int slots = 0;
+  int rows = 0;
 };
 
 /// Runs of tokens, each of which meets a weight and a bias of its own. The product has those of the
@@ -112,6 +122,8 @@ struct Groups {
   /// If this has pairs, it takes the place of `ends`. Each pair is then a group, with the row of
   /// `out` that has its number, and pairs / M neighbours share a token.
   Routing unsorted;
+  /// Only for a kernel that `gathers`. If this has rows, the runs and `out` count those.
+  GatheredRows gathered;
   /// Whether those are complete before the stream's previous kernel starts its dependents.
   bool is_ready = false;
   /// Whether the rows after the last run get zeros. Otherwise they may hold anything.
@@ -125,6 +137,11 @@ struct Groups {
   int64_t weight_bytes = 0;
   /// In elements.
   int64_t bias_stride = 0;
+
+  /// Of the sorted runs, where x has `m`.
+  [[nodiscard]] TB_HD int rows(int64_t m) const {
+    return gathered.rows > 0 ? gathered.rows : static_cast<int>(m);
+  }
 
   /// Moves the first group's operands to those of another.
   TB_HD void select(int group, Operand& w, Bias& bias) const {

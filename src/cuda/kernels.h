@@ -43,12 +43,17 @@ extern const MatmulKernel kMmaW4A16;
 extern const MatmulKernel kMmaGguf;
 extern const MatmulKernel kMmaWNA16;
 
-// The decode and `mma.sync` kernels, for a product with groups.
+// For a product with groups.
 extern const MatmulKernel kHopperGroupedW8A8;
 extern const MatmulKernel kHopperGroupedW4A8;
 extern const MatmulKernel kHopperGroupedW8A16;
 extern const MatmulKernel kHopperGroupedW4A16;
 extern const MatmulKernel kHopperGroupedGguf;
+extern const MatmulKernel kHopperGroupedDecodeW8A8;
+extern const MatmulKernel kHopperGroupedDecodeW4A8;
+extern const MatmulKernel kHopperGroupedDecodeW8A16;
+extern const MatmulKernel kHopperGroupedDecodeW4A16;
+extern const MatmulKernel kHopperGroupedDecodeGguf;
 extern const MatmulKernel kMmaGroupedW8A8;
 extern const MatmulKernel kMmaGroupedW8A16;
 extern const MatmulKernel kMmaGroupedW4A16;

@@ -126,7 +126,12 @@ class MoeSteps {
     gathered_ = unplaced(dtype, arguments.x.shape.columns);
     projected_ = unplaced(DType::float32, arguments.gate_up.w.layout.rows);
     activated_ = unplaced(dtype, arguments.down.w.layout.columns);
-    results_ = unplaced(DType::float32, arguments.out.shape.columns);
+    // Writing these and reading them back is much of a GPU's time. In float16 they could overflow.
+    const bool narrows_results = !ops::runs_on_host(backend_) && dtype == DType::bfloat16 &&
+                                 arguments.out.dtype == dtype;
+    results_ = unplaced(narrows_results ? dtype : DType::float32, arguments.out.shape.columns);
+    fuses_gather_ = sorts_ && !arguments.weights_input && first_product().can_gather();
+    if (fuses_gather_) gathered_.shape.columns = 0;
     fuses_activation_ = first_product().can_activate(arguments.activation);
     // Each step reads one buffer and writes the other.
     if (fuses_activation_) {
@@ -156,15 +161,15 @@ class MoeSteps {
     if (sorts_ && has_work(gathered_))
       steps.gather({arguments_.x, before, route_.pair_of_row, gathered_}, queue_);
     first_product().run(arena);
-    if (!fuses_activation_ && has_work(activated_))
-      steps.activate({arguments_.activation, floats_of(projected_), activated_}, queue_);
+    if (!fuses_activation_ && has_work(activated_)) {
+      const auto* values = static_cast<const float*>(projected_.data);
+      steps.activate({arguments_.activation, values, activated_}, queue_);
+    }
     second_product().run(arena);
-    steps.combine({floats_of(results_), after, route_, arguments_.out}, queue_);
+    steps.combine({results_, after, route_, arguments_.out}, queue_);
   }
 
  private:
-  static const float* floats_of(const View& view) { return static_cast<const float*>(view.data); }
-
   /// A row for each pair. Planning checks addresses, and reads none.
   [[nodiscard]] MutableView unplaced(DType dtype, int64_t columns) const {
     alignas(Arena::kAlignment) static std::byte placeholder;
@@ -184,9 +189,10 @@ class MoeSteps {
   }
 
   [[nodiscard]] GroupedProduct product(const View& x, const ExpertStack& stack, MutableView out,
-                                       bool is_ready) const {
+                                       bool is_ready, const GatheredRows& gathered = {}) const {
     const Groups groups{.ends = {route_.ends, DType::int32, 1},
                         .unsorted = sorts_ ? Routing{} : route_.routing,
+                        .gathered = gathered,
                         .is_ready = is_ready,
                         .likely_rows = likely_rows_};
     out.shape.rows = x.shape.rows;
@@ -195,8 +201,11 @@ class MoeSteps {
 
   /// The groups are ready once any kernel has waited for what wrote them: Gather, or this product.
   [[nodiscard]] GroupedProduct first_product() const {
-    GroupedProduct first = product(sorts_ ? View(gathered_) : arguments_.x, arguments_.gate_up,
-                                   projected_, sorts_ && gathered_.shape.columns > 0);
+    const Routing& routing = route_.routing;
+    const GatheredRows by_index{route_.pair_of_row, routing.slots, routing.pairs};
+    GroupedProduct first = product(
+        sorts_ && !fuses_gather_ ? View(gathered_) : arguments_.x, arguments_.gate_up, projected_,
+        sorts_ && gathered_.shape.columns > 0, fuses_gather_ ? by_index : GatheredRows{});
     if (fuses_activation_) first.activate_into(arguments_.activation, activated_);
     return first;
   }
@@ -211,6 +220,7 @@ class MoeSteps {
   Route route_;
   int likely_rows_ = 0;
   bool sorts_ = true;
+  bool fuses_gather_ = false;
   bool fuses_activation_ = false;
   MutableView gathered_;
   MutableView projected_;

@@ -121,6 +121,11 @@ GroupedProduct::GroupedProduct(const Validator& check, const View& x, const Expe
     quantize_activations(call_, *format);
 }
 
+bool GroupedProduct::can_gather() const {
+  return !runs_on_host(backend_) &&
+         grouped_choice(backend_, call_.product, queue_.target).kernel->gathers;
+}
+
 bool GroupedProduct::can_activate(const Activation& activation) const {
   if (runs_on_host(backend_)) return false;
   Matmul product = call_.product;

@@ -25,6 +25,8 @@ class GroupedProduct {
                  const Groups& groups, const MutableView& out, int64_t group_rows,
                  const Queue& queue);
 
+  /// Whether its kernel could as well fetch these rows by index.
+  [[nodiscard]] bool can_gather() const;
   [[nodiscard]] bool can_activate(const Activation& activation) const;
   /// Has it write the activation of its outputs there, in place of those.
   void activate_into(const Activation& activation, const MutableView& out);

@@ -10,6 +10,18 @@
 namespace tightbit::cuda {
 namespace {
 
+TEST(FastDivisor, IsExactAroundEveryMultipleAndAtTheLargestDividend) {
+  constexpr uint32_t kLargest = (1U << 31) - 1;
+  for (const uint32_t divisor : {1U, 2U, 3U, 7U, 12U, 641U, 65'537U, (1U << 30) + 1, kLargest}) {
+    const FastDivisor fast(divisor);
+    for (const uint32_t multiple : {divisor, kLargest / divisor * divisor, kLargest}) {
+      EXPECT_EQ(fast.divide(multiple), multiple / divisor);
+      EXPECT_EQ(fast.divide(multiple - 1), (multiple - 1) / divisor);
+    }
+  }
+  EXPECT_EQ(FastDivisor(int64_t{1} << 40).divide(kLargest), 0);
+}
+
 TEST(TileScheduler, SplitKCoversEachKTileOfEachOutputTileOnce) {
   for (const int split_k : {1, 2, 3, 8}) {
     const TileScheduler scheduler({.m = 40, .n = 130, .k = 1100}, {16, 64, split_k});

@@ -51,8 +51,9 @@ void combine_row(const Combine& job, int64_t token) {
   for (int64_t first = 0; first < columns; first += kExpertColumns) {
     const auto count = static_cast<int>(min_of<int64_t>(kExpertColumns, columns - first));
     float sums[kExpertColumns] = {};
-    job.for_each_row(token, [&](const float* row, float weight) TB_INLINE_LAMBDA {
-      for (int i = 0; i < count; ++i) sums[i] += row[first + i] * weight;
+    job.for_each_row(token, [&](int64_t row, float weight) TB_INLINE_LAMBDA {
+      const float* values = static_cast<const float*>(job.rows.data) + row * columns + first;
+      for (int i = 0; i < count; ++i) sums[i] += values[i] * weight;
     });
     write_columns<Isa, T>(job.out, {0, token, first}, count, [&](int i) TB_INLINE_LAMBDA {
       return load<typename Isa::Floats>(sums + i);

@@ -39,18 +39,29 @@ TB_DEVICE uint32_t spread_e4m3(uint32_t codes) {
   return ptx::multiply_pairs<Half>((carries * kUpperExponentOnes + magnitudes) | signs, kRepair);
 }
 
-/// The same way to bfloat16, for the FP8 formats whose only NaN is the code of -0.
-template <class Element>
+/// The same way, for the FP8 formats whose only NaN is the code of -0.
+template <class Element, class Half>
 TB_DEVICE uint32_t spread_fnuz(uint32_t codes) {
-  constexpr int kShift = 7 - Element::kMantissaBits;
-  constexpr uint32_t kRepair = ((2 * 127 - Element::kBias) << 7) * kBothHalves;
+  constexpr bool kIsFloat16 = std::is_same_v<Half, Float16>;
+  constexpr int kMantissaBits = kIsFloat16 ? 10 : 7;
+  constexpr int kBias = kIsFloat16 ? 15 : 127;
+  constexpr int kShift = kMantissaBits - Element::kMantissaBits;
   const uint32_t bytes = __byte_perm(codes, 0, 0x4140);
   const uint32_t magnitudes = bytes & 0x7FU * kBothHalves;
   // Any magnitude but zero carries into bit 7.
   const uint32_t nans = bytes & ~(magnitudes + 0x7FU * kBothHalves) & 0x80U * kBothHalves;
   const uint32_t signs = bytes << 8 & 0x8000U * kBothHalves;
-  return ptx::multiply_pairs<BFloat16>(((nans >> 1) * 0x1FFU + (magnitudes << kShift)) | signs,
-                                       kRepair);
+  if constexpr (Element::kBias > kBias) {
+    // E5M2's top exponent would be infinity, so the bits are halved as integers: by one off the
+    // exponent, or at the bottom of the range by a shift.
+    const uint32_t halves =
+        __viaddmax_s16x2(magnitudes << kShift, 0xFC00U * kBothHalves, magnitudes << (kShift - 1));
+    return (nans * 0xFFU + halves) | signs;
+  } else {
+    constexpr uint32_t kRepair = ((2U * kBias - Element::kBias) << kMantissaBits) * kBothHalves;
+    return ptx::multiply_pairs<Half>(((nans >> 1) * 0x1FFU + (magnitudes << kShift)) | signs,
+                                     kRepair);
+  }
 }
 
 /// `codes` holds them in its low two bytes. Only INT8 uses `origin`.
@@ -73,10 +84,7 @@ TB_DEVICE uint32_t decode_pair(uint32_t codes, float origin) {
   } else if constexpr (std::is_base_of_v<Floating<E4m3>, F>) {
     return spread_e4m3<Half>(codes);
   } else if constexpr (std::is_same_v<F, Fp8E4m3Fnuz> || std::is_same_v<F, Fp8E5m2Fnuz>) {
-    const uint32_t pair = spread_fnuz<typename F::Element>(codes);
-    if constexpr (std::is_same_v<Half, BFloat16>) return pair;
-    const float2 values = ptx::widen_pair<BFloat16>(pair);
-    return ptx::narrow_pair<Half>(values.x, values.y);
+    return spread_fnuz<typename F::Element, Half>(codes);
   } else {
     const auto first = static_cast<uint8_t>(codes);
     const auto second = static_cast<uint8_t>(codes >> 8);

@@ -182,7 +182,7 @@ __global__ void __maxnreg__(Chunks::kRegisters)
   const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const bool has_block = index < job.blocks.count();
   const Chunks mine(p, has_block ? index : 0);
-  ptx::wait_and_launch_dependents();
+  ptx::launch_dependents_and_wait();
   FloatChunk<Float> chunks[kTeamChunks];
 #pragma unroll
   for (int i = 0; i < kTeamChunks; ++i) chunks[i] = mine.load(i);

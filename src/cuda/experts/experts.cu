@@ -1,9 +1,10 @@
 // The steps of `moe` around its products, each as one launch.
 #include <vector>
 
+#include "cuda/convert/floats.cuh"
 #include "cuda/experts/experts.h"
 #include "cuda/kernels.h"
-#include "cuda/matmul/common/fragments.cuh"
+#include "cuda/matmul/common/epilogue.cuh"
 #include "cuda/ptx/control.cuh"
 #include "cuda/runtime.h"
 
@@ -11,15 +12,51 @@ namespace tightbit::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kAddingThreads = 128;
 constexpr int kSortingWarps = 32;
+
+struct SortParams {
+  Route job;
+  FastDivisor slots;
+};
+
+/// Calls `body(pair, expert)` for a lane's pairs, with several loads in flight. All lanes go on
+/// together, and beyond the end the expert is above any other.
+template <class Body>
+TB_DEVICE void for_each_pair(const SortParams& p, int begin, int end, const Body& body) {
+  constexpr int kAtOnce = 8;
+  const Routing& routing = p.job.routing;
+#pragma unroll 1
+  for (int first = begin; first < end; first += kAtOnce * kWarpSize) {
+    const auto pair_at = [&](int i) { return first + i * kWarpSize + lane_index(); };
+    int64_t ids[kAtOnce];
+    const auto load = [&](const auto* from) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int pair = min(pair_at(i), end - 1);
+        const int token = p.slots.divide(pair);
+        ids[i] = from[token * routing.token_stride +
+                      (pair - token * routing.slots) * routing.ids.stride];
+      }
+    };
+    routing.ids.dtype == DType::int64 ? load(static_cast<const int64_t*>(routing.ids.data))
+                                      : load(static_cast<const int32_t*>(routing.ids.data));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * kWarpSize >= end) break;
+      body(pair_at(i), pair_at(i) < end ? routing.expert_named(ids[i]) : routing.experts + 1);
+    }
+  }
+}
 
 /// A CTA places the pairs of one expert, and the last CTA those of none. Each warp has a run of the
 /// pairs. It counts those of earlier experts and its own, and then numbers its own in order, so the
 /// sort is stable.
 __global__ void __launch_bounds__(kSortingWarps* kWarpSize, 1)
-    sort_pairs(const __grid_constant__ Route job) {
+    sort_pairs(const __grid_constant__ SortParams p) {
   __shared__ int earlier_of_warp[kSortingWarps];
   __shared__ int own_of_warp[kSortingWarps];
+  const Route& job = p.job;
   const Routing& routing = job.routing;
   const auto expert = static_cast<int>(blockIdx.x);
   const auto warps = static_cast<int>(blockDim.x) / kWarpSize;
@@ -32,12 +69,10 @@ __global__ void __launch_bounds__(kSortingWarps* kWarpSize, 1)
 
   int earlier = 0;
   int own = 0;
-#pragma unroll 4
-  for (int pair = begin + lane; pair < end; pair += kWarpSize) {
-    const int chosen = routing.expert_of(pair);
+  for_each_pair(p, begin, end, [&](int /*pair*/, int chosen) {
     earlier += int{chosen < expert};
     own += int{chosen == expert};
-  }
+  });
   earlier = __reduce_add_sync(kAllLanes, earlier);
   own = __reduce_add_sync(kAllLanes, own);
   if (lane == 0) {
@@ -47,20 +82,18 @@ __global__ void __launch_bounds__(kSortingWarps* kWarpSize, 1)
   __syncthreads();
   int next_row = __reduce_add_sync(kAllLanes, (lane < warps ? earlier_of_warp[lane] : 0) +
                                                   (lane < warp ? own_of_warp[lane] : 0));
-  const int end_row = next_row + own;
-  if (warp == warps - 1 && lane == 0 && expert < routing.experts) job.ends[expert] = end_row;
+  if (warp == warps - 1 && lane == 0 && expert < routing.experts) job.ends[expert] = next_row + own;
+  if (own == 0) return;
 
-  for (int first = begin; first < end && next_row < end_row; first += kWarpSize) {
-    const int pair = first + lane;
-    const bool is_own = pair < end && routing.expert_of(pair) == expert;
-    const uint32_t lanes = __ballot_sync(kAllLanes, is_own);
-    if (is_own) {
+  for_each_pair(p, begin, end, [&](int pair, int chosen) {
+    const uint32_t lanes = __ballot_sync(kAllLanes, chosen == expert);
+    if (chosen == expert) {
       const int row = next_row + __popc(lanes & ((1U << lane) - 1));
       job.pair_of_row[row] = pair;
       job.row_of_pair[pair] = expert < routing.experts ? row : -1;
     }
     next_row += __popc(lanes);
-  }
+  });
 }
 
 /// Gather, for aligned rows that stay as they are. A CTA takes one.
@@ -78,45 +111,53 @@ __global__ void __launch_bounds__(kThreads) copy_rows(const __grid_constant__ Ga
   for (int64_t piece = threadIdx.x; piece < pieces; piece += kThreads) to[piece] = from[piece];
 }
 
-/// Combine, for rows of whole float4s. A thread takes one, and has several slots' loads in flight.
-__global__ void __launch_bounds__(kThreads) add_rows(const __grid_constant__ Combine job) {
-  constexpr int kAtOnce = 8;
-  const int64_t quads = job.out.shape.columns / 4;
-  const auto segments = static_cast<uint32_t>(ceil_div(quads, kThreads));
+/// Combine, for rows of whole chunks and up to 32 slots. A thread takes one chunk, and has several
+/// slots' loads in flight. The product before this has waited for the routing, so a lane looks up a
+/// slot before the wait.
+template <class Float>
+__global__ void __launch_bounds__(kAddingThreads) add_rows(const __grid_constant__ Combine job) {
+  constexpr int kAtOnce = std::is_same_v<Float, Float32> ? 4 : 8;
+  const int64_t chunks = job.out.shape.columns / kChunk;
+  const auto segments = static_cast<uint32_t>(ceil_div(chunks, kAddingThreads));
   const auto token = static_cast<int>(blockIdx.x / segments);
-  const int64_t quad = int64_t{blockIdx.x % segments} * kThreads + threadIdx.x;
+  const int64_t chunk = int64_t{blockIdx.x % segments} * kAddingThreads + threadIdx.x;
   const int slots = job.weights.slots();
+  const bool has_slot = lane_index() < slots;
+  const int own_row = has_slot ? job.row_of(token * slots + lane_index()) : -1;
+  const float own_weight = has_slot ? job.weights.at(token, lane_index()) : 0.0F;
   ptx::wait_and_launch_dependents();
-  if (quad >= quads) return;
-  float4 sum{};
+  float sums[kChunk] = {};
 #pragma unroll 1
   for (int first = 0; first < slots; first += kAtOnce) {
     int rows[kAtOnce];
-    float weights[kAtOnce];
-    float4 values[kAtOnce];
+    FloatChunk<Float> loaded[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int slot = min(first + i, slots - 1);
-      rows[i] = job.row_of(token * slots + slot);
-      weights[i] = job.weights.at(token, slot);
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i >= slots) rows[i] = -1;
+      rows[i] = __shfl_sync(kAllLanes, own_row, first + i);
+      if (chunk >= chunks) rows[i] = -1;
       if (rows[i] >= 0)
-        values[i] = reinterpret_cast<const float4*>(job.rows)[rows[i] * quads + quad];
+        loaded[i] = static_cast<const FloatChunk<Float>*>(job.rows.data)[rows[i] * chunks + chunk];
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
+      const float weight = __shfl_sync(kAllLanes, own_weight, first + i);
       if (rows[i] < 0) continue;
-      sum = {sum.x + values[i].x * weights[i], sum.y + values[i].y * weights[i],
-             sum.z + values[i].z * weights[i], sum.w + values[i].w * weights[i]};
+      float values[kChunk];
+      widen<Float>(loaded[i], values);
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) sums[j] += values[j] * weight;
     }
   }
-  store_element(job.out, token, 4 * quad, sum.x);
-  store_element(job.out, token, 4 * quad + 1, sum.y);
-  store_element(job.out, token, 4 * quad + 2, sum.z);
-  store_element(job.out, token, 4 * quad + 3, sum.w);
+  if (chunk >= chunks) return;
+  const MutableView& out = job.out;
+  auto* halves = static_cast<uint16_t*>(out.data) + token * out.strides.row + kChunk * chunk;
+  if (out.dtype != DType::float32 && is_aligned(halves, sizeof(Chunk<uint16_t>))) {
+    *reinterpret_cast<Chunk<uint16_t>*>(halves) =
+        out.dtype == DType::bfloat16 ? narrow<BFloat16>(sums) : narrow<Float16>(sums);
+    return;
+  }
+#pragma unroll
+  for (int j = 0; j < kChunk; ++j) store_element(out, token, kChunk * chunk + j, sums[j]);
 }
 
 /// A CTA takes kThreads columns of one row at a time.
@@ -141,11 +182,11 @@ void launch_elements(const Job& job, const Queue& queue) {
 /// A product gets the first that it can use.
 std::vector<const MatmulKernel*> list_kernels() {
   std::vector kernels{
-      &kHopperGroupedW8A8,  &kMmaGroupedW8A8,   //
-      &kHopperGroupedW4A8,                      //
-      &kHopperGroupedW8A16, &kMmaGroupedW8A16,  //
-      &kHopperGroupedW4A16, &kMmaGroupedW4A16,  //
-      &kHopperGroupedGguf,  &kMmaGroupedGguf,   //
+      &kHopperGroupedW8A8,  &kHopperGroupedDecodeW8A8,  &kMmaGroupedW8A8,   //
+      &kHopperGroupedW4A8,  &kHopperGroupedDecodeW4A8,                      //
+      &kHopperGroupedW8A16, &kHopperGroupedDecodeW8A16, &kMmaGroupedW8A16,  //
+      &kHopperGroupedW4A16, &kHopperGroupedDecodeW4A16, &kMmaGroupedW4A16,  //
+      &kHopperGroupedGguf,  &kHopperGroupedDecodeGguf,  &kMmaGroupedGguf,   //
       &kMmaGroupedWNA16,
   };
   for (const MatmulKernel& kernel : grouped_float32_kernels()) kernels.push_back(&kernel);
@@ -157,7 +198,8 @@ class CudaExpertOps final : public ExpertOps {
  public:
   void route(const Route& job, const Queue& queue) const override {
     const int warps = clamped(ceil_div(job.routing.pairs, 2 * kWarpSize), 1, kSortingWarps);
-    launch<sort_pairs>({job.routing.experts + 1, dim3(warps * kWarpSize)}, job, queue);
+    launch<sort_pairs>({job.routing.experts + 1, dim3(warps * kWarpSize)},
+                       SortParams{job, FastDivisor(job.routing.slots)}, queue);
   }
   void gather(const Gather& job, const Queue& queue) const override {
     const int64_t row_bytes = job.x.shape.columns * size_of(job.x.dtype);
@@ -171,9 +213,11 @@ class CudaExpertOps final : public ExpertOps {
   }
   void combine(const Combine& job, const Queue& queue) const override {
     const Shape& shape = job.out.shape;
-    const int64_t blocks = shape.rows * ceil_div(shape.columns / 4, kThreads);
-    if (shape.columns % 4 != 0 || blocks > kMaxBlocks) return launch_elements(job, queue);
-    launch<add_rows>({blocks, kThreads}, job, queue);
+    const Grid grid{shape.rows * ceil_div(shape.columns / kChunk, kAddingThreads), kAddingThreads};
+    if (shape.columns % kChunk != 0 || grid.blocks > kMaxBlocks || job.weights.slots() > kWarpSize)
+      return launch_elements(job, queue);
+    if (job.rows.dtype == DType::bfloat16) return launch<add_rows<BFloat16>>(grid, job, queue);
+    launch<add_rows<Float32>>(grid, job, queue);
   }
 
   [[nodiscard]] std::span<const MatmulKernel* const> grouped_kernels() const override {

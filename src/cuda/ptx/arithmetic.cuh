@@ -44,6 +44,16 @@ TB_DEVICE uint32_t e4m3_to_float16_pair(uint32_t codes) {
   return pair;
 }
 
+TB_DEVICE float approximate_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+TB_DEVICE float approximate_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 TB_DEVICE int32_t add_saturating(int32_t a, int32_t b) {
   asm("add.sat.s32 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;

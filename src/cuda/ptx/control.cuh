@@ -36,6 +36,13 @@ TB_DEVICE void wait_and_launch_dependents() {
   launch_dependents();
 }
 
+/// The other way round, for a short kernel that prepares x for a product. That one can then load
+/// its weight while the product before it ends.
+TB_DEVICE void launch_dependents_and_wait() {
+  launch_dependents();
+  wait_for_primary_grid();
+}
+
 /// A barrier, numbered from 1, for `threads` threads of the CTA.
 TB_DEVICE void named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -64,15 +71,6 @@ TB_DEVICE int cluster_rank() {
 TB_DEVICE SharedAddress map_to_cta(SharedAddress address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
-}
-
-TB_DEVICE uint4 load_from_cluster(SharedAddress address) {
-  uint4 words;
-  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(address)
-               : "memory");
-  return words;
 }
 
 /// A barrier for the whole cluster, in two halves, after which each CTA sees the others' shared

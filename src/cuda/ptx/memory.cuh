@@ -7,10 +7,20 @@
 
 namespace tightbit::cuda::ptx {
 
+/// It reads nothing, so it may come before the wait for the primary grid.
+TB_DEVICE void prefetch_to_l2(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 /// Starts a copy of 16 bytes, of which those from `valid_bytes` on are zeros and are not read.
 TB_DEVICE void cp_async(SharedAddress to, const void* from, int valid_bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(valid_bytes)
+               : "memory");
+}
+
+TB_DEVICE void cp_async(SharedAddress to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
                : "memory");
 }
 
@@ -89,6 +99,12 @@ TB_DEVICE void stmatrix(SharedAddress row, const uint32_t (&words)[4]) {
                  "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                  : "memory");
   }
+}
+
+/// Transposes one such matrix of 16-bit elements, in registers.
+TB_DEVICE uint32_t movmatrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
 }
 
 }  // namespace tightbit::cuda::ptx

@@ -17,10 +17,10 @@ namespace tightbit::cuda::ptx {
 
 /// float32's range, with 11 significant bits.
 struct Tf32 {
+  /// To nearest, as the MMA drops the low bits. A NaN must be positive, as arithmetic leaves it.
   TB_DEVICE static uint32_t narrow(float value) {
-    uint32_t bits = 0;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-    return bits;
+    constexpr int kHalfStep = 0x1000;
+    return min(static_cast<int>(bits_of(value)), INT32_MAX - kHalfStep) + kHalfStep;
   }
 };
 

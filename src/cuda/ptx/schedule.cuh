@@ -32,4 +32,12 @@ TB_DEVICE int fresh(int value) {
   return value;
 }
 
+/// A move that stays in its branch. The compiler would rather select an address, which takes an
+/// array out of registers.
+TB_DEVICE float copy_register(float value) {
+  float copy = 0.0F;
+  asm volatile("mov.f32 %0, %1;" : "=f"(copy) : "f"(value));
+  return copy;
+}
+
 }  // namespace tightbit::cuda::ptx

@@ -18,6 +18,24 @@ class Mbarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  /// With no branch.
+  TB_DEVICE void arrive_if(bool condition) {
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::
+            "r"(address()),
+        "r"(int{condition})
+        : "memory");
+  }
+
+  /// Stores at that address in another CTA of the cluster, whose barrier here counts the bytes.
+  TB_DEVICE void store_in_cta(int rank, SharedAddress to, uint4 words) const {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
+        "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(map_to_cta(to, rank)),
+        "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(map_to_cta(address(), rank))
+        : "memory");
+  }
+
   /// On the barrier at an address from `map_to_cta`.
   TB_DEVICE static void arrive_at(SharedAddress barrier) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");

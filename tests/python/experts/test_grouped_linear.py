@@ -110,6 +110,18 @@ def test_each_size_of_tile_takes_uneven_groups(gpu_backend, kind, block, activat
         assert_groups(out, rounded, w, sizes, target=gpu_backend.target)
 
 
+@pytest.mark.parametrize("kind", ["nvfp4", "int8", "q4_0"])
+def test_a_thread_block_takes_many_tiles_of_every_width(gpu_backend, kind):
+    """More groups than a warp scans at once, and rows after the last."""
+    sizes = [(37 * group) % 301 * (group % 5 > 0) for group in range(70)]
+    w = stack_of(kind, (len(sizes), 1100, 160), "row" if kind == "int8" else None, exact=True)
+    x = samples.small_integers((sum(sizes) + 150, 160), 1).to("cuda", torch.bfloat16)
+    w, ends = w.to("cuda"), ends_of(sizes, "cuda")
+    with poison.new_memory("cuda"):
+        out = tb.grouped_linear(x, w, ends)
+    assert_groups(out, x, w, sizes, target=gpu_backend.target)
+
+
 @pytest.mark.parametrize("threads", [1, 3, 16])
 @pytest.mark.parametrize(
     ("kind", "block"), [("q4_k", None), (FP8, (128, 128)), ("int4+zp", (1, 64))]

@@ -1,5 +1,6 @@
 """`moe`: each family's arithmetic, routing of every kind, and the faults that others have had."""
 
+import itertools
 import math
 
 import pytest
@@ -94,7 +95,7 @@ def test_each_familys_arithmetic_holds_beyond_its_limit(backend, run, family, we
         "down_bias": torch.randn(weights[1].shape[:2], device=device).bfloat16(),
         "weights_input": weights_input,
     }
-    for tokens, dtype in [(1, torch.float32), (70, torch.float32), (2, torch.bfloat16)]:
+    for tokens, dtype in itertools.product([1, 2, 70], [torch.float32, torch.bfloat16]):
         x, chosen = torch.randn(tokens, H).to(device, dtype), routing(tokens, E, K, device)
         out = run(x, *weights, *chosen, activation=activation, **options)
         expected = experts.block(x, *map(values_of, weights), *chosen, reference, **options)
@@ -111,6 +112,17 @@ def test_the_functions_are_right_over_their_range(backend, function):
     activation = tb.Activation(function, gate=None)
     out = tb.moe(x, eye, eye, ids, ids + 1.0, activation=activation)
     torch.testing.assert_close(out.double(), activation(x.double()), rtol=2**-21, atol=2**-22)
+
+
+@pytest.mark.parametrize("function", ["silu", "gelu", "gelu_tanh"])
+def test_the_functions_round_right_to_16_bits_in_a_large_group(backend, function):
+    x = torch.cat([torch.linspace(-60, 60, 8160), torch.tensor([-1e4, 1e4, 0, 1e-20] * 8)])
+    x, device = x.view(-1, 64).to(backend.device, torch.bfloat16), backend.device
+    eye = tb.quantize(torch.eye(64, device=device)[None], "int8", scale=1.0)
+    ids = torch.zeros(len(x), 1, dtype=torch.int32, device=device)
+    activation = tb.Activation(function, gate=None)
+    out = tb.moe(x, eye, eye, ids, ids + 1.0, activation=activation)
+    torch.testing.assert_close(out.double(), activation(x.double()), rtol=2**-8, atol=2**-22)
 
 
 def test_gate_and_up_keep_their_own_global_scales(backend, run):
@@ -163,6 +175,39 @@ def test_both_products_round_their_activations(backend, format, activations):
     assert torch.equal(
         out[order], tb.grouped_linear(hidden, weights[1], ends, activations=activations)
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("tokens", [1, 3, 40, 1500])
+@pytest.mark.parametrize(
+    ("format", "block", "activations", "x_block"),
+    [
+        ("fp8_e4m3", "row", "fp8_e4m3", "row"),
+        ("fp8_e4m3", (128, 128), "fp8_e4m3", (1, 128)),
+        ("fp8_e4m3", (1, 128), "fp8_e4m3", (1, 256)),
+        ("int8", "row", "int8", "row"),
+        ("int8", "row", "int8", (1, 128)),
+        ("mxfp4", None, "fp8_e4m3", "row"),
+        ("nvfp4", None, "fp8_e4m3", (1, 128)),
+    ],
+)
+def test_each_row_meets_the_scales_of_its_token(
+    gpu_backend, format, block, activations, x_block, tokens, dtype
+):
+    """Tokens and blocks of columns differ so much in size that another's scale would show."""
+    count, hidden, width = 40, 4352, 384
+    shapes = (count, 2 * width, hidden), (count, hidden, width)
+    floats = [torch.randn(shape, device="cuda") / shape[2] ** 0.5 for shape in shapes]
+    weights = [tb.quantize(w, format, block=block) for w in floats]
+    sizes = 2.0 ** torch.randint(-3, 4, (tokens, 1)) * 2.0 ** torch.randint(2, (tokens, 17))
+    x = (torch.randn(tokens, hidden) * sizes.repeat_interleave(256, 1)).to("cuda", dtype)
+    chosen = routing(tokens, count, K, "cuda")
+    packed = [tb.pack(w, activations=activations) for w in weights]
+    with poison.new_memory("cuda"):
+        out = tb.moe(x, *packed, *chosen, activations=activations, activation_block=x_block)
+    expected, _ = experts.block(x, *(w.dequantize().double() for w in weights), *chosen)
+    errors = (out - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < (0.05 if activations == "int8" else 0.09)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])

@@ -143,9 +143,15 @@ def experts():
     """Each route of `moe`, with ids and offsets that lead nowhere."""
     cases = [("nvfp4", None), ("mxfp4", FP8), (FP8, FP8), ("int8", None), ("q4_k", None)]
     for format, activations in [*cases, ("mxfp8", None)]:
+        block = (128, 128) if format == FP8 else None
         floats = [torch.randn(5, n, 256, device=DEVICE) for n in (512, 200)]
-        stacks = [tb.pack(tb.quantize(w, format), activations=activations) for w in floats]
-        for tokens, dtype in [(1, torch.bfloat16), (70, torch.bfloat16), (3, torch.float32)]:
+        stacks = [
+            tb.pack(tb.quantize(w, format, block=block), activations=activations) for w in floats
+        ]
+        for tokens, dtype in [
+            *itertools.product([1, 3, 150], [torch.bfloat16]),
+            (3, torch.float32),
+        ]:
             x = torch.randn(tokens, 256, device=DEVICE).to(dtype)
             ids = torch.randint(-1, 7, (tokens, 3), device=DEVICE)
             tb.moe(x, *stacks, ids, ids * 0.5, activations=activations)

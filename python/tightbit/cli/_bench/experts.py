@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from tightbit import moe, pack
 from tightbit._core.stacks import stack
 from tightbit._native.library import ops
 from tightbit._tuning.timing import Contender, rotation
-from tightbit.cli._bench import ggml
+from tightbit.cli._bench import ggml, rivals
 from tightbit.cli._bench.measure import (
     Baselines,
     Entry,
@@ -23,8 +23,10 @@ from tightbit.cli._bench.measure import (
     random_floats,
 )
 from tightbit.cli._bench.plan import Case, Mixture, Pair, group_of
+from tightbit.cli._terminal import first_line
 
 SKEWED = "ours, skewed"
+HUMMING = "Humming, products only"
 
 _DISTINCT_EXPERTS = 7
 """The others repeat these, which saves making them."""
@@ -43,7 +45,7 @@ class Stacks:
     """Random experts, in the form that each contender takes. They serve every number of tokens."""
 
     def __init__(self, pair: Pair, mixture: Mixture, device: torch.device) -> None:
-        self.device, self._count = device, mixture.experts
+        self.device, self.count, self._pair = device, mixture.experts, pair
         shapes = (2 * mixture.width, mixture.hidden), (mixture.hidden, mixture.width)
         distinct = [
             [
@@ -54,7 +56,7 @@ class Stacks:
         ]
         self.values = [torch.stack([w.dequantize() for w in each]) for each in distinct]
         self.quantized = [
-            stack((each[e % _DISTINCT_EXPERTS] for e in range(self._count)), self._count)
+            stack((each[e % _DISTINCT_EXPERTS] for e in range(self.count)), self.count)
             for each in distinct
         ]
         activations = None if pair.x is None else pair.x.format
@@ -62,13 +64,17 @@ class Stacks:
 
     @cached_property
     def dense(self) -> list[Tensor]:
-        owners = torch.arange(self._count, device=self.device) % _DISTINCT_EXPERTS
+        owners = torch.arange(self.count, device=self.device) % _DISTINCT_EXPERTS
         return [values.bfloat16()[owners] for values in self.values]
 
     @cached_property
     def in_ggml(self) -> ggml.Experts | str:
         library = ggml.library()
         return library if isinstance(library, str) else ggml.Experts(library, *self.quantized)
+
+    @cached_property
+    def in_humming(self) -> list[rivals.GroupedMultiplier | str | None]:
+        return [rivals.humming_grouped(w, self._pair) for w in self.quantized]
 
     def is_right(self, x: Tensor, error: float, result: tuple[Tensor, Routing]) -> bool:
         out, (ids, weights) = result
@@ -112,10 +118,41 @@ def time_block(case: Case, stacks: Stacks) -> Measurement:
         baselines[ggml.NAME] = (
             theirs if isinstance(theirs, str) else entry(theirs.block(x, mixture.slots), "int8")
         )
+    if theirs_alone := _humming_products(stacks, x, uniform, _ERRORS[activations]):
+        baselines[HUMMING] = theirs_alone
     if case.tokens > 1:
         skewed = _routings(mixture, case.tokens, device, is_skewed=True)
         baselines[SKEWED] = entry(ours, activations, skewed)
     return measure(case, device, entry(ours, activations), baselines)
+
+
+def _humming_products(
+    stacks: Stacks, x: Tensor, routings: list[Routing], error: float
+) -> Entry | str | None:
+    """The rest of its block depends on the engine, so that is done outside the timed calls."""
+    first, second = stacks.in_humming
+    if not (callable(first) and callable(second)):
+        return next(each for each in (first, second) if not callable(each))
+
+    def prepare(routing: Routing) -> tuple[Routing, Tensor, Tensor, Tensor, Tensor]:
+        experts, order = routing.ids.flatten().sort()
+        starts = torch.searchsorted(experts, torch.arange(stacks.count + 1, device=x.device))
+        rows = x[order // routing.ids.shape[1]]
+        return routing, order, starts, rows, _swiglu(first(rows, starts))
+
+    def run(prepared: tuple[Routing, Tensor, Tensor, Tensor, Tensor]) -> tuple[Any, ...]:
+        routing, order, starts, rows, hidden = prepared
+        first(rows, starts)
+        return second(hidden, starts), order, routing
+
+    def is_right(result: tuple[Tensor, Tensor, Routing]) -> bool:
+        rows, order, routing = result
+        return stacks.is_right(x, error, (_weighted_sum(rows, order, routing.weights), routing))
+
+    try:
+        return Entry(Contender(run, list(map(prepare, routings))), is_right)
+    except Exception as failure:
+        return f"it failed: {first_line(failure)}"
 
 
 def _routings(
@@ -147,9 +184,12 @@ def _by_grouped_mm(
         experts, torch.arange(len(down), device=x.device), right=True, out_int32=True
     )
     hidden = _swiglu(torch._grouped_mm(x[order // ids.shape[1]], gate_up.mT, ends))
-    rows = torch._grouped_mm(hidden, down.mT, ends)
-    by_slot = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, ids.shape)
-    return torch.bmm(weights.to(x.dtype)[:, None], by_slot).squeeze(1)
+    return _weighted_sum(torch._grouped_mm(hidden, down.mT, ends), order, weights)
+
+
+def _weighted_sum(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
+    by_slot = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, weights.shape)
+    return torch.bmm(weights.to(rows.dtype)[:, None], by_slot).squeeze(1)
 
 
 def _by_each_expert(

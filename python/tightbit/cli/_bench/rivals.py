@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tightbit import QuantizedTensor
-from tightbit._core.stacks import INT4_ZERO
+from tightbit._core.stacks import INT4_ZERO, matrices_of
 from tightbit._tuning.timing import Contender, rotation
 from tightbit.checkpoints.conventions.compressed_tensors_writer import (
     scheme_of,
@@ -24,6 +24,8 @@ from tightbit.cli._terminal import first_line
 
 Multiplier = Callable[[Any], Contender]
 """Holds copies of a weight in a rival's layout. It takes the activations, as `linear` does."""
+GroupedMultiplier = Callable[[Tensor, Tensor], Tensor]
+"""It takes float rows, and where each expert's start and the last one's end."""
 
 DEVICE_TYPE = "cuda"
 
@@ -88,22 +90,53 @@ def _reason(what: str, error: Exception) -> str:
     return f"{what}: {first_line(error)}"
 
 
-def _humming(_: ModuleType, w: QuantizedTensor, pair: Pair) -> Multiplier:
-    """It reads compressed-tensors, and its heuristics choose the kernel for each M."""
-    layers, forward, tune = (
-        importlib.import_module(f"humming.{name}") for name in ("layer", "forward", "tune")
-    )
-    scheme = scheme_of(w.format, w.block, w.shape[1], w.zero_point is None, None)
+def _humming_layer(w: QuantizedTensor, pair: Pair) -> Any:
+    """It reads compressed-tensors: one matrix, or a stack of experts."""
+    *experts, n, k = w.shape
+    matrices = matrices_of(w) if experts else [w]
+    scheme = scheme_of(w.format, w.block, k, w.zero_point is None, None)
     (group,) = settings_of({"w": scheme}, [])["config_groups"].values()
-    layer = layers.HummingLayer(
-        *w.shape,
+    layer = importlib.import_module("humming.layer").HummingLayer(
+        n,
+        k,
         weight_config={"quant_method": "compressed-tensors", "format": scheme.layout}
         | group["weights"],
         input_config=None if pair.x is None else {"dtype": "float8e4m3"},
+        num_experts=len(matrices) if experts else None,
         torch_dtype=torch.bfloat16,
-    ).to(w.device)
-    layer.load_from_tensors(tensors_of("w", w, scheme), "w")
+    )
+    each = [tensors_of("w", matrix, scheme) for matrix in matrices]
+    stacked = {name: torch.stack([one[name] for one in each]) for name in each[0]}
+    layer.to(w.device).load_from_tensors(stacked if experts else each[0], "w")
     layer.transform()
+    return layer
+
+
+def humming_grouped(w: QuantizedTensor, pair: Pair) -> GroupedMultiplier | str | None:
+    """Its product of rows that are sorted by expert, or why not. None if it takes no such pair."""
+    rival = RIVALS[0]
+    if w.device.type != DEVICE_TYPE or not rival.takes(pair):
+        return None
+    if isinstance(library := _import(rival.module, rival.package), str):
+        return library
+    try:
+        layer = _humming_layer(w, pair)
+    except Exception as error:
+        return _reason("it could not take the weight", error)
+    tune, layout = importlib.import_module("humming.tune"), {"gemm_type": "grouped_contiguous"}
+
+    def multiply(rows: Tensor, starts: Tensor) -> Tensor:
+        choice = tune.get_heuristics_config(layer.humming_config, shape_m=len(rows), **layout)
+        out: Tensor = layer(rows, expert_layout=starts, compute_config=layout, tuning_config=choice)
+        return out
+
+    return multiply
+
+
+def _humming(_: ModuleType, w: QuantizedTensor, pair: Pair) -> Multiplier:
+    """Its heuristics choose the kernel for each M."""
+    forward, tune = (importlib.import_module(f"humming.{name}") for name in ("forward", "tune"))
+    layer = _humming_layer(w, pair)
     config = layer.humming_config
     copies = rotation({name: tensor.data for name, tensor in layer.named_parameters()}, w.device)
 

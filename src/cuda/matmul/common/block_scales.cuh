@@ -71,19 +71,26 @@ class BlockScaleLoader {
   const float* first_[kEach];
 };
 
-/// acc += tile_acc * (channel scale * token scale), for a warp whose rows are channels.
-/// `channel_scales` and `token_scales` start at its first row and column.
+/// acc += tile_acc * (channel scale * token scale), for a warp whose rows are channels. `of_rows`
+/// is for the lane's two, and `token_scales` starts at the warp's first column.
 template <class MmaAccumulator, int Count>
 TB_DEVICE void add_scaled(float (&acc)[Count], const MmaAccumulator (&tile_acc)[Count],
-                          const float* channel_scales, const float* token_scales) {
-  const float of_row[2] = {channel_scales[accumulator_row(0)], channel_scales[accumulator_row(2)]};
+                          float2 of_rows, const float* token_scales) {
 #pragma unroll
   for (int i = 0; i < Count; i += 2) {
     const float2 of_column = *reinterpret_cast<const float2*>(token_scales + accumulator_column(i));
-    const float row_scale = of_row[i / 2 % 2];
+    const float row_scale = i / 2 % 2 == 0 ? of_rows.x : of_rows.y;
     acc[i] = fmaf(static_cast<float>(tile_acc[i]), row_scale * of_column.x, acc[i]);
     acc[i + 1] = fmaf(static_cast<float>(tile_acc[i + 1]), row_scale * of_column.y, acc[i + 1]);
   }
+}
+
+/// The same, where `channel_scales` starts at the warp's first row.
+template <class MmaAccumulator, int Count>
+TB_DEVICE void add_scaled(float (&acc)[Count], const MmaAccumulator (&tile_acc)[Count],
+                          const float* channel_scales, const float* token_scales) {
+  const float2 of_rows{channel_scales[accumulator_row(0)], channel_scales[accumulator_row(2)]};
+  add_scaled(acc, tile_acc, of_rows, token_scales);
 }
 
 }  // namespace tightbit::cuda

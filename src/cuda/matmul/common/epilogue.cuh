@@ -205,17 +205,6 @@ class TileWriter {
     whole_as_ = is_whole ? out.dtype : DType::uint8;
   }
 
-  /// `write` for few threads. Each keeps several loads in flight: of tokens if it has many, and
-  /// otherwise of parts.
-  template <class Acc, int MostTokens, class PartOf>
-  TB_DEVICE void write_overlapped(int parts, const PartOf& part_of) const {
-    if (MostTokens >= 64 && share_.tokens > 2 * share_.token_step) {
-      write<Acc, 4, 2>(parts, part_of);
-    } else {
-      write<Acc, 1, 4>(parts, part_of);
-    }
-  }
-
   /// `part_of(index)(token, channel)` loads a quad.
   template <class Acc, int TokensAtOnce, int PartsAtOnce, class PartOf>
   TB_DEVICE void write(int parts, const PartOf& part_of) const {

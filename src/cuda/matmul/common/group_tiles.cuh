@@ -17,36 +17,74 @@ struct GroupTile {
   bool has_neighbours = false;
 };
 
-/// A whole warp calls this, and takes 32 groups at a time. It moves each end to between the one
-/// before it and M, so no values can lead outside the operands.
-TB_DEVICE GroupTile find_group_tile(const Matmul& product, int tokens, int index) {
-  const Groups& groups = product.groups;
-  const auto scan = [](int value, const auto& combine) {
+/// A warp's walk over the groups, 32 at a time. It moves each end to between the one before it and
+/// the last row, so no values can lead outside the operands.
+class GroupScan {
+ public:
+  /// A group, and the place among its tiles of the one that was sought.
+  struct Found {
+    int lane;
+    int start;
+    int end;
+    int tiles;
+    int within;
+  };
+
+  TB_DEVICE explicit GroupScan(int rows) : rows_(rows) {}
+
+  /// Moves on to the groups that end there, one for each lane, in tiles of so many `tokens`.
+  TB_DEVICE void next(int64_t given_end, int tokens) {
+    const int done = end();
+    end_ = scan(static_cast<int>(clamped<int64_t>(given_end, done, rows_)),
+                [](int a, int b) { return max(a, b); });
+    const int previous = __shfl_up_sync(kAllLanes, end_, 1);
+    start_ = lane_index() == 0 ? done : previous;
+    tiles_ = ceil_div(end_ - start_, tokens);
+    end_tile_ = scan(tiles_, [](int a, int b) { return a + b; });
+  }
+
+  /// Of these 32 groups.
+  [[nodiscard]] TB_DEVICE int tiles() const { return of_lane(end_tile_, kWarpSize - 1); }
+  [[nodiscard]] TB_DEVICE int end() const { return of_lane(end_, kWarpSize - 1); }
+
+  [[nodiscard]] TB_DEVICE Found find(int tile) const {
+    const int lane = __ffs(__ballot_sync(kAllLanes, tile < end_tile_)) - 1;
+    return {lane, of_lane(start_, lane), of_lane(end_, lane), of_lane(tiles_, lane),
+            tile - of_lane(end_tile_ - tiles_, lane)};
+  }
+
+ private:
+  TB_DEVICE static int of_lane(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+
+  template <class Combine>
+  TB_DEVICE static int scan(int value, const Combine& combine) {
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
       const int before = __shfl_up_sync(kAllLanes, value, distance);
       if (lane_index() >= distance) value = combine(before, value);
     }
     return value;
-  };
-  int done_tokens = 0;
+  }
+
+  int rows_;
+  int start_ = 0;
+  int end_ = 0;
+  int tiles_ = 0;
+  int end_tile_ = 0;
+};
+
+/// For a whole warp.
+TB_DEVICE GroupTile find_group_tile(const Matmul& product, int tokens, int index) {
+  const Groups& groups = product.groups;
+  GroupScan scan(static_cast<int>(product.m));
   for (int first = 0; first <= groups.count; first += kWarpSize) {
     const int group = first + lane_index();
-    const int64_t given = group < groups.count ? groups.ends.at(group) : product.m;
-    const int end = scan(static_cast<int>(clamped<int64_t>(given, done_tokens, product.m)),
-                         [](int a, int b) { return max(a, b); });
-    const int previous = __shfl_up_sync(kAllLanes, end, 1);
-    const int start = lane_index() == 0 ? done_tokens : previous;
-    const int tiles = ceil_div(end - start, tokens);
-    const int end_tile = scan(tiles, [](int a, int b) { return a + b; });
-    if (const uint32_t lanes = __ballot_sync(kAllLanes, index < end_tile); lanes != 0) {
-      const int owner = __ffs(lanes) - 1;
-      const int within = index - __shfl_sync(kAllLanes, end_tile - tiles, owner);
-      return {first + owner, __shfl_sync(kAllLanes, start, owner) + within * tokens,
-              __shfl_sync(kAllLanes, end, owner), __shfl_sync(kAllLanes, tiles, owner) > 1};
+    scan.next(group < groups.count ? groups.ends.at(group) : product.m, tokens);
+    if (index < scan.tiles()) {
+      const GroupScan::Found found = scan.find(index);
+      return {first + found.lane, found.start + found.within * tokens, found.end, found.tiles > 1};
     }
-    index -= __shfl_sync(kAllLanes, end_tile, kWarpSize - 1);
-    done_tokens = __shfl_sync(kAllLanes, end, kWarpSize - 1);
+    index -= scan.tiles();
   }
   return {};
 }

@@ -12,12 +12,25 @@ TB_HD int gated_tiles(const Groups& groups) {
   return groups.activates && groups.activation.gate == Activation::Gate::first_half ? 2 : 1;
 }
 
+/// Whether Hopper's kernels can apply the activation. Each half of the channels must start a panel.
+inline bool can_activate(const Matmul& product) {
+  const bool has_halves = product.groups.activation.gate == Activation::Gate::first_half;
+  return product.n % (fragments::kTileRows * (has_halves ? 2 : 1)) == 0 &&
+         !(product.has_integer_sums() && product.has_zero_points());
+}
+
 /// No tile spans two groups. The rows that are in none count as one more.
+inline int64_t most_token_tiles(const Matmul& product, int tokens) {
+  const Groups& groups = product.groups;
+  if (groups.unsorted.pairs > 0) return groups.unsorted.pairs;
+  const int64_t rows = groups.rows(product.m);
+  const int64_t runs = min_of<int64_t>(groups.count + 1, rows);
+  return runs + (rows - runs) / tokens;
+}
+
 inline TileScheduler schedule_groups(const Matmul& product, const MatmulConfig& config) {
   const Groups& groups = product.groups;
-  const int64_t runs = min_of<int64_t>(groups.count + 1, product.m);
-  const int64_t of_tokens =
-      groups.unsorted.pairs > 0 ? groups.unsorted.pairs : runs + (product.m - runs) / config.tokens;
+  const int64_t of_tokens = most_token_tiles(product, config.tokens);
   const int together = gated_tiles(groups);
   const int64_t of_channels = together * ceil_div(product.n / together, config.channels);
   return TileScheduler::grouped(product, {of_tokens, of_channels}, config.split_k);

@@ -19,12 +19,9 @@ constexpr int activation_bytes(Scheme scheme) {
 inline constexpr CodeOrder kGgufTileOrder{.panel_rows = gguf::kTileRows,
                                           .gguf_order = GgufOrder::tiles};
 
-/// Up to here, a SmallDivisor finds the group of any stage.
-inline constexpr int kLongestGroup = 1 << 14;
-
 /// The INT4 blocks, in columns, that Scheme::w4a16 takes.
 inline bool is_tuned_group(int64_t columns) {
-  return columns == 32 || columns == 64 || (columns % kTileK == 0 && columns <= kLongestGroup);
+  return columns == 32 || columns == 64 || columns % kTileK == 0;
 }
 
 /// Narrower scales, and all of INT4's, are folded into one operand or the other before the tensor

@@ -25,6 +25,7 @@
 #include <limits>
 
 #include "backend/backend.h"
+#include "cuda/matmul/common/fast_divisor.h"
 
 namespace tightbit::cuda {
 
@@ -103,7 +104,10 @@ class TileScheduler {
     rows_ = ceil_div(tokens_are_rows_ ? product.m : product.n, row_size);
     columns_ = tokens_are_rows_ ? ceil_div(product.n, config.channels)
                                 : ceil_div(product.m, config.tokens);
-    band_ = raster.band_rows / row_size;
+    const uint32_t band = min_of(raster.band_rows / row_size, rows_);
+    band_ = FastDivisor(band);
+    last_band_ = FastDivisor(rows_ % band_.value());
+    band_tiles_ = FastDivisor(int64_t{band} * columns_);
   }
 
   /// For a grouped product. It goes through the channels first, so the tiles of tokens that turn
@@ -132,7 +136,7 @@ class TileScheduler {
   [[nodiscard]] TB_HD int64_t tiles() const { return int64_t{rows_} * columns_; }
   /// The grid.
   [[nodiscard]] int64_t ctas() const {
-    return (clusters_ > 0 ? clusters_ : tiles()) * cluster_ * split_k_;
+    return (clusters_ > 0 ? clusters_ : tiles()) * cluster_ * split_k_.value();
   }
   [[nodiscard]] int64_t streamed_tiles() const { return streamed_tiles_; }
   /// The most K tiles that one cluster has of those.
@@ -140,14 +144,15 @@ class TileScheduler {
   /// A shifted last tile starts here.
   [[nodiscard]] TB_HD int last_first_token() const { return last_first_token_; }
   /// If so, each column's operand is needed only once, by CTAs that run at the same time.
-  [[nodiscard]] TB_HD bool has_one_band() const { return rows_ <= band_; }
+  [[nodiscard]] TB_HD bool has_one_band() const { return rows_ <= band_.value(); }
 
   /// `rank` is a CTA's in its multicast cluster. The last row's may lie wholly outside the product.
   [[nodiscard]] TB_HD Tile tile(int tokens, int channels, uint32_t index, int rank = 0) const {
-    const uint32_t first_row = has_one_band() ? 0 : index / (band_ * columns_) * band_;
-    const uint32_t height = min_of(band_, rows_ - first_row);
+    const uint32_t first_row = band_tiles_.divide(index) * band_.value();
+    const bool is_full = first_row + band_.value() <= rows_;
+    const uint32_t height = is_full ? band_.value() : last_band_.value();
     index -= first_row * columns_;
-    const uint32_t column = height == 1 ? index : index / height;
+    const uint32_t column = is_full ? band_.divide(index) : last_band_.divide(index);
     const uint32_t row = (first_row + index - column * height) * cluster_ + rank;
     return {min_of<int>((tokens_are_rows_ ? row : column) * tokens, last_first_token_),
             static_cast<int>((tokens_are_rows_ ? column : row) * channels), tokens, channels};
@@ -155,10 +160,10 @@ class TileScheduler {
 
   /// For a kernel that is not persistent, and has no multicast. `cta` is its index in the grid.
   [[nodiscard]] TB_HD WorkTile work(int tokens, int channels, uint32_t cta) const {
-    const uint32_t index = cta / split_k_;
-    const uint32_t split = cta - index * split_k_;
-    const auto first = static_cast<int>(k_tiles_ * split / split_k_);
-    const auto end = static_cast<int>(k_tiles_ * (split + 1) / split_k_);
+    const uint32_t index = split_k_.divide(cta);
+    const uint32_t split = cta - index * split_k_.value();
+    const auto first = static_cast<int>(split_k_.divide(k_tiles_ * split));
+    const auto end = static_cast<int>(split_k_.divide(k_tiles_ * (split + 1)));
     return {tile(tokens, channels, index), index, static_cast<int>(split), {first, end - first}};
   }
 
@@ -207,13 +212,15 @@ class TileScheduler {
  private:
   bool tokens_are_rows_;
   uint32_t cluster_;
-  uint32_t split_k_;
+  FastDivisor split_k_;
   uint32_t k_tiles_;
   int last_first_token_;
   uint32_t rows_;
   uint32_t columns_;
-  /// The rows of a full band.
-  uint32_t band_;
+  /// The rows of a full band and of a shorter last one, and the tiles of a full one.
+  FastDivisor band_;
+  FastDivisor last_band_;
+  FastDivisor band_tiles_;
   /// Of a persistent grid.
   uint32_t clusters_ = 0;
   uint32_t streamed_tiles_ = 0;

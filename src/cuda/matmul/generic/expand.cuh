@@ -39,6 +39,7 @@ class TileExpander {
       if (column < k_) expand_fragment(column);
     } else if (w_.is_gguf()) {
       visit_gguf(w_.format, [&]<class F>(F) {
+        prefetch_next(first_column, F::kValues, F::kBytes);
         if (is_aligned(row(), kBlockAlignment<F>))
           return expand_blocks<F, true, kLaneChunks>(first_column);
         expand_blocks<F, false, 1>(first_column);
@@ -66,6 +67,58 @@ class TileExpander {
     return {static_cast<float>(w_.zero_point.at(at, 0)), w_.block_scale.at(at, 1.0F)};
   }
 
+  /// The same for several columns. All the loads start before any entry is converted.
+  template <int Count, class ColumnOf>
+  TB_DEVICE void affines_at(int row, const ColumnOf& column_of, Affine (&affines)[Count]) const {
+    uint32_t blocks[Count];
+    const auto width =
+        static_cast<uint32_t>(min_of<int64_t>(w_.block_scale.block_columns, 1U << 31));
+    const auto find_blocks = [&](const auto& divide) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) blocks[i] = divide(min(column_of(i), k_ - 1));
+    };
+    (width & (width - 1)) == 0
+        ? find_blocks([&](uint32_t column) { return column >> (__ffs(width) - 1); })
+        : find_blocks([&](uint32_t column) { return column / width; });
+    const auto load = [&](const auto& table, uint32_t (&bits)[Count]) {
+      if (!table.present()) return;
+      const void* first = table.address({0, table.block_row(channel_of(row)), 0});
+      const auto load_as = [&]<class T>(T) {
+#pragma unroll
+        for (int i = 0; i < Count; ++i) {
+          // Only bytes are ever swizzled.
+          bits[i] = static_cast<const T*>(first)[sizeof(T) == 1 ? table.column_offset(blocks[i])
+                                                                : blocks[i] * table.strides.column];
+        }
+      };
+      const int bytes = table.entries.bytes();
+      bytes == 4 ? load_as(uint32_t{}) : bytes == 2 ? load_as(uint16_t{}) : load_as(uint8_t{});
+    };
+    uint32_t scales[Count] = {};
+    uint32_t zero_points[Count] = {};
+    load(w_.block_scale, scales);
+    load(w_.zero_point, zero_points);
+
+    const int origin =
+        w_.zero_point.present() && w_.zero_point.entries.in_bytes ? kNibbleOrigin : 0;
+    const auto convert = [&](const auto& widen) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i)
+        affines[i] = {static_cast<float>(static_cast<int>(zero_points[i]) - origin),
+                      widen(scales[i])};
+    };
+    using enum ScaleCoding;
+    const ScaleCoding coding = w_.block_scale.entries.coding;
+    if (!w_.block_scale.present()) return convert([](uint32_t) { return 1.0F; });
+    if (coding == float32) return convert([](uint32_t bits) { return float_of(bits); });
+    if (coding == e8m0) return convert([](uint32_t bits) { return E8m0::decode(bits); });
+    if (coding == e4m3) return convert([](uint32_t bits) { return widen_scales<e4m3>(bits, 0).x; });
+    convert([&](uint32_t bits) {
+      return (coding == float16 ? widen_scales<float16>(bits, 0) : widen_scales<bfloat16>(bits, 0))
+          .x;
+    });
+  }
+
   TB_DEVICE static void put(float* to, const float (&values)[kChunk]) {
     reinterpret_cast<float4*>(to)[0] = {values[0], values[1], values[2], values[3]};
     reinterpret_cast<float4*>(to)[1] = {values[4], values[5], values[6], values[7]};
@@ -76,19 +129,38 @@ class TileExpander {
   [[nodiscard]] TB_DEVICE const uint8_t* row() const {
     return w_.data + channel_of(warp_) * w_.stride;
   }
+  /// The next tile of a row that has so many `bytes` for so many `values`.
+  TB_DEVICE void prefetch_next(int first_column, uint32_t values, uint32_t bytes) const {
+    const int column = first_column + kExpandedColumns + lane_ * (kExpandedColumns / kWarpSize);
+    if (column < k_) ptx::prefetch_to_l2(row() + uint64_t{column / values} * bytes);
+  }
   /// Of a lane's `index`th chunk, within the tile.
   [[nodiscard]] TB_DEVICE int chunk_column(int index) const {
     return (index * kWarpSize + lane_) * kChunk;
   }
 
-  /// The codes of a chunk. Those of 4 bits take one word.
+  /// The codes of a lane's chunks. Those of 4 bits take one word.
   template <int Bits>
-  [[nodiscard]] TB_DEVICE Chunk<uint8_t> load_codes(int column) const {
-    const uint8_t* from = row() + column / kChunk * Bits;
-    const int bytes = length_at(column, kChunk) * Bits / kChunk;
-    if (Bits == 4 && bytes == 4 && is_aligned(from, 4))
-      return {{*reinterpret_cast<const uint32_t*>(from)}};
-    return Chunk<uint8_t>::load(from, 1, bytes);
+  TB_DEVICE void load_codes(int first_column, Chunk<uint8_t> (&codes)[kLaneChunks]) const {
+    prefetch_next(first_column, kChunk, Bits);
+    const uint8_t* first = row() + int64_t{first_column / kChunk + lane_} * Bits;
+    const bool is_whole = first_column + kExpandedColumns <= k_ && is_aligned(first, Bits);
+    const auto for_each = [&](const auto& load) {
+#pragma unroll
+      for (int i = 0; i < kLaneChunks; ++i) codes[i] = load(first + i * kWarpSize * Bits, i);
+    };
+    if (is_whole) {
+      return for_each([](const uint8_t* from, int /*index*/) -> Chunk<uint8_t> {
+        if constexpr (Bits == 4) return {{*reinterpret_cast<const uint32_t*>(from)}};
+        return *reinterpret_cast<const Chunk<uint8_t>*>(from);
+      });
+    }
+    for_each([&](const uint8_t* from, int index) -> Chunk<uint8_t> {
+      const int bytes = length_at(first_column + chunk_column(index), kChunk) * Bits / kChunk;
+      if (Bits == 4 && bytes == 4 && is_aligned(from, 4))
+        return {{*reinterpret_cast<const uint32_t*>(from)}};
+      return Chunk<uint8_t>::load(from, 1, bytes);
+    });
   }
 
   template <class F>
@@ -110,19 +182,16 @@ class TileExpander {
   }
 
   TB_DEVICE void expand_row(int first_column) const {
-    const int64_t width = min_of(w_.block_scale.block_columns, w_.zero_point.block_columns);
+    const int64_t width = w_.block_scale.block_columns;
     const bool is_by_chunks = width % kChunk == 0 || width == ScaleTable::kUndivided;
     Chunk<uint8_t> codes[kLaneChunks];
     Affine affines[kLaneChunks];
+    code_bits(w_.format) == 8 ? load_codes<8>(first_column, codes)
+                              : load_codes<4>(first_column, codes);
 #pragma unroll
-    for (int i = 0; i < kLaneChunks; ++i) {
-      const int column = first_column + chunk_column(i);
-      codes[i] = code_bits(w_.format) == 8 ? load_codes<8>(column) : load_codes<4>(column);
-    }
-#pragma unroll
-    for (int i = 0; i < kLaneChunks; ++i)
-      affines[i] =
-          is_by_chunks ? affine_at(warp_, first_column + chunk_column(i)) : Affine{0.0F, 1.0F};
+    for (Affine& affine : affines) affine = {0.0F, 1.0F};
+    if (is_by_chunks)
+      affines_at(warp_, [&](int i) { return first_column + chunk_column(i); }, affines);
     visit_format(w_.format, [&]<class F>(F) {
 #pragma unroll
       for (int i = 0; i < kLaneChunks; ++i) {
@@ -205,7 +274,8 @@ class TileExpander {
       constexpr int kFinest = 16;
       const uint4 words = reinterpret_cast<const uint4*>(
           panel() + int64_t{column / kFragmentK} * fragments::kTileBytes)[tile_thread()];
-      const Affine affines[2] = {affine_at(lane_ / 2, own), affine_at(lane_ / 2, own + kFinest)};
+      Affine affines[2];
+      affines_at(lane_ / 2, [&](int i) { return own + i * kFinest; }, affines);
       if (w_.order.fragments == Fragments::w4a16_uint4)
         put_codes<Int4, Fragments::w4a16_uint4>(words);
       if (w_.order.fragments == Fragments::w4a16_e2m1)

@@ -26,18 +26,25 @@ struct Params {
 constexpr int kLaneColumns = kFragmentK / 4;
 
 /// Some of a token's values, with zeros beyond its end. Tokens beyond the last repeat it.
-template <class Element>
-TB_DEVICE Chunk<Element> load_x(const Matmul& product, int token, int column) {
-  const uint8_t* row = product.x.data + min_of<int64_t>(token, product.m - 1) * product.x.stride;
+template <class Element, int Count>
+TB_DEVICE void load_x(const Matmul& product, int token, int column,
+                      Chunk<Element> (&chunks)[Count]) {
+  const uint8_t* row =
+      product.x.data + min(token, static_cast<int>(product.m) - 1) * product.x.stride;
   const Element* from = reinterpret_cast<const Element*>(row) + column;
-  if (column + kChunk <= product.k) return *reinterpret_cast<const Chunk<Element>*>(from);
-  Chunk<Element> chunk{};
+  const int left = static_cast<int>(product.k) - column;
+  if (left >= Count * kChunk) {
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    if (column + i < product.k)
-      chunk.words[i / chunk.kPerWord] |= uint32_t{from[i]} << (i % chunk.kPerWord * chunk.kBits);
+    for (int i = 0; i < Count; ++i) chunks[i] = reinterpret_cast<const Chunk<Element>*>(from)[i];
+    return;
   }
-  return chunk;
+#pragma unroll
+  for (int i = 0; i < Count * kChunk; ++i) {
+    Chunk<Element>& chunk = chunks[i / kChunk];
+    uint32_t& word = chunk.words[i % kChunk / chunk.kPerWord];
+    if (i % chunk.kPerWord == 0) word = 0;
+    if (i < left) word |= uint32_t{from[i]} << (i % chunk.kPerWord * chunk.kBits);
+  }
 }
 
 TB_DEVICE void load_weights(const ExpandedTile& tile, int column, float (&weights)[2][kChunk]) {
@@ -64,11 +71,12 @@ struct Float32Products {
 #pragma unroll
       for (int token = 0; token < kTokens; ++token) {
         if (token % kAtOnce == 0 && first_token + token >= product.m) break;
-        const Chunk<uint32_t> x = load_x<uint32_t>(product, first_token + token, column);
+        Chunk<uint32_t> x[1];
+        load_x(product, first_token + token, column, x);
 #pragma unroll
         for (int i = 0; i < 2 * kChunk; ++i)
           acc[token][i % 2] =
-              fmaf(float_of(x.words[i / 2]), weights[i % 2][i / 2], acc[token][i % 2]);
+              fmaf(float_of(x[0].words[i / 2]), weights[i % 2][i / 2], acc[token][i % 2]);
       }
     }
   }
@@ -92,13 +100,23 @@ struct Tf32Products {
 
   TB_DEVICE void multiply(const Matmul& product, const ExpandedTile& tile, int first_token,
                           int column) {
-    Chunk<uint16_t> x[kTokens / 8][kLaneColumns / kChunk];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      x[i / 2][i % 2] = load_x<uint16_t>(product, first_token + i / 2 * 8 + lane_index() / 4,
-                                         column + i % 2 * kChunk);
+    const auto run = [&]<class Half>(Half) {
+      if (first_token + 8 >= product.m)
+        return multiply<Half, 1>(product, tile, first_token, column);
+      multiply<Half, 2>(product, tile, first_token, column);
+    };
+    product.x.dtype == DType::bfloat16 ? run(BFloat16{}) : run(Float16{});
+  }
+
+  /// For so many times 8 tokens.
+  template <class Half, int Eights>
+  TB_DEVICE void multiply(const Matmul& product, const ExpandedTile& tile, int first_token,
+                          int column) {
     using ptx::Tf32;
-    const bool is_bfloat16 = product.x.dtype == DType::bfloat16;
+    Chunk<uint16_t> x[Eights][kLaneColumns / kChunk];
+#pragma unroll
+    for (int eight = 0; eight < Eights; ++eight)
+      load_x(product, first_token + eight * 8 + lane_index() / 4, column, x[eight]);
 #pragma unroll
     for (int chunk = 0; chunk < kLaneColumns / kChunk; ++chunk) {
       float weights[2][kChunk];
@@ -108,10 +126,8 @@ struct Tf32Products {
         const uint32_t a[4] = {Tf32::narrow(weights[0][i]), Tf32::narrow(weights[1][i]),
                                Tf32::narrow(weights[0][i + 1]), Tf32::narrow(weights[1][i + 1])};
 #pragma unroll
-        for (int eight = 0; eight < kTokens / 8; ++eight) {
-          const uint32_t pair = x[eight][chunk].words[i / 2];
-          const float2 b =
-              is_bfloat16 ? ptx::widen_pair<BFloat16>(pair) : ptx::widen_pair<Float16>(pair);
+        for (int eight = 0; eight < Eights; ++eight) {
+          const float2 b = ptx::widen_pair<Half>(x[eight][chunk].words[i / 2]);
           ptx::mma(Tf32{}, acc[eight], a, bits_of(b.x), bits_of(b.y));
         }
       }

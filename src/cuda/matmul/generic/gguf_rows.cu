@@ -6,6 +6,7 @@
 #include "cuda/convert/floats.cuh"
 #include "cuda/convert/gguf_chunks.cuh"
 #include "cuda/kernels.h"
+#include "cuda/ptx/memory.cuh"
 #include "reference/elements.h"
 
 namespace tightbit::cuda {
@@ -59,6 +60,12 @@ __global__ void __launch_bounds__(kChannels* kWarpSize)
     multiply_rows(const __grid_constant__ Matmul product) {
   const int64_t channel = int64_t{blockIdx.x} * kChannels + threadIdx.y;
   const auto tokens = static_cast<int>(product.m);
+  if (channel < product.n) {
+    constexpr int kLineBytes = 128;
+    const int64_t bytes = min_of<int64_t>(product.w.row_bytes(product.k), kWarpSize * kLineBytes);
+    if (threadIdx.x * kLineBytes < bytes)
+      ptx::prefetch_to_l2(product.w.data + channel * product.w.stride + threadIdx.x * kLineBytes);
+  }
   ptx::wait_and_launch_dependents();
   if (channel >= product.n) return;
 

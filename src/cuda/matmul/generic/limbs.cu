@@ -23,7 +23,7 @@ struct SplitParams {
 __global__ void __launch_bounds__(Walk::kThreads)
     split_limbs(const __grid_constant__ SplitParams p) {
   const Position start = p.walk.start(blockIdx.x);
-  ptx::wait_and_launch_dependents();
+  ptx::launch_dependents_and_wait();
   if (start.column >= p.columns) return;
   Chunk<uint32_t> chunks[Walk::kChunksPerThread];
 #pragma unroll
@@ -175,6 +175,8 @@ MatmulKernel for_grouped_float32(const char* name) {
             return product.x.dtype == DType::float32 && is_exact_in_bfloat16(product.w) &&
                    Inner.accepts(of_one_limb(product), target);
           },
+      .suits = [](const Matmul& product,
+                  const Target& target) { return Inner.suits(of_one_limb(product), target); },
       .choose = [](const Matmul& product,
                    const Target& target) { return Inner.choose(of_one_limb(product), target); },
   });
@@ -208,8 +210,10 @@ std::span<const MatmulKernel> float32_kernels() {
 std::span<const MatmulKernel> grouped_float32_kernels() {
   static const std::array kernels{
       for_grouped_float32<kHopperGroupedW8A16>("hopper_grouped_w8a32"),
+      for_grouped_float32<kHopperGroupedDecodeW8A16>("hopper_grouped_decode_w8a32"),
       for_grouped_float32<kMmaGroupedW8A16>("mma_grouped_w8a32"),
       for_grouped_float32<kHopperGroupedW4A16>("hopper_grouped_w4a32"),
+      for_grouped_float32<kHopperGroupedDecodeW4A16>("hopper_grouped_decode_w4a32"),
       for_grouped_float32<kMmaGroupedW4A16>("mma_grouped_w4a32"),
       for_grouped_float32<kMmaGroupedWNA16>("mma_grouped_wna32"),
   };

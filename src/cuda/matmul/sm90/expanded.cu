@@ -31,11 +31,16 @@ struct Params {
   uint8_t* underflows;
 };
 
-/// A CTA has 16 channels, and a warp writes one. For float16 it goes through them twice, first for
-/// their largest values.
+/// It brings the largest of a warp's values to the last binade but one of float16.
+TB_DEVICE float normalizer_for(float largest) {
+  return E8m0::decode(__reduce_max_sync(kAllLanes, E8m0::encode(largest))) / 0x1p14F;
+}
+
+/// A CTA has 16 channels, and a warp writes one. For float16 a row's normalizer follows from its
+/// first columns. Only if a value is then out of range, a second pass takes that of the whole row.
 __global__ void __launch_bounds__(kExpandingThreads, 2)
     expand_panel(const __grid_constant__ Params p) {
-  constexpr float kTop = 0x1p14F;
+  constexpr float kHeadroom = 2.0F;
   constexpr float kLeastNormal = 0x1p-14F;
   constexpr float kLeastNormalizer = 0x1p-100F;
   extern __shared__ __align__(16) ExpandedTile shared[];
@@ -51,24 +56,34 @@ __global__ void __launch_bounds__(kExpandingThreads, 2)
   float normalizer = 1.0F;
   bool underflows = false;
 #pragma unroll 1
-  for (int pass = dtype == DType::float16 ? 0 : 1; pass < 2; ++pass) {
-    const float inverse = 1.0F / normalizer;
+  for (bool guesses = dtype == DType::float16;; guesses = false) {
+    underflows = false;
 #pragma unroll 1
     for (int first = 0; first < columns; first += kExpandedColumns) {
       TileExpander(product, first_channel, shared[0]).expand(first);
       const int end = row < p.channels ? min(kExpandedColumns, columns - first) : 0;
+      const auto for_each_chunk = [&](const auto& body) {
 #pragma unroll 2
-      for (int column = lane_index() * kChunk; column < end; column += kWarpSize * kChunk) {
-        float values[kChunk];
-        memcpy(values, __builtin_assume_aligned(&shared[0][warp][column], 16), sizeof(values));
-        auto* to = reinterpret_cast<Chunk<uint16_t>*>(p.planes.data + row * p.planes.row_stride +
-                                                      first + column);
-        if (pass == 0) {
+        for (int column = lane_index() * kChunk; column < end; column += kWarpSize * kChunk) {
+          float values[kChunk];
+          memcpy(values, __builtin_assume_aligned(&shared[0][warp][column], 16), sizeof(values));
+          body(first + column, values);
+        }
+      };
+      if (guesses) {
+        for_each_chunk([&](int /*column*/, const float (&values)[kChunk]) {
 #pragma unroll
           for (const float value : values)
             largest = is_finite(value) ? fmaxf(largest, fabsf(value)) : largest;
-        } else if (dtype == DType::float32) {
-          p.planes.store(row, first + column, values);
+        });
+        if (first == 0) normalizer = normalizer_for(largest) * kHeadroom;
+      }
+      const float inverse = 1.0F / normalizer;
+      for_each_chunk([&](int column, float (&values)[kChunk]) {
+        auto* to =
+            reinterpret_cast<Chunk<uint16_t>*>(p.planes.data + row * p.planes.row_stride + column);
+        if (dtype == DType::float32) {
+          p.planes.store(row, column, values);
         } else if (dtype == DType::bfloat16) {
           *to = narrow<BFloat16>(values);
         } else {
@@ -79,12 +94,13 @@ __global__ void __launch_bounds__(kExpandingThreads, 2)
           }
           *to = narrow<Float16>(values);
         }
-      }
+      });
     }
-    if (pass == 0)
-      normalizer = E8m0::decode(__reduce_max_sync(kAllLanes, E8m0::encode(largest))) / kTop;
+    underflows =
+        __syncthreads_or(underflows || (guesses && largest / normalizer > Float16::kMax)) != 0;
+    if (!guesses || !underflows) break;
+    normalizer = normalizer_for(largest);
   }
-  underflows = __syncthreads_or(underflows) != 0;
   if (threadIdx.x == 0) p.underflows[first_channel / kWarpRows] = underflows;
   if (lane_index() == 0 && row < p.channels)
     p.factors[row] = product.w.factor(p.first_channel + row) * normalizer;

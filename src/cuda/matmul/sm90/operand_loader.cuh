@@ -5,26 +5,12 @@
 // is the limit, so the host works out all that it can, and no branch is left in its loop.
 #pragma once
 
+#include "cuda/matmul/common/fast_divisor.h"
 #include "cuda/matmul/sm90/tensor_map.h"
 #include "cuda/matmul/weights/stage.h"
 #include "cuda/ptx/tma.cuh"
 
 namespace tightbit::cuda {
-
-/// Division by one product, for a dividend and a divisor whose product is under 2^31.
-class SmallDivisor {
- public:
-  explicit SmallDivisor(int64_t divisor = 1)
-      : inverse_(
-            static_cast<uint32_t>(((int64_t{1} << 31) - 1) / max_of<int64_t>(divisor, 1) + 1)) {}
-
-  [[nodiscard]] TB_DEVICE uint32_t divide(uint32_t dividend) const {
-    return __umulhi(2 * dividend, inverse_);
-  }
-
- private:
-  uint32_t inverse_;
-};
 
 class OperandLoader {
  public:
@@ -56,7 +42,7 @@ class OperandLoader {
     const int zero_point_bytes = w.zero_point.present() ? entries : 0;
     scale_width_ = scale_bytes / kPlainBoxElement;
     zero_point_width_ = zero_point_bytes / kPlainBoxElement;
-    stages_to_a_scale_ = SmallDivisor(w.block_scale.block_columns / stage_k);
+    stages_to_a_scale_ = FastDivisor(w.block_scale.block_columns / stage_k);
     scales_start_ = stage_.scales();
     zero_points_start_ = stage_.zero_points();
     bytes_ = stage_.scales() + stage_.panels * (scale_bytes + zero_point_bytes);
@@ -77,13 +63,15 @@ class OperandLoader {
   }
 
   /// Calls `visitor(load)`, where `load(to, step, landed)` starts the copies of the `step`th stage
-  /// along K, for the rows from `channel` on. A stack needs its `ptx::MatrixIndex` too.
+  /// along K, for the rows from `channel` on, or from so many later as a fourth argument says. A
+  /// stack needs its `ptx::MatrixIndex` too.
   template <Scheme S, int StageK, class Visitor, class... Matrix>
   TB_DEVICE void visit(uint32_t channel, ptx::Reuse reuse, const Visitor& visitor,
                        Matrix... matrix) const {
     const auto with = [&](ptx::Reuse known_reuse, bool has_table) TB_INLINE_LAMBDA {
-      visitor([&](ptx::SharedAddress to, uint32_t step, ptx::Mbarrier& landed) TB_INLINE_LAMBDA {
-        load<S, StageK>(to, step, channel, landed, known_reuse, has_table, matrix...);
+      visitor([&](ptx::SharedAddress to, uint32_t step, ptx::Mbarrier& landed,
+                  uint32_t skipped = 0) TB_INLINE_LAMBDA {
+        load<S, StageK>(to, step, channel + skipped, landed, known_reuse, has_table, matrix...);
       });
     };
     // GGUF may have headers, and INT4 zero points.
@@ -166,7 +154,7 @@ class OperandLoader {
   // Of one panel, in the elements of their maps.
   int scale_width_ = 0;
   int zero_point_width_ = 0;
-  SmallDivisor stages_to_a_scale_;
+  FastDivisor stages_to_a_scale_;
 };
 
 }  // namespace tightbit::cuda

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_tokens(const __grid_cons
   __shared__ float partial_sums[2][kWarpSize];
   const auto* row = reinterpret_cast<const FloatChunk<Float>*>(p.x.data + blockIdx.x * p.x.stride);
   const auto index = [](int i) { return static_cast<int>(i * blockDim.x + threadIdx.x); };
-  ptx::wait_and_launch_dependents();
+  ptx::launch_dependents_and_wait();
   FloatChunk<Float> chunks[kThreadChunks] = {};
 #pragma unroll
   for (int i = 0; i < kThreadChunks; ++i) {
@@ -182,7 +182,7 @@ __global__ void __launch_bounds__(kGatherThreads)
     gather_outliers(const __grid_constant__ Params p) {
   extern __shared__ uint16_t columns[];
   const int room = p.pitch / kTileK / 2 * kTileK;
-  ptx::wait_and_launch_dependents();
+  ptx::launch_dependents_and_wait();
   const int marked = list_columns(p, columns, room);
   const bool takes_all = marked > room;
   const int count = takes_all ? p.k : marked;

@@ -20,7 +20,8 @@ inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
 inline constexpr int kWarpgroupRows = kWarpgroupWarps * kWarpRows;
 
 /// In a form that the compiler knows to be the same across the warp.
-TB_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+TB_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+TB_DEVICE int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
 /// The CTA's shared memory, at an address that the compiler keeps. Left to itself it works that
 /// out again in each iteration, from a special register that is slow to read.
@@ -118,23 +119,14 @@ struct Width {
   uint32_t columns;
 };
 
-/// Either `issue_wgmmas`, for the first columns of b.
-template <class Element, class Acc, int Count, class First>
-TB_DEVICE void issue_wgmmas(Acc (&acc)[Count], const First& a, const StageTile& b, bool accumulate,
-                            Width width) {
-  const auto steps = [](const StageTile& tile, uint64_t (&descriptors)[kSteps]) {
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) descriptors[step] = descriptor_at(tile, step);
-  };
+/// `issue_wgmmas` from registers, for the first columns of b.
+template <class Element, int Count>
+TB_DEVICE void issue_wgmmas(float (&acc)[Count], const uint32_t (&a)[kSteps][4], const StageTile& b,
+                            bool accumulate, Width width) {
   uint64_t of_b[kSteps];
-  steps(b, of_b);
-  if constexpr (std::is_same_v<First, StageTile>) {
-    uint64_t of_a[kSteps];
-    steps(a, of_a);
-    ptx::wgmma_group(Element{}, acc, of_a, of_b, width.columns, accumulate);
-  } else {
-    ptx::wgmma_group(Element{}, acc, a, of_b, width.columns, accumulate);
-  }
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) of_b[step] = descriptor_at(b, step);
+  ptx::wgmma_group(Element{}, acc, a, of_b, width.columns, accumulate);
 }
 
 template <class Acc, int Count>

@@ -21,17 +21,26 @@ constexpr std::array kSplitK{1, 2, 3, 4, 6, kMaxCluster};
 constexpr int kHalfOfSharedMemory = 104 * 1024;
 constexpr int kAllOfSharedMemory = 204 * 1024;
 
-int max_channels(Scheme scheme, const Matmul& product, int tokens) {
-  return min_of(scales_accumulators(product) ? kMaxScaledChannels : kMaxChannels,
-                max_warpgroups(scheme, tokens) * kWarpgroupChannels);
+/// The warps for which an SM has registers. Each quarter of it has its own.
+int warps_with_registers(Scheme scheme, const Matmul& product, int tokens) {
+  constexpr int kRegistersPerLane = 512;
+  const bool promotes = scales_accumulators(product)
+                            ? !folds_scales(scheme)
+                            : activation_bytes(scheme) == 1 && !product.w.is<Int8>();
+  const Variant variant{scheme, tokens, promotes,
+                        product.quantization.is_pending && tokens <= kMaxQuantizedTokens};
+  return 4 *
+         (kRegistersPerLane / (product.groups.count > 0 ? kGroupedRegisters : registers(variant)));
 }
 
-/// The CTAs for which an SM has registers. Each quarter of it has its own.
-int ctas_with_registers(const MatmulConfig& config, Scheme scheme) {
-  constexpr int kRegistersPerLane = 512;
-  const int warps =
-      4 * (kRegistersPerLane / registers(scheme, config.tokens, /*fuses_quant=*/false));
-  return warps / (4 * config.warpgroups + kProducerWarps);
+int max_warpgroups(Scheme scheme, const Matmul& product, int tokens) {
+  return min_of((warps_with_registers(scheme, product, tokens) - kProducerWarps) / 4,
+                kMaxWarpgroups);
+}
+
+int ctas_with_registers(const MatmulConfig& config, Scheme scheme, const Matmul& product) {
+  return warps_with_registers(scheme, product, config.tokens) /
+         (4 * config.warpgroups + kProducerWarps);
 }
 
 /// As many stages as let an SM's share of the CTAs fit in `budget` bytes. Each
@@ -41,7 +50,7 @@ MatmulConfig with_stages(MatmulConfig config, Scheme scheme, const Matmul& produ
   const int k_slices = k_slices_of(config);
   const int64_t neighbours =
       min_of<int64_t>(ceil_div(TileScheduler(product, config).ctas(), target.processors),
-                      ctas_with_registers(config, scheme));
+                      ctas_with_registers(config, scheme, product));
   const int64_t useful = ceil_div(ceil_div(product.k, kTileK), config.split_k * k_slices);
   config.stages = kMaxStages;
   const auto [w, x] = pipelines_of(config, scheme, product);
@@ -59,11 +68,12 @@ template <class Body>
 void for_each_config_of(int tokens, Scheme scheme, const Matmul& product, const Target& target,
                         const Body& body) {
   const int64_t k_tiles = ceil_div(product.k, kTileK);
-  for (int channels = kWarpgroupChannels; channels <= max_channels(scheme, product, tokens);
-       channels *= 2) {
+  const int most_channels = scales_accumulators(product) ? kMaxScaledChannels : kMaxChannels;
+  const int most_warpgroups = max_warpgroups(scheme, product, tokens);
+  for (int channels = kWarpgroupChannels; channels <= most_channels;
+       channels += kWarpgroupChannels) {
     const int fewest = channels / kWarpgroupChannels;
-    for (int warpgroups = fewest; warpgroups <= max_warpgroups(scheme, tokens);
-         warpgroups += fewest) {
+    for (int warpgroups = fewest; warpgroups <= most_warpgroups; warpgroups += fewest) {
       for (const int split_k : kSplitK) {
         const MatmulConfig shape{
             .tokens = tokens, .channels = channels, .split_k = split_k, .warpgroups = warpgroups};
@@ -75,27 +85,14 @@ void for_each_config_of(int tokens, Scheme scheme, const Matmul& product, const 
         for (const int budget :
              {kHalfOfSharedMemory * 2 / 3, kHalfOfSharedMemory, kAllOfSharedMemory}) {
           const MatmulConfig config = with_stages(shape, scheme, product, target, budget);
-          if (config.stages != stages &&
-              pipelines_of(config, scheme, product).bytes() <= kAllOfSharedMemory)
-            body(config);
+          const int bytes =
+              max_of(pipelines_of(config, scheme, product).bytes(), inbox_bytes(config, split_k));
+          if (config.stages != stages && bytes <= kAllOfSharedMemory) body(config);
           stages = config.stages;
         }
       }
     }
   }
-}
-
-/// Decoded bytes leave no registers for a second set of many accumulators.
-int max_tokens(Scheme scheme, const Matmul& product) {
-  return scheme == Scheme::w8a16 && scales_accumulators(product) ? kMaxTokens / 2 : kMaxTokens;
-}
-
-/// The tile that takes nearly every group in the fewest pieces.
-int tokens_for_groups(Scheme scheme, const Matmul& product) {
-  const int64_t rows = LikelyGroups(product.groups).large_group();
-  const int64_t piece = ceil_div(rows, ceil_div(rows, max_tokens(scheme, product)));
-  const auto tokens = static_cast<unsigned>(piece <= 8 ? 8 : round_up(piece, 16));
-  return static_cast<int>(has_any_width(scheme) ? tokens : std::bit_ceil(tokens));
 }
 
 /// Narrower tiles than the tokens need may fill the GPU better.
@@ -104,19 +101,26 @@ void for_each_config(Scheme scheme, const Matmul& product, const Target& target,
   constexpr int kMostWaves = 4;
   if (product.m <= 8) return for_each_config_of(8, scheme, product, target, body);
   int last = 0;
-  for_each_token_tile(product.m, 16, max_tokens(scheme, product), [&](int tokens) {
-    if (!has_any_width(scheme))
-      tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens)));
-    const int64_t ctas = ceil_div(product.m, tokens) * ceil_div(product.n, 2 * kWarpgroupChannels);
-    if (tokens == last || (last != 0 && ctas > kMostWaves * target.processors)) return;
-    last = tokens;
-    for_each_config_of(tokens, scheme, product, target, body);
-  });
+  for_each_token_tile(
+      product.m, 16, max_tokens(scheme, scales_accumulators(product)), [&](int tokens) {
+        while (!has_width(scheme, tokens)) tokens += 16;
+        const int64_t ctas =
+            ceil_div(product.m, tokens) * ceil_div(product.n, 2 * kWarpgroupChannels);
+        if (tokens == last || (last != 0 && ctas > kMostWaves * target.processors)) return;
+        last = tokens;
+        for_each_config_of(tokens, scheme, product, target, body);
+      });
 }
 
 /// The most K tiles that fall to one CTA.
 int64_t k_tiles_per_cta(const Matmul& product, const MatmulConfig& config) {
   return ceil_div(ceil_div(product.k, kTileK), config.split_k);
+}
+
+/// The rows of x that a CTA would quantize. Sorted groups may have any number.
+int64_t quantized_tokens(const Matmul& product) {
+  if (product.groups.count == 0) return product.m;
+  return product.groups.unsorted.pairs > 0 ? 1 : Groups::kMaxExtent;
 }
 
 /// Whether the product has a pending quantization of a kind that the kernel knows.
@@ -128,13 +132,13 @@ bool can_quantize(const Matmul& product) {
       x.block_scale.present()
           ? product.quantization.is_dynamic && is_by_token && scale.block_columns == kTileK
           : is_by_token || scale.block_rows == ScaleTable::kUndivided;
-  return product.quantization.is_pending && has_plain_blocks && product.m <= kMaxQuantizedTokens &&
-         product.k % kPieceBytes == 0 && product.quantization.dtype != DType::float32 &&
-         !product.has_zero_points();
+  return product.quantization.is_pending && has_plain_blocks &&
+         quantized_tokens(product) <= kMaxQuantizedTokens && product.k % kPieceBytes == 0 &&
+         product.quantization.dtype != DType::float32 && !product.has_zero_points();
 }
 
 int token_bits(const Matmul& product) {
-  return std::bit_width(static_cast<unsigned>(product.m - 1));
+  return std::bit_width(static_cast<unsigned>(quantized_tokens(product) - 1));
 }
 
 int chunk_tiles_of(const Matmul& product, const MatmulConfig& config) {
@@ -184,13 +188,19 @@ float rank(Scheme scheme, const Matmul& product, const MatmulConfig& config, con
 
 }  // namespace
 
+int inbox_bytes(const MatmulConfig& config, int ctas) {
+  constexpr int kFragmentOutputs = 16 * 8;
+  const int slots = ceil_div(config.tokens * config.channels / kFragmentOutputs, ctas);
+  return slots * ctas * k_slices_of(config) * kFragmentOutputs * static_cast<int>(sizeof(float));
+}
+
 int resident_ctas(const MatmulConfig& config, Scheme scheme, const Matmul& product) {
   constexpr int kControlBytes = 3584;
-  const int accumulators = k_slices_of(config) * config.tokens * (config.channels + 4) * 4;
-  const int bytes =
-      max_of(pipelines_of(config, scheme, product).bytes(), accumulators) + kControlBytes;
+  const int inbox =
+      config.split_k * k_slices_of(config) > 1 ? inbox_bytes(config, config.split_k) : 0;
+  const int bytes = max_of(pipelines_of(config, scheme, product).bytes(), inbox) + kControlBytes;
   return clamped((kSm90SharedBytes + kReservedBytes) / (bytes + kReservedBytes), 1,
-                 ctas_with_registers(config, scheme));
+                 ctas_with_registers(config, scheme, product));
 }
 
 Pipelines pipelines_of(const MatmulConfig& config, Scheme scheme, const Matmul& product) {
@@ -213,13 +223,14 @@ Pipelines pipelines_of(const MatmulConfig& config, Scheme scheme, const Matmul& 
 
 QuantizerLayout quantizer_layout(const Matmul& product, const MatmulConfig& config,
                                  const Target& target) {
-  QuantizerLayout layout{.token_bits = token_bits(product),
-                         .chunk_tiles = chunk_tiles_of(product, config),
-                         .piece_bytes = static_cast<int>(product.m | 1) * kPieceBytes};
+  QuantizerLayout layout{
+      .token_bits = token_bits(product),
+      .chunk_tiles = chunk_tiles_of(product, config),
+      .piece_bytes = static_cast<int>(quantized_tokens(product) | 1) * kPieceBytes};
   // INT8 has no code for NaN, so under a static scale its rows are searched for one.
   if ((product.quantization.is_dynamic || product.x.is<Int8>()) &&
       !product.x.block_scale.present()) {
-    layout.cluster_tiles = cluster_tiles_of(product, config, target);
+    if (product.groups.count == 0) layout.cluster_tiles = cluster_tiles_of(product, config, target);
     layout.holds_row = product.k <= int64_t{layout.chunk_tiles} * kTileK;
     layout.amax_ctas = layout.holds_row ? 1 : config.split_k * layout.cluster_tiles;
   }
@@ -235,7 +246,7 @@ QuantizerLayout quantizer_layout(const Matmul& product, const MatmulConfig& conf
 
 bool quantizes_activations(Scheme scheme, const Matmul& product, const MatmulConfig& config,
                            const Target& target) {
-  if (scheme == Scheme::w8a8) return can_quantize(product);
+  if (scheme == Scheme::w8a8 || product.groups.count > 0) return can_quantize(product);
   // Decoding a weight leaves no time to spare. Beyond this many values on an SM,
   // encoding them takes longer than the launch that it saves.
   constexpr int64_t kMostValues = 32'768;
@@ -260,7 +271,7 @@ Fastest fastest(Scheme scheme, const Matmul& product, const Target& target) {
 MatmulConfig fastest_grouped(Scheme scheme, const Matmul& product, const Target& target) {
   constexpr int64_t kMostChannels = 1 << 28;
   constexpr std::size_t kMostCached = 4096;
-  const int tokens = tokens_for_groups(scheme, product);
+  const int tokens = LikelyGroups(product.groups).large_group() <= 8 ? 8 : kMaxGroupedTokens;
   const int64_t tiles = LikelyGroups(product.groups).token_tiles(tokens);
   const bool is_sorted = product.groups.unsorted.pairs == 0;
   const std::array key = std::to_array<int64_t>({static_cast<int64_t>(scheme), product.w.format,
@@ -290,7 +301,7 @@ MatmulConfig fastest_grouped(Scheme scheme, const Matmul& product, const Target&
 
 /// The likeliest, and beyond those the best of each tile and of each split-K.
 std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const Target& target) {
-  constexpr std::size_t kLikeliest = 32;
+  const std::size_t kLikeliest = knob("G_LIKELY", 32);
   std::vector<Fastest> ranked;
   for_each_config(scheme, product, target, [&](const MatmulConfig& config) {
     ranked.push_back({config, rank(scheme, product, config, target)});

@@ -1,13 +1,13 @@
 // The decode kernel's tile sizes, split-K, sliced-K and stages.
 #pragma once
 
+#include <bit>
 #include <vector>
 
 #include "cuda/matmul/sm90/cost_model.h"
 
 namespace tightbit::cuda::decode {
 
-inline constexpr int kMaxTokens = 128;
 inline constexpr int kMaxChannels = 256;
 /// The most with block scales, which a producer warp must copy.
 inline constexpr int kMaxScaledChannels = 128;
@@ -25,23 +25,47 @@ inline constexpr int kPieceBytes = 16;
 /// The threads that quantize one token's K tile.
 inline constexpr int kSharers = 4;
 
-/// Whether a kernel also takes narrower tiles than it was compiled for: of 8 tokens, or of any
-/// multiple of 16. None does that quantizes x.
-constexpr bool has_any_width(Scheme scheme) { return scheme != Scheme::w4a8; }
+/// A grouped product with more tokens to a group takes another kernel.
+inline constexpr int kMaxGroupedTokens = 16;
+inline constexpr int kGroupedRegisters = 96;
 
-/// The warpgroups for which an SM has registers.
-constexpr int max_warpgroups(Scheme scheme, int tokens) {
-  const bool is_lean = scheme == Scheme::w8a8 || scheme == Scheme::w4a16 || scheme == Scheme::w4a4;
-  return tokens <= (is_lean ? 64 : 32) ? 4 : 2;
+/// Each width of tile has a kernel of its own: 8 tokens, or any multiple of 16. To save code, the
+/// rarer schemes have only the powers of two.
+constexpr bool has_width(Scheme scheme, int tokens) {
+  const bool is_rare = scheme == Scheme::w4a8 || scheme == Scheme::wna16;
+  return std::has_single_bit(static_cast<unsigned>(tokens)) || (tokens % 16 == 0 && !is_rare);
 }
 
-/// For each thread. With 72, two CTAs of three warpgroups fit on an SM. A
-/// kernel that both decodes the weight and holds floats of x would spill with so few.
-constexpr int registers(Scheme scheme, int tokens, bool fuses_quant) {
-  if (max_warpgroups(scheme, tokens) < 4) return 168;
-  if (scheme == Scheme::wna16 || tokens > 32) return 96;
-  if (scheme == Scheme::w8a16) return tokens > 16 ? 96 : 80;
-  return tokens > 16 || (fuses_quant && scheme == Scheme::w4a8) ? 80 : 72;
+/// As many as leave room for the stages of x, and registers for the decoder. Decoded bytes leave
+/// none for a second set of many accumulators.
+constexpr int max_tokens(Scheme scheme, bool promotes) {
+  if (scheme == Scheme::w8a16) return promotes ? 64 : 192;
+  if (scheme == Scheme::w4a16 || scheme == Scheme::w4a4) return 192;
+  return scheme == Scheme::gguf ? 160 : 128;
+}
+
+/// What decides a kernel's need for registers.
+struct Variant {
+  Scheme scheme;
+  int tokens;
+  bool promotes;
+  bool fuses_quant = false;
+};
+
+/// For each thread. An SM has room for 28 warps with 72, 24 with 80, 20 with 96, 16 with 128, and
+/// 12 with 168.
+constexpr int registers(const Variant& variant) {
+  const auto [scheme, tokens, promotes, fuses_quant] = variant;
+  int others = 64;
+  if (scheme == Scheme::w8a8) others = 32;
+  if (scheme == Scheme::w8a16) others = promotes ? 64 : 72;
+  if (scheme == Scheme::wna16) others = 80;
+  if (scheme == Scheme::gguf && tokens > 32) others = 80;
+  if (scheme == Scheme::w4a8) others = fuses_quant ? 64 : 56;
+  for (const int count : {72, 80, 96, 128}) {
+    if ((promotes ? tokens : tokens / 2) + others <= count) return count;
+  }
+  return 168;
 }
 
 /// Activations that the kernel has quantized for itself, as ActivationQuantizer describes them.
@@ -88,6 +112,9 @@ struct Pipelines {
 Pipelines pipelines_of(const MatmulConfig& config, Scheme scheme, const Matmul& product);
 /// The warpgroups that share the same channels, by sliced-K.
 int k_slices_of(const MatmulConfig& config);
+
+/// Of the inbox in which a CTA gets the parts to add up, if that many share a tile's fragments.
+int inbox_bytes(const MatmulConfig& config, int ctas);
 
 /// The CTAs that fit on an SM at once.
 int resident_ctas(const MatmulConfig& config, Scheme scheme, const Matmul& product);

@@ -2,10 +2,10 @@
 
 namespace tightbit::cuda {
 
-constinit const MatmulKernel kHopperGroupedW8A8 =
-    decode::describe_grouped<Scheme::w8a8>("hopper_grouped_w8a8");
+constinit const MatmulKernel kHopperGroupedDecodeW8A8 =
+    decode::describe_grouped<Scheme::w8a8>("hopper_grouped_decode_w8a8");
 
-constinit const MatmulKernel kHopperGroupedW4A8 =
-    decode::describe_grouped<Scheme::w4a8>("hopper_grouped_w4a8");
+constinit const MatmulKernel kHopperGroupedDecodeW4A8 =
+    decode::describe_grouped<Scheme::w4a8>("hopper_grouped_decode_w4a8");
 
 }  // namespace tightbit::cuda

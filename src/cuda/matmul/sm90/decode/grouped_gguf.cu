@@ -2,7 +2,7 @@
 
 namespace tightbit::cuda {
 
-constinit const MatmulKernel kHopperGroupedGguf =
-    decode::describe_grouped<Scheme::gguf>("hopper_grouped_gguf");
+constinit const MatmulKernel kHopperGroupedDecodeGguf =
+    decode::describe_grouped<Scheme::gguf>("hopper_grouped_decode_gguf");
 
 }  // namespace tightbit::cuda

@@ -2,7 +2,7 @@
 
 namespace tightbit::cuda {
 
-constinit const MatmulKernel kHopperGroupedW4A16 =
-    decode::describe_grouped<Scheme::w4a16>("hopper_grouped_w4a16");
+constinit const MatmulKernel kHopperGroupedDecodeW4A16 =
+    decode::describe_grouped<Scheme::w4a16>("hopper_grouped_decode_w4a16");
 
 }  // namespace tightbit::cuda

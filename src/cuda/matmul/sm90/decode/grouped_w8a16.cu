@@ -2,7 +2,7 @@
 
 namespace tightbit::cuda {
 
-constinit const MatmulKernel kHopperGroupedW8A16 =
-    decode::describe_grouped<Scheme::w8a16>("hopper_grouped_w8a16");
+constinit const MatmulKernel kHopperGroupedDecodeW8A16 =
+    decode::describe_grouped<Scheme::w8a16>("hopper_grouped_decode_w8a16");
 
 }  // namespace tightbit::cuda

@@ -1,8 +1,6 @@
 // The host's side of the decode kernel: its parameters, and its rows in the table.
 #pragma once
 
-#include <bit>
-
 #include "cuda/kernels.h"
 #include "cuda/matmul/sm90/decode/kernel.cuh"
 
@@ -36,9 +34,18 @@ void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue
                                             kMinStagesPerSlice, config.stages / k_slices);
     pipelines.x = {.stages = pipelines.w.stages};
   }
-  const int pipeline_bytes =
-      max_of(pipelines.bytes(), k_slices * AccumulatorTile<float>::bytes(config.tokens, channels));
   const Groups& groups = product.groups;
+  const int ctas = config.split_k * gated_tiles(groups);
+  const bool stores_quads = can_store_quads(product.out, product.n);
+  const bool is_direct = !IsGrouped && ctas * k_slices == 1 && stores_quads &&
+                         !(product.has_integer_sums() && product.has_zero_points());
+  const int inbox = is_direct ? 0 : inbox_bytes(config, ctas);
+  constexpr int kGroupBytes = IsGrouped ? sizeof(GroupStorage) : 0;
+  const int tail_bytes = kGroupBytes + quantizer.bytes;
+  const bool overlays = inbox > shared_slack(pipelines.bytes() + control_bytes() + tail_bytes);
+  const int control_offset = max_of(pipelines.bytes(), overlays ? inbox : 0);
+  const int inbox_offset = control_offset + control_bytes();
+  const int group_offset = inbox_offset + (overlays ? 0 : inbox);
   const auto x_rows =
       static_cast<int>(min_of<int64_t>(config.tokens, groups.unsorted.pairs > 0 ? 1 : product.m));
   const Params params{
@@ -51,51 +58,57 @@ void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue
             {groups.count, groups.weight_bytes}},
       .x = FusesQuant ? CUtensorMap{}
                       : tensor_map(product.x, product.m, product.k, {x_rows, kRowBytes}),
-      .x_bytes = FusesQuant ? 0 : Traits::kActivationBytes * x_rows * kRowBytes,
-      .config = config,
       .scheduler = IsGrouped ? schedule_groups(product, config)
                              : TileScheduler(product, config, {.shifts_last_tile = true}),
-      .row_warp_bits = std::countr_zero(static_cast<unsigned>(channels / kWarpRows)),
+      .config = config,
+      .row_warps = FastDivisor(channels / kWarpRows),
       .k_slices = k_slices,
-      .inverse_k_slices = ceil_div(1 << kInverseBits, k_slices),
       .pipelines = pipelines,
-      .pipeline_bytes = pipeline_bytes,
+      .x_bytes = FusesQuant ? 0 : Traits::kActivationBytes * x_rows * kRowBytes,
+      .control_offset = control_offset,
+      .group_offset = group_offset,
+      .quantizer_offset = group_offset + kGroupBytes,
+      .is_clustered = ctas * quantizer.cluster_tiles > 1,
       .scaled = scaled,
-      .encoder = {FusesQuant ? product.x.format : kFormatId<Int8>, queue.target},
-      .tail_offset = pipeline_bytes + control_bytes(),
-      .quantizer = quantizer,
+      .lead = knob("G_LEAD", kDependentLead),
+      .reduction = {.ctas = FastDivisor(ctas),
+                    .parts = ctas * k_slices,
+                    .inbox_offset = overlays ? 0 : inbox_offset,
+                    .is_direct = is_direct,
+                    // No CTA may exit while another may still read its amax.
+                    .syncs_first = overlays || quantizer.amax_ctas > 1,
+                    .stores_quads = stores_quads},
       .product = product,
+      .encoder = {FusesQuant ? product.x.format : kFormatId<Int8>, queue.target},
+      .quantizer = quantizer,
   };
   const Grid grid{
       .blocks = params.scheduler.ctas(),
-      .threads = config.warpgroups * kWarpgroupThreads + kProducerThreads,
-      .shared_bytes =
-          params.tail_offset + (IsGrouped ? int{sizeof(GroupStorage)} : quantizer.bytes),
-      .cluster = config.split_k * (IsGrouped ? gated_tiles(groups) : quantizer.cluster_tiles),
+      .threads = config.warpgroups * kWarpgroupThreads + kProducerWarps * kWarpSize,
+      .shared_bytes = group_offset + tail_bytes,
+      .cluster = ctas * quantizer.cluster_tiles,
   };
   if constexpr (IsGrouped) {
-    launch<hopper_grouped<Traits, Tokens>>(grid, params, queue);
+    launch<hopper_grouped_decode<Traits, Tokens, FusesQuant>>(grid, params, queue);
   } else {
     launch<hopper_decode<Traits, Tokens, FusesQuant>>(grid, params, queue);
   }
 }
 
 template <class Traits, bool IsGrouped>
-void launch_capacity(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
-  const auto capacity = static_cast<int>(std::bit_ceil(static_cast<unsigned>(config.tokens)));
-  visit_size<8, 16, 32, 64, kMaxTokens>(capacity, [&](auto tokens) {
-    constexpr Scheme kScheme = Traits::kScheme;
-    if constexpr (!IsGrouped && Traits::kActivationBytes == 1 &&
-                  tokens.value <= kMaxQuantizedTokens) {
-      if (product.quantization.is_pending)
-        return launch_tiles<Traits, tokens.value, true, false>(product, config, queue);
-    }
-    constexpr int kTokens = has_any_width(kScheme) && !uses_mma_sync<Traits>(8)
-                                ? max_of(tokens.value, 16)
-                                : tokens.value;
-    if constexpr (kScheme != Scheme::w8a16 || !Traits::kPromotes || kTokens < kMaxTokens)
-      launch_tiles<Traits, kTokens, false, IsGrouped>(product, config, queue);
-  });
+void launch_width(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
+  constexpr Scheme kScheme = Traits::kScheme;
+  constexpr int kWidest = IsGrouped ? kMaxGroupedTokens : max_tokens(kScheme, Traits::kPromotes);
+  visit_size<8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192>(
+      config.tokens, [&](auto tokens) {
+        if constexpr (Traits::kActivationBytes == 1 &&
+                      tokens.value <= (IsGrouped ? 8 : kMaxQuantizedTokens)) {
+          if (product.quantization.is_pending)
+            return launch_tiles<Traits, tokens.value, true, IsGrouped>(product, config, queue);
+        }
+        if constexpr (tokens.value <= kWidest && has_width(kScheme, tokens.value))
+          launch_tiles<Traits, tokens.value, false, IsGrouped>(product, config, queue);
+      });
 }
 
 template <Scheme S, bool IsGrouped>
@@ -103,9 +116,14 @@ void launch_decode(const Matmul& product, const MatmulConfig& config, std::byte*
                    const Queue& queue) {
   visit_element<S>(product, [&]<class Element>(Element) {
     visit_traits<S, Element>(product, [&]<class Traits>(Traits) {
-      launch_capacity<Traits, IsGrouped>(product, config, queue);
+      launch_width<Traits, IsGrouped>(product, config, queue);
     });
   });
+}
+
+template <Scheme S>
+bool quantizes(const Matmul& product, const MatmulConfig& config, const Target& target) {
+  return activation_bytes(S) == 1 && quantizes_activations(S, product, config, target);
 }
 
 /// The table's row for one scheme.
@@ -120,12 +138,7 @@ constexpr MatmulKernel describe(const char* name, const char* purpose) {
   kernel.candidates = [](const Matmul& product, const Target& target) {
     return candidates(S, product, target);
   };
-  if constexpr (activation_bytes(S) == 1) {
-    kernel.quantizes_activations = [](const Matmul& product, const MatmulConfig& config,
-                                      const Target& target) {
-      return quantizes_activations(S, product, config, target);
-    };
-  }
+  kernel.quantizes_activations = quantizes<S>;
   kernel.launch = launch_decode<S, false>;
   return kernel;
 }
@@ -140,6 +153,7 @@ constexpr MatmulKernel describe_grouped(const char* name) {
   kernel.choose = [](const Matmul& product, const Target& target) {
     return fastest_grouped(S, product, target);
   };
+  kernel.quantizes_activations = quantizes<S>;
   kernel.can_activate = can_activate;
   kernel.launch = launch_decode<S, true>;
   return kernel;

@@ -20,18 +20,23 @@
 
 namespace tightbit::cuda::decode {
 
+/// Goes before a barrier, and that before the quantizer starts.
+template <int Tokens>
+TB_DEVICE void clear_amax(const QuantizerLayout& layout, uint8_t* memory) {
+  if (threadIdx.x < Tokens) reinterpret_cast<uint32_t*>(memory + layout.largest)[threadIdx.x] = 0;
+}
+
 template <class F, int Tokens>
 class ActivationQuantizer {
  public:
   /// The first `threads` of the CTA do the work, together.
   TB_DEVICE ActivationQuantizer(const Matmul& product, const QuantizerLayout& layout,
-                                uint8_t* memory, int threads)
-      : product_(product), layout_(layout), memory_(memory), threads_(threads) {}
-
-  /// Goes before a barrier, and that before `start`.
-  TB_DEVICE void prepare() const {
-    if (threadIdx.x < Tokens) largest()[threadIdx.x] = 0;
-  }
+                                uint8_t* memory, int threads, int first_token)
+      : product_(product),
+        layout_(layout),
+        memory_(memory),
+        threads_(threads),
+        first_token_(first_token) {}
 
   /// Asks for the first chunk of a share of K, and finds any scale that spans all of K. Leaves
   /// each token's factor for the epilogue. Where the layout has several `amax_ctas`, this is a
@@ -85,7 +90,9 @@ class ActivationQuantizer {
   [[nodiscard]] TB_DEVICE int token() const {
     return threadIdx.x / kSharers & ((1 << layout_.token_bits) - 1);
   }
-  [[nodiscard]] TB_DEVICE bool has_token() const { return token() < static_cast<int>(product_.m); }
+  [[nodiscard]] TB_DEVICE bool has_token() const {
+    return first_token_ + token() < static_cast<int>(product_.m);
+  }
   [[nodiscard]] TB_DEVICE int columns() const { return static_cast<int>(product_.k); }
 
   [[nodiscard]] TB_DEVICE static uint32_t largest_of_sharers(uint32_t bits) {
@@ -112,9 +119,9 @@ class ActivationQuantizer {
   /// This thread's part of a K tile. Zeros stand in for what is not there, and for the K tiles from
   /// `end` on.
   TB_DEVICE void load(int k_tile, int end, Quarter& floats) const {
-    const auto* from =
-        reinterpret_cast<const Chunk<uint16_t>*>(product_.x.data + token() * product_.x.stride) +
-        k_tile * (kTileK / kChunk) + sharer();
+    const auto* from = reinterpret_cast<const Chunk<uint16_t>*>(
+                           product_.x.data + (first_token_ + token()) * product_.x.stride) +
+                       k_tile * (kTileK / kChunk) + sharer();
     const int left =
         has_token() && k_tile < end ? columns() - k_tile * kTileK - sharer() * kChunk : 0;
 #pragma unroll
@@ -201,6 +208,7 @@ class ActivationQuantizer {
   const QuantizerLayout& layout_;
   uint8_t* memory_;
   int threads_;
+  int first_token_;
   /// This thread's K tile in the next chunk, and its floats there.
   int k_tile_ = 0;
   Quarter held_;

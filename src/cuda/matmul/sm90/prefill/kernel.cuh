@@ -186,27 +186,35 @@ TB_DEVICE void produce(const Params& p, SharedStorage<Shape>& shared, int warp) 
   ptx::tma_store_wait<0>();
 }
 
+/// For one thread of each warp. A warp initializes one mbarrier at a time, so all take a share.
 template <class Shape>
-TB_DEVICE void init_barriers(const Params& p, SharedStorage<Shape>& shared) {
-  const int lane = lane_index();
-  if (lane < SharedStorage<Shape>::kMaxStages) {
-    shared.full[lane].init(2);
-    shared.empty[lane].init(kConsumerWarps * p.cluster);
-  }
-  if constexpr (Shape::kScaled) {
-    if (lane < kScaleStages) {
-      shared.scales.full[lane].init(1 + kWarpSize);
-      shared.scales.empty[lane].init(kConsumerWarps * kWarpSize);
+TB_DEVICE void init_barriers(const Params& p, SharedStorage<Shape>& shared, int warp) {
+  if (warp >= kWarpgroupWarps) {
+#pragma unroll 1
+    for (int stage = warp - kWarpgroupWarps; stage < stages_of<Shape>(p).count;
+         stage += kConsumerWarps) {
+      shared.full[stage].init(2);
+      shared.empty[stage].init(kConsumerWarps * p.cluster);
     }
-  }
-  if (lane < SharedStorage<Shape>::kSubtiles) {
-    shared.subtile_full[lane].init(kWarpgroupWarps);
-    shared.subtile_empty[lane].init(1);
-  }
-  if (Shape::kHasStreamK && lane < 2) shared.handoffs[lane].init();
-  if (lane == 0) {
+    if (const int i = kThreads / kWarpSize - 1 - warp; i < SharedStorage<Shape>::kSubtiles) {
+      shared.subtile_full[i].init(kWarpgroupWarps);
+      shared.subtile_empty[i].init(1);
+    }
+  } else if (warp == kWeightWarp) {
+    p.rows.prefetch_tensor_maps();
+    ptx::prefetch_tensor_map(p.columns);
+  } else if (warp == kActivationWarp) {
     shared.operands_full.init(kWarpSize);
     shared.operands_empty.init(kConsumerWarps * kWarpSize);
+    if (p.has_out_map) ptx::prefetch_tensor_map(p.out);
+  } else if constexpr (Shape::kScaled) {
+    if (p.scales.has_map) ptx::prefetch_tensor_map(p.scales.map);
+    for (int stage = warp - kOutputWarp; stage < kScaleStages; stage += 2) {
+      shared.scales.full[stage].init(1 + kWarpSize);
+      shared.scales.empty[stage].init(kConsumerWarps * kWarpSize);
+    }
+  } else if (p.stream_k.counters != nullptr) {
+    shared.handoffs[warp - kOutputWarp].init();
   }
   ptx::fence_barrier_init();
 }
@@ -217,25 +225,20 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill(const __grid_const
   auto& shared = *reinterpret_cast<SharedStorage<Shape>*>(shared_memory());
   const int warp = warp_index();
 
-  if (warp == kWeightWarp) init_barriers(p, shared);
-  if (warp == kActivationWarp && ptx::elect_one()) {
-    p.rows.prefetch_tensor_maps();
-    ptx::prefetch_tensor_map(p.columns);
-    if (p.has_out_map) ptx::prefetch_tensor_map(p.out);
-    if (Shape::kScaled && p.scales.has_map) ptx::prefetch_tensor_map(p.scales.map);
-  }
+  if (ptx::elect_one()) init_barriers(p, shared, warp);
   if constexpr (Shape::kScaled) {
     if (!p.product.x.block_scale.present()) shared.scales.fill_with_ones(threadIdx.x, kThreads);
   }
   if constexpr (Shape::kScheme == Scheme::w4a8) shared.tables.fill(threadIdx.x, kThreads);
-  ptx::cluster_sync();
+  p.cluster > 1 ? ptx::cluster_sync() : __syncthreads();
 
   if (warp < kWarpgroupWarps) {
     ptx::warpgroup_reg_dealloc<kProducerRegisters<Shape>>();
     produce<Mainloop>(p, shared, warp);
   } else {
     ptx::warpgroup_reg_alloc<kConsumerRegisters<Shape>>();
-    ptx::wait_and_launch_dependents();
+    // All else that the consumers read comes through the producers, which wait.
+    if (!p.product.weight_is_packed) ptx::wait_for_primary_grid();
     const int lane = lane_index();
     const SharedAddress released =
         lane < p.cluster ? ptx::map_to_cta(shared.empty[0].address(), lane) : 0;
@@ -246,7 +249,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill(const __grid_const
   }
   // No CTA may exit while the other can still arrive on its barriers.
   __syncwarp();
-  ptx::cluster_sync_relaxed();
+  if (p.cluster > 1) ptx::cluster_sync_relaxed();
 }
 
 template <class Mainloop>

@@ -190,9 +190,7 @@ struct W8A8Mainloop {
 };
 
 bool accepts(const Matmul& product, const Target& /*target*/) {
-  constexpr int64_t kLongestScaledK = 1 << 22;  // For SmallDivisor.
   const int64_t scale_rows = product.w.block_scale.block_rows;
-  if (product.has_block_scales() && product.k > kLongestScaledK) return false;
   return product.m > kMaxDecodeTokens && scheme_accepts(Scheme::w8a8, product) &&
          (scale_rows == ScaleTable::kUndivided || scale_rows % kScaledChannels == 0);
 }

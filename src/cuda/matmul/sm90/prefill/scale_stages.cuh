@@ -52,8 +52,8 @@ struct ScaleRoute {
   /// From there to the scale of the eighth token after it.
   uint32_t eight_tokens = 0;
   /// The K tiles that share a scale.
-  SmallDivisor x_tiles;
-  SmallDivisor weight_tiles;
+  FastDivisor x_tiles;
+  FastDivisor weight_tiles;
 
   ScaleRoute() = default;
   explicit ScaleRoute(const Matmul& product)

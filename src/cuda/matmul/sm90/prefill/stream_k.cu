@@ -10,8 +10,7 @@ int64_t counter_bytes(const Target& target) {
 }
 
 __global__ void clear_words(const std::span<uint32_t> counters) {
-  ptx::launch_dependents();
-  ptx::wait_for_primary_grid();
+  ptx::launch_dependents_and_wait();
   for (std::size_t i = threadIdx.x; i < counters.size(); i += kWarpSize) counters[i] = 0;
 }
 

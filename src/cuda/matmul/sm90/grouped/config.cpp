@@ -1,0 +1,39 @@
+#include "cuda/matmul/sm90/grouped/config.h"
+
+#include "cuda/matmul/common/groups.h"
+#include "cuda/matmul/sm90/decode/config.h"
+#include "cuda/runtime.h"
+
+namespace tightbit::cuda::grouped {
+
+StageLayout::StageLayout(Scheme scheme, const Operand& w, int tokens)
+    : box_bytes(tokens * kTileK),
+      x_bytes(box_bytes * activation_bytes(scheme)),
+      block_bytes(round_up(weight_stage_bytes(scheme, w, kBlockChannels, kTileK), 128)),
+      bytes(round_up(x_bytes + kBlocks * block_bytes, kTileAlignment)),
+      count(min_of(kPipelineBytes / bytes, kMaxStages)) {}
+
+bool fills_gpu(const Matmul& product, const Target& target) {
+  const LikelyGroups likely(product.groups);
+  const int64_t tiles =
+      likely.token_tiles(kMaxTokens) * ceil_div(product.n, kBlocks * kBlockChannels);
+  if (knob("G_GROUPED") != 0) return knob("G_GROUPED") == 1;
+  return likely.large_group() > decode::kMaxGroupedTokens || 4 * tiles >= 3 * target.processors;
+}
+
+/// Room for tokens costs the weight its stages, but a popular expert may have several times the
+/// usual rows.
+MatmulConfig choose(Scheme scheme, const Matmul& product) {
+  const int64_t rows =
+      min_of<int64_t>(product.groups.rows(product.m),
+                      knob("G_ROOM", 3) * LikelyGroups(product.groups).large_group());
+  const bool promotes = scales_accumulators(product);
+  int tokens = least_tokens(scheme);
+  while (tokens < min_of<int64_t>(rows, max_tokens(scheme, promotes)))
+    tokens = wider(scheme, promotes, tokens);
+  return {.tokens = tokens,
+          .channels = kBlocks * kBlockChannels,
+          .stages = StageLayout(scheme, product.w, tokens).count};
+}
+
+}  // namespace tightbit::cuda::grouped

@@ -1,0 +1,47 @@
+// The tiles and stages of the grouped kernel.
+#pragma once
+
+#include "cuda/matmul/common/scheme.h"
+
+namespace tightbit::cuda::grouped {
+
+/// A tile has two blocks of channels: a gate's and the up projection's, or else neighbours.
+inline constexpr int kBlocks = 2;
+inline constexpr int kBlockChannels = 128;
+inline constexpr int kMaxTokens = 128;
+inline constexpr int kMaxStages = 16;
+inline constexpr int kPipelineBytes = 208 * 1024;
+
+/// Decoded bytes leave no registers for a third set of many accumulators.
+constexpr int max_tokens(Scheme scheme, bool promotes) {
+  return scheme == Scheme::w8a16 && promotes ? 96 : kMaxTokens;
+}
+
+/// Each width of tile has a mainloop for each of the scheme's decoders. Those with many have few.
+constexpr int least_tokens(Scheme scheme) {
+  return scheme == Scheme::gguf || scheme == Scheme::w8a16 ? 32 : 16;
+}
+
+/// The next width after this one.
+constexpr int wider(Scheme scheme, bool promotes, int tokens) {
+  if (scheme == Scheme::w8a16 && promotes) return max_tokens(scheme, promotes);
+  return least_tokens(scheme) == 16 && tokens >= 64 ? tokens + 32 : 2 * tokens;
+}
+
+/// A stage is one K tile: x, and then each block of the weight.
+struct StageLayout {
+  /// Of 128 bytes of each token.
+  int box_bytes;
+  int x_bytes;
+  int block_bytes;
+  int bytes;
+  int count;
+
+  StageLayout(Scheme scheme, const Operand& w, int tokens);
+};
+
+/// Whether the groups are large enough, or many enough, to do without the decode kernel's split-K.
+bool fills_gpu(const Matmul& product, const Target& target);
+MatmulConfig choose(Scheme scheme, const Matmul& product);
+
+}  // namespace tightbit::cuda::grouped

@@ -1,0 +1,89 @@
+// What the warps of the grouped kernel share: its parameters, and its shared memory.
+#pragma once
+
+#include "cuda/matmul/common/epilogue.cuh"
+#include "cuda/matmul/common/group_tiles.cuh"
+#include "cuda/matmul/sm90/grouped/config.h"
+#include "cuda/matmul/sm90/operand_loader.cuh"
+#include "cuda/matmul/sm90/pipeline.cuh"
+#include "cuda/matmul/weights/w4a8.cuh"
+
+namespace tightbit::cuda::grouped {
+
+inline constexpr int kConsumerWarps = kBlockChannels / kWarpRows;
+inline constexpr int kGatherThreads = 2 * kWarpSize;
+/// The tiles that the scheduler may be ahead of the consumers, counting theirs.
+inline constexpr int kSlots = 4;
+
+struct Params {
+  OperandLoader w;
+  Matmul product;
+  StageLayout stages;
+  /// The most in a tile.
+  int tokens;
+  FastDivisor slots_of_token;
+  int channel_tiles;
+  /// From one tile's first channel to the next's, and from its first block to its second.
+  int tile_step;
+  int block_step;
+  int k_tiles;
+  /// Whether fp32 block scales multiply each K tile's accumulators.
+  bool scaled;
+  /// Whether one store takes four 16-bit outputs.
+  bool stores_quads;
+
+  /// The row of x that a row of the groups stands for.
+  [[nodiscard]] TB_DEVICE int token_of(int row) const {
+    const int32_t* pairs = product.groups.gathered.pair_of_row;
+    return pairs == nullptr ? row : static_cast<int>(slots_of_token.divide(pairs[row]));
+  }
+};
+
+/// Some rows of one group, by two blocks of its expert's channels.
+struct alignas(16) Work {
+  int group;
+  int first_row;
+  /// Zero after the CTA's last tile. `first_row` is then the end of the last group.
+  int rows;
+  int first_channel;
+  /// Whether other tiles read the same part of the weight.
+  bool has_neighbours;
+};
+
+/// What the scheduler leaves for one tile.
+struct Slot {
+  Work work;
+  EpilogueOperands<4, kBlockChannels> of_blocks[kBlocks];
+  float token_factors[kMaxTokens];
+  ptx::Mbarrier work_full;
+  ptx::Mbarrier operands_full;
+  ptx::Mbarrier empty;
+};
+
+template <Scheme S>
+struct SharedStorage {
+  uint8_t stages[kPipelineBytes];
+  /// The block scales of x, [stage][token]. The widest tiles have the most.
+  float x_scales[kPipelineBytes / (kMaxTokens * kTileK + kBlocks * kBlockChannels * kTileK / 2) *
+                 kMaxTokens];
+  Slot slots[kSlots];
+  TablesOf<S> tables;
+  ptx::Mbarrier full[kMaxStages];
+  ptx::Mbarrier empty[kMaxStages];
+};
+
+/// Calls `body(slot, parity)` for each of the CTA's tiles, and returns what ends them. Every
+/// thread but the scheduler's does this.
+template <class Body>
+TB_DEVICE Work for_each_work(Slot (&slots)[kSlots], const Body& body) {
+#pragma unroll 1
+  for (PipelineState state;; state.advance(kSlots)) {
+    Slot& slot = slots[state.stage];
+    slot.work_full.wait(state.full_parity());
+    if (warp_uniform(slot.work.rows) == 0) return slot.work;
+    body(slot, state.full_parity());
+    slot.empty.arrive();
+  }
+}
+
+}  // namespace tightbit::cuda::grouped

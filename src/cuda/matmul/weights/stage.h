@@ -33,8 +33,7 @@ enum class Scheme : uint8_t {
   /// Packed MXFP4 or NVFP4, decoded to E4M3 with its scales.
   w4a8,
   /// Row-major NVFP4 on both sides, with swizzled scales. x is widened first, and its columns put
-  /// in
-  /// the order in which a lane loads the weight's.
+  /// in the order in which a lane loads the weight's.
   w4a4,
   /// Row-major 16-bit floats: a panel of any other weight, which a call has expanded.
   w16a16,

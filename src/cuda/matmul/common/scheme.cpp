@@ -76,9 +76,9 @@ bool scheme_accepts(Scheme scheme, const Matmul& product) {
 bool fp8_activations_pay(const Matmul& product) {
   if (!product.w.is<Fp8E4m3>() || !in_whole_blocks(product.w.block_scale)) return false;
   // Fitted to timings. With few tokens the memory bounds both, and with few channels x does.
-  constexpr int64_t kFreeTokens = 24;
+  constexpr int64_t kFreeTokens = 32;
   constexpr int64_t kFreeChannels = 512;
-  constexpr double kLeastWork = 3e8;
+  constexpr double kLeastWork = 8e8;
   const Groups& groups = product.groups;
   const int64_t tokens =
       groups.count > 0 ? groups.likely_rows - kFreeTokens * groups.count : product.m - kFreeTokens;

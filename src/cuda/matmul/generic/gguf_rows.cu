@@ -93,7 +93,7 @@ constinit const MatmulKernel kGgufRowsMatmul{
     .purpose = "few tokens, so the weight is read once where it lies, and decoded to fp32",
     .row_alignment = sizeof(uint4),
     .takes_any_weight_rows = true,
-    .widen_activations_to = DType::float32,
+    .widen_activations_to = DType::bfloat16,
     .folds_activation_scales = true,
     .accepts =
         [](const Matmul& product, const Target&) {

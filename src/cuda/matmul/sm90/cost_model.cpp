@@ -33,16 +33,16 @@ struct SchemeCosts {
 SchemeCosts costs_of(Scheme scheme, const Operand& w) {
   switch (scheme) {
     case Scheme::w8a8:
-      return {0.093F, 0.000848F, {0.251F, 0.00128F}, 0.0026F, {0.0778F, 0.000825F}};
+      return {0.0905F, 0.00089F, {0.135F, 0.00132F}, 0.00232F, {0.0784F, 0.000831F}};
     case Scheme::w8a16:
-      if (w.is<Int8>()) return {0.171F, 0.00272F, {0.286F, 0.00121F}, 0.00404F, {0.506F, 0.00304F}};
-      return {0.189F, 0.00284F, {0.288F, 0.00157F}, 0.00482F, {0.565F, 0.00289F}};
+      if (w.is<Int8>()) return {0.185F, 0.0022F, {0.187F, 0.00108F}, 0.00395F, {0.485F, 0.00304F}};
+      return {0.197F, 0.00234F, {0.185F, 0.00105F}, 0.0045F, {0.547F, 0.00291F}};
     case Scheme::w4a16:
     case Scheme::w4a4:
     case Scheme::w16a16:
-      return {0.16F, 0.0024F, {0.24F, 0.00107F}, 0.00447F, {0.428F, 0.00244F}};
+      return {0.153F, 0.002F, {0.17F, 0.000791F}, 0.00446F, {0.397F, 0.00235F}};
     case Scheme::gguf:
-      return {0.17F, 0.00243F, {0.239F, 0.00159F}, 0.00456F, {0.581F, 0.00238F}};
+      return {0.156F, 0.00211F, {0.17F, 0.000835F}, 0.00414F, {0.554F, 0.0023F}};
     // These two are estimates.
     case Scheme::w4a8:
       return {0.16F, 0.000848F, {0.3F, 0.00128F}, 0.003F, {0.25F, 0.000825F}};
@@ -84,35 +84,35 @@ int64_t ctas_per_sm(int64_t ctas, int cluster, const Target& target) {
 }
 
 float weight_time(Scheme scheme, const Matmul& product, const Target& target) {
-  constexpr float kOverPeak = 1.01F;
+  constexpr float kOverPeak = 0.972F;
   return kOverPeak * bytes_time(weight_bytes(scheme, product), target);
 }
 
 float decode_time(Scheme scheme, const Matmul& product, const MatmulConfig& config, int cluster,
                   const Target& target) {
   // For each 100 kB into one SM, and into the average one.
-  constexpr float kFeed = 0.398F;
-  constexpr float kL2 = 0.56F;
-  constexpr float kWeightLatency = 0.589F;
-  constexpr float kXLatency = 0.672F;
+  constexpr float kFeed = 0.41F;
+  constexpr float kL2 = 0.743F;
+  constexpr float kWeightLatency = 1.1F;
+  constexpr float kXLatency = 0.972F;
   /// A dependent grid finds room on idle SMs first, and may put more than their share there.
-  const float crowding = cluster > 2 ? 0.0614F : 0.108F;
+  const float crowding = cluster > 2 ? 0.024F : 0.0681F;
   /// Of the time of wider tiles, on `mma.sync`.
-  constexpr float kFewTokens = 0.883F;
-  constexpr float kLaunch = 0.587F;
+  constexpr float kFewTokens = 0.824F;
+  constexpr float kLaunch = 0.446F;
   // For each wave.
-  constexpr float kWave = 0.965F;
-  constexpr float kCluster = 0.146F;
-  constexpr float kPerSplit = 0.0216F;
-  constexpr float kLargeCluster = 0.0951F;
-  constexpr float kPerSlice = 0.241F;
+  constexpr float kWave = 0.625F;
+  constexpr float kCluster = 0.264F;
+  constexpr float kPerSplit = 0.0172F;
+  constexpr float kLargeCluster = 0.048F;
+  constexpr float kPerSlice = 0.115F;
   // For each 64 channels of a CTA, and each 4096 of its accumulators.
-  constexpr float kPerChannels = 0.0785F;
-  constexpr float kPerAccumulators = 0.429F;
-  constexpr Line kPerSharedAccumulators{0.246F, 0.162F};
+  constexpr float kPerChannels = 0.118F;
+  constexpr float kPerAccumulators = 0.481F;
+  constexpr Line kPerSharedAccumulators{0.3F, 0.0468F};
   // Where the next grid has no room to start early, and where it has.
-  constexpr Line kColdStart{1.41F, 0.0549F};
-  constexpr float kHeadStart = 0.0927F;
+  constexpr Line kColdStart{0.673F, 0.0152F};
+  constexpr float kHeadStart = 0.253F;
 
   const SchemeCosts costs = costs_of(scheme, product.w);
   const decode::Pipelines pipelines = decode::pipelines_of(config, scheme, product);
@@ -162,22 +162,22 @@ float decode_time(Scheme scheme, const Matmul& product, const MatmulConfig& conf
 
 float prefill_time(Scheme scheme, const Matmul& product, const MatmulConfig& config,
                    const Target& target) {
-  constexpr float kLaunch = 2.73F;
-  constexpr float kCluster = 0.117F;
-  constexpr float kWithoutMulticast = 0.0173F;
+  constexpr float kLaunch = 2.67F;
+  constexpr float kCluster = 0.118F;
+  constexpr float kWithoutMulticast = 0.0176F;
   /// Idle SMs leave the others more power.
-  constexpr float kIdleGain = 0.182F;
+  constexpr float kIdleGain = 0.176F;
   // By the share of the widest tile.
-  constexpr Line kEpilogue{0.625F, 2.02F};
-  constexpr Line kFixUp{2.65F, 3.63F};
-  constexpr float kFurtherPart = 2.37F;
+  constexpr Line kEpilogue{0.501F, 2.01F};
+  constexpr Line kFixUp{2.47F, 3.96F};
+  constexpr float kFurtherPart = 2.61F;
   /// For each 100 kB into the average SM.
-  constexpr float kL2 = 0.852F;
+  constexpr float kL2 = 0.891F;
   // Streamed tiles do not go through K together, so only L2 lets them share operands. It starts to
   // miss at so many megabytes, and so many more bring it to this share.
-  constexpr float kCachedMegabytes = 23.0F;
-  constexpr float kFurtherMegabytes = 54.2F;
-  constexpr float kMostMisses = 0.336F;
+  constexpr float kCachedMegabytes = 23.5F;
+  constexpr float kFurtherMegabytes = 57.5F;
+  constexpr float kMostMisses = 0.192F;
 
   const SchemeCosts costs = costs_of(scheme, product.w);
   const bool tokens_are_rows = scheme == Scheme::w8a8;

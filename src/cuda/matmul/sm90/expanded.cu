@@ -6,6 +6,7 @@
 //                If a value then falls among the subnormals, `gemv` computes those channels again.
 //   float32 x    Both operands are split into bfloat16 limbs. The six products of limbs that matter
 //                lie side by side along K, the smallest first.
+#include "cuda/kernels.h"
 #include "cuda/matmul/generic/expand.cuh"
 #include "cuda/matmul/generic/limbs.cuh"
 #include "cuda/matmul/sm90/prefill/mixed_input.cuh"
@@ -106,6 +107,15 @@ __global__ void __launch_bounds__(kExpandingThreads, 2)
     p.factors[row] = product.w.factor(p.first_channel + row) * normalizer;
 }
 
+Dequantize blocks_to_panel(const Params& p) {
+  const Operand& w = p.product.w;
+  const Shape bytes{1, p.channels, w.row_bytes(p.product.k)};
+  const Shape values{1, p.channels, p.product.k};
+  return {w.format,
+          {w.data + p.first_channel * w.stride, DType::uint8, bytes, {0, w.stride, 1}},
+          {p.planes.data, DType::bfloat16, values, {0, p.planes.row_stride, 1}}};
+}
+
 /// The product of the first panel, but for its addresses.
 Matmul of_panel(Matmul product) {
   if (product.x.dtype == DType::float32) {
@@ -144,14 +154,22 @@ void expand_and_multiply(const Matmul& product, const MatmulConfig& config, Step
                 .factors = steps.take<float>(panel.n),
                 .underflows = steps.take<uint8_t>(ceil_div(product.n, kWarpRows))};
   panel.w.data = reinterpret_cast<const uint8_t*>(params.planes.data);
-  panel.w.row_scale = {View::matrix(params.factors, DType::float32, panel.n, 1), Block::row()};
+  // `dequantize` is nearly twice as fast, and such blocks leave no scale for the epilogue.
+  const bool dequantizes =
+      product.w.is_gguf() && product.w.order.is_row_major() && product.x.dtype == DType::bfloat16;
+  if (!dequantizes)
+    panel.w.row_scale = {View::matrix(params.factors, DType::float32, panel.n, 1), Block::row()};
 
   const int64_t height = panel.n;
   for (int64_t first = 0; first < product.n; first += height) {
     params.first_channel = first;
     params.channels = panel.n = min_of(height, product.n - first);
-    steps.launch<expand_panel>(
-        {ceil_div(panel.n, kWarpRows), kExpandingThreads, sizeof(ExpandedTile)}, params);
+    if (!dequantizes) {
+      steps.launch<expand_panel>(
+          {ceil_div(panel.n, kWarpRows), kExpandingThreads, sizeof(ExpandedTile)}, params);
+    } else if (steps.runs()) {
+      dequantize_gguf(blocks_to_panel(params), steps.queue());
+    }
     panel.out.data = static_cast<std::byte*>(product.out.data) + first * size_of(product.out.dtype);
     panel.bias = product.bias;
     panel.bias.skip(first * product.bias.stride);

@@ -303,8 +303,14 @@ MatmulConfig fastest_grouped(Scheme scheme, const Matmul& product, const Target&
 std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const Target& target) {
   const std::size_t kLikeliest = knob("G_LIKELY", 32);
   static std::map<std::array<int64_t, 7>, std::vector<MatmulConfig>> memo;  // knob(
-  const std::array<int64_t, 7> key{int(scheme), product.m, product.n, product.k, product.w.format, product.x.format, product.quantization.is_pending};  // knob(
-  if (kLikeliest != 32 && memo.contains(key)) return memo[key];  // knob(
+  const std::array<int64_t, 7> key{int(scheme),
+                                   product.m,
+                                   product.n,
+                                   product.k,
+                                   product.w.format,
+                                   product.x.format,
+                                   product.quantization.is_pending};  // knob(
+  if (kLikeliest != 32 && memo.contains(key)) return memo[key];       // knob(
   std::vector<Fastest> ranked;
   for_each_config(scheme, product, target, [&](const MatmulConfig& config) {
     ranked.push_back({config, rank(scheme, product, config, target)});

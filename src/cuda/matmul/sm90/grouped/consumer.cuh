@@ -23,12 +23,20 @@ class Consumer {
       : p_(p), shared_(shared), row_(row) {}
 
   /// Sets the sums of the tile's rows. The rest are left as they are.
-  TB_DEVICE void run(const Work& work, Sums& sums) {
+  TB_DEVICE void run(const Slot& slot, Sums& sums) {
+    const Work& work = slot.work;
     Matmul product = p_.product;
     product.groups.select(warp_uniform(work.group), product.w, product.bias);
     const int first_channel = warp_uniform(work.first_channel);
-    const WarpPlace places[kBlocks] = {{first_channel, kBlockChannels, row_},
-                                       {first_channel + p_.block_step, kBlockChannels, row_}};
+    WarpPlace places[kBlocks] = {{first_channel, kBlockChannels, row_},
+                                 {first_channel + p_.block_step, kBlockChannels, row_}};
+    if constexpr (kScheme != Scheme::w8a8 && kScheme != Scheme::w8a16) {
+      // These decoders find all else in the stages, so to them the weight is this tile.
+      if (product.w.normalizers != nullptr) product.w.normalizers = slot.normalizers;
+      product.n = kBlocks * kBlockChannels;
+      places[0].first_channel = 0;
+      places[1].first_channel = kBlockChannels;
+    }
     const int rows = warp_uniform(work.rows);
     if constexpr (kScheme == Scheme::w8a8) {
       visit_width(rows, sums,

@@ -39,11 +39,13 @@ TB_DEVICE void prepare_shared(const Params& p, SharedStorage<Traits::kScheme>& s
     if (warp == kWeightWarp) p.w.prefetch_tensor_maps();
     if (warp < kSlots) {
       shared.slots[warp].work_full.init(1);
+      shared.slots[warp].normalizers_full.init(kWarpSize);
       shared.slots[warp].operands_full.init(kWarpSize);
       shared.slots[warp].empty.init(kThreads - kWarpSize);
     } else {
 #pragma unroll 1
-      for (int stage = warp - kSlots; stage < p.stages.count; stage += kConsumerWarps) {
+      for (int stage = warp - kSlots; stage < p.stages.count;
+           stage += kThreads / kWarpSize - kSlots) {
         shared.full[stage].init(kBlocks + kGatherThreads);
         shared.empty[stage].init(is_scaled ? kConsumerThreads : kConsumerWarps);
       }
@@ -95,7 +97,8 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_grouped(const __grid_const
     const Work rest =
         for_each_work(shared.slots, [&](Slot& slot, uint32_t parity) TB_INLINE_LAMBDA {
           typename Consumer<Traits>::Sums sums;
-          consumer.run(slot.work, sums);
+          slot.normalizers_full.wait(parity);
+          consumer.run(slot, sums);
           slot.operands_full.wait(parity);
           Epilogue(p, slot, row).write(sums);
         });

@@ -10,13 +10,22 @@ namespace tightbit::cuda::grouped {
 TB_DEVICE void fetch_operands(const Params& p, const Work& work, Slot& slot) {
   Matmul product = p.product;
   product.groups.select(work.group, product.w, product.bias);
+  if (product.w.normalizers != nullptr) {
+#pragma unroll
+    for (int i = 0; i < kBlocks * kBlockChannels; i += kWarpSize) {
+      const int channel = work.first_channel + i / kBlockChannels * p.block_step +
+                          i % kBlockChannels + lane_index();
+      ptx::cp_async(&slot.normalizers[i + lane_index()],
+                    product.w.normalizers + min_of<int64_t>(channel, product.n - 1));
+    }
+  }
+  slot.normalizers_full.arrive_after_cp_async();
 #pragma unroll 1
   for (int block = 0; block < kBlocks; ++block) {
     const Tile tile{.first_channel = work.first_channel + block * p.block_step,
                     .channels = kBlockChannels};
     const int64_t own = min_of<int64_t>(
         tile.first_channel + lane_index() * (kBlockChannels / kWarpSize), product.n - 1);
-    if (product.w.normalizers != nullptr) ptx::prefetch_to_l1(product.w.normalizers + own);
     if (p.scaled && product.w.block_scale.present())
       ptx::prefetch_to_l1(first_block_scale(product.w.block_scale, own, product.n));
     slot.of_blocks[block].fetch_of_weight(product, tile, lane_index(), kWarpSize);

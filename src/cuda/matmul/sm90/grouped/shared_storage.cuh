@@ -13,7 +13,7 @@ namespace tightbit::cuda::grouped {
 inline constexpr int kConsumerWarps = kBlockChannels / kWarpRows;
 inline constexpr int kGatherThreads = 2 * kWarpSize;
 /// The tiles that the scheduler may be ahead of the consumers, counting theirs.
-inline constexpr int kSlots = 4;
+inline constexpr int kSlots = 3;
 
 struct Params {
   OperandLoader w;
@@ -53,9 +53,12 @@ struct alignas(16) Work {
 /// What the scheduler leaves for one tile.
 struct Slot {
   Work work;
+  /// A consumer's own load would wait behind all the weight that is in flight.
+  float normalizers[kBlocks * kBlockChannels];
   EpilogueOperands<4, kBlockChannels> of_blocks[kBlocks];
   float token_factors[kMaxTokens];
   ptx::Mbarrier work_full;
+  ptx::Mbarrier normalizers_full;
   ptx::Mbarrier operands_full;
   ptx::Mbarrier empty;
 };

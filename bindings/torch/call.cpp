@@ -175,6 +175,13 @@ std::optional<MutableView> Call::view(const MaybeTensor& tensor, Fold fold) {
   return view(*tensor, fold);
 }
 
+View Call::rows(const Tensor& tensor, Fold fold) {
+  const View direct = view(tensor, fold);
+  if (direct.strides.column == 1 || direct.shape.columns <= 1) return direct;
+  const Tensor dense = kept_.emplace_back(torch::stable::contiguous(tensor));
+  return view(dense, fold);
+}
+
 MutableView Call::output(const Tensor& tensor, Fold fold) {
   if (const std::optional<MutableView> direct = try_view(tensor, fold)) return *direct;
   const Integers sizes = sizes_of(tensor);
@@ -256,6 +263,13 @@ std::span<std::byte> Call::workspace(std::size_t bytes) {
   const Tensor& memory =
       kept_.emplace_back(allocate({static_cast<std::int64_t>(bytes)}, DType::uint8));
   return {static_cast<std::byte*>(memory.data_ptr()), bytes};
+}
+
+std::span<std::byte> Call::workspace(std::size_t bytes, std::vector<std::byte>& kept) {
+  constexpr std::size_t kMostKeptBytes = 256 * 1024;
+  if (bytes > kMostKeptBytes || device_ != Device::cpu()) return workspace(bytes);
+  if (kept.size() < bytes) kept = std::vector<std::byte>(bytes);
+  return std::span(kept).first(bytes);
 }
 
 Context Call::context(std::size_t workspace_bytes) {

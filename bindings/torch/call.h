@@ -49,11 +49,14 @@ class Call {
   }
 
   [[nodiscard]] DType dtype(ScalarType type) const;
+  [[nodiscard]] Device device_of(const Tensor& tensor) const;
 
   /// Copies a tensor whose leading axes cannot be folded into one, or that starts at no multiple
   /// of its element's size, as one that is mapped from a file may.
   MutableView view(const Tensor& tensor, Fold fold = Fold::into_batch);
   std::optional<MutableView> view(const MaybeTensor& tensor, Fold fold = Fold::into_batch);
+  /// The same, and also copies a tensor whose rows are not contiguous.
+  View rows(const Tensor& tensor, Fold fold = Fold::into_batch);
   /// For a tensor that `view` would copy, a dense stand-in, which `finish` copies to it.
   MutableView output(const Tensor& tensor, Fold fold = Fold::into_batch);
   /// Ends an op that writes to its caller's tensors.
@@ -73,11 +76,12 @@ class Call {
   [[nodiscard]] Tensor allocate(const Integers& sizes, DType dtype) const;
   /// From torch's allocator.
   std::span<std::byte> workspace(std::size_t bytes);
+  /// Or from `kept`, for a CPU's work that is so short that an allocation would show.
+  std::span<std::byte> workspace(std::size_t bytes, std::vector<std::byte>& kept);
   /// torch's current stream or its threads, and that much workspace.
   Context context(std::size_t workspace_bytes = 0);
 
  private:
-  [[nodiscard]] Device device_of(const Tensor& tensor) const;
   [[nodiscard]] std::optional<MutableView> try_view(const Tensor& tensor, Fold fold) const;
 
   const char* op_;

@@ -24,6 +24,7 @@ class Fields {
     if (!holds) reject("a descriptor must be known fields, each once as name=value", text_);
   }
   [[nodiscard]] bool empty() const { return values_.empty(); }
+  [[nodiscard]] bool has(const char* name) const { return values_.contains(name); }
 
   const Format* format(const char* name) {
     const std::optional<std::string> value = take(name);
@@ -114,37 +115,66 @@ Descriptor parse(Fields fields) {
   return parsed;
 }
 
-BlockDescriptor parse_block(Fields fields) {
+Descriptor parse_weight(const char* op, const std::string& text) { return parse({op, text}); }
+
+Activation take_activation(Fields& fields) {
   const Activation usual;
-  const BlockDescriptor parsed{
-      {.function = static_cast<Activation::Function>(fields.integer("function").value_or(0)),
-       .gate = static_cast<Activation::Gate>(fields.integer("gate").value_or(0)),
-       .alpha = fields.real("alpha", usual.alpha),
-       .limit = fields.real("limit", usual.limit),
-       .limits_result = fields.integer("limits_result") == 1,
-       .up_offset = fields.real("up_offset", usual.up_offset)},
-      fields.integer("weights_input") == 1};
+  return {.function = static_cast<Activation::Function>(fields.integer("function").value_or(0)),
+          .gate = static_cast<Activation::Gate>(fields.integer("gate").value_or(0)),
+          .alpha = fields.real("alpha", usual.alpha),
+          .limit = fields.real("limit", usual.limit),
+          .limits_result = fields.integer("limits_result") == 1,
+          .up_offset = fields.real("up_offset", usual.up_offset)};
+}
+
+BlockDescriptor parse_block(const char* op, const std::string& text) {
+  Fields fields(op, text);
+  const BlockDescriptor parsed{take_activation(fields), fields.integer("weights_input") == 1};
   fields.require(fields.empty());
+  return parsed;
+}
+
+StepsDescriptor parse_steps(const char* op, const std::string& text) {
+  std::istringstream parts(text);
+  std::string part;
+  std::getline(parts, part, ';');
+  Fields fields(op, part);
+  StepsDescriptor parsed{.epsilon = fields.real("epsilon", 0.0F),
+                         .weight_offset = fields.real("weight_offset", 0.0F),
+                         .residual_scale = fields.real("residual_scale", 1.0F),
+                         .rotary_size = fields.integer("rotary_size")};
+  if (fields.has("function")) parsed.activation = take_activation(fields);
+  fields.require(fields.empty());
+  while (std::getline(parts, part, ';')) {
+    Fields of_weight(op, part);
+    const bool has_bias = of_weight.integer("has_bias") == 1;
+    const bool has_scale = of_weight.integer("has_scale") == 1;
+    parsed.projections.push_back({parse(of_weight), has_bias, has_scale});
+  }
   return parsed;
 }
 
 template <auto Parse>
 auto parse_once(const char* op, const std::string& text) {
   constexpr std::size_t kMostCached = 4096;
-  thread_local std::unordered_map<std::string, decltype(Parse({op, text}))> cache;
+  thread_local std::unordered_map<std::string, decltype(Parse(op, text))> cache;
   if (const auto found = cache.find(text); found != cache.end()) return found->second;
   if (cache.size() >= kMostCached) cache.clear();
-  return cache.emplace(text, Parse({op, text})).first->second;
+  return cache.emplace(text, Parse(op, text)).first->second;
 }
 
 }  // namespace
 
 Descriptor parse_descriptor(const char* op, const std::string& text) {
-  return parse_once<parse>(op, text);
+  return parse_once<parse_weight>(op, text);
 }
 
 BlockDescriptor parse_block_descriptor(const char* op, const std::string& text) {
   return parse_once<parse_block>(op, text);
+}
+
+StepsDescriptor parse_steps_descriptor(const char* op, const std::string& text) {
+  return parse_once<parse_steps>(op, text);
 }
 
 std::string describe(const PackedLayout& layout) {

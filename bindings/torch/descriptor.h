@@ -9,6 +9,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "tightbit/tightbit.h"
 
@@ -45,9 +46,28 @@ struct BlockDescriptor {
   bool weights_input = false;
 };
 
+/// What the ops of a decoder layer do. Each weight's Descriptor follows a semicolon, with the flags
+/// `has_bias` and `has_scale`. There is an activation if there is its `function`.
+struct StepsDescriptor {
+  struct Weight {
+    Descriptor w;
+    bool has_bias = false;
+    bool has_scale = false;
+  };
+
+  /// Of every norm in the call.
+  float epsilon = 0.0F;
+  float weight_offset = 0.0F;
+  std::optional<Activation> activation;
+  float residual_scale = 1.0F;
+  std::optional<std::int64_t> rotary_size;
+  std::vector<Weight> projections;
+};
+
 /// These throw ArgumentError in the name of `op`.
 BlockDescriptor parse_block_descriptor(const char* op, const std::string& text);
 Descriptor parse_descriptor(const char* op, const std::string& text);
+StepsDescriptor parse_steps_descriptor(const char* op, const std::string& text);
 
 std::string describe(const PackedLayout& layout);
 

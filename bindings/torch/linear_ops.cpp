@@ -75,8 +75,6 @@ Tensor read_product(Call& call, const Descriptor& descriptor, const Parts& x, co
 Tensor linear_op(Tensor x, Tensor w, std::string text, MaybeTensor bias, MaybeTensor x_scale,
                  MaybeTensor x_zero_point, MaybeTensor x_global_scale, MaybeTensor w_scale,
                  MaybeTensor w_zero_point, MaybeTensor w_global_scale, MaybeTensor w_sums) {
-  // A CPU product that needs no more than this is so short that an allocation would show.
-  constexpr std::size_t kKeptBytes = 256 * 1024;
   Call call("linear", x);
   const Descriptor descriptor = call.parse(text);
   LinearArguments arguments;
@@ -84,12 +82,9 @@ Tensor linear_op(Tensor x, Tensor w, std::string text, MaybeTensor bias, MaybeTe
                             {w, w_scale, w_zero_point, w_global_scale}, bias, arguments);
   const detail::LinearExtras extras{call.view(w_sums), descriptor.choice,
                                     descriptor.swizzled_scales};
-  detail::tuned_linear(arguments, extras, call.context(), [&](std::size_t bytes) {
-    if (bytes > kKeptBytes || arguments.out.device != Device::cpu()) return call.workspace(bytes);
-    thread_local std::vector<std::byte> kept;
-    if (kept.size() < bytes) kept = std::vector<std::byte>(bytes);
-    return std::span(kept).first(bytes);
-  });
+  thread_local std::vector<std::byte> kept;
+  detail::tuned_linear(arguments, extras, call.context(),
+                       [&](std::size_t bytes) { return call.workspace(bytes, kept); });
   return out;
 }
 

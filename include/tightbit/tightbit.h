@@ -4,6 +4,7 @@
 #pragma once
 
 #include "tightbit/context.h"
+#include "tightbit/decoder.h"
 #include "tightbit/error.h"
 #include "tightbit/experts.h"
 #include "tightbit/format.h"

@@ -4,13 +4,16 @@ from tightbit import _pickles, compat, integrations, nn  # noqa: F401
 from tightbit._core.packed import PackedWeight, pack
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._functional.activation import Activation
-from tightbit._functional.explain import Explanation, explain
+from tightbit._functional.decoder import fused_linear, rms_norm, rotary_embedding
+from tightbit._functional.explain import Explanation
 from tightbit._functional.fused import rms_norm_quantize, silu_mul_quantize
 from tightbit._functional.grouped import grouped_linear
 from tightbit._functional.linear import linear
 from tightbit._functional.moe import moe
 from tightbit._functional.quantize import cast, quantize
 from tightbit._models.config import TightbitConfig
+from tightbit._models.explain import explain
+from tightbit._models.optimize import optimize
 from tightbit._models.quantize import quantize_model
 from tightbit._native.formats import formats
 from tightbit._native.library import ops as _ops
@@ -35,15 +38,19 @@ __all__ = [
     "compat",
     "explain",
     "formats",
+    "fused_linear",
     "grouped_linear",
     "linear",
     "load",
     "moe",
     "nn",
+    "optimize",
     "pack",
     "quantize",
     "quantize_model",
+    "rms_norm",
     "rms_norm_quantize",
+    "rotary_embedding",
     "save",
     "silu_mul_quantize",
     "tune",

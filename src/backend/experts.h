@@ -62,20 +62,18 @@ struct Gather {
 
 struct Activate {
   Activation activation;
-  /// Dense.
-  const float* values = nullptr;
+  /// Dense. They are float32, or on a GPU also of the dtype of `out`.
+  View values;
   MutableView out;
-
-  [[nodiscard]] TB_HD const float* row_of_values(int64_t row) const {
-    return values + row * out.shape.columns * (activation.gate == Activation::Gate::none ? 1 : 2);
-  }
 
   TB_HD void write(int64_t row, int64_t column) const {
     const bool is_interleaved = activation.gate == Activation::Gate::even_rows;
-    const float* gate = row_of_values(row) + (is_interleaved ? 2 * column : column);
+    const int64_t gate = is_interleaved ? 2 * column : column;
     const int64_t to_up =
         activation.gate == Activation::Gate::first_half ? out.shape.columns : int{is_interleaved};
-    store_element(out, row, column, activate<ScalarMath>(activation, *gate, gate[to_up]));
+    store_element(out, row, column,
+                  activate<ScalarMath>(activation, load_element(values, row, gate),
+                                       load_element(values, row, gate + to_up)));
   }
 };
 

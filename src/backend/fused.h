@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/decoder.h"
 #include "numeric/fused.h"
 
 namespace tightbit {
@@ -52,6 +53,9 @@ class FusedOps {
                            const Queue& queue) const = 0;
   /// In row-major order.
   virtual void write_values(const FusedOp& job, float* values, const Queue& queue) const = 0;
+
+  virtual void normalize(const Normalize& job, const Queue& queue) const = 0;
+  virtual void rotate(const Rotate& job, const Queue& queue) const = 0;
 };
 
 }  // namespace tightbit

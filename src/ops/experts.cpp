@@ -1,8 +1,6 @@
 // `grouped_linear` and `moe`. backend/experts.h has the steps of the latter.
 #include "tightbit/experts.h"
 
-#include <cmath>
-
 #include "backend/experts.h"
 #include "ops/dispatch.h"
 #include "ops/grouped.h"
@@ -41,21 +39,10 @@ void check_offsets(const View& offsets, int64_t rows) {
   }
 }
 
-void check_activation(const Validator& check, const Activation& activation) {
-  check.require(activation.function <= Activation::Function::relu2 &&
-                    activation.gate <= Activation::Gate::none,
-                "the activation must have a known function and gate");
-  check.require(
-      activation.limit > 0 && std::isfinite(activation.alpha) &&
-          std::isfinite(activation.up_offset),
-      "the activation must have a positive limit, and a finite alpha and up_offset, got limit ",
-      activation.limit, ", alpha ", activation.alpha, " and up_offset ", activation.up_offset);
-}
-
 void check_moe(const Validator& check, const MoeArguments& arguments) {
   const Shape first = ops::check_stack(check, "gate_up", arguments.gate_up);
   const Shape second = ops::check_stack(check, "down", arguments.down);
-  check_activation(check, arguments.activation);
+  check.activation(arguments.activation);
   const bool has_gate = arguments.activation.gate != Activation::Gate::none;
   check.require(first.batch == second.batch && first.rows == (has_gate ? 2 : 1) * second.columns,
                 "gate_up and down must have as many experts, and gate_up ",
@@ -127,8 +114,8 @@ class MoeSteps {
     projected_ = unplaced(DType::float32, arguments.gate_up.w.layout.rows);
     activated_ = unplaced(dtype, arguments.down.w.layout.columns);
     // Writing these and reading them back is much of a GPU's time. In float16 they could overflow.
-    const bool narrows_results = !ops::runs_on_host(backend_) && dtype == DType::bfloat16 &&
-                                 arguments.out.dtype == dtype;
+    const bool narrows_results =
+        !ops::runs_on_host(backend_) && dtype == DType::bfloat16 && arguments.out.dtype == dtype;
     results_ = unplaced(narrows_results ? dtype : DType::float32, arguments.out.shape.columns);
     fuses_gather_ = sorts_ && !arguments.weights_input && first_product().can_gather();
     if (fuses_gather_) gathered_.shape.columns = 0;
@@ -161,10 +148,8 @@ class MoeSteps {
     if (sorts_ && has_work(gathered_))
       steps.gather({arguments_.x, before, route_.pair_of_row, gathered_}, queue_);
     first_product().run(arena);
-    if (!fuses_activation_ && has_work(activated_)) {
-      const auto* values = static_cast<const float*>(projected_.data);
-      steps.activate({arguments_.activation, values, activated_}, queue_);
-    }
+    if (!fuses_activation_ && has_work(activated_))
+      steps.activate({arguments_.activation, projected_, activated_}, queue_);
     second_product().run(arena);
     steps.combine({results_, after, route_, arguments_.out}, queue_);
   }

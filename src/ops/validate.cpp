@@ -1,5 +1,7 @@
 #include "ops/validate.h"
 
+#include <cmath>
+
 namespace tightbit::ops {
 
 void Validator::on_device(const char* owner, const char* name, const Device& device) const {
@@ -43,6 +45,16 @@ void Validator::writable(const MutableQuantizedView& out) const {
   writable("out.data", out.data);
   writable("out.scale", out.scale);
   if (out.zero_point) writable("out.zero_point", *out.zero_point);
+}
+
+void Validator::activation(const Activation& activation) const {
+  require(activation.function <= Activation::Function::relu2 &&
+              activation.gate <= Activation::Gate::none,
+          "the activation must have a known function and gate");
+  require(activation.limit > 0 && std::isfinite(activation.alpha) &&
+              std::isfinite(activation.up_offset),
+          "the activation must have a positive limit, and a finite alpha and up_offset, got limit ",
+          activation.limit, ", alpha ", activation.alpha, " and up_offset ", activation.up_offset);
 }
 
 void Validator::format(const char* owner, const Format* format) const {

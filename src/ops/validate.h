@@ -4,6 +4,7 @@
 #include "base/check.h"
 #include "base/views.h"
 #include "tightbit/context.h"
+#include "tightbit/experts.h"
 
 namespace tightbit::ops {
 
@@ -30,6 +31,7 @@ class Validator {
   /// The same for the codes, scales and zero points of the argument `out`.
   void writable(const MutableQuantizedView& out) const;
 
+  void activation(const Activation& activation) const;
   void format(const char* owner, const Format* format) const;
   void block(const char* owner, const Format& format, const Block& block) const;
   void scale_dtype(const char* owner, const Format& format, DType dtype) const;

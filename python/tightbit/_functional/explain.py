@@ -6,10 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tightbit._core.packed import Weight
-from tightbit._functional.operands import Activations, op_arguments
 from tightbit._native.descriptor import extend
-from tightbit._native.formats import Block
 from tightbit._native.library import ops, typed
 from tightbit._native.linear import run_linear
 
@@ -32,24 +29,6 @@ class Explanation:
     def __str__(self) -> str:
         origin = ", chosen by tuning" if self.measured else ""
         return f"{self.kernel} on {self.target} ({self.configuration}{origin}): {self.reason}"
-
-
-def explain(
-    x: Activations,
-    w: Weight | torch.Tensor,
-    bias: torch.Tensor | None = None,
-    *,
-    activations: str | None = None,
-    activation_block: Block | None = None,
-    activation_scale: torch.Tensor | float | None = None,
-    round_weights: bool = False,
-    out_dtype: torch.dtype | None = None,
-) -> Explanation:
-    """Which kernel and configuration the same call of `linear` would use, and why."""
-    arguments = op_arguments(
-        x, w, bias, activations, activation_block, activation_scale, out_dtype, round_weights
-    )
-    return plan(arguments).explanation()
 
 
 class Plan(NamedTuple):

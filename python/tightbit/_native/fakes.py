@@ -83,6 +83,27 @@ def _moe(
     return _linear(x, down, second)
 
 
+def _rms_norm(x: Tensor, weight: Tensor, descriptor: str) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _fused_linear(
+    x: Tensor, operands: list[Tensor], descriptor: str, *others: Any, **named: Any
+) -> Tensor:
+    steps, *weights = descriptor.split(";")
+    channels = sum(shape[0] for weight in weights if (shape := parse(weight).shape))
+    has_gate = not {"gate=0", "gate=1"}.isdisjoint(steps.split())
+    return x.new_empty([*x.shape[:-1], channels // 2 if has_gate else channels])
+
+
+def _rotary_embedding(
+    qkv: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, *others: Any, **named: Any
+) -> Tensor:
+    size = keys.shape[3]
+    heads = qkv.shape[2] // size - keys.shape[1] - values.shape[1]
+    return qkv.new_empty([*qkv.shape[:2], heads, size])
+
+
 def _read_floor(bytes: Tensor) -> Tensor:
     return bytes.new_empty([_READ_FLOOR_PARTS], dtype=torch.int32)
 
@@ -113,6 +134,9 @@ _FAKES: dict[str, Any] = {
     "linear": _linear,
     "grouped_linear": _linear,
     "moe": _moe,
+    "rms_norm": _rms_norm,
+    "fused_linear": _fused_linear,
+    "rotary_embedding": _rotary_embedding,
     "read_floor": _read_floor,
     "quantize_into": _nothing,
     "quantize_static_into": _nothing,

@@ -42,6 +42,11 @@ _OPS = (
     "moe(Tensor x, Tensor gate_up, str gate_up_descriptor, Tensor down, str down_descriptor, "
     "Tensor ids, Tensor weights, str descriptor, Tensor? gate_up_bias, Tensor? down_bias, "
     "Tensor? expert_map) -> Tensor",
+    "rms_norm(Tensor x, Tensor weight, str descriptor) -> Tensor",
+    "fused_linear(Tensor x, Tensor[] operands, str descriptor, Tensor? norm_weight, "
+    "Tensor? output_norm_weight, Tensor? residual) -> Tensor",
+    "rotary_embedding(Tensor qkv, Tensor cos, Tensor sin, Tensor(a!) keys, Tensor(b!) values, "
+    "str descriptor, Tensor? query_norm_weight, Tensor? key_norm_weight) -> Tensor",
     "read_floor(Tensor bytes) -> Tensor",
 )
 # Questions to the library, which never appear in a graph.

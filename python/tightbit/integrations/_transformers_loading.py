@@ -12,6 +12,7 @@ from transformers.quantizers.base import HfQuantizer
 from tightbit._core.file_errors import FileError
 from tightbit._core.settings import Settings
 from tightbit._models.config import TightbitConfig
+from tightbit._models.optimize import optimize
 from tightbit.checkpoints._errors import require_extra
 from tightbit.checkpoints._layer import Checkpoint
 from tightbit.checkpoints._loading import Loading, Source
@@ -89,7 +90,7 @@ class Quantizer(HfQuantizer):
         self._loading = self._model = self.quantization_config._loading = None
         self._conversions = []
         model.config.quantization_config = self.quantization_config
-        return model
+        return optimize(model)
 
     def is_serializable(self) -> bool:
         return True

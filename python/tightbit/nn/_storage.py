@@ -13,9 +13,9 @@ from torch.utils import _pytree as pytree
 from tightbit._core.packed import PackedWeight, Weight, pack
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._functional.auto import AUTO, resolve_auto
-from tightbit._functional.explain import explain
+from tightbit._functional.explain import plan
 from tightbit._functional.linear import linear
-from tightbit._functional.operands import describe_linear, takes_any_x
+from tightbit._functional.operands import describe_linear, op_arguments, takes_any_x
 from tightbit._native.formats import FLOAT_DTYPES, Block
 
 
@@ -169,8 +169,8 @@ class Storage:
             return False
         for dtype in FLOAT_DTYPES:
             x = torch.empty(1, ours.shape[1], dtype=dtype, device=ours.device)
-            options = {"activations": self.activations, "round_weights": True}
-            if len({explain(x, w, **options).kernel for w in (ours, theirs)}) > 1:  # type: ignore[arg-type]
+            calls = (op_arguments(x, w, None, self.activations, round_weights=True) for w in (ours, theirs))
+            if len({plan(call).explanation().kernel for call in calls}) > 1:
                 return False
         return True
 

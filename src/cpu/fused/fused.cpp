@@ -97,6 +97,21 @@ class CpuFusedOps final : public FusedOps {
       fused_row(job, row_position(shape, row), values + row * shape.columns);
     });
   }
+
+  void normalize(const Normalize& job, const Queue& queue) const override {
+    const auto kernel =
+        instruction_set(queue.target).fused->normalize[static_cast<int>(job.x.dtype)];
+    parallel_for_each(*queue.executor, job.x.shape.rows, job.x.shape.columns,
+                      [&](int64_t row) { kernel(job, row); });
+  }
+
+  void rotate(const Rotate& job, const Queue& queue) const override {
+    const auto kernel =
+        instruction_set(queue.target).fused->rotate[static_cast<int>(job.qkv.dtype)];
+    const Shape& shape = job.qkv.shape;
+    parallel_for_each(*queue.executor, shape.batch * shape.rows, shape.columns,
+                      [&](int64_t token) { kernel(job, row_position(shape, token)); });
+  }
 };
 
 }  // namespace

@@ -13,6 +13,8 @@ struct FusedKernels {
   /// By the DType of `out`: one of its rows.
   void (*activate[kFloatTypes])(const Activate& job, int64_t row) = {};
   void (*combine[kFloatTypes])(const Combine& job, int64_t token) = {};
+  void (*normalize[kFloatTypes])(const Normalize& job, int64_t row) = {};
+  void (*rotate[kFloatTypes])(const Rotate& job, const Position& token) = {};
 };
 
 }  // namespace tightbit::cpu

@@ -24,7 +24,7 @@ void activate_row(const Activate& job, int64_t row) {
   using Floats = typename Isa::Floats;
   const Activation activation = job.activation;
   const int64_t columns = job.out.shape.columns;
-  const float* values = job.row_of_values(row);
+  const float* values = element<float>(job.values, {0, row, 0});
   float gate[kExpertColumns] = {};
   float up[kExpertColumns] = {};
   for (int64_t first = 0; first < columns; first += kExpertColumns) {

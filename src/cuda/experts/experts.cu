@@ -160,6 +160,26 @@ __global__ void __launch_bounds__(kAddingThreads) add_rows(const __grid_constant
   for (int j = 0; j < kChunk; ++j) store_element(out, token, kChunk * chunk + j, sums[j]);
 }
 
+/// Activate, for halves of whole chunks in the dtype of `out`. A thread takes one chunk of each.
+template <class Float>
+__global__ void __launch_bounds__(kAddingThreads)
+    activate_halves(const __grid_constant__ Activate job) {
+  const int64_t columns = job.out.shape.columns;
+  const auto segments = static_cast<uint32_t>(ceil_div(columns, kAddingThreads * kChunk));
+  const Position at{0, blockIdx.x / segments,
+                    (int64_t{blockIdx.x % segments} * kAddingThreads + threadIdx.x) * kChunk};
+  ptx::wait_and_launch_dependents();
+  if (at.column >= columns) return;
+  float gates[kChunk];
+  float ups[kChunk];
+  widen<Float>(FloatChunk<Float>::load(job.values, at), gates);
+  widen<Float>(FloatChunk<Float>::load(job.values, {0, at.row, columns + at.column}), ups);
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i)
+    gates[i] = activate<ScalarMath>(job.activation, gates[i], ups[i]);
+  narrow<Float>(gates).store(job.out, at);
+}
+
 /// A CTA takes kThreads columns of one row at a time.
 template <class Job>
 __global__ void __launch_bounds__(kThreads) write_elements(const __grid_constant__ Job job) {
@@ -209,7 +229,13 @@ class CudaExpertOps final : public ExpertOps {
     launch<copy_rows>({job.out.shape.rows, kThreads}, job, queue);
   }
   void activate(const Activate& job, const Queue& queue) const override {
-    launch_elements(job, queue);
+    const Shape& shape = job.out.shape;
+    const Grid grid{shape.rows * ceil_div(shape.columns, kAddingThreads * kChunk), kAddingThreads};
+    if (job.activation.gate != Activation::Gate::first_half || job.values.dtype != job.out.dtype ||
+        shape.columns % kChunk != 0 || grid.blocks > kMaxBlocks)
+      return launch_elements(job, queue);
+    visit_float(job.out.dtype,
+                [&]<class Float>(Float) { launch<activate_halves<Float>>(grid, job, queue); });
   }
   void combine(const Combine& job, const Queue& queue) const override {
     const Shape& shape = job.out.shape;

@@ -341,6 +341,11 @@ class CudaFusedOps final : public FusedOps {
     });
   }
 
+  void normalize(const Normalize& job, const Queue& queue) const override {
+    launch_normalize(job, queue);
+  }
+  void rotate(const Rotate& job, const Queue& queue) const override { launch_rotate(job, queue); }
+
   void write_values(const FusedOp& job, float* values, const Queue& queue) const override {
     write_fused_values(job, values, queue);
   }

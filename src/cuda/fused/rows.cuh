@@ -23,6 +23,12 @@ TB_DEVICE int first_column(unsigned thread, int quad_columns) {
   return static_cast<int>(thread / kQuad * quad_columns + thread % kQuad * kChunk);
 }
 
+/// This thread's chunk `i` of the segment that starts at `segment`.
+TB_DEVICE Position chunk_in(Position segment, int i) {
+  segment.column += first_column(threadIdx.x, squares::kBlock) + i * kChunkStep;
+  return segment;
+}
+
 /// Enough whole warps for a row.
 inline int64_t threads_for_row(int64_t columns, int quad_columns) {
   return round_up(ceil_div(columns, quad_columns) * kQuad, kWarpSize);
@@ -111,5 +117,7 @@ TB_DEVICE float sum_squares(const Values (&held)[kHeldChunks], float shrink,
 
 /// FusedOps::write_values.
 void write_fused_values(const FusedOp& job, float* values, const Queue& queue);
+void launch_normalize(const Normalize& job, const Queue& queue);
+void launch_rotate(const Rotate& job, const Queue& queue);
 
 }  // namespace tightbit::cuda

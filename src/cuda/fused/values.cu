@@ -11,12 +11,6 @@ struct Params {
   int64_t first_block = 0;
 };
 
-/// This thread's chunk `i` of the segment that starts at `segment`.
-TB_DEVICE Position chunk_in(Position segment, int i) {
-  segment.column += first_column(threadIdx.x, squares::kBlock) + i * kChunkStep;
-  return segment;
-}
-
 /// What is to be normalized. Returns the new residual, if there is one.
 template <class Float>
 TB_DEVICE FloatChunk<Float> load_sum(const FusedOp& job, const Position& at, Values& values) {

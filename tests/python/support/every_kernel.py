@@ -137,6 +137,12 @@ def fused_ops():
         tb.rms_norm_quantize(x, x[0], FP8, **options)
         tb.rms_norm_quantize(x, x[0], "int8", residual=x, **options)
         tb.silu_mul_quantize(x, x, FP8, **options)
+    weights = [tb.pack(tb.quantize(torch.randn(n, 1032, device=DEVICE), FP8)) for n in (1032, 1032)]
+    norms = {"norm_weight": x[0], "output_norm_weight": x[1]}
+    tb.fused_linear(x, weights, activation="silu", residual=x, **norms)
+    keys, values = x.new_empty(2, 1, 2, 9, 86)
+    tables = x[None, :, :40], x[None, :, 1:41]
+    tb.rotary_embedding(x[None], *tables, keys, values, key_norm_weight=x[0, :86])
 
 
 def experts():

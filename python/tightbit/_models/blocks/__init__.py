@@ -1,0 +1,1 @@
+"""The blocks that `optimize` fuses: each one's proof, and its fused form."""

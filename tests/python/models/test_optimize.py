@@ -1,0 +1,327 @@
+"""`optimize`: the same results as the model's own code, and that code wherever they could differ."""
+
+import copy
+import gc
+import io
+import threading
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tightbit as tb
+from support import architectures
+from support.comparisons import assert_same_bits
+
+transformers = pytest.importorskip("transformers")
+
+pytestmark = pytest.mark.filterwarnings("ignore:tightbit")
+
+WINDOW = {"sliding_window": 8}
+FAMILIES = {
+    "llama": {},
+    "mistral": WINDOW,
+    "qwen2": {},
+    "qwen3": {},
+    "gemma3_text": WINDOW,
+    "phi3": {"rope_parameters": {"partial_rotary_factor": 0.5}},
+    "granite": {"residual_multiplier": 0.22, "attention_multiplier": 0.1},
+    "qwen3_moe": {},
+    "mixtral": {},
+    "gpt_oss": WINDOW,
+    "granitemoe": {"residual_multiplier": 0.22},
+}
+MIXTURES = ("qwen3_moe", "mixtral", "gpt_oss", "granitemoe")
+CLOSE = {"rtol": 0, "atol": 1e-4}
+"""Of logits near one, in float32 and with float activations."""
+IDS = torch.randint(8, 100, (3, 11), generator=torch.Generator().manual_seed(0))
+
+
+def tiny(kind="llama", device="cpu", activations=None, **changes):
+    sizes = {"num_key_value_heads": 1, "initializer_range": 0.1, "eos_token_id": None}
+    model = architectures.tiny(kind, "CAUSAL_LM", **sizes | FAMILIES.get(kind, {}) | changes)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter += 0.2 * torch.randn_like(parameter)
+    tb.quantize_model(model, "nvfp4", activations=activations)
+    return model.to(device)
+
+
+def pair(*args, **kwargs):
+    """A model, and an optimized twin."""
+    return tiny(*args, **kwargs), tb.optimize(tiny(*args, **kwargs))
+
+
+@torch.no_grad()
+def logits_of(model, ids=IDS, **options):
+    return model(ids.to(model.device), **options).logits
+
+
+def generated(model, tokens, **options):
+    """Each step's logits, for a batch that is padded on the left."""
+    mask = torch.arange(IDS.shape[1]) >= torch.tensor([0, 4, 9])[:, None]
+    result = model.generate(
+        IDS.to(model.device),
+        attention_mask=mask.long().to(model.device),
+        max_new_tokens=tokens,
+        pad_token_id=0,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **{"do_sample": False} | options,
+    )
+    return torch.stack(result.logits), result.sequences
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "tightbit":
+            self.counts[op.name().removeprefix("tightbit::")] += 1
+        return op(*args, **kwargs or {})
+
+
+def calls_of(model):
+    logits_of(model)  # The proofs call the ops too.
+    with Calls() as calls:
+        logits_of(model)
+    return calls.counts
+
+
+def reasons_of(model):
+    return {block.name: block.reason for block in tb.explain(model).blocks if not block.fused}
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_each_family_at_every_step(device, kind):
+    own, fused = pair(kind, device)
+    assert reasons_of(fused) == {}
+    calls = calls_of(fused)
+    assert (calls["rotary_embedding"], calls["linear"]) == (2, 0)
+    assert calls["fused_linear"] == (4 if kind in MIXTURES else 8)
+    # The longer call outgrows the cache's first buffers.
+    for tokens in (70, 5):
+        torch.testing.assert_close(generated(fused, tokens), generated(own, tokens), **CLOSE)
+    torch.testing.assert_close(logits_of(fused, use_cache=False), logits_of(own), **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_in_16_bits_it_is_as_accurate_as_the_model(device, kind, dtype):
+    own, fused = pair(kind, device, "auto")
+    expected = logits_of(own)
+    errors = [(logits_of(model.to(dtype)) - expected).norm() for model in (own, fused)]
+    assert calls_of(fused)["rotary_embedding"] == 2
+    assert errors[1] <= 1.2 * errors[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 3},
+        {"do_sample": True, "top_k": 20},
+        {"use_cache": False},
+        {"cache_implementation": "static", "disable_compile": True},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_other_ways_to_generate(device, options):
+    results = []
+    for model in pair("gemma3_text", device):
+        torch.manual_seed(0)
+        results.append(generated(model, 12, **options))
+    torch.testing.assert_close(results[1], results[0], **CLOSE)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_cache_can_be_copied_and_cropped(device, kind):
+    def run(model):
+        def step(cache, first, end):
+            return logits_of(model, IDS[:, first:end], past_key_values=cache)
+
+        cache = transformers.DynamicCache(config=model.config)
+        step(cache, 0, 4)
+        held = cache.layers[0].keys
+        deep, shallow = copy.deepcopy(cache), copy.copy(cache)
+        shallow.layers = list(map(copy.copy, cache.layers))
+        results = [step(cache, 4, 6), step(shallow, 7, 9), step(deep, 9, 10), step(cache, 6, 7)]
+        longer = cache.layers[0].keys
+        cache.crop(-2)
+        results += [step(cache, 0, 6), step(shallow, 0, 1), step(deep, 0, 1), step(cache, 0, 1)]
+        return results, held, longer
+
+    own, fused = pair(kind, device)
+    torch.testing.assert_close(run(fused), run(own), **CLOSE)
+
+
+def test_a_step_copies_no_keys():
+    model, cache = tb.optimize(tiny()), transformers.DynamicCache()
+    addresses = set()
+    for token in range(IDS.shape[1]):
+        logits_of(model, IDS[:, token : token + 1], past_key_values=cache)
+        addresses.add(cache.layers[1].keys.data_ptr())
+    assert (len(addresses), cache.get_seq_length()) == (1, IDS.shape[1])
+
+
+def test_two_threads_generate_at_once(device):
+    own, fused = pair(device=device)
+    results = []
+    threads = [
+        threading.Thread(target=lambda: results.append(generated(fused, 20))) for _ in range(2)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    torch.testing.assert_close(results, [generated(own, 20)] * 2, **CLOSE)
+
+
+def new_weight(layer):
+    layer.self_attn.k_proj.weight = layer.self_attn.v_proj.weight.dequantize()
+
+
+def new_layer(layer):
+    layer.mlp.up_proj = tb.nn.Linear(tb.quantize(layer.mlp.up_proj.weight.dequantize(), "q4_0"))
+
+
+CHANGES = {
+    "weight": new_weight,
+    "layer": new_layer,
+    "bias": lambda it: setattr(it.mlp.down_proj, "bias", torch.nn.Parameter(torch.ones(64))),
+    "norm": lambda it: setattr(it.input_layernorm, "weight", torch.nn.Parameter(torch.ones(64))),
+    "epsilon": lambda it: setattr(it.post_attention_layernorm, "variance_epsilon", 0.5),
+    "scaling": lambda it: setattr(it.self_attn, "scaling", 1.0),
+    "function": lambda it: setattr(it.mlp, "act_fn", torch.nn.Tanh()),
+    "hook": lambda it: it.self_attn.o_proj.register_forward_hook(lambda _, x, out: -out),
+    "pre-hook": lambda it: it.mlp.act_fn.register_forward_pre_hook(lambda _, x: -x[0]),
+    "forward": lambda it: setattr(it.mlp, "forward", torch.tanh),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_the_first_call_counts(change):
+    own, fused = pair()
+    before = logits_of(fused)
+    for model in (own, fused):
+        CHANGES[change](model.model.layers[1])
+    assert (logits_of(own) - before).abs().max() > 0.01
+    if change == "layer":
+        # Its INT8 activations would magnify the rounding before them.
+        assert calls_of(fused)["fused_linear"] == 8
+        torch.testing.assert_close(logits_of(fused), logits_of(own), rtol=0, atol=0.01)
+    else:
+        torch.testing.assert_close(logits_of(fused), logits_of(own), **CLOSE)
+
+
+def test_a_patched_function_counts(monkeypatch):
+    own, fused = pair()
+    logits_of(fused)
+    modeling = transformers.models.llama.modeling_llama
+    monkeypatch.setattr(modeling, "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
+    torch.testing.assert_close(logits_of(fused), logits_of(own), **CLOSE)
+    assert set(reasons_of(fused).values()) == {"its rotary embedding differs from the fused ops'"}
+
+
+def test_it_fuses_again_once_a_hook_is_gone():
+    model = tb.optimize(tiny())
+    hook = model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: None)
+    assert reasons_of(model) == {"model.layers.0": "self_attn.q_proj has a hook"}
+    assert calls_of(model) == {"fused_linear": 6, "linear": 4, "rms_norm": 3, "rotary_embedding": 1}
+    hook.remove()
+    assert calls_of(model) == {"fused_linear": 8, "rms_norm": 1, "rotary_embedding": 2}
+
+
+def test_outputs_that_transformers_records():
+    outputs = []
+    own, fused = pair()
+    for model in (own, fused):
+        model.set_attn_implementation("eager")
+        with torch.no_grad():
+            result = model(IDS, output_attentions=True, output_hidden_states=True)
+        outputs.append((result.attentions, result.hidden_states))
+    assert len(outputs[1][0]) == 2
+    torch.testing.assert_close(outputs[1], outputs[0], **CLOSE)
+    assert calls_of(fused)["rotary_embedding"] == 2
+
+
+def test_gradients_autocast_and_compilers_get_the_models_own_code():
+    own, fused = pair()
+    for model in (own, fused):
+        model(IDS, labels=IDS).loss.backward()
+    assert_same_bits(*(model.model.norm.weight.grad for model in (own, fused)))
+    with torch.autocast("cpu"):
+        assert_same_bits(logits_of(fused), logits_of(own))
+    with torch.no_grad():
+        compiled = torch.compile(fused, backend="eager", fullgraph=True)(IDS, use_cache=False)
+    torch.testing.assert_close(compiled.logits, logits_of(own), **CLOSE)
+
+
+def test_an_adapter_counts():
+    peft = pytest.importorskip("peft")
+    own, fused = pair()
+    before = logits_of(fused)
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    for model in (own, fused):
+        torch.manual_seed(0)
+        peft.inject_adapter_in_model(config, model).eval()
+    assert (logits_of(own) - before).abs().max() > 0.01
+    torch.testing.assert_close(logits_of(fused), logits_of(own), **CLOSE)
+    assert set(reasons_of(fused).values()) == {"v_proj is no quantized layer, or has an adapter"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("cohere", {}), ("olmo2", {}), ("ministral3", {}), ("helium", {}), ("olmoe", {"clip_qkv": 8.0})],
+)
+def test_a_layer_that_only_looks_alike_keeps_its_code(kind, changes):
+    own, fused = pair(kind, **changes)
+    calls = calls_of(fused)
+    assert calls["rotary_embedding"] == 0
+    assert calls["fused_linear"] + calls["rms_norm"] > 0
+    torch.testing.assert_close(generated(fused, 4), generated(own, 4), **CLOSE)
+
+
+def test_it_is_still_the_same_model():
+    own, fused = pair()
+    logits = logits_of(fused)
+    kinds = [{name: type(m) for name, m in model.named_modules()} for model in (own, fused)]
+    assert kinds[0] == kinds[1]
+    assert list(fused.state_dict()) == list(own.state_dict())
+    torch.save(fused, file := io.BytesIO())
+    twins = [copy.deepcopy(fused), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    fused.model.layers[0].input_layernorm.weight.data.zero_()
+    for twin in twins:
+        assert_same_bits(logits_of(twin), logits)
+    assert_same_bits(logits_of(tb.optimize(twins[0], enabled=False)), logits_of(own))
+    assert set(reasons_of(twins[0]).values()) == {"optimize has not seen it"}
+
+
+def test_deleting_the_model_frees_its_weights_at_once():
+    model = tb.optimize(tiny())
+    logits_of(model)
+    gc.collect()
+    layer = weakref.ref(model.model.layers[0].mlp.up_proj)
+    gc.disable()
+    try:
+        del model
+        assert layer() is None
+    finally:
+        gc.enable()
+
+
+def test_loading_optimizes(tmp_path):
+    architectures.tiny("llama", "CAUSAL_LM").save_pretrained(tmp_path / "floats")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "floats", quantization_config=tb.TightbitConfig("nvfp4")
+    )
+    tb.save(model, tmp_path / "saved")
+    for each in (model, tb.load(tmp_path / "saved")):
+        assert str(tb.explain(each)).splitlines() == [
+            "Fused: 2 decoder layers (model.layers.0, model.layers.1)",
+            "Fused: 1 norm (model.norm)",
+        ]

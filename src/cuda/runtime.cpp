@@ -28,11 +28,6 @@ void allow_all_shared_memory(const void* kernel, std::atomic<uint64_t>& prepared
 
 }  // namespace
 
-int knob(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
-}
-
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Reported here, so it must not fail the next call too.
@@ -57,18 +52,11 @@ void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Gr
   const DeviceScope scope(queue.device.index);
   if (grid.shared_bytes > 0) allow_all_shared_memory(kernel, prepared, queue.device.index);
 
-  std::array<cudaLaunchAttribute, 3> attributes{};
+  std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
   if (grid.uses_pdl && queue.target.features.has(Feature::pdl)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-    // An SM must be idle to change its carve-out. A product that follows a short kernel would crowd
-    // into the SMs which that left alone. Long ones want the larger L1.
-    if (grid.blocks * grid.threads.x * grid.threads.y <=
-        int64_t{knob("G_CARVE", 2048)} * queue.target.processors) {
-      attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-      attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
-    }
   }
   if (grid.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;

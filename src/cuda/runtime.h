@@ -17,8 +17,6 @@ inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 inline constexpr int kSm80SharedBytes = 99 * 1024;
 inline constexpr int kSm90SharedBytes = 227 * 1024;
 
-int knob(const char* name, int fallback = 0);
-
 /// Throws DeviceError unless `status` is success.
 void check(cudaError_t status, const char* action);
 

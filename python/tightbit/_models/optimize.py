@@ -13,10 +13,11 @@ from torch.nn import Module
 from tightbit._core.checks import check_flags
 from tightbit._models.blocks.decoder_layer import (
     DecoderLayer,
+    attention_layers,
     called_mlp,
     looks_like_decoder_layer,
 )
-from tightbit._models.blocks.mlp import Mlp, looks_like_mlp
+from tightbit._models.blocks.mlp import Mlp, looks_like_mlp, mlp_layers
 from tightbit._models.blocks.norm import Norm, looks_like_norm
 from tightbit._models.blocks.probe import Refusal, require
 from tightbit._models.blocks.snapshot import Snapshot
@@ -26,6 +27,8 @@ from tightbit.nn._autocast import may_autocast
 
 Model = TypeVar("Model", bound=Module)
 Block = Callable[..., Tensor]
+Proofs = tuple[Snapshot, str | None, dict[Any, Block | str]]
+"""With the kind of block and, for each kind of input, its fused form or why it has none."""
 
 DECODER_LAYER, MLP, NORM = "decoder layer", "MLP", "norm"
 _KINDS = {DECODER_LAYER: looks_like_decoder_layer, MLP: looks_like_mlp, NORM: looks_like_norm}
@@ -67,7 +70,7 @@ class FusedForward:
     def __init__(self, module: Module) -> None:
         # A cycle would keep the weights in memory after the model is deleted.
         self._module: Any = weakref.ref(module)
-        self._proofs: tuple[Snapshot, str | None, dict[Any, Block | str]] | None = None
+        self._proofs: Proofs | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self._module(),)
@@ -97,9 +100,7 @@ class FusedForward:
         module, proofs = self._module(), self._proofs
         require(not module.training, "it is in training mode")
         if proofs is None or not proofs[0].holds(module):
-            kind = kind_of(module)
-            called = called_mlp(module) if kind == DECODER_LAYER else None
-            proofs = self._proofs = Snapshot(module, called, FusedForward), kind, {}
+            proofs = self._start_again(module)
         snapshot, kind, blocks = proofs
         require(not snapshot.is_recording(), "transformers is recording its outputs")
         key = (dtype, axes, table_width)
@@ -112,6 +113,25 @@ class FusedForward:
         if isinstance(block, str):
             raise Refusal(block)
         return block
+
+    def _start_again(self, module: Module) -> Proofs:
+        """A snapshot keeps a block's layers alive, so none is taken of floats, or left stale."""
+        kind = kind_of(module)
+        try:
+            if kind == DECODER_LAYER:
+                attention_layers(module)
+            elif kind == MLP:
+                mlp_layers(module)
+        except Refusal:
+            self._proofs = None
+            raise
+        called = called_mlp(module) if kind == DECODER_LAYER else None
+        proofs: Proofs = Snapshot(module, called, FusedForward), kind, {}
+        for inner in module.modules():
+            if isinstance(forward := vars(inner).get("forward"), FusedForward):
+                forward._proofs = None
+        self._proofs = proofs
+        return proofs
 
 
 def _is_plain_inference(x: Any) -> bool:

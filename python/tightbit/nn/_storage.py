@@ -169,7 +169,10 @@ class Storage:
             return False
         for dtype in FLOAT_DTYPES:
             x = torch.empty(1, ours.shape[1], dtype=dtype, device=ours.device)
-            calls = (op_arguments(x, w, None, self.activations, round_weights=True) for w in (ours, theirs))
+            calls = (
+                op_arguments(x, w, None, self.activations, round_weights=True)
+                for w in (ours, theirs)
+            )
             if len({plan(call).explanation().kernel for call in calls}) > 1:
                 return False
         return True

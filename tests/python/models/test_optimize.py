@@ -113,9 +113,14 @@ def test_each_family_at_every_step(device, kind):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_in_16_bits_it_is_as_accurate_as_the_model(device, kind, dtype):
+    def steps(model):
+        cache = transformers.DynamicCache(config=model.config)
+        parts = IDS.split([7, 1, 1, 1, 1], 1)
+        return torch.cat([logits_of(model, ids, past_key_values=cache) for ids in parts], 1)
+
     own, fused = pair(kind, device, "auto")
-    expected = logits_of(own)
-    errors = [(logits_of(model.to(dtype)) - expected).norm() for model in (own, fused)]
+    expected = steps(own)
+    errors = [(steps(model.to(dtype)) - expected).norm() for model in (own, fused)]
     assert calls_of(fused)["rotary_embedding"] == 2
     assert errors[1] <= 1.2 * errors[0]
 
@@ -276,7 +281,13 @@ def test_an_adapter_counts():
 
 @pytest.mark.parametrize(
     ("kind", "changes"),
-    [("cohere", {}), ("olmo2", {}), ("ministral3", {}), ("helium", {}), ("olmoe", {"clip_qkv": 8.0})],
+    [
+        ("cohere", {}),
+        ("olmo2", {}),
+        ("ministral3", {}),
+        ("helium", {}),
+        ("olmoe", {"clip_qkv": 8.0}),
+    ],
 )
 def test_a_layer_that_only_looks_alike_keeps_its_code(kind, changes):
     own, fused = pair(kind, **changes)
@@ -312,6 +323,16 @@ def test_deleting_the_model_frees_its_weights_at_once():
         assert layer() is None
     finally:
         gc.enable()
+
+
+def test_quantizing_an_optimized_model_frees_its_floats():
+    model = tb.optimize(architectures.tiny("llama", "CAUSAL_LM"))
+    logits_of(model)
+    weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+    tb.quantize_model(model, "nvfp4")
+    gc.collect()
+    assert weight() is None
+    assert reasons_of(model) == {}
 
 
 def test_loading_optimizes(tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -14,6 +15,9 @@ _SDPA = "transformers.integrations.sdpa_attention"
 _IMPLEMENTATIONS = ("sdpa", "eager")
 _PLAIN_OPTIONS = {"scaling", "sliding_window"}
 """The mask has the window."""
+_LARGEST_FLASH_HEAD = 256
+
+_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
 
 
 class Recorder:
@@ -54,6 +58,19 @@ def _names_of(module: Any) -> dict[str, Any]:
     return names
 
 
+def _suits_flash(queries: Tensor) -> bool:
+    """Left to itself torch may choose cuDNN, which plans anew for each length of the cache."""
+    size = queries.shape[-1]
+    return (
+        queries.is_cuda
+        and queries.dtype != torch.float32
+        and size % 8 == 0
+        and size <= _LARGEST_FLASH_HEAD
+        and torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
+        and torch.backends.cuda.is_flash_attention_available()
+    )
+
+
 class Attention:
     """Repeats a recorded call on other queries, keys and values."""
 
@@ -91,16 +108,20 @@ class Attention:
         """The queries are `[B, T, heads, D]`, and the result is `[B, T, heads * D]`."""
         sequences, tokens, _, size = queries.shape
         function = self._function()
+        scale, is_step = (
+            self._constants.get("scaling"),
+            tokens == 1 and function is self._plain_sdpa,
+        )
         if (
-            function is self._plain_sdpa
-            and tokens == 1
+            is_step
             and queries.is_cpu
             and (mask is None or (mask.dim() == 4 and mask.shape[1] == 1))
         ):
             # The heads that share keys go as one head's tokens, so those are read once.
             queries = queries.view(sequences, keys.shape[1], -1, size)
-            scale = self._constants.get("scaling")
             out = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+        elif is_step and mask is None and _suits_flash(queries):
+            out = _flash_attention(queries.transpose(1, 2), keys, values, scale=scale)[0]
         else:
             own = {option: getattr(self._module, name) for option, name in self._parameters.items()}
             out, _ = function(

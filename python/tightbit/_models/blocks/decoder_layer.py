@@ -24,6 +24,7 @@ from tightbit._models.blocks.probe import Probe, Refusal, StandIn, probes, provi
 from tightbit._models.blocks.products import Products, find_layers, fused_linear
 from tightbit._native.descriptor import extend
 from tightbit._native.library import ops
+from tightbit.nn._linear import Linear
 
 _AXES = 3
 _MLPS = ("mlp", "block_sparse_moe")
@@ -51,6 +52,11 @@ def called_mlp(layer: Module) -> Module | None:
     return None if mlp is None or looks_like_mlp(mlp) else mlp
 
 
+def attention_layers(layer: Any) -> tuple[list[Linear], list[Linear]]:
+    qkv = find_layers(layer.self_attn, "q_proj k_proj v_proj", "qkv_proj")
+    return qkv, find_layers(layer.self_attn, "o_proj")
+
+
 def head_size_of(layer: Module) -> int:
     size = getattr(layer.self_attn, "head_dim", None)
     if not isinstance(size, int):
@@ -62,8 +68,7 @@ class DecoderLayer:
     def __init__(self, layer: Any, dtype: torch.dtype, table_width: int) -> None:
         """Proves it, for `cos` and `sin` of that width."""
         attention = layer.self_attn
-        self._qkv = find_layers(attention, "q_proj k_proj v_proj", "qkv_proj")
-        (self._output,) = find_layers(attention, "o_proj")
+        self._qkv, (self._output,) = attention_layers(layer)
         self._size = head_size_of(layer)
         self._query_heads = self._output.in_features // self._size
         channels = sum(each.out_features for each in self._qkv)

@@ -21,6 +21,10 @@ def looks_like_mlp(module: Module) -> bool:
     return has_names and not isinstance(module, Experts)
 
 
+def mlp_layers(module: Module) -> tuple[list[Linear], list[Linear]]:
+    return find_layers(module, *_GATE_UP), find_layers(module, "down_proj")
+
+
 class Mlp(NamedTuple):
     gate_up: list[Linear]
     activation: Activation
@@ -29,7 +33,7 @@ class Mlp(NamedTuple):
 
     @staticmethod
     def prove(module: Module, dtype: torch.dtype, axes: int) -> "Mlp":
-        gate_up, down = find_layers(module, *_GATE_UP), find_layers(module, "down_proj")
+        gate_up, down = mlp_layers(module)
         fitting = list(map(Activation, FUNCTIONS))
         with proving():
             for probe in probes(dtype, axes):

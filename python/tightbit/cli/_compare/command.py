@@ -9,7 +9,7 @@ from typing import Annotated
 import torch
 import typer
 
-from tightbit import nn, quantize_model
+from tightbit import nn, optimize, quantize_model
 from tightbit._models.fallback import FallbackWarning, format_for
 from tightbit._models.recipe import Recipe
 from tightbit._models.selection import select_layers
@@ -146,7 +146,7 @@ def _quantized(original: Model, name: str, activations: str | None) -> tuple[Mod
         warnings.simplefilter("always", FallbackWarning)
         quantize_model(model, format, scale_rule=rule or None, activations=activations)
     said = (str(each.message) for each in caught if each.category is FallbackWarning)
-    return model, next((text.partition(": ")[2] for text in said), None)
+    return optimize(model), next((text.partition(": ")[2] for text in said), None)
 
 
 def _loaded(original: Model, stored: StoredModel, activations: str | None) -> Model:

@@ -154,9 +154,9 @@ void expand_and_multiply(const Matmul& product, const MatmulConfig& config, Step
                 .factors = steps.take<float>(panel.n),
                 .underflows = steps.take<uint8_t>(ceil_div(product.n, kWarpRows))};
   panel.w.data = reinterpret_cast<const uint8_t*>(params.planes.data);
-  // `dequantize` is nearly twice as fast, and such blocks leave no scale for the epilogue.
-  const bool dequantizes =
-      product.w.is_gguf() && product.w.order.is_row_major() && product.x.dtype == DType::bfloat16;
+  // `dequantize` is nearly twice as fast, where the epilogue has no scale to apply.
+  const bool dequantizes = product.w.is_gguf() && product.w.order.is_row_major() &&
+                           !product.w.global_scale.present() && product.x.dtype == DType::bfloat16;
   if (!dequantizes)
     panel.w.row_scale = {View::matrix(params.factors, DType::float32, panel.n, 1), Block::row()};
 

@@ -50,7 +50,7 @@ void widen_and_multiply(const Matmul& given, const MatmulConfig& config, Steps& 
 
   ScaleTable& scales = product.w.block_scale;
   // The widening has waited for whatever wrote the weight, before it lets the next grid start.
-  product.weight_is_packed = is_aligned(scales.data, kTensorMapAlignment) && knob("G_READY", 1);
+  product.weight_is_packed = is_aligned(scales.data, kTensorMapAlignment);
   if (!is_aligned(scales.data, kTensorMapAlignment)) {
     const int64_t bytes = ceil_div(given.n, kSwizzleRows) * scales.strides.row;
     const auto aligned = MutableView::matrix(steps.take<uint8_t>(bytes), DType::uint8, 1, bytes);

@@ -7,7 +7,6 @@
 #include <map>
 
 #include "cuda/matmul/common/groups.h"
-#include "cuda/runtime.h"
 
 namespace tightbit::cuda::decode {
 namespace {
@@ -301,16 +300,7 @@ MatmulConfig fastest_grouped(Scheme scheme, const Matmul& product, const Target&
 
 /// The likeliest, and beyond those the best of each tile and of each split-K.
 std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const Target& target) {
-  const std::size_t kLikeliest = knob("G_LIKELY", 32);
-  static std::map<std::array<int64_t, 7>, std::vector<MatmulConfig>> memo;  // knob(
-  const std::array<int64_t, 7> key{int(scheme),
-                                   product.m,
-                                   product.n,
-                                   product.k,
-                                   product.w.format,
-                                   product.x.format,
-                                   product.quantization.is_pending};  // knob(
-  if (kLikeliest != 32 && memo.contains(key)) return memo[key];       // knob(
+  constexpr std::size_t kLikeliest = 32;
   std::vector<Fastest> ranked;
   for_each_config(scheme, product, target, [&](const MatmulConfig& config) {
     ranked.push_back({config, rank(scheme, product, config, target)});
@@ -326,7 +316,6 @@ std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const
         std::ranges::find(configs, config.split_k, &MatmulConfig::split_k) == configs.end())
       configs.push_back(config);
   }
-  if (kLikeliest != 32) memo[key] = configs;  // knob(
   return configs;
 }
 

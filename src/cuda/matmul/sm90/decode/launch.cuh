@@ -70,7 +70,6 @@ void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue
       .quantizer_offset = group_offset + kGroupBytes,
       .is_clustered = ctas * quantizer.cluster_tiles > 1,
       .scaled = scaled,
-      .lead = knob("G_LEAD", kDependentLead),
       .reduction = {.ctas = FastDivisor(ctas),
                     .parts = ctas * k_slices,
                     .inbox_offset = overlays ? 0 : inbox_offset,

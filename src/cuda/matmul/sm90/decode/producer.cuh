@@ -99,7 +99,8 @@ class Producer {
       for (int stage = 0; stage < stages; ++stage) scale_loader.fill_absent(cta_.scales(stage));
       __threadfence_block();
     }
-    const int launch_from = cta_.work.k_tiles.end() - p_.lead - (p_.pipelines.w.stages - stages);
+    const int launch_from =
+        cta_.work.k_tiles.end() - kDependentLead - (p_.pipelines.w.stages - stages);
     ptx::wait_for_primary_grid();
     const auto produce = [&](bool has_scales) TB_INLINE_LAMBDA {
       for_each_empty_stage(stages, [&](int k_tile, int stage, ptx::Mbarrier& full) {

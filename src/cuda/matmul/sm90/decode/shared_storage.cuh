@@ -48,7 +48,6 @@ struct Params {
   bool is_clustered;
   /// Whether fp32 block scales multiply each K tile's accumulators.
   bool scaled;
-  int lead;
   Reduction reduction;
   Matmul product;
   /// For `FusesQuant`: how x is encoded, and where.

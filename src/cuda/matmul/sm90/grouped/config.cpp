@@ -2,7 +2,6 @@
 
 #include "cuda/matmul/common/groups.h"
 #include "cuda/matmul/sm90/decode/config.h"
-#include "cuda/runtime.h"
 
 namespace tightbit::cuda::grouped {
 
@@ -17,16 +16,14 @@ bool fills_gpu(const Matmul& product, const Target& target) {
   const LikelyGroups likely(product.groups);
   const int64_t tiles =
       likely.token_tiles(kMaxTokens) * ceil_div(product.n, kBlocks * kBlockChannels);
-  if (knob("G_GROUPED") != 0) return knob("G_GROUPED") == 1;
   return likely.large_group() > decode::kMaxGroupedTokens || 4 * tiles >= 3 * target.processors;
 }
 
 /// Room for tokens costs the weight its stages, but a popular expert may have several times the
 /// usual rows.
 MatmulConfig choose(Scheme scheme, const Matmul& product) {
-  const int64_t rows =
-      min_of<int64_t>(product.groups.rows(product.m),
-                      knob("G_ROOM", 3) * LikelyGroups(product.groups).large_group());
+  const int64_t rows = min_of<int64_t>(product.groups.rows(product.m),
+                                       3 * LikelyGroups(product.groups).large_group());
   const bool promotes = scales_accumulators(product);
   int tokens = least_tokens(scheme);
   while (tokens < min_of<int64_t>(rows, max_tokens(scheme, promotes)))

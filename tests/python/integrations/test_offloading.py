@@ -11,7 +11,6 @@ from support.architectures import inputs_of, output_of, tiny
 from support.checkpoint_samples import (
     FIRST,
     assert_same_files,
-    assert_same_logits,
     from_pretrained,
     layers_of,
     load_as,
@@ -36,7 +35,11 @@ def floats():
 
 @torch.no_grad()
 def assert_same_run(model, expected, device):
+    """Offloaded blocks are not fused, so for the same bits neither model's may be."""
     tokens = samples.TOKENS.to(device)
+    ours, theirs = model(tokens).logits.cpu(), expected.to(device)(tokens).logits.cpu()
+    assert (ours - theirs).abs().max() <= 0.05 * theirs.abs().max()
+    model, expected = (tb.optimize(each, enabled=False) for each in (model, expected))
     for _ in range(2):
         assert_same_bits(model(tokens).logits.cpu(), expected.to(device)(tokens).logits.cpu())
 
@@ -80,7 +83,7 @@ def test_an_automatic_map_goes_by_the_quantized_size(tmp_path):
     for format, is_offloaded in [("nvfp4", False), ("int8", True)]:
         model = load_as(tmp_path, format, **room)
         assert any(p.is_meta for p in model.parameters()) == is_offloaded
-        assert_same_logits(model, tb.quantize_model(tb.load(tmp_path), format), share=0)
+        assert_same_run(model, tb.quantize_model(tb.load(tmp_path), format), "cpu")
 
 
 OFFLOADS = {

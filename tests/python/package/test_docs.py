@@ -16,7 +16,7 @@ from support import ROOT, checkpoint_samples, gguf_samples
 from support.child_process import free_port, run_program
 from support.cli_runner import run
 from tightbit.cli._app import _app
-from tightbit.cli._bench import plan
+from tightbit.cli._bench import model_shapes, plan
 from tightbit.cli._compare import measure
 from tightbit.cli._tune import command as tune_command
 
@@ -71,6 +71,9 @@ def reader(files, tmp_path, monkeypatch, tuning_file, short_timings):
     monkeypatch.setattr(plan, "DEFAULT_FORMATS", ("int8",))
     for device in plan.SIZES:
         monkeypatch.setitem(plan.SIZES, device, plan.Sizes((64, 256), ((64, 256),), (1, 64, 512)))
+        monkeypatch.setitem(plan.MIXTURES, device, (plan.Mixture(4, 2, 256, 256),))
+    shapes = [model_shapes.LayerShape("", "", n, 256, held_out=n > 64) for n in (64, 72)]
+    monkeypatch.setattr(model_shapes, "SHAPES", shapes)
     port = free_port()
     as_torchrun_sets = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     for name, value in (as_torchrun_sets | {"GLOO_SOCKET_IFNAME": "lo"}).items():
@@ -131,7 +134,7 @@ def test_every_link_leads_somewhere():
 def test_every_argument_is_documented():
     text = "".join(
         PAGES[f"{page}.md"]
-        for page in ("python", "models", "experts", "checkpoints", "tuning", "compat")
+        for page in ("python", "models", "optimize", "experts", "checkpoints", "tuning", "compat")
     )
     modules = [tb, tb.nn, *(getattr(tb.compat, name) for name in tb.compat.__all__)]
     missing = [

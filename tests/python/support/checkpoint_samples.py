@@ -325,6 +325,8 @@ def logits_of(model, tokens=TOKENS):
 
 def assert_same_logits(model, expanded, share=1e-4, tokens=TOKENS):
     """`share` is of the largest logit. The default is 4 times the matmul's bound at K = 192."""
+    if share == 0:
+        model, expanded = tb.optimize(model), tb.optimize(expanded)
     ours, theirs = logits_of(model, tokens), logits_of(expanded, tokens)
     assert_everywhere((ours - theirs).abs() <= share * theirs.abs().max(), ours, theirs, "logits")
 

@@ -70,6 +70,7 @@ def aligned(model):
 def assert_same_model(model, other, inputs, what):
     assert type(other) is type(model), what
     assert_same_layers(other, model)
+    model, other = tb.optimize(model), tb.optimize(other)
     assert_same_bits(output_of(aligned(other), inputs), output_of(aligned(model), inputs), what)
 
 
@@ -110,11 +111,13 @@ def round_trip(original, folder, format, **options):
     original = kind.from_pretrained(source)
     exact = tb.quantize_model(kind.from_pretrained(source), format, activations=None, **options)
     floats = expanded(original, exact)
-    assert_near(output_of(exact, inputs), output_of(floats, inputs), 1e-3, "forward")
+    unfused = output_of(exact, inputs)
+    assert_near(unfused, output_of(floats, inputs), 1e-3, "forward")
+    assert_near(output_of(tb.optimize(exact), inputs), unfused, 1e-4, "optimized")
     unties = options.keys() & {"include_head", "include_embeddings"}
     assert unties or exact.num_parameters() == original.num_parameters()
 
-    model = tb.quantize_model(kind.from_pretrained(source), format, **options)
+    model = tb.optimize(tb.quantize_model(kind.from_pretrained(source), format, **options))
     tokens = generated(model, inputs)
     tb.save(model, folder / "saved")
     model.save_pretrained(folder / "pretrained")

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "cuda/matmul/common/groups.h"
+#include "cuda/runtime.h"
 
 namespace tightbit::cuda::decode {
 namespace {

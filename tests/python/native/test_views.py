@@ -128,6 +128,9 @@ def test_every_fake_kernel_reports_the_real_layout(device):
         x, ids = torch.ones(32, 2, device=device).T, torch.tensor([[0], [1]], device=device)
         tb.grouped_linear(x, stack, ids[:, 0])
         tb.moe(x, stack, stack, ids, ids * 0.5, activation=tb.Activation(gate=None))
+        w = tb.pack(tb.quantize(torch.ones(96, 32, device=device), "int8"))
+        qkv = tb.fused_linear(tb.rms_norm(x, x[0])[None], [w, w], activation="silu")
+        tb.rotary_embedding(qkv, x[None], x[None], *x.new_zeros(2, 1, 1, 3, 32))
     names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
     assert check.seen == {
         name.split(".")[0] for space, _, name in names if space == "tightbit" and name[0] != "_"

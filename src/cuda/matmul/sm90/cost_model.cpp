@@ -114,6 +114,11 @@ float decode_time(Scheme scheme, const Matmul& product, const MatmulConfig& conf
   constexpr Line kColdStart{0.673F, 0.0152F};
   constexpr float kHeadStart = 0.253F;
 
+  // With block scales: what copying a K tile's takes one warp, and how much longer a decoding
+  // warpgroup takes for waiting on its MMAs. Both are estimates.
+  const float copying = scales_accumulators(product) && !folds_scales(scheme) ? 0.25F : 0.0F;
+  const float promoting = copying > 0.0F && scheme == Scheme::w8a16 ? 1.5F : 1.0F;
+
   const SchemeCosts costs = costs_of(scheme, product.w);
   const decode::Pipelines pipelines = decode::pipelines_of(config, scheme, product);
   const int64_t grid = TileScheduler(product, config).ctas();
@@ -141,7 +146,8 @@ float decode_time(Scheme scheme, const Matmul& product, const MatmulConfig& conf
   const float mainloop = soft_max(
       memory,
       load * k_tiles * groups * std::hypot(few * costs.decoding, costs.multiplying * tokens),
-      waves * std::ceil(k_tiles / slices) *
+      waves * k_tiles * copying,
+      waves * std::ceil(k_tiles / slices) * promoting *
           Line{few * costs.latency.fixed, costs.latency.slope}.at(tokens),
       kFeed * fed * load, kL2 * fed * ctas / sms, kWeightLatency * round_trips(pipelines.w),
       kXLatency * round_trips(pipelines.x));

@@ -88,6 +88,26 @@ class Producer {
     }
   }
 
+  /// The pipeline of x is too short to wait for DRAM.
+  TB_DEVICE void prefetch_weight_scales() const {
+    constexpr int kScalesPerSector = 8;
+    const ScaleTable& table = cta_.product.w.block_scale;
+    if (!applies_to_accumulators(table)) return;
+    const KTileRange k_tiles = cta_.work.k_tiles;
+    const Tile& tile = cta_.work.tile;
+#pragma unroll 1
+    for (int row = lane_index(); row < tile.channels; row += kWarpSize) {
+      const float* first = first_block_scale(table, tile.first_channel + row, cta_.product.n);
+#pragma unroll 1
+      for (int i = 0; i < k_tiles.count + kScalesPerSector - 1; i += kScalesPerSector) {
+        const int k_tile = k_tiles.first + min(i, k_tiles.count - 1);
+        ptx::prefetch_to_l2(first + block_scale_offset(table, k_tile));
+      }
+      // One row then stands for the tile.
+      if (table.block_rows >= tile.channels) break;
+    }
+  }
+
   /// With fused quantization it loads no x, but still brings block scales and launches the next
   /// grid.
   TB_DEVICE void load_activations() const {
@@ -98,6 +118,7 @@ class Producer {
       scale_loader = {cta_.product, tile, /*with_tokens=*/!Cta::kFusesQuant};
       for (int stage = 0; stage < stages; ++stage) scale_loader.fill_absent(cta_.scales(stage));
       __threadfence_block();
+      prefetch_weight_scales();
     }
     const int launch_from =
         cta_.work.k_tiles.end() - kDependentLead - (p_.pipelines.w.stages - stages);

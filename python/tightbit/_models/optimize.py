@@ -20,7 +20,7 @@ from tightbit._models.blocks.decoder_layer import (
 from tightbit._models.blocks.mlp import Mlp, looks_like_mlp, mlp_layers
 from tightbit._models.blocks.norm import Norm, looks_like_norm
 from tightbit._models.blocks.probe import Refusal, require
-from tightbit._models.blocks.snapshot import Snapshot
+from tightbit._models.blocks.snapshot import REPLICATE, Snapshot
 from tightbit._native.autograd import may_be_differentiated
 from tightbit._native.formats import FLOAT_DTYPES
 from tightbit.nn._autocast import may_autocast
@@ -52,11 +52,12 @@ def optimize(model: Model, enabled: bool = True) -> Model:
         # accelerate keeps the `forward` that it found under this name.
         slot = "_old_forward" if "_old_forward" in state else "forward"
         if isinstance(state.get(slot), FusedForward):
-            del state[slot]
+            del state[slot], state[REPLICATE]
             if slot != "forward":
                 state[slot] = type(module).forward.__get__(module)
         if enabled and "forward" not in state and kind_of(module) is not None:
-            state["forward"] = FusedForward(module)
+            forward = FusedForward(module)
+            state |= {"forward": forward, REPLICATE: forward.replicate}
     return model
 
 
@@ -65,7 +66,7 @@ def kind_of(module: Module) -> str | None:
 
 
 class FusedForward:
-    """Pickles name this class, and give it the module."""
+    """Pickles name this class and its `replicate`, and give it the module."""
 
     def __init__(self, module: Module) -> None:
         # A cycle would keep the weights in memory after the model is deleted.
@@ -79,6 +80,14 @@ class FusedForward:
     def __signature__(self) -> inspect.Signature:
         module = self._module()
         return inspect.signature(type(module).forward.__get__(module))
+
+    def replicate(self) -> Module:
+        """For `DataParallel`, whose replicas would otherwise run the original module."""
+        module = self._module()
+        replica: Module = getattr(type(module), REPLICATE)(module)
+        for name in ("forward", REPLICATE):
+            del vars(replica)[name]
+        return replica
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
@@ -152,4 +161,6 @@ def _prove(
     if kind == DECODER_LAYER and table_width is not None and axes == 3:
         return DecoderLayer(module, dtype, table_width)
     require(kind in (MLP, NORM) and table_width is None and axes > 1, "it takes other arguments")
-    return (Mlp if kind == MLP else Norm).prove(module, dtype, axes)
+    if kind == MLP:
+        return Mlp.prove(module, dtype, axes)
+    return Norm.prove(module, dtype, axes)

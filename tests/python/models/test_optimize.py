@@ -1,4 +1,4 @@
-"""`optimize`: the same results as the model's own code, and that code wherever they could differ."""
+"""`optimize`: the results of the model's own code, and that code wherever they could differ."""
 
 import copy
 import gc
@@ -17,7 +17,7 @@ from support.comparisons import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
 
-pytestmark = pytest.mark.filterwarnings("ignore:tightbit")
+pytestmark = pytest.mark.filterwarnings("ignore:tightbit", "ignore:`past_key_values`")
 
 WINDOW = {"sliding_window": 8}
 FAMILIES = {
@@ -232,6 +232,46 @@ def test_a_patched_function_counts(monkeypatch):
     assert set(reasons_of(fused).values()) == {"its rotary embedding differs from the fused ops'"}
 
 
+def test_a_block_that_keeps_its_activations_is_not_fused(monkeypatch):
+    model = tb.optimize(tiny())
+    mlp = model.model.layers[0].mlp
+    own = type(mlp).forward
+
+    def forward(self, x):
+        self.latest = x
+        return own(self, x)
+
+    monkeypatch.setattr(type(mlp), "forward", forward)
+    for tokens in (3, 5):
+        logits_of(model, IDS[:, :tokens])
+        assert mlp.latest.shape[1] == tokens
+
+
+@torch.no_grad()
+def test_a_norm_keeps_the_strides_of_its_input():
+    own, fused = (model.model.norm for model in pair())
+    x = torch.randn(2, 3, 64).transpose(0, 1)
+    assert fused(x).stride() == own(x).stride()
+
+
+@torch.no_grad()
+def test_a_replica_uses_its_own_weights():
+    norm = tb.optimize(tiny()).model.norm
+    replica = norm._replicate_for_data_parallel()
+    replica.weight = torch.zeros(64)
+    assert not replica(torch.randn(2, 64)).any()
+
+
+def test_a_cache_from_inference_mode_goes_on_outside_it():
+    results = []
+    for model in pair():
+        cache = transformers.DynamicCache()
+        with torch.inference_mode():
+            logits_of(model, IDS[:, :4], past_key_values=cache)
+        results.append(logits_of(model, IDS[:, 4:5], past_key_values=cache))
+    torch.testing.assert_close(results[1], results[0], **CLOSE)
+
+
 def test_it_fuses_again_once_a_hook_is_gone():
     model = tb.optimize(tiny())
     hook = model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: None)
@@ -263,6 +303,8 @@ def test_gradients_autocast_and_compilers_get_the_models_own_code():
         assert_same_bits(logits_of(fused), logits_of(own))
     with torch.no_grad():
         compiled = torch.compile(fused, backend="eager", fullgraph=True)(IDS, use_cache=False)
+        exported = torch.export.export(fused, (IDS,), {"use_cache": False}).module()
+        torch.testing.assert_close(exported(IDS, use_cache=False).logits, compiled.logits, **CLOSE)
     torch.testing.assert_close(compiled.logits, logits_of(own), **CLOSE)
 
 

@@ -14,7 +14,7 @@ import typer
 import tightbit as tb
 from support import ROOT, checkpoint_samples, gguf_samples
 from support.child_process import free_port, run_program
-from support.cli_runner import run
+from support.cli_runner import run, shrink_whole_models
 from tightbit.cli._app import _app
 from tightbit.cli._bench import model_shapes, plan
 from tightbit.cli._compare import measure
@@ -74,6 +74,7 @@ def reader(files, tmp_path, monkeypatch, tuning_file, short_timings):
         monkeypatch.setitem(plan.MIXTURES, device, (plan.Mixture(4, 2, 256, 256),))
     shapes = [model_shapes.LayerShape("", "", n, 256, held_out=n > 64) for n in (64, 72)]
     monkeypatch.setattr(model_shapes, "SHAPES", shapes)
+    shrink_whole_models(monkeypatch)
     port = free_port()
     as_torchrun_sets = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     for name, value in (as_torchrun_sets | {"GLOO_SOCKET_IFNAME": "lo"}).items():

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from tightbit.cli import main
+from tightbit.cli._bench import whole_model
 
 
 def run(*arguments):
@@ -33,3 +34,15 @@ def refusal(*arguments):
     (line,) = err.splitlines()
     assert line.startswith("tightbit: ")
     return line
+
+
+def shrink_whole_models(monkeypatch):
+    """For `tightbit bench --groups model`."""
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+    for name, (kind, own) in whole_model.MODELS.items():
+        experts = {"num_experts": 8, "moe_intermediate_size": 32} if "num_experts" in own else {}
+        monkeypatch.setitem(whole_model.MODELS, name, (kind, own | sizes | experts))
+    for device, tasks in whole_model.TASKS.items():
+        short = [task._replace(prompt=4, steps=min(task.steps, 8)) for task in tasks]
+        monkeypatch.setitem(whole_model.TASKS, device, short)

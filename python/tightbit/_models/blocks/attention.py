@@ -66,7 +66,7 @@ def _suits_flash(queries: Tensor) -> bool:
         and queries.dtype != torch.float32
         and size % 8 == 0
         and size <= _LARGEST_FLASH_HEAD
-        and torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
+        and torch.backends.cuda.flash_sdp_enabled()
         and torch.backends.cuda.is_flash_attention_available()
     )
 

@@ -20,7 +20,7 @@ from tightbit._models.blocks import kv_cache
 from tightbit._models.blocks.attention import Attention, Recorder
 from tightbit._models.blocks.mlp import Mlp, looks_like_mlp
 from tightbit._models.blocks.norm import Norm
-from tightbit._models.blocks.probe import Probe, Refusal, StandIn, probes, proving, require
+from tightbit._models.blocks.probe import Probe, Refusal, StandIn, probes, proving, require, run
 from tightbit._models.blocks.products import Products, find_layers, fused_linear
 from tightbit._native.descriptor import extend
 from tightbit._native.library import ops
@@ -33,6 +33,7 @@ _ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "use_cach
 _REPORTS = {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict"}
 """Hooks serve these, and a layer only hands them on."""
 _FAR_POSITION = 1 << 20
+_LARGEST_NORMALIZED_HEAD = 512
 
 _rotary = getattr(ops.rotary_embedding.default, "_op", ops.rotary_embedding.default)
 
@@ -95,6 +96,7 @@ class DecoderLayer:
         self._norms = norms
         of_heads = {norms[role].descriptor for role in ("query", "key") if role in norms}
         require(len(of_heads) <= 1, "its queries and keys have unlike norms")
+        require(not of_heads or self._size <= _LARGEST_NORMALIZED_HEAD, "its heads are too large")
 
         self._prove(layer, dtype, table_width)
         self._rotary = extend("".join(of_heads), rotary_size=self._rotary_size)
@@ -143,10 +145,8 @@ class DecoderLayer:
             "use_cache": has_cache,
             _CACHES[0] if _CACHES[0] in parameters else _CACHES[1]: cache,
         }
-        given = x.clone()
         with recorder.serving(twin.self_attn):
-            result = twin(given, **arguments)
-        require(torch.equal(given, x), "it writes to its input")
+            result = run(twin, x, **arguments)
         require(len(recorder.calls) == 1, "it does not call attention once")
         ((_, queries, *seen, given_mask), options) = recorder.calls[0]
         require(given_mask is mask, "it changes the mask")
@@ -222,7 +222,7 @@ class DecoderLayer:
         out = self._mlp(norms["second"](x))
         out = out[0] if self._returns_pair else out
         if "after_second" in norms:
-            out = norms["after_second"](out)
+            out = norms["after_second"](out.to(x.dtype).contiguous())
         return torch.add(x, out, alpha=self._scale)
 
 

@@ -67,5 +67,7 @@ def keep(layer: Any, keys: Tensor, values: Tensor, tokens: int) -> None:
 
 def _window(whole: Tensor, size: int) -> Tensor:
     window = whole[:, :, 1 - size :]
-    vars(window)[_SPARE_ROWS] = vars(whole).pop(_SPARE_ROWS)
+    spare = vars(whole).pop(_SPARE_ROWS)
+    # The next step lets go of a long prompt's buffer.
+    vars(window)[_SPARE_ROWS] = spare if whole.shape[2] <= size else 0
     return window

@@ -1,13 +1,14 @@
 """A gated MLP: `down(activation(gate(x)) * up(x))`."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from tightbit._functional.activation import FUNCTIONS, Activation
-from tightbit._models.blocks.probe import Refusal, StandIn, probes, proving, require
+from tightbit._models.blocks.probe import Refusal, StandIn, probes, proving, run
 from tightbit._models.blocks.products import Products, find_layers, fused_linear
 from tightbit.nn._experts import Experts
 from tightbit.nn._linear import Linear
@@ -25,7 +26,8 @@ def mlp_layers(module: Module) -> tuple[list[Linear], list[Linear]]:
     return find_layers(module, *_GATE_UP), find_layers(module, "down_proj")
 
 
-class Mlp(NamedTuple):
+@dataclass(frozen=True)
+class Mlp:
     gate_up: list[Linear]
     activation: Activation
     down: list[Linear]
@@ -43,9 +45,7 @@ class Mlp(NamedTuple):
                     zip(gate_up + down, [*firsts, second], strict=True)
                 )
                 x = probe.rows(gate_up[0].in_features)
-                given = x.clone()
-                probe.check("its output", probe.copy(module, stand_ins)(given), second.output)
-                require(torch.equal(given, x), "it writes to its input")
+                probe.check("its output", run(probe.copy(module, stand_ins), x), second.output)
                 for first in firsts:
                     probe.check("the input of a projection", first.input, x)
                 projected = torch.cat([first.output for first in firsts], -1)

@@ -1,13 +1,14 @@
 """A module that is an RMS norm."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
 from tightbit._functional.decoder import describe_norms, rms_norm
-from tightbit._models.blocks.probe import Refusal, probes, proving, require
+from tightbit._models.blocks.probe import Refusal, probes, proving, require, run
 from tightbit._native.library import ops
 
 _OFFSETS = (0.0, 1.0)
@@ -32,7 +33,8 @@ def _epsilon(module: Module) -> float | None:
     return value if isinstance(value, float) else None
 
 
-class Norm(NamedTuple):
+@dataclass(frozen=True)
+class Norm:
     parameters: dict[str, Any]
     """The module's own dictionary, in which a new weight would show."""
     eps: float
@@ -58,9 +60,7 @@ class Norm(NamedTuple):
         for probe in probes(dtype, axes):
             twin = probe.copy(module, {})
             x = probe.rows(len(twin.weight))
-            given = x.clone()
-            probe.check("the norm", twin(given), self.of(x, twin))
-            require(torch.equal(given, x), "it writes to its input")
+            probe.check("the norm", run(twin, x), self.of(x, twin))
 
     def of(self, x: Tensor, twin: Any) -> Tensor:
         """For a proof: with the weight of a copy of the module."""
@@ -76,6 +76,7 @@ class Norm(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         weight = self.operands(x)
-        require(x.shape[-1] == weight.shape[0], "its weight is broadcast")
+        # The module's own result would have the strides of its input.
+        require(x.shape[-1] == weight.shape[0] and x.is_contiguous(), "its input has another form")
         out: Tensor = ops.rms_norm.default(x, weight, self.descriptor)
         return out

@@ -93,6 +93,24 @@ class Probe:
         return self.noise(*tensor.shape)
 
 
+def run(twin: Module, x: Tensor, **arguments: Any) -> Any:
+    """A copy's result. It may change neither its input nor itself, as the fused ops would not."""
+
+    def state() -> list[Any]:
+        modules = (each for each in twin.modules() if not isinstance(each, StandIn))
+        return [
+            (name, id(value), len(value) if isinstance(value, (list, dict)) else 0)
+            for module in modules
+            for name, value in vars(module).items()
+        ]
+
+    given, before = x.clone(), state()
+    result = twin(given, **arguments)
+    require(torch.equal(given, x), "it writes to its input")
+    require(state() == before, "it keeps something from each call")
+    return result
+
+
 class StandIn(Module):
     def __init__(self, output: Tensor, returns_pair: bool = False) -> None:
         super().__init__()

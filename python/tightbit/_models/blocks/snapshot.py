@@ -11,6 +11,8 @@ from torch.nn.modules import module as torch_modules
 from tightbit._models.blocks.probe import Refusal, require
 from tightbit.nn._linear import Linear
 
+REPLICATE = "_replicate_for_data_parallel"
+
 _COLLECTOR = "_active_collector"
 _GLOBAL_HOOKS = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
 
@@ -76,7 +78,7 @@ class Snapshot:
 
 def _attributes(block: Module) -> dict[str, Any]:
     """Its `forward` holds this snapshot, and a cycle would keep the weights after the model."""
-    return vars(block) | {"forward": None}
+    return vars(block) | {"forward": None, REPLICATE: None}
 
 
 def _helpers_of(kind: type[Module]) -> tuple[Callable[[Any], Any], dict[str, Any]] | None:

@@ -1,6 +1,6 @@
 """The options of `tightbit bench`, and its loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, product
 from typing import Annotated
 
@@ -8,7 +8,8 @@ import torch
 import typer
 
 from tightbit._native.formats import BY_NAME
-from tightbit.cli._bench import layers, layers_report, plan, report
+from tightbit.checkpoints._errors import require_extra
+from tightbit.cli._bench import layers, layers_report, plan, report, whole_model
 from tightbit.cli._bench.conversions import time_conversion
 from tightbit.cli._bench.experts import Stacks, time_block
 from tightbit.cli._bench.measure import Measurement
@@ -30,7 +31,7 @@ from tightbit.cli._options import (
 from tightbit.cli._plot import check_plot_path
 from tightbit.cli._terminal import CommandError, first_line, progress
 
-_GROUPS = (*plan.CONVERSIONS, *plan.PRODUCTS, plan.EXPERTS)
+_GROUPS = (*plan.CONVERSIONS, *plan.PRODUCTS, plan.EXPERTS, whole_model.GROUP)
 _MODELS = "models"
 
 
@@ -53,7 +54,8 @@ def bench(
             "--shapes",
             "Any weight shapes, N x K, as in 4096x4096. "
             f"Or {_MODELS}, for default layers on the shapes of published models. "
-            f"For {plan.EXPERTS}, E x k x H x I.",
+            f"For {plan.EXPERTS}, E x k x H x I. "
+            f"For {whole_model.GROUP}, of {', '.join(whole_model.MODELS)}.",
         ),
     ] = None,
     seed: Annotated[
@@ -76,11 +78,19 @@ def bench(
     counts = None if tokens is None else parse_counts("--m", tokens)
     if where.type == "cpu":
         torch.set_num_threads(threads)
+    others = {
+        "--blocks": blocks,
+        "--activations": activations,
+        "--compiled": compiled or None,
+        "--plot": plot,
+    }
+    if groups is not None and groups.strip() == whole_model.GROUP:
+        _refuse(others | {"--m": tokens, "--seed": seed}, f"--groups {whole_model.GROUP}")
+        models = [] if shapes is None else choose("--shapes", shapes, whole_model.MODELS)
+        _bench_models(describe(info), models, names, as_json)
+        return
     if layer_shapes := _layer_shapes(shapes):
-        others = {"--groups": groups, "--blocks": blocks, "--activations": activations}
-        for option, value in (others | {"--compiled": compiled or None, "--plot": plot}).items():
-            if value is not None:
-                raise CommandError(f"{option} does not apply to --shapes {_MODELS}")
+        _refuse({"--groups": groups} | others, f"--shapes {_MODELS}")
         names = names or list(layers.DEFAULT_FORMATS)
         _bench_layers(describe(info), layer_shapes, names, counts, seed or 0, as_json)
         return
@@ -114,6 +124,12 @@ def bench(
         raise CommandError(failure)
     if wrong := [item.case for item in measurements if not item.correct]:
         raise CommandError(f"wrong results in {len(wrong)} of {len(cases)} cases, first {wrong[0]}")
+
+
+def _refuse(options: Mapping[str, object], mode: str) -> None:
+    for option, value in options.items():
+        if value is not None:
+            raise CommandError(f"{option} does not apply to {mode}")
 
 
 def _dense_cases(
@@ -186,6 +202,25 @@ def _bench_layers(
         raise CommandError(
             f"no right result in {len(bad)} of {len(cases)} cases, first {first}: {first.failure}"
         )
+
+
+def _bench_models(machine: Machine, models: list[str], formats: list[str], as_json: bool) -> None:
+    require_extra()
+    device = torch.device(machine.device)
+    models = models or whole_model.DEFAULT_MODELS[device.type]
+    cases: list[whole_model.Case] = []
+    try:
+        cases += whole_model.run(
+            models, formats or whole_model.DEFAULT_FORMATS[device.type], device
+        )
+    except (RuntimeError, ValueError) as error:
+        raise CommandError(first_line(error)) from None
+    finally:
+        # Even after Ctrl-C.
+        if cases:
+            (whole_model.print_json if as_json else whole_model.print_table)(machine, cases)
+    if wrong := next((case for case in cases if not case.correct), None):
+        raise CommandError(f"wrong results from the fused {wrong.model} in {wrong.format}")
 
 
 def _run(cases: list[plan.Case], device: torch.device) -> Iterator[Measurement]:

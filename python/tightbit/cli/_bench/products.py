@@ -5,7 +5,8 @@ from functools import cached_property, partial
 
 import torch
 
-from tightbit import PackedWeight, QuantizedTensor, explain, linear, pack, quantize
+from tightbit import Explanation, PackedWeight, QuantizedTensor, explain, linear, pack, quantize
+from tightbit._functional.explain import plan
 from tightbit._native.formats import BY_NAME
 from tightbit._native.library import ops
 from tightbit._tuning.timing import Contender, rotation
@@ -22,6 +23,7 @@ from tightbit.cli._bench.measure import (
 from tightbit.cli._bench.plan import Case, Pair, Shape
 from tightbit.cli._bench.rounded_weights import rounded_values
 from tightbit.compat import _fp4
+from tightbit.compat._fp4_runner import gemm_arguments
 from tightbit.compat.trtllm import fp4_gemm
 
 _SAMPLED_TOKENS = 64
@@ -143,7 +145,7 @@ def time_product(case: Case, weights: Weights) -> Measurement:
         theirs, is_right = rival.contender(x), partial(reference, slack=RIVALS_SLACK)
         baselines[rival.name] = theirs if isinstance(theirs, str) else Entry(theirs, is_right)
     if case.pair.is_fp4_gemm and isinstance(x, QuantizedTensor):
-        ours, kernel = _fp4_gemm(floats, x, weights), explain(x, weights.quantized)
+        ours, kernel = _fp4_gemm(floats, x, weights)
     elif case.activations == "int8" and case.pair.x and ggml.has_format(case.pair.w.format):
         # ggml quantizes the activations within its call, so we do too.
         baselines[ggml.NAME] = _ggml(floats, weights)
@@ -173,13 +175,18 @@ def _ggml(floats: torch.Tensor, weights: Weights) -> Entry | str:
     )
 
 
-def _fp4_gemm(floats: torch.Tensor, x: QuantizedTensor, weights: Weights) -> Contender:
+def _fp4_gemm(
+    floats: torch.Tensor, x: QuantizedTensor, weights: Weights
+) -> tuple[Contender, Explanation]:
     assert x.global_scale is not None and weights.quantized.global_scale is not None
     alpha = x.global_scale * weights.quantized.global_scale
     codes, scale = _swizzled(floats, x)
+    first, first_scale = weights.swizzled[0]
+    operands = (codes, first, scale, first_scale, alpha)
+    kernel = plan(gemm_arguments("bench", operands, False, torch.bfloat16)).explanation()
     return Contender(
         lambda w: fp4_gemm(codes, w[0], scale, w[1], alpha, False, torch.bfloat16), weights.swizzled
-    )
+    ), kernel
 
 
 def _swizzled(values: torch.Tensor, like: QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor]:

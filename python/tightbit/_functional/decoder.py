@@ -157,7 +157,10 @@ def rotary_embedding(
     ):
         raise ValueError(f"tightbit.{op}: it has no derivatives: call it under torch.no_grad()")
     descriptor = extend(describe_norms(op, eps, weight_offset), rotary_size=rotary_size)
-    return _run(ops.rotary_embedding.default, *tensors, descriptor, *norms.values()).transpose(1, 2)
+    queries = _run(ops.rotary_embedding.default, *tensors, descriptor, *norms.values())
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version([keys, values])
+    return queries.transpose(1, 2)
 
 
 def describe_norms(op: str, eps: float, weight_offset: float) -> str:

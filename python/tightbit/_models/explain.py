@@ -12,7 +12,7 @@ from tightbit._functional.explain import Explanation, plan
 from tightbit._functional.operands import Activations, op_arguments
 from tightbit._models.blocks.decoder_layer import DecoderLayer, head_size_of
 from tightbit._models.blocks.probe import Refusal, require
-from tightbit._models.optimize import DECODER_LAYER, FusedForward, kind_of
+from tightbit._models.optimize import DECODER_LAYER, fused_forward_of, kind_of
 from tightbit._native.formats import FLOAT_DTYPES, Block
 
 _AXES = 3
@@ -104,10 +104,7 @@ def _explain_blocks(module: Module, name: str) -> list[BlockExplanation]:
 
 
 def _block_of(module: Module, kind: str) -> Any:
-    state = vars(module)
-    forward = state.get("_old_forward", state.get("forward"))
-    if not isinstance(forward, FusedForward):
-        raise Refusal("optimize has not seen it" if forward is None else "its forward is replaced")
+    forward = fused_forward_of(module)
     weight = next(module.parameters())
     require(weight.dtype in FLOAT_DTYPES and not weight.is_meta, "its weights cannot be run")
     x = torch.empty(0, dtype=weight.dtype)

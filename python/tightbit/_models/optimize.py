@@ -20,7 +20,7 @@ from tightbit._models.blocks.decoder_layer import (
 from tightbit._models.blocks.mlp import Mlp, looks_like_mlp, mlp_layers
 from tightbit._models.blocks.norm import Norm, looks_like_norm
 from tightbit._models.blocks.probe import Refusal, require
-from tightbit._models.blocks.snapshot import REPLICATE, Snapshot
+from tightbit._models.blocks.snapshot import REDUCE, REPLICATE, Snapshot, has_own_forward
 from tightbit._native.autograd import may_be_differentiated
 from tightbit._native.formats import FLOAT_DTYPES
 from tightbit.nn._autocast import may_autocast
@@ -48,17 +48,48 @@ def optimize(model: Model, enabled: bool = True) -> Model:
         raise TypeError(f"tightbit.optimize: model must be a module, got {type(model).__name__}")
     check_flags("optimize", enabled=enabled)
     for module in model.modules():
-        state = vars(module)
-        # accelerate keeps the `forward` that it found under this name.
-        slot = "_old_forward" if "_old_forward" in state else "forward"
-        if isinstance(state.get(slot), FusedForward):
-            del state[slot], state[REPLICATE]
-            if slot != "forward":
-                state[slot] = type(module).forward.__get__(module)
-        if enabled and "forward" not in state and kind_of(module) is not None:
-            forward = FusedForward(module)
-            state |= {"forward": forward, REPLICATE: forward.replicate}
+        _uninstall(module)
+        if enabled and kind_of(module) is not None:
+            _install(module)
     return model
+
+
+def _slot(module: Module) -> str:
+    """accelerate keeps the `forward` that it found under another name."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def _install(module: Module) -> None:
+    state, slot = vars(module), _slot(module)
+    if has_own_forward(module, state.get(slot)):
+        forward = FusedForward(module)
+        state |= {slot: forward, REPLICATE: forward.replicate, REDUCE: forward.reduce}
+
+
+def _uninstall(module: Module) -> None:
+    state, slot = vars(module), _slot(module)
+    if isinstance(state.get(slot), FusedForward):
+        del state[slot]
+        if slot != "forward":
+            state[slot] = type(module).forward.__get__(module)
+    for name in (REPLICATE, REDUCE):
+        if isinstance(getattr(state.get(name), "__self__", None), FusedForward):
+            del state[name]
+
+
+def restore_block(kind: type[Module]) -> Module:
+    """An optimized module that has no state yet. Pickles name this function."""
+    module = kind.__new__(kind)
+    _install(module)
+    return module
+
+
+def fused_forward_of(module: Module) -> "FusedForward":
+    forward = vars(module).get(_slot(module))
+    if not isinstance(forward, FusedForward):
+        is_own = has_own_forward(module, forward)
+        raise Refusal("optimize has not seen it" if is_own else "its forward is replaced")
+    return forward
 
 
 def kind_of(module: Module) -> str | None:
@@ -66,12 +97,20 @@ def kind_of(module: Module) -> str | None:
 
 
 class FusedForward:
-    """Pickles name this class and its `replicate`, and give it the module."""
+    """It serves one module, so each way to copy that gives the copy another. Pickles name it."""
+
+    # accelerate would copy a `__dict__` into its own wrapper.
+    __slots__ = ("_proofs", "_reference")
 
     def __init__(self, module: Module) -> None:
         # A cycle would keep the weights in memory after the model is deleted.
-        self._module: Any = weakref.ref(module)
+        self._reference = weakref.ref(module)
         self._proofs: Proofs | None = None
+
+    def _module(self) -> Any:
+        if (module := self._reference()) is None:
+            raise ReferenceError("tightbit.optimize: this forward's module has been deleted")
+        return module
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self._module(),)
@@ -81,17 +120,35 @@ class FusedForward:
         module = self._module()
         return inspect.signature(type(module).forward.__get__(module))
 
+    @property
+    def __func__(self) -> Any:
+        return type(self._module()).forward
+
+    def reduce(self, protocol: int) -> tuple[Any, ...]:
+        """The module's `__reduce_ex__`, for `copy` and `pickle`."""
+        module = self._module()
+        kind: Any = type(module)
+        if (
+            kind.__reduce_ex__ is not object.__reduce_ex__
+            or kind.__reduce__ is not object.__reduce__
+        ):
+            return tuple(kind.__reduce_ex__(module, protocol))
+        state = module.__getstate__()
+        ours = {REPLICATE, REDUCE} | ({"forward"} if state.get("forward") is self else set())
+        return restore_block, (kind,), {k: v for k, v in state.items() if k not in ours}
+
     def replicate(self) -> Module:
-        """For `DataParallel`, whose replicas would otherwise run the original module."""
+        """The module's `_replicate_for_data_parallel`."""
         module = self._module()
         replica: Module = getattr(type(module), REPLICATE)(module)
-        for name in ("forward", REPLICATE):
-            del vars(replica)[name]
+        _uninstall(replica)
         return replica
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
-        if not is_compiling() and len(args) == 1 and _is_plain_inference(x := args[0]):
+        if is_compiling():
+            return type(module).forward(module, *args, **kwargs)
+        if len(args) == 1 and _is_plain_inference(x := args[0]):
             try:
                 if "position_embeddings" in kwargs:
                     tables = kwargs["position_embeddings"]
@@ -102,6 +159,9 @@ class FusedForward:
                     return self.block(x.dtype, x.dim(), None)(x)
             except Refusal:
                 pass
+        # A snapshot keeps a block's layers alive.
+        if (proofs := self._proofs) is not None and not proofs[0].has_same_children():
+            self._proofs = None
         return type(module).forward(module, *args, **kwargs)
 
     def block(self, dtype: torch.dtype, axes: int, table_width: int | None) -> Block:
@@ -124,16 +184,12 @@ class FusedForward:
         return block
 
     def _start_again(self, module: Module) -> Proofs:
-        """A snapshot keeps a block's layers alive, so none is taken of floats, or left stale."""
+        """No snapshot is taken of floats, which it would keep after they are quantized."""
         kind = kind_of(module)
-        try:
-            if kind == DECODER_LAYER:
-                attention_layers(module)
-            elif kind == MLP:
-                mlp_layers(module)
-        except Refusal:
-            self._proofs = None
-            raise
+        if kind == DECODER_LAYER:
+            attention_layers(module)
+        elif kind == MLP:
+            mlp_layers(module)
         called = called_mlp(module) if kind == DECODER_LAYER else None
         proofs: Proofs = Snapshot(module, called, FusedForward), kind, {}
         for inner in module.modules():

@@ -156,6 +156,14 @@ def test_rotary_embedding(backend, dtype, size, rotary, table, has_norms):
     assert_same_bits(cache, portable[1])
 
 
+def test_autograd_learns_that_the_cache_was_written():
+    keys, values, a = torch.zeros(1, 1, 1, 8), torch.zeros(1, 1, 1, 8), torch.ones(8)
+    y = (a.requires_grad_() * keys).sum()
+    tb.rotary_embedding(torch.ones(1, 1, 24), *torch.ones(2, 1, 1, 8), keys, values)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
 def test_they_compile(device):
     qkv, down = ([tb.pack(w)] for w in weights_of(device, ("nvfp4", 128), ("int8", 2 * WIDTH)))
     norm = torch.randn(WIDTH, device=device)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pkgutil
 import threading
 import weakref
 from collections import Counter
@@ -194,7 +195,12 @@ def new_layer(layer):
     layer.mlp.up_proj = tb.nn.Linear(tb.quantize(layer.mlp.up_proj.weight.dequantize(), "q4_0"))
 
 
+def new_class(layer):
+    layer.mlp.__class__ = type("Other", (type(layer.mlp),), {"forward": lambda self, x: x})
+
+
 CHANGES = {
+    "class": new_class,
     "weight": new_weight,
     "layer": new_layer,
     "bias": lambda it: setattr(it.mlp.down_proj, "bias", torch.nn.Parameter(torch.ones(64))),
@@ -223,13 +229,83 @@ def test_a_change_after_the_first_call_counts(change):
         torch.testing.assert_close(logits_of(fused), logits_of(own), **CLOSE)
 
 
-def test_a_patched_function_counts(monkeypatch):
+def doubled(function):
+    return lambda *args, **kwargs: 2 * function(*args, **kwargs)
+
+
+def rounding(update):
+    return lambda self, keys, *args, **kwargs: update(self, keys.round(), *args, **kwargs)
+
+
+def reading_positions(attend):
+    def shifted(*args, position_ids, **kwargs):
+        return attend(*args, **kwargs)[0] + position_ids[..., None, None], None
+
+    return shifted
+
+
+@pytest.mark.parametrize(
+    ("target", "change"),
+    [
+        (
+            "transformers.models.llama.modeling_llama.apply_rotary_pos_emb",
+            lambda _: lambda *a: a[:2],
+        ),
+        ("transformers.models.llama.modeling_llama.rotate_half", doubled),
+        ("tightbit.nn.Linear.forward", doubled),
+        ("transformers.DynamicCache.update", rounding),
+        ("transformers.cache_utils.DynamicLayer.update", rounding),
+        ("sdpa", reading_positions),
+    ],
+)
+def test_a_patched_function_counts(monkeypatch, target, change):
     own, fused = pair()
-    logits_of(fused)
-    modeling = transformers.models.llama.modeling_llama
-    monkeypatch.setattr(modeling, "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
+    before = logits_of(fused)
+    if target == "sdpa":
+        table = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+        monkeypatch.setitem(table, target, change(table[target]))
+    else:
+        monkeypatch.setattr(target, change(pkgutil.resolve_name(target)))
+    assert (logits_of(own) - before).abs().max() > 0.01
     torch.testing.assert_close(logits_of(fused), logits_of(own), **CLOSE)
-    assert set(reasons_of(fused).values()) == {"its rotary embedding differs from the fused ops'"}
+
+
+def test_a_shallow_copy_of_a_layer_runs_itself():
+    own, fused = pair()
+    for model in (own, fused):
+        logits_of(model)
+        layers = model.model.layers
+        layers[0] = copy.copy(layers[0])
+        layers[0]._modules = layers[0]._modules | {"mlp": layers[1].mlp}
+    torch.testing.assert_close(logits_of(fused), logits_of(own), **CLOSE)
+    assert calls_of(fused)["rotary_embedding"] == 2
+
+
+def test_accelerates_hooks_come_and_go():
+    hooks = pytest.importorskip("accelerate.hooks")
+    model = tb.optimize(tiny())
+    logits = logits_of(model)
+    for layer in model.model.layers:
+        hooks.add_hook_to_module(layer, hooks.AlignDevicesHook("cpu"))
+    for each in (copy.deepcopy(model), tb.optimize(model)):
+        assert calls_of(each)["rotary_embedding"] == 2
+        assert_same_bits(logits_of(each), logits)
+    hooks.attach_align_device_hook(model, "cpu")
+    hooks.remove_hook_from_submodules(model)
+    assert calls_of(model)["rotary_embedding"] == 2
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_replaced_layer_is_freed_by_the_next_call(training):
+    model = tb.optimize(tiny())
+    logits_of(model)
+    layer = model.model.layers[0]
+    old = weakref.ref(layer.mlp.up_proj)
+    new_layer(layer)
+    layer.self_attn.register_forward_hook(lambda *_: None)
+    logits_of(model.train(training))
+    gc.collect()
+    assert old() is None
 
 
 def test_a_block_that_keeps_its_activations_is_not_fused(monkeypatch):

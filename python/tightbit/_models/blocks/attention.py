@@ -74,8 +74,13 @@ def _suits_flash(queries: Tensor) -> bool:
 class Attention:
     """Repeats a recorded call on other queries, keys and values."""
 
-    def __init__(self, module: Any, twin: Any, options: dict[str, Any]) -> None:
-        """`options` are those that `twin`, a copy of the module, added to its own arguments."""
+    def __init__(
+        self, module: Any, twin: Any, options: dict[str, Any], arguments: dict[str, Any]
+    ) -> None:
+        """`twin`, a copy of the module, gave `options` when its layer had `arguments`."""
+        self._forwarded = [name for name in options if name in arguments]
+        require(all(options[n] is arguments[n] for n in self._forwarded), "it changes an argument")
+        options = {name: value for name, value in options.items() if name not in arguments}
         self._module, self._names = module, _names_of(module)
         self._implementation = module.config._attn_implementation
         require(
@@ -96,7 +101,7 @@ class Attention:
             for option, value in self._constants.items()
         )
         self._plain_sdpa = self._function() if is_plain else None
-        if getattr(self._plain_sdpa, "__module__", None) != _SDPA:
+        if getattr(self._plain_sdpa, "__globals__", {}).get("__name__") != _SDPA:
             self._plain_sdpa = None
 
     def _function(self) -> Any:
@@ -104,10 +109,12 @@ class Attention:
             return self._names["eager_attention_forward"]
         return self._names["ALL_ATTENTION_FUNCTIONS"][self._implementation]
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Any) -> Tensor:
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, arguments: dict[str, Any]
+    ) -> Tensor:
         """The queries are `[B, T, heads, D]`, and the result is `[B, T, heads * D]`."""
         sequences, tokens, _, size = queries.shape
-        function = self._function()
+        function, mask = self._function(), arguments.get("attention_mask")
         scale, is_step = (
             self._constants.get("scaling"),
             tokens == 1 and function is self._plain_sdpa,
@@ -124,6 +131,7 @@ class Attention:
             out = _flash_attention(queries.transpose(1, 2), keys, values, scale=scale)[0]
         else:
             own = {option: getattr(self._module, name) for option, name in self._parameters.items()}
+            own |= {name: arguments[name] for name in self._forwarded if name in arguments}
             out, _ = function(
                 self._module, queries.transpose(1, 2), keys, values, mask, **self._constants, **own
             )

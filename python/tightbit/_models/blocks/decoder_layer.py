@@ -175,8 +175,7 @@ class DecoderLayer:
         x = x + normalized("after_first", output.output) * self._scale
         probe.check("the input of its MLP", mlp.input, normalized("second", x))
         probe.check("its output", result, x + normalized("after_second", mlp.output) * self._scale)
-        added = {name: value for name, value in options.items() if name not in arguments}
-        self._attention = Attention(layer.self_attn, twin.self_attn, added)
+        self._attention = Attention(layer.self_attn, twin.self_attn, options, arguments)
 
     def operands(self, x: Tensor) -> tuple[list[Any], list[Tensor | None]]:
         """The arguments of each call of `fused_linear`, and the weights of the heads' norms."""
@@ -213,7 +212,7 @@ class DecoderLayer:
         queries = _rotary(projected, cos, sin, keys, values, self._rotary, *of_heads)
         if cache is not None:
             kv_cache.keep(of_cache, keys, values, tokens)
-        attended = self._attention(queries, keys, values, arguments.get("attention_mask"))
+        attended = self._attention(queries, keys, values, arguments)
         x = fused_linear(attended, *output, x)
         if mlp:
             out: Tensor = fused_linear(fused_linear(x, *mlp[0], None), *mlp[1], x)

@@ -27,8 +27,15 @@ def find_layer(cache: Any, index: int) -> Any:
     is_known = type(layer) is kinds.DynamicLayer or (
         type(layer) is kinds.DynamicSlidingWindowLayer and not getattr(layer, "record_past", False)
     )
-    require(is_known, "it has another cache")
+    require(is_known and _has_own_update(cache) and _has_own_update(layer), "it has another cache")
     return layer
+
+
+def _has_own_update(owner: Any) -> bool:
+    update = owner.update
+    names = getattr(update, "__globals__", {})
+    is_bound = getattr(update, "__self__", None) is owner
+    return is_bound and bool(names.get("__name__", "").startswith("transformers."))
 
 
 def lengthened(layer: Any, like: Tensor, shape: tuple[int, int, int, int]) -> tuple[Tensor, Tensor]:

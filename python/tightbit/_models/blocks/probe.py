@@ -4,7 +4,6 @@ A stand-in notes its input and returns values of our choosing. So a proof sees e
 block alone, needs no product, and holds whatever the weights are or become.
 """
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -73,8 +72,9 @@ class Probe:
         """With its class's own `forward`, no hooks, and noise in all its tensors."""
         if module in stand_ins:
             return stand_ins[module]
-        twin = copy.copy(module)
+        twin = object.__new__(type(module))
         state = vars(twin)
+        state |= vars(module)
         state.pop("forward", None)
         state |= {name: type(d)() for name, d in state.items() if name.endswith("_hooks")}
         for kind in ("_parameters", "_buffers"):

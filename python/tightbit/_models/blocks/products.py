@@ -17,9 +17,12 @@ from tightbit.nn._weight import QuantizedWeight
 # Only Dynamo needs the Python wrapper around the dispatcher's own function.
 fused_linear = getattr(ops.fused_linear.default, "_op", ops.fused_linear.default)
 
+_LINEAR_FORWARD = Linear.forward
+
 
 def find_layers(block: Module, *choices: str) -> list[Linear]:
     """The children with the first of these sets of names that the block has."""
+    require(Linear.forward is _LINEAR_FORWARD, "the forward of quantized layers is replaced")
     for names in map(str.split, choices):
         layers: list[Any] = [block._modules.get(name) for name in names]
         if None in layers:

@@ -11,10 +11,16 @@ from torch.nn.modules import module as torch_modules
 from tightbit._models.blocks.probe import Refusal, require
 from tightbit.nn._linear import Linear
 
-REPLICATE = "_replicate_for_data_parallel"
+REPLICATE, REDUCE = "_replicate_for_data_parallel", "__reduce_ex__"
+_OURS = dict.fromkeys(("forward", "_old_forward", REPLICATE, REDUCE))
 
 _COLLECTOR = "_active_collector"
 _GLOBAL_HOOKS = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
+
+
+def has_own_forward(module: Module, forward: Any) -> bool:
+    """Given the instance's. accelerate leaves the class's own there once it has removed a hook."""
+    return forward is None or forward == type(module).forward.__get__(module)
 
 
 def inner_modules(block: Module, called: Module | None) -> Iterator[tuple[str, Module]]:
@@ -36,10 +42,11 @@ class Snapshot:
         require(not any(_GLOBAL_HOOKS), "there are hooks on all modules")
         self._collector: Any = None
         self._live: list[Any] = [*_GLOBAL_HOOKS, block._modules]
-        kinds = {type(block)}
+        self._inner: list[Module] = []
         for name, module in inner_modules(block, called):
             forward = vars(module).get("forward")
-            require(isinstance(forward, own_forward | None), f"{name} has a replaced forward")
+            is_own = isinstance(forward, own_forward) or has_own_forward(module, forward)
+            require(is_own, f"{name} has a replaced forward")
             require(type(module) is Linear or not module.training, f"{name} is in training mode")
             for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
                 # Once transformers has been asked for hidden states, it leaves idle hooks behind.
@@ -49,25 +56,35 @@ class Snapshot:
                 require(self._collector is not None, f"{name} has a hook")
             hooks = (module._forward_hooks, module._forward_pre_hooks)
             self._live += [vars(module), module._modules, *hooks]
-            kinds.add(type(module))
-        modules = [block, *(module for _, module in inner_modules(block, called))]
+            self._inner.append(module)
+        modules = [block, *self._inner]
         configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
         self._live += map(vars, configs.values())
         self._copies = [each.copy() for each in self._live]
+        self._children = [each._modules for each in modules]
+        self._first_children = [each.copy() for each in self._children]
         self._own = _attributes(block)
-        self._kinds = list(kinds)
-        self._helpers = [getter for kind in kinds if (getter := _helpers_of(kind))]
-        self._code = self._read_code()
+        self._kinds: list[type[Module]] = list({type(each) for each in modules})
+        self._helpers = _helpers_of([kind for kind in self._kinds if kind is not Linear])
+        self._code = self._read_code(block)
 
-    def _read_code(self) -> list[Any]:
-        return [kind.forward for kind in self._kinds] + [get(of) for get, of in self._helpers]
+    def _read_code(self, block: Module) -> list[Any]:
+        return [
+            type(block),
+            *map(type, self._inner),
+            *[kind.forward for kind in self._kinds],
+            *[get(names) for get, names in self._helpers],
+        ]
+
+    def has_same_children(self) -> bool:
+        return self._children == self._first_children
 
     def holds(self, block: Module) -> bool:
         try:
             return (
                 self._live == self._copies
                 and self._own == _attributes(block)
-                and self._code == self._read_code()
+                and self._code == self._read_code(block)
             )
         except (RuntimeError, ValueError):  # A changed tensor is neither true nor false.
             return False
@@ -78,12 +95,20 @@ class Snapshot:
 
 def _attributes(block: Module) -> dict[str, Any]:
     """Its `forward` holds this snapshot, and a cycle would keep the weights after the model."""
-    return vars(block) | {"forward": None, REPLICATE: None}
+    return vars(block) | _OURS
 
 
-def _helpers_of(kind: type[Module]) -> tuple[Callable[[Any], Any], dict[str, Any]] | None:
-    """How to look up the functions that its `forward` names, which a program may patch."""
-    forward = inspect.unwrap(kind.forward)
-    names = getattr(forward, "__globals__", {})
-    used = [name for name in forward.__code__.co_names if callable(names.get(name))]
-    return (itemgetter(*used), names) if used else None
+def _helpers_of(kinds: list[type[Module]]) -> list[tuple[Callable[[Any], Any], dict[str, Any]]]:
+    """Getters of what a program may patch: each `forward`'s callees and its file's functions."""
+    files: dict[int, tuple[set[str], dict[str, Any]]] = {}
+    for forward in (inspect.unwrap(kind.forward) for kind in kinds):
+        names = getattr(forward, "__globals__", {})
+        used, _ = files.setdefault(id(names), (set(), names))
+        called = getattr(getattr(forward, "__code__", None), "co_names", ())
+        used |= {name for name in called if callable(names.get(name))}
+        used |= {
+            name
+            for name, value in names.items()
+            if inspect.isfunction(value) and value.__module__ == forward.__module__
+        }
+    return [(itemgetter(*used), names) for used, names in files.values() if used]

@@ -30,7 +30,8 @@ def speech(name, **options):
     times = torch.arange(16000) / 16000
     sound = (torch.sin(1400 * times) * torch.sin(20 * times)).numpy()
     features = user.feature_extractor(sound, sampling_rate=16000, return_tensors="pt")
-    start = torch.tensor([[user.model.config.decoder_start_token_id]])
+    # One token's error would be chance: it doubles or halves with the last bits of the features.
+    start = user.tokenizer(TEXT, return_tensors="pt").input_ids
     def run():
         text = user(sound, generate_kwargs={"max_new_tokens": 8, "language": "en"})["text"]
         logits = user.model(**features, decoder_input_ids=start).logits.flatten()
@@ -60,8 +61,7 @@ def text(name, **options):
 MODELS = {
     "sentences": ("sentence-transformers/all-MiniLM-L6-v2", "nvfp4", 0.25),
     "translation": ("google/flan-t5-small", "int8", 0.05),
-    # Rounding its rows to INT8 in plain torch costs 0.066.
-    "speech": ("openai/whisper-tiny", "int8", 0.08),
+    "speech": ("openai/whisper-tiny", "int8", 0.06),
     "images": ("google/vit-base-patch16-224", "int4", 0.3),
     "text": ("openai-community/gpt2", "int8", 0.05),
 }
@@ -80,7 +80,7 @@ def test_the_same_outputs_in_a_fresh_process(tmp_path, user):
     except OSError as error:
         pytest.skip(f"cannot get {name}: {error}")
     floats = run()
-    tb.quantize_model(aligned(model), format)
+    tb.optimize(tb.quantize_model(aligned(model), format))
     expected = run()
     assert 0 < (expected - floats).norm() < bound * floats.norm()
     saver.save_pretrained(str(tmp_path / "saved"))

@@ -27,6 +27,8 @@ def op_calls(device):
 
     stack = tb.pack(tb.quantize(torch.randn(2, 160, 160, device=device), "mxfp4"))
     experts, ids = (stack._buffer, stack._layout.descriptor), torch.tensor([[0, 1]], device=device)
+    weight = f";{packed._layout.descriptor}"
+    table, cache = x[:1, :, :32], x.new_zeros(2, 1, 5, 32)
 
     def product(*arguments, **options):
         built = op_arguments(*arguments, **options)
@@ -65,6 +67,12 @@ def op_calls(device):
         ],
         "grouped_linear": [(x[0], *experts, ids[0], None)],
         "moe": [(x[0, :1], *experts, *experts, ids, ids * 0.5, "gate=2", None, None, None)],
+        "rms_norm": [(x.transpose(0, 1), x[0, 0], "epsilon=1e-06")],
+        "fused_linear": [
+            (x, [packed._buffer] * 2, f"function=0 gate=0{weight}{weight}", x[0, 0], None, None),
+            (x, [packed._buffer, x[0, 0, :24]], f"{weight} has_bias=1", None, None, x[..., :24]),
+        ],
+        "rotary_embedding": [(x, table, table, cache, cache.clone(), "", x[0, 0, :32], None)],
         "read_floor": [(packed._buffer,)],
         "rocm_aiter_per_tensor_quant": [(bits(fp8.data), x, one, mode) for mode in (False, True)],
         "rocm_aiter_per_token_quant": [(x, E4M3), (x, torch.int8, int8.scale)],

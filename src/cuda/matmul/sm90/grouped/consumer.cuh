@@ -80,8 +80,10 @@ class Consumer {
     typename Traits::Accumulator acc[kBlocks][Width / 2] = {};
     body(acc);
 #pragma unroll
-    for (int i = 0; i < kBlocks * Width / 2; ++i)
-      sums[i % kBlocks][i / kBlocks] = static_cast<float>(acc[i % kBlocks][i / kBlocks]);
+    for (int i = 0; i < kBlocks * Width / 2; ++i) {
+      const auto sum = acc[i % kBlocks][i / kBlocks];
+      sums[i % kBlocks][i / kBlocks] = static_cast<float>(sum);
+    }
   }
 
   [[nodiscard]] TB_DEVICE StageTile tile_at(uint32_t stage, uint32_t offset) const {

@@ -13,8 +13,12 @@ namespace tightbit {
 struct ApproximateMath : ScalarMath {};
 
 template <>
-TB_DEVICE float sigmoid<ApproximateMath>(float gate) {
+TB_HD float sigmoid<ApproximateMath>(float gate) {
+#ifdef __CUDA_ARCH__
   return cuda::ptx::approximate_reciprocal(1.0F + cuda::ptx::approximate_exp2(gate * -1.44269504F));
+#else
+  return sigmoid<ScalarMath>(gate);
+#endif
 }
 
 namespace cuda::grouped {

@@ -22,7 +22,7 @@ enum class DType : std::uint8_t {
 };
 
 /// Bytes in one element.
-constexpr int size_of(DType dtype) {
+[[gnu::always_inline]] constexpr int size_of(DType dtype) {
   if (dtype == DType::int64) return 8;
   if (dtype == DType::float32 || dtype == DType::int32) return 4;
   return dtype == DType::float16 || dtype == DType::bfloat16 ? 2 : 1;

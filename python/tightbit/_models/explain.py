@@ -10,12 +10,12 @@ from torch.nn import Module
 from tightbit._core.packed import Weight
 from tightbit._functional.explain import Explanation, plan
 from tightbit._functional.operands import Activations, op_arguments
-from tightbit._models.blocks.decoder_layer import DecoderLayer, head_size_of
+from tightbit._models.blocks.decoder_layer import HIDDEN_AXES, DecoderLayer, head_size_of
 from tightbit._models.blocks.probe import Refusal, require
+from tightbit._models.messages import first_names
 from tightbit._models.optimize import DECODER_LAYER, fused_forward_of, kind_of
 from tightbit._native.formats import FLOAT_DTYPES, Block
 
-_AXES = 3
 _NAMED_BLOCKS = 2
 
 
@@ -41,8 +41,7 @@ class ModelExplanation:
             groups[block.fused, block.kind, block.reason].append(block.name or "the model")
         lines = []
         for (fused, kind, reason), names in groups.items():
-            rest = len(names) - _NAMED_BLOCKS
-            shown = ", ".join(names[:_NAMED_BLOCKS]) + f" and {rest} more" * (rest > 0)
+            shown = first_names(names, _NAMED_BLOCKS)
             count = f"{len(names)} {kind}{'s' * (len(names) > 1)}"
             state = "Fused" if fused else "Not fused"
             lines.append(f"{state}: {count} ({shown}){': ' * bool(reason)}{reason}")
@@ -109,13 +108,13 @@ def _block_of(module: Module, kind: str) -> Any:
     require(weight.dtype in FLOAT_DTYPES and not weight.is_meta, "its weights cannot be run")
     x = torch.empty(0, dtype=weight.dtype)
     if kind != DECODER_LAYER:
-        block: Any = forward.block(x.dtype, _AXES, None)
+        block: Any = forward.block(x.dtype, HIDDEN_AXES, None)
     else:
         try:
-            block = forward.block(x.dtype, _AXES, head_size_of(module))
+            block = forward.block(x.dtype, HIDDEN_AXES, head_size_of(module))
         except Refusal as refusal:
             try:
-                block = forward.block(x.dtype, _AXES, head_size_of(module) // 2)
+                block = forward.block(x.dtype, HIDDEN_AXES, head_size_of(module) // 2)
             except Refusal:
                 raise refusal from None
     block.operands(x)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from tightbit._models.messages import first_names
 from tightbit._native.formats import BY_NAME
 
 SMALLER_BLOCKS = {
@@ -30,10 +31,9 @@ def describe(format: str, chosen: Mapping[str, str | None]) -> str | None:
     outcomes = []
     for other in dict.fromkeys(name for name in chosen.values() if name != format):
         layers = [layer for layer, name in chosen.items() if name == other]
-        more = f" and {len(layers) - _NAMED_LAYERS} more" if len(layers) > _NAMED_LAYERS else ""
         outcomes.append(
             f"{other or 'floats'} for {len(layers)} of {len(chosen)} layers "
-            f"({', '.join(layers[:_NAMED_LAYERS])}{more})"
+            f"({first_names(layers, _NAMED_LAYERS)})"
         )
     if not outcomes:
         return None

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from tightbit._core.checks import check_flags
 from tightbit._models.blocks.decoder_layer import (
+    HIDDEN_AXES,
     DecoderLayer,
     attention_layers,
     called_mlp,
@@ -214,7 +215,7 @@ def _is_plain_inference(x: Any) -> bool:
 def _prove(
     module: Module, kind: str | None, dtype: torch.dtype, axes: int, table_width: int | None
 ) -> Block:
-    if kind == DECODER_LAYER and table_width is not None and axes == 3:
+    if kind == DECODER_LAYER and table_width is not None and axes == HIDDEN_AXES:
         return DecoderLayer(module, dtype, table_width)
     require(kind in (MLP, NORM) and table_width is None and axes > 1, "it takes other arguments")
     if kind == MLP:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch.nn import Module
 
 from tightbit._models.fallback import FallbackWarning
+from tightbit._models.messages import first_names
 from tightbit._models.selection import (
     ADAPTER,
     HEAD,
@@ -38,9 +39,7 @@ class Kept(NamedTuple):
     share: float
 
     def __str__(self) -> str:
-        rest = len(self.names) - _NAMED_WEIGHTS
-        names = ", ".join(self.names[:_NAMED_WEIGHTS]) + f" and {rest} more" * (rest > 0)
-        return f"{self.share:.1%}, {self.reason} ({names})"
+        return f"{self.share:.1%}, {self.reason} ({first_names(self.names, _NAMED_WEIGHTS)})"
 
 
 def account(model: Module, selection: Selection) -> list[Kept]:

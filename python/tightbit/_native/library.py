@@ -4,6 +4,7 @@ Each takes its tensors, and a descriptor of all else: see descriptor.py.
 """
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -96,6 +97,11 @@ def define(schema: str) -> None:
     """Declare an op that takes any strides. Autograd sees its outputs as constants."""
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+
+def unwrapped(op: Any) -> Any:
+    """The dispatcher's own function, without the Python wrapper that only Dynamo needs."""
+    return getattr(op, "_op", op)
 
 
 def typed(error: Exception) -> Exception:

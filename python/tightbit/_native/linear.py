@@ -11,11 +11,10 @@ from torch.compiler import is_dynamo_compiling
 
 from tightbit._native.autograd import define_differentiable, may_be_differentiated, version_of
 from tightbit._native.descriptor import parse, unpacked_like
-from tightbit._native.library import LINEAR_SCHEMA, library, ops, typed
+from tightbit._native.library import LINEAR_SCHEMA, library, ops, typed, unwrapped
 
 _native = ops.linear.default
-# Only Dynamo needs the Python wrapper around the dispatcher's own function.
-_dispatch_native = getattr(_native, "_op", _native)
+_dispatch_native = unwrapped(_native)
 
 
 class _Arguments(NamedTuple):

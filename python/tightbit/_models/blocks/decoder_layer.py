@@ -23,10 +23,11 @@ from tightbit._models.blocks.norm import Norm
 from tightbit._models.blocks.probe import Probe, Refusal, StandIn, probes, proving, require, run
 from tightbit._models.blocks.products import Products, find_layers, fused_linear
 from tightbit._native.descriptor import extend
-from tightbit._native.library import ops
+from tightbit._native.library import ops, unwrapped
 from tightbit.nn._linear import Linear
 
-_AXES = 3
+HIDDEN_AXES = 3
+"""Hidden states are [batch, tokens, width]."""
 _MLPS = ("mlp", "block_sparse_moe")
 _CACHES = ("cache", "past_key_values")
 _ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "use_cache", *_CACHES}
@@ -35,7 +36,7 @@ _REPORTS = {"output_attentions", "output_hidden_states", "output_router_logits",
 _FAR_POSITION = 1 << 20
 _LARGEST_NORMALIZED_HEAD = 512
 
-_rotary = getattr(ops.rotary_embedding.default, "_op", ops.rotary_embedding.default)
+_rotary = unwrapped(ops.rotary_embedding.default)
 
 
 def looks_like_decoder_layer(module: Module) -> bool:
@@ -90,7 +91,7 @@ class DecoderLayer:
         self._norm_names = names
         with proving():
             norms = {
-                role: Norm.prove(layer.get_submodule(name), dtype, _AXES)
+                role: Norm.prove(layer.get_submodule(name), dtype, HIDDEN_AXES)
                 for role, name in names.items()
             }
         self._norms = norms
@@ -107,7 +108,7 @@ class DecoderLayer:
         ]
         self.called_mlp: Module | None = self._mlp
         with suppress(Refusal):
-            mlp = Mlp.prove(self._mlp, dtype, _AXES)
+            mlp = Mlp.prove(self._mlp, dtype, HIDDEN_AXES)
             self._products += [
                 Products(mlp.gate_up, norm=norms["second"], activation=mlp.activation),
                 Products(mlp.down, output_norm=norms.get("after_second"), residual_scale=scale),
@@ -120,7 +121,9 @@ class DecoderLayer:
         for self._returns_pair, self._rotary_size in product((False, True), sizes):
             try:
                 with proving():
-                    for probe, has_cache in zip(probes(dtype, _AXES), (True, False), strict=True):
+                    for probe, has_cache in zip(
+                        probes(dtype, HIDDEN_AXES), (True, False), strict=True
+                    ):
                         self._check(layer, probe, width, has_cache)
                 return
             except Refusal as refusal:

@@ -10,12 +10,11 @@ from tightbit._functional.activation import Activation
 from tightbit._functional.decoder import describe_projection, describe_steps
 from tightbit._models.blocks.norm import Norm
 from tightbit._models.blocks.probe import Refusal, require
-from tightbit._native.library import ops
+from tightbit._native.library import ops, unwrapped
 from tightbit.nn._linear import Linear
 from tightbit.nn._weight import QuantizedWeight
 
-# Only Dynamo needs the Python wrapper around the dispatcher's own function.
-fused_linear = getattr(ops.fused_linear.default, "_op", ops.fused_linear.default)
+fused_linear = unwrapped(ops.fused_linear.default)
 
 _LINEAR_FORWARD = Linear.forward
 

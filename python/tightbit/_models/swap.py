@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tightbit._core.tensor import QuantizedTensor
+from tightbit._models.routed_block import route_chosen_tokens
 from tightbit._models.ties import forget_ties, tie_groups
 from tightbit.nn import Embedding, Experts, GroupedLinear, Linear
 from tightbit.nn._experts import standing_in
@@ -98,6 +99,7 @@ class Replacements:
                         _untranspose(parent)
                 elif child in self.experts:
                     parent._modules[name] = self.experts[child]
+                    route_chosen_tokens(parent)
         forget_ties(self._model, lambda a, b: a is not b and QuantizedWeight in (type(a), type(b)))
         _leave_fused_paths(self._model)
 

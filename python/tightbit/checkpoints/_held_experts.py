@@ -38,7 +38,8 @@ class HeldExperts:
             ):
                 raise differs_at(self.layers[role])
         ours, wanted = experts.activation, activation_for(floats, is_pair=len(children) == 3)
-        if experts.weights_input or not (ours == wanted or type(ours) is type(wanted) is OwnGate):
+        is_alike = ours == wanted or type(ours) is type(wanted) is OwnGate
+        if not is_alike or experts.weights_input != floats.is_batched:
             raise differs_at(path)
 
     def biases(self, values_of: Callable[[str], Tensor]) -> dict[str, Tensor]:

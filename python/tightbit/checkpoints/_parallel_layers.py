@@ -76,6 +76,8 @@ class TableShard(Shard):
 class ExpertsShard(Shard):
     """Every rank routes alike, and runs its own experts. Partial sums travel in float32."""
 
+    takes_routing = True
+
     def forward(self, hidden_states: Tensor, *routing: Tensor) -> Tensor:
         inputs = (hidden_states, *routing)
         shared = (_Share.apply(x, self._group) if x.requires_grad else x for x in inputs)

@@ -120,15 +120,26 @@ class Experts(torch.nn.Module):
 
 
 class BatchedExperts(Experts):
-    """Called as Llama 4 calls its experts: with `[E * T, H]` rows, a batch for each expert.
+    """Without routing, it is called as Llama 4 calls its experts: with a batch for each expert.
 
-    A token's row is weighted already, and is zero for the experts that it did not choose. Those
-    rows are skipped. Pickles name this class.
+    Of those `[E * T, H]` rows, a token's is weighted already, and is zero for the experts that it
+    did not choose. Those rows are skipped. Pickles name this class.
     """
 
-    def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, *, out_dtype: torch.dtype | None = None
+    takes_routing = True
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor | None = None,
+        top_k_weights: Tensor | None = None,
+        *,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
+        if top_k_index is not None or top_k_weights is not None:
+            ids = check_tensor(_OP, "top_k_index", top_k_index)
+            weights = check_tensor(_OP, "top_k_weights", top_k_weights)
+            return super().forward(hidden_states, ids, weights, out_dtype=out_dtype)
         places = self._buffers["expert_map"]
         count = self.num_experts if places is None else len(places)
         x = check_tensor(_OP, "hidden_states", hidden_states).flatten(end_dim=-2)
@@ -152,7 +163,9 @@ def standing_in(
         layer.bias = checked_bias(_OP, bias, layer.weight._storage.weight)
     kind = BatchedExperts if floats.is_batched else Experts
     gate_up = first[0] if len(first) == 1 else (first[0], first[1])
-    return kind(gate_up, down, activation=activation, expert_map=expert_map)
+    return kind(
+        gate_up, down, activation=activation, weights_input=floats.is_batched, expert_map=expert_map
+    )
 
 
 def activation_for(floats: FloatExperts, is_pair: bool) -> ActivationLike:

@@ -117,7 +117,7 @@ def _arrangements(
 def _described(
     module: Module, shapes: dict[str, tuple[int, int, int]], has_bias: bool, is_transposed: bool
 ) -> FloatExperts:
-    own = OwnGate(_twin(module, {}), GATE_UP in shapes)
+    own = OwnGate(twin_of(module, {}), GATE_UP in shapes)
     activation = equal_activation(own, shapes[DOWN][2], GATE_UP in shapes) or own
     is_interleaved = not getattr(module, "is_concatenated", True)
     if isinstance(activation, Activation):
@@ -126,7 +126,7 @@ def _described(
     return FloatExperts(shapes, activation, has_bias, is_transposed, is_interleaved, is_batched)
 
 
-def _twin(module: Module, parameters: dict[str, Tensor]) -> Any:
+def twin_of(module: Module, parameters: dict[str, Tensor]) -> Any:
     """With other parameters, and none of the hooks that could hold on to the module's."""
     twin: Any = object.__new__(type(module))
     Module.__init__(twin)
@@ -155,7 +155,7 @@ def _is_faithful(module: Module, found: FloatExperts) -> bool:
     for name, stack, bias in zip(found.shapes, (first, down), biases, strict=True):
         parameters[name] = stack.mT if found.is_transposed else stack
         parameters |= {name + BIAS: bias} if found.has_bias else {}
-    twin = _twin(module, parameters)
+    twin = twin_of(module, parameters)
     for name in ("hidden_size", "hidden_dim"):
         if vars(twin).get(name) == hidden:
             vars(twin)[name] = _PROBE_WIDTH

@@ -46,7 +46,7 @@ class RoutedBlock(Module):
         return empty_block, self._proved, self.__getstate__()
 
 
-def route_chosen_tokens(block: Module) -> None:
+def route_chosen_tokens(block: Any) -> None:
     """Any module that is not seen to compute as Llama 4's block does stays as it is."""
     if (
         isinstance(block._modules.get("experts"), BatchedExperts)
@@ -61,13 +61,13 @@ def route_chosen_tokens(block: Module) -> None:
             vars(block)[slot] = type(block).forward.__get__(block)
 
 
-def empty_block(kind: type[Module], router: type[Module]) -> Module:
+def empty_block(kind: type, router: type) -> Module:
     """Pickles name this function."""
     return object.__new__(_routed_class(kind, router))
 
 
 @functools.cache
-def _routed_class(kind: type[Module], router: type[Module]) -> type[Module]:
+def _routed_class(kind: type, router: type) -> type[Module]:
     return type(kind.__name__, (RoutedBlock, kind), {"_proved": (kind, router)})
 
 

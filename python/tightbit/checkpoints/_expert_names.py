@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from tightbit._core.file_errors import FileError, quote
+from tightbit.checkpoints._layer import Cut, Entry
 from tightbit.checkpoints._naming import Naming, original_tensors
 from tightbit.nn._float_experts import DOWN, GATE, GATE_UP, UP, FloatExperts, stack_names
 
@@ -20,6 +22,16 @@ class Place(NamedTuple):
     expert: int | None = None
     """None for a whole stack."""
     is_bias: bool = False
+
+
+def in_stored_order(floats: FloatExperts, cut: Cut, first: Entry) -> FloatExperts:
+    """Its `joined` makes the module's rows from the `gate_proj` and `up_proj` of such a writer."""
+    if cut == "unknown" and floats.is_interleaved:
+        raise FileError(
+            f"beside {quote(first.name)}, gate_proj and up_proj may each hold rows of both, as "
+            "llm-compressor 0.12 and 0.13 wrote them: quantize the model again with a later release"
+        )
+    return floats._replace(is_interleaved=False) if cut == "halves" else floats
 
 
 class ExpertNames:

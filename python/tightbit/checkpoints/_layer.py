@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -63,6 +63,10 @@ class Cache(NamedTuple):
     scales: dict[str, torch.Tensor]
 
 
+Cut = Literal["roles", "halves", "unknown"]
+"""What an expert's `gate_proj` and `up_proj` hold, if their rows alternate in the model."""
+
+
 class Checkpoint(NamedTuple):
     method: str | None
     """The convention, or None for floats in safetensors."""
@@ -71,6 +75,7 @@ class Checkpoint(NamedTuple):
     entries: dict[str, Entry]
     """By the names that their floats would have in a checkpoint of transformers."""
     cache: Cache | None = None
+    cut: Cut = "roles"
 
 
 def check_shape(entry: Entry, shape: Sequence[int], wanted: Sequence[int]) -> None:

@@ -177,7 +177,11 @@ class Loading:
         names, extras = {}, []
         # Another class than the checkpoint's own keeps neither its names nor its other parts.
         if self._is_strict or type(model).__name__ in (model.config.architectures or ()):
-            names = {key: r.names[0] for key, r in placement.routes.items() if r.converter is None}
+            names = {
+                key: route.names[0]
+                for key, route in placement.routes.items()
+                if route.converter is None and route.names[0] in self._checkpoint.entries
+            }
             extras = [name for name in placement.extras() if not placement.is_expected(name)]
         origin = Origin(*self._source[:2], names, extras, self._checkpoint.cache, self._source[2])
         setattr(model, ORIGIN, origin)

@@ -19,11 +19,13 @@ from tightbit.checkpoints.conventions import (
     awq,
     block_fp8,
     compressed_tensors,
+    gate_and_up,
     gptq,
     modelopt,
     mxfp4,
     own,
     stacked,
+    stacked_scales,
 )
 from tightbit.checkpoints.conventions.gguf.model import open_gguf
 from tightbit.checkpoints.conventions.parts import Parts, Reader
@@ -63,6 +65,8 @@ def sort_tensors(
     reader = _READERS[method](settings) if method in _READERS else None
     cache = Cache({key: settings.values[key] for key in _CACHE_SETTINGS if settings.has(key)}, {})
     tensors = open_tensors()
+    if method == "fp8":
+        stacked_scales.move_beside_their_codes(tensors)
     entries = own.take_entries(settings, tensors) if method == own.METHOD else {}
     entries |= {} if reader is None else stacked.take_entries(reader, tensors)
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
@@ -74,7 +78,10 @@ def sort_tensors(
             modules[module][part] = stored
     for module, parts in modules.items():
         entries |= _entries(module, parts, reader)
-    return Checkpoint(method, _plain(config.values), entries, cache if cache.settings else None)
+    cut = gate_and_up.cut_of(method, settings)
+    return Checkpoint(
+        method, _plain(config.values), entries, cache if cache.settings else None, cut
+    )
 
 
 def _plain(config: Any) -> dict[str, Any]:

@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tightbit._core.file_errors import FileError, quote
+from tightbit._core.file_errors import FileError, blaming, quote
 from tightbit._core.rows import concatenate_rows, select_rows
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._models.ties import tie_groups
@@ -24,9 +24,10 @@ from tightbit.checkpoints._layer import (
     in_own_blocks,
 )
 from tightbit.checkpoints._naming import Naming, Route, Shape
+from tightbit.checkpoints._separate_floats import stacked_entries
 from tightbit.checkpoints._skeleton import Model
 from tightbit.checkpoints._stored_experts import StoredExperts
-from tightbit.nn._float_experts import BIAS, FloatExperts
+from tightbit.nn._float_experts import BIAS, DOWN, FloatExperts, float_experts, stack_names
 from tightbit.nn._float_layers import is_layer, is_plain_embedding, is_plain_layer, shape_of
 
 _STALE = (r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$", r"\bposition_ids$")
@@ -36,6 +37,8 @@ _ONLY_FOR_TRAINING = r"\bmasked_spec_embed$"
 _REARRANGED = "is quantized, but transformers rearranges it as it loads"
 _MERGING = {"MergeModulelist", "Concatenate"}
 """The operations by which transformers stacks the matrices of experts."""
+
+PlaceOf = Callable[[str], Place | None]
 
 
 class Placement:
@@ -51,13 +54,15 @@ class Placement:
     def __init__(
         self, model: Model, checkpoint: Checkpoint, conversions: Sequence[Any] | None = None
     ) -> None:
-        self.model, self.entries = model, checkpoint.entries
+        self.model, self.entries, self._cut = model, dict(checkpoint.entries), checkpoint.cut
         self.naming = Naming(model, conversions)
         self.slots = self.naming.slots
         self.ties = tie_groups(model)
         found, self.unused = self.naming.routes(self.entries)
         self.experts: dict[str, StoredExperts] = {}
-        found = self._take_experts(found)
+        place_of = ExpertNames(self.naming).place_of
+        found = self._take_experts(found, place_of)
+        found += self._stack_floats({route.key for route in found}, place_of)
         self.routes: dict[str, Route] = {}
         self.shapes: dict[str, Shape] = {}
         for route in found:
@@ -74,6 +79,11 @@ class Placement:
                 raise FileError(
                     f"{quote(self.entries[name].name)} is quantized, but this "
                     f"{type(model).__name__} has no such experts"
+                )
+            module, part = self._owner(self.unused[name])
+            if module is not None and part.startswith(stack_names(module)) and "scale" in part:
+                raise FileError(
+                    f"{quote(self.entries[name].name)} is unused: its stack holds floats"
                 )
 
     def source_of(self, key: str) -> str | None:
@@ -193,10 +203,9 @@ class Placement:
             each in self.slots for each in self._spellings(first)
         )
 
-    def _take_experts(self, routes: list[Route]) -> list[Route]:
+    def _take_experts(self, routes: list[Route], place_of: PlaceOf) -> list[Route]:
         """Returns the routes of all else."""
         quantized = [name for name, entry in self.entries.items() if entry.shape is None]
-        place_of = ExpertNames(self.naming).place_of
         paths = {place.path for name in quantized if (place := place_of(name))}
         held: dict[str, dict[Place, Entry]] = defaultdict(dict)
         taken: dict[str, Place] = {}
@@ -211,9 +220,30 @@ class Placement:
                 if not _operations(route) <= known:
                     raise FileError(f"{quote(route.names[0])} {_REARRANGED}")
         for path, entries in held.items():
-            self.experts[path] = StoredExperts(path, self.model.get_submodule(path), entries)
+            module = self.model.get_submodule(path)
+            self.experts[path] = StoredExperts(path, module, entries, self._cut)
         self.unused = {name: key for name, key in self.unused.items() if name not in taken}
         return [route for route in routes if route.names[0] not in taken]
+
+    def _stack_floats(self, filled: set[str], place_of: PlaceOf) -> list[Route]:
+        """Each stack becomes an entry, under its key, in the place of its experts' entries."""
+        names: dict[str, dict[Place, str]] = defaultdict(dict)
+        for name in self.unused:
+            if (place := place_of(name)) and place.expert is not None:
+                names[place.path].setdefault(place, name)
+        routes = []
+        for path, own in names.items():
+            if f"{path}.{DOWN}" in filled:
+                continue
+            with blaming(f"cannot stack {quote(next(iter(own.values())))}"):
+                floats = float_experts(self.model.get_submodule(path))
+            entries = {place: self.entries.pop(name) for place, name in own.items()}
+            stacks = stacked_entries(path, floats, entries, self._cut)
+            self.entries |= stacks
+            routes += [Route(key, [key]) for key in stacks]
+            for name in own.values():
+                del self.unused[name]
+        return routes
 
     def _spellings(self, key: str) -> tuple[str, ...]:
         prefix = f"{self.model.base_model_prefix}."

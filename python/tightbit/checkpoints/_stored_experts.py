@@ -11,8 +11,9 @@ from tightbit._core.rows import select_rows
 from tightbit._core.stacks import in_one_scheme, join_gate_and_up, matrix_of, stack
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._native.formats import BY_NAME
-from tightbit.checkpoints._expert_names import Place
+from tightbit.checkpoints._expert_names import Place, in_stored_order
 from tightbit.checkpoints._layer import (
+    Cut,
     Entry,
     InputActivations,
     Layer,
@@ -31,7 +32,7 @@ class StoredExperts:
         entries: All that it reads.
     """
 
-    def __init__(self, path: str, module: Module, entries: Mapping[Place, Entry]) -> None:
+    def __init__(self, path: str, module: Module, entries: Mapping[Place, Entry], cut: Cut) -> None:
         self._path, self.entries = path, dict(entries)
         self.first = next(entry for entry in entries.values() if entry.shape is None)
         self.nbytes = sum(entry.nbytes for entry in entries.values())
@@ -40,9 +41,10 @@ class StoredExperts:
             self.floats = float_experts(module)
         except ValueError as error:
             raise FileError(f"{quote(self.first.name)} is quantized, but {error}") from None
-        self._roles = list(self.floats.shapes)
+        self._roles, self._order = list(self.floats.shapes), self.floats
         if self.floats.first == GATE_UP and not any(place.role == GATE_UP for place in entries):
             self._roles = [GATE, UP, DOWN]
+            self._order = in_stored_order(self.floats, cut, self.first)
         self.has_biases = self.floats.has_bias and any(place.is_bias for place in entries)
         """Whether each expert has its own. Otherwise they are stored as the model holds them."""
         self._check_places()
@@ -66,7 +68,7 @@ class StoredExperts:
             return torch.stack([self.entries[place].read() for place in places])  # type: ignore[misc]
 
         *first, down = map(of, self._roles)
-        return [first[0] if len(first) == 1 else self.floats.joined(*first), down]
+        return [first[0] if len(first) == 1 else self._order.joined(*first), down]
 
     def layer_at(self, place: Place) -> Layer:
         """One entry, as it is stored."""
@@ -136,15 +138,17 @@ class StoredExperts:
                 joined = stack((self._joined(*pair) for pair in pairs), count)
                 yield layers[0][0]._replace(weight=_with_fewest_global_scales(joined))
                 return
+            if self._order.is_interleaved != self.floats.is_interleaved:
+                raise ValueError("the two halves of gate and up must be quantized alike")
         for each in layers:
             weight = stack(in_one_scheme([layer.weight for layer in each]), count)
             yield each[0]._replace(weight=weight)
 
     def _joined(self, gate: QuantizedTensor, up: QuantizedTensor) -> QuantizedTensor:
         both = join_gate_and_up(gate, up)
-        if not self.floats.is_interleaved:
+        if not self._order.is_interleaved:
             return both
-        return select_rows(both, self.floats.joined(*torch.arange(both.shape[0]).chunk(2)))
+        return select_rows(both, self._order.joined(*torch.arange(both.shape[0]).chunk(2)))
 
 
 def _can_join(gate: QuantizedTensor, up: QuantizedTensor) -> bool:

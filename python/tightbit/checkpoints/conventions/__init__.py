@@ -5,5 +5,6 @@ listed as harmless, or refused by `Settings.finish`. It returns a function from 
 a `Parts` (`parts.py`), to a `Layer` (`../_layer.py`). A scale that divides is inverted on the way.
 
 `own` and `gguf` open whole files instead. `stacked` cuts stacks of experts into layers for any
-reader, and `shared_settings` serves several.
+reader. `gate_and_up` and `stacked_scales` undo what some writers do to experts, and
+`shared_settings` serves several.
 """

@@ -31,7 +31,9 @@ def _fp8(parts: Parts) -> Layer:
 
 
 def _fp8_rows(parts: Parts) -> Layer:
-    weight = fp8_weight(parts, "weight_scale", "row")
+    # A stack's first axis counts as its channels, which leaves each expert one scale.
+    has_one = parts.is_expert and parts.header("weight_scale").shape == ()
+    weight = fp8_weight(parts, "weight_scale", "tensor" if has_one else "row")
     return Layer(weight, InputActivations(weight.format, "row"))
 
 

@@ -32,7 +32,7 @@ class Parts:
         """Settings may spell the module's name as the file does, or as the model does."""
         self.classes = tuple(classes)
         """The names of the module's class and of its bases. Empty if they are not known."""
-        self._is_expert = is_expert
+        self.is_expert = is_expert
         self._left = dict(tensors)
         self._stored_names = {p: t.name for p, t in tensors.items() if t.name.startswith(module)}
         """Those of a stack do not end in a dot and their part."""
@@ -86,7 +86,7 @@ class Parts:
 
     def input_scale(self, part: str, *, divides: bool = False) -> float | None:
         """None for an expert, whose inputs get dynamic scales. One that no token chose has none."""
-        if not self._is_expert:
+        if not self.is_expert:
             return self.number(part, divides=divides).item()
         self._left.pop(part, None)
         return None

@@ -54,7 +54,8 @@ def route_chosen_tokens(block: Any) -> None:
         and not (isinstance(block, RoutedBlock) or has_own_forward(block))
         and _is_equal_when_routed(block)
     ):
-        block.__class__ = _routed_class(type(block), type(block.router))
+        classes: tuple[type, type] = type(block), type(block.router)
+        block.__class__ = _routed_class(*classes)
         # accelerate holds on to the bound method.
         slot = "_old_forward" if "_hf_hook" in vars(block) else "forward"
         if slot in vars(block):

@@ -18,6 +18,7 @@ _WRAPPED = {
     "transformers": "transformers.modeling_utils",
     "diffusers": "diffusers.models.modeling_utils",
     "peft": "peft.utils.other",
+    "peft_experts": "peft.tuners.tuners_utils",
     "distributed_checkpoint": "torch.distributed.checkpoint.state_dict_loader",
 }
 

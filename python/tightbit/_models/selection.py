@@ -30,6 +30,8 @@ ODD_WIDTH = "a K that the format cannot hold"
 ADAPTER = "adapters, which are trained"
 ROUTER = "routers, which choose the experts"
 _TASK_HEADS = ("classifier", "score", "qa_outputs")
+_UNDER_ADAPTER = ".base_layer"
+"""PEFT's name for the module that it wraps."""
 
 
 class SelectionError(FileError):
@@ -122,10 +124,13 @@ def _experts(
                 raise ValueError("a lone module cannot be replaced: use nn.Experts.from_float")
             if len({modules[each.rpartition(".")[0]] for each in ties[key]}) > 1:
                 raise ValueError("it is tied to another module's")
+            if name.endswith(_UNDER_ADAPTER):
+                raise ValueError("an adapter adds to their floats, so merge that first")
             if name not in found:
                 found[name] = float_experts(module)
         except ValueError as error:
-            advice = f". To leave them in floats, name {name.split('.')[-1]!r} in skip" * bool(name)
+            own = name.replace(_UNDER_ADAPTER, "").rpartition(".")[2]
+            advice = f". To leave them in floats, name {own!r} in skip" * bool(name)
             raise SelectionError(
                 f"{key!r} stacks experts that cannot be quantized: {error}{advice}"
             ) from None

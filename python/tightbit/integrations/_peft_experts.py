@@ -37,6 +37,11 @@ def _inject(
     is_asked = config.target_modules == "all-linear" or (
         config.target_modules and any(is_target(config, name) for name in stacks)
     )
+    is_asked = is_asked or any(
+        f".{whole}." in f".{name}."
+        for whole in getattr(config, "modules_to_save", None) or ()
+        for name in stacks
+    )
     own = config.exclude_modules
     if isinstance(own, str):
         config.exclude_modules = "|".join([own, *map(re.escape, stacks)])
@@ -50,8 +55,8 @@ def _inject(
     ends = tuple(f".{name}" for name in getattr(config, "target_parameters", None) or ())
     if is_asked or any(f".{name}".endswith(ends) for name in stacks):
         warnings.warn(
-            f"tightbit: quantized experts, such as {stacks[0]!r}, get no adapter. To adapt them, "
-            "leave them in floats with skip='experts'",
+            f"tightbit: quantized experts, such as {stacks[0]!r}, get no adapter and stay frozen. "
+            "To train them, leave them in floats with skip='experts'",
             stacklevel=1,
         )
     return result

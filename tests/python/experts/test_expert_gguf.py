@@ -114,6 +114,21 @@ def test_floats_give_the_logits_of_llama_cpp(tmp_path, family):
 
 
 @pytest.mark.parametrize(
+    ("family", "recipe"),
+    list(zip(FAMILIES, ["Q3_K_S", "Q4_K_M", "Q5_0", "MXFP4_MOE"], strict=True)),
+)
+def test_files_that_llama_cpp_has_quantized(tmp_path, family, recipe):
+    """It runs their expansion, since it would round the inputs of quantized weights."""
+    write(path := tmp_path / "model.gguf", family, ["f32"])
+    path = llama_programs.quantize(path, recipe)
+    tokens, theirs = llama_programs.last_logits(llama_programs.quantize(path, "F32"), PROMPT)
+    model = tb.load(path, activations=None)
+    assert sum(isinstance(module, tb.nn.Experts) for module in model.modules()) == 2
+    ours = logits_of(model, tokens[None])[0, -1]
+    assert (ours - theirs).abs().max() < 1e-4 * theirs.abs().max()
+
+
+@pytest.mark.parametrize(
     ("family", "formats", "stacks"),
     [
         ("llama", ["q4_k", "q4_k", "q6_k"], 2),

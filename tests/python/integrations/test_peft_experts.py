@@ -58,3 +58,19 @@ def test_an_adapter_of_the_experts_is_not_dropped(tmp_path):
     adapted(mixture("qwen3_moe"), target_modules="all-linear").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"quantized experts take no adapter, got .*lora_A"):
         peft.PeftModel.from_pretrained(quantized("qwen3_moe"), tmp_path)
+
+
+def test_experts_among_the_modules_to_save_draw_the_warning():
+    with pytest.warns(UserWarning, match=NO_ADAPTER):
+        adapted(quantized("qwen3_moe"), target_modules=["q_proj"], modules_to_save=["mlp"])
+
+
+@pytest.mark.filterwarnings("ignore:tightbit.quantize_model")
+def test_experts_are_not_quantized_under_an_adapter():
+    model, expected = (adapted(mixture("qwen3_moe"), target_modules=USUAL) for _ in range(2))
+    with pytest.raises(ValueError, match=r"merge that first.*name 'experts' in skip"):
+        tb.quantize_model(model, "int8")
+    assert_same_logits(model, expected, 1e-6)
+    assert adapted_layers(tb.quantize_model(model, "int8", skip="experts")) == adapted_layers(
+        expected
+    )

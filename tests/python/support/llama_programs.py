@@ -36,6 +36,13 @@ def stops(path):
     return {int(index) for index in re.findall(r"EOG token +=\s*(\d+)", log)}
 
 
+def quantize(path, recipe):
+    """The new file. The recipe F32 expands a quantized one."""
+    output = path.with_name(f"{path.stem}-{recipe}.gguf")
+    _run("llama-quantize", "--allow-requantize", path, output, recipe, 1)
+    return output
+
+
 def last_logits(path, text):
     """The tokens of the text, and the logits after them, with attention in float32."""
     folder = path.with_suffix("")

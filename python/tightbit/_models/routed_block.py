@@ -28,13 +28,17 @@ class RoutedBlock(Module):
     router: Any
     experts: Module
     shared_expert: Module
-    _proved: tuple[type[Module], type[Module]]
+    _proved: tuple[Any, Any]
     """The classes of the block and of its router."""
+    _forwards: tuple[Any, Any]
+    """Theirs, before any program patches them."""
 
     def forward(self, hidden_states: Tensor) -> Any:
         router, experts = self.router, self.experts
         if (
             type(router) is self._proved[1]
+            and self._proved[0].forward is self._forwards[0]
+            and self._proved[1].forward is self._forwards[1]
             and getattr(experts, "takes_routing", False)
             and not (has_own_forward(router) or has_own_forward(experts))
             and not (_has_hooks(router) or _has_hooks(experts))
@@ -42,7 +46,9 @@ class RoutedBlock(Module):
             return _routed(self, hidden_states)
         return super().forward(hidden_states)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if "_proved" not in vars(type(self)):  # A program's own subclass.
+            return super().__reduce_ex__(protocol)
         return empty_block, self._proved, self.__getstate__()
 
 
@@ -68,8 +74,9 @@ def empty_block(kind: type, router: type) -> Module:
 
 
 @functools.cache
-def _routed_class(kind: type, router: type) -> type[Module]:
-    return type(kind.__name__, (RoutedBlock, kind), {"_proved": (kind, router)})
+def _routed_class(kind: Any, router: Any) -> type[Module]:
+    proved = {"_proved": (kind, router), "_forwards": (kind.forward, router.forward)}
+    return type(kind.__name__, (RoutedBlock, kind), proved)
 
 
 def _routed(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,7 +91,7 @@ def _routed(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
 def _has_hooks(module: Module) -> bool:
     """Such as would see other arguments, or could change the scores."""
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    is_ours = (getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS) for hook in hooks)
+    is_ours = (str(getattr(hook, "__module__", "")).startswith(_HARMLESS_HOOKS) for hook in hooks)
     return not all(is_ours) or bool(module._backward_hooks or module._backward_pre_hooks)
 
 

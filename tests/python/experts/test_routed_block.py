@@ -153,6 +153,31 @@ def test_a_block_that_computes_something_else_keeps_doing_so(change, is_early):
     assert_same_outputs(ours, theirs)
 
 
+def test_a_copy_keeps_a_later_subclass():
+    ours, theirs = blocks(llama4())
+    for block in (ours, theirs):
+        subclassed(after=lambda out: 2 * out)(block)
+    assert_same_outputs(copy.deepcopy(ours), theirs)
+
+
+@pytest.mark.parametrize("part", ["", "router"])
+def test_a_later_patch_of_the_class_counts(monkeypatch, part):
+    ours, theirs = blocks(llama4())
+    kind = type(theirs.get_submodule(part))
+    own = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, x: tuple(y + 1 for y in own(self, x)))
+    assert_same_outputs(ours, theirs)
+
+
+@torch.no_grad()
+def test_it_compiles_under_the_hooks_of_transformers():
+    model = tb.quantize_model(llama4(64, 1), "int8")
+    model(samples.TOKENS, output_hidden_states=True)
+    block, x = model.get_submodule(BLOCK), torch.randn(1, 5, HIDDEN)
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    assert compiled(x)[0].equal(block(x)[0]) and is_routed(compiled)
+
+
 def test_float_experts_may_be_put_back():
     ours, theirs = blocks(llama4())
     ours.experts = theirs.experts

@@ -42,6 +42,8 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
 _METHODS = (*_READERS, own.METHOD)
 _PACKED_CODES = ("weight_packed", "qweight")
 LAYER_PARTS = ("weight_scale", "weight_global_scale", "weight_zero_point", "input_scale", "qzeros")
+_BIASES = ("bias", "e_score_correction_bias")
+"""The second is a router's."""
 _CACHE_SETTINGS = ("kv_cache_scheme", "kv_cache_quant_algo", "static_kv_dtype")
 _CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "k_zero_point", "v_zero_point")
 
@@ -137,13 +139,11 @@ def _entries(module: str, tensors: dict[str, Stored], reader: Reader | None) -> 
             f"{quote(codes.name)} is {short(codes.dtype)}, but {CONFIG} has no quantization_config "
             "for it"
         )
-    parts = {part: stored for part, stored in tensors.items() if part != "bias"}
+    parts = {part: stored for part, stored in tensors.items() if part not in _BIASES}
     nbytes = sum(stored.nbytes for stored in parts.values())
     read = partial(_read_layer, reader, module, parts, codes.notes.get(f"{module}.weight"))
     entries = {f"{module}.weight": Entry(codes.name, codes.file, nbytes, None, read, None, read)}
-    if "bias" in tensors:
-        entries[f"{module}.bias"] = _float_entry(tensors["bias"])
-    return entries
+    return entries | {f"{module}.{b}": _float_entry(tensors[b]) for b in _BIASES if b in tensors}
 
 
 def _float_entry(stored: Stored) -> Entry:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from tightbit._core.file_errors import FileError, blaming, quote
 from tightbit._core.rows import concatenate_rows, select_rows
 from tightbit._core.tensor import QuantizedTensor
+from tightbit._models.mixtures import routers
 from tightbit._models.ties import tie_groups
 from tightbit.checkpoints._errors import short
 from tightbit.checkpoints._expert_names import ExpertNames, Place
@@ -63,6 +65,7 @@ class Placement:
         place_of = ExpertNames(self.naming).place_of
         found = self._take_experts(found, place_of)
         found += self._stack_floats({route.key for route in found}, place_of)
+        self._expand_routers(found)
         self.routes: dict[str, Route] = {}
         self.shapes: dict[str, Shape] = {}
         for route in found:
@@ -245,6 +248,18 @@ class Placement:
                 del self.unused[name]
         return routes
 
+    def _expand_routers(self, routes: list[Route]) -> None:
+        """Some tools quantize them as linear layers, which those of transformers are not."""
+        found = {module for module in routers(self.model) if not is_plain_layer(module)}
+        for route in routes if found else ():
+            entry, (path, _, part) = self.entries[route.names[0]], route.key.rpartition(".")
+            is_weight = entry.shape is None and route.converter is None and part == "weight"
+            if is_weight and self.model.get_submodule(path) in found:
+                shape = tuple(self.slots[route.key].shape)
+                check_size(entry, self.slots[route.key], entry.nbytes)
+                read = partial(_expanded, entry, path, shape)
+                self.entries[route.names[0]] = entry._replace(shape=shape, read=read)
+
     def _spellings(self, key: str) -> tuple[str, ...]:
         prefix = f"{self.model.base_model_prefix}."
         return key, prefix + key, key.removeprefix(prefix)
@@ -294,6 +309,13 @@ class Placement:
         dtype = entry.dtype or slot.dtype
         if slot.is_floating_point() and not (dtype.is_floating_point and dtype.itemsize > 1):
             raise FileError(f"{quote(entry.name)} must be floats, got {short(dtype)}")
+
+
+def _expanded(entry: Entry, path: str, shape: Shape) -> Tensor:
+    layer = entry.read_for(aliases=[path], classes=["Linear"]) if entry.read_for else entry.read()
+    assert isinstance(layer, Layer)
+    check_shape(entry, layer.weight.shape, shape)
+    return layer.weight.dequantize()
 
 
 def _operations(route: Route) -> set[str]:

@@ -62,7 +62,8 @@ def inspect(
             if placement is not None and name in keys and entry.shape is None:
                 # As the model would take it, which checks its shape.
                 placed = placement.read(keys[name])
-                value = placed if placement.routes[keys[name]].converter is None else None
+                is_as_stored = placement.routes[keys[name]].converter is None
+                value = placed if is_as_stored and isinstance(placed, Layer) else None
             rows[name.removesuffix(".weight")] = _row(entry, value or entry.read())
     for group in fused_groups(name for name, row in rows.items() if row.format == "nvfp4"):
         if len({rows[name].global_scale for name in group}) > 1:

@@ -221,6 +221,26 @@ def test_separate_experts_of_models_that_store_stacks(tmp_path, kind, convention
     assert_same_logits(tb.load(tmp_path / "again", activations=None), model)
 
 
+@pytest.mark.filterwarnings("ignore:tightbit.save")
+@pytest.mark.parametrize("convention", ["gptq-symmetric", "nvfp4"])
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "deepseek_v3"])
+def test_a_quantized_router_is_expanded(tmp_path, kind, convention):
+    count = "n_routed_experts" if kind == "deepseek_v3" else "num_local_experts"
+    floats = write_separate(tmp_path, convention, mixture(kind, **{count: 8}))
+    (name,) = (n for n in stored_tensors(tmp_path) if re.search(r"layers\.1\..*\.gate\.weight", n))
+    make, stem = samples.CONVENTIONS[convention][0], name.removesuffix("weight")
+    tensors, values = make(8, 64)
+    edit_tensors(tmp_path, {name: None})
+    edit_tensors(tmp_path, {stem + part: tensor for part, tensor in tensors.items()})
+    floats.model.layers[1].mlp.gate.weight.data.copy_(values)
+    model = assert_read_and_saved(tmp_path, floats)
+    assert type(model.model.layers[1].mlp.gate.weight) is torch.nn.Parameter
+    assert_same_logits(tb.load(tmp_path / "again", activations=None), floats)
+    assert_same_logits(load_as(tmp_path), tb.load(tmp_path), 0)
+    edit_tensors(tmp_path, {stem + part: tensor for part, tensor in make(16, 64)[0].items()})
+    assert "must hold values of shape [8, 64]" in refused(tmp_path)
+
+
 def without(name):
     return {f"{name}.weight": None, f"{name}.weight_scale": None}
 

@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_FLAGS ?=
+VLLM_VENV ?= $(VENV)/vllm
 WITH_CUDA = ON
 export PATH := $(BIN):$(PATH)
 export PYTHONPATH := $(CURDIR)/python
@@ -22,7 +23,7 @@ define test-variant
 	$(CTEST) build/$@
 endef
 
-.PHONY: run test sanitize test-old-x86 test-aarch64 example wheel test-wheel test-install test-oldest lint format build test-build clean
+.PHONY: run test test-vllm sanitize test-old-x86 test-aarch64 example wheel test-wheel test-install test-oldest lint format build test-build clean
 
 # Without a GPU its kernels, which are most of the build, are left out.
 run: WITH_CUDA = $(if $(wildcard /dev/nvidiactl /proc/driver/nvidia /dev/dxg /dev/nvmap),ON,OFF)
@@ -32,6 +33,12 @@ run: build
 test: test-build
 	$(CTEST) build
 	pytest $(ARGS)
+
+# A real vLLM, which pins its own torch, runs the library that `make build` made. Each of its
+# processes imports thousands of modules, so their bytecode is kept.
+test-vllm: build $(VLLM_VENV)/ready
+	PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(abspath $(VLLM_VENV))/bytecode \
+	    $(VLLM_VENV)/bin/python -m pytest tests/serving $(ARGS)
 
 sanitize: $(VENV)/tools
 	scripts/system-packages gtest
@@ -107,6 +114,18 @@ $(VENV)/tools:
 # The package is installed as a link to python/, and `make build` puts the library there.
 $(VENV)/ready: pyproject.toml $(VENV)/tools
 	$(BIN)/pip install --no-build-isolation --editable '.[models,dev]' \
+	    --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace
+	touch $@
+
+$(VLLM_VENV)/packages: tests/serving/requirements.txt
+	PYTHON=$(PYTHON) scripts/system-packages venv
+	$(PYTHON) -m venv --clear $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet $$(grep '^uv==' $<)
+	$(VLLM_VENV)/bin/uv pip install --quiet --python $(VLLM_VENV) --no-cache --no-deps --requirement $<
+	touch $@
+
+$(VLLM_VENV)/ready: pyproject.toml $(VLLM_VENV)/packages
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable . \
 	    --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace
 	touch $@
 

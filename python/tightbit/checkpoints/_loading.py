@@ -230,7 +230,7 @@ class Loading:
             return replacements.add(name, self._quantizing.quantize(name, device)[0], self._options)
         layer, stored = self._placement.read(source), quote(self._placement.entry_of(source).name)
         assert isinstance(layer, Layer)
-        weight, options = layer.weight, self._layer_options(layer)
+        weight, options = layer.weight, layer_options(layer, self._options)
         self._check_format(stored, weight)
         if self._plan is not None:
             weight, columns = self._plan.cut_weight(name, weight)
@@ -259,7 +259,9 @@ class Loading:
         layers, stored = placement.experts[path].read(own), placement.experts[path].first.name
         for layer in layers:
             self._check_format(quote(stored), layer.weight)
-        stacks = [(layer.weight.to(device), self._layer_options(layer)) for layer in layers]
+        stacks = [
+            (layer.weight.to(device), layer_options(layer, self._options)) for layer in layers
+        ]
         places = [own.index(index) if index in own else -1 for index in range(floats.num_experts)]
         try:
             experts = replacements.add_experts(
@@ -279,19 +281,20 @@ class Loading:
                 "or the original model"
             )
 
-    def _layer_options(self, layer: Layer) -> dict[str, Any]:
-        """Under "auto", a static scale counts where the layer quantizes to its own 8-bit format."""
-        given = {k: value for k, value in self._options.items() if value != LAYER_OPTIONS[k]}
-        wanted, declared = self._options["activations"], layer.activations
-        if layer.options and wanted in ("auto", layer.options.get("activations", "auto")):
-            return dict(layer.options) | given
-        if declared is not None:
-            is_own = declared.format == layer.weight.format
-            is_static = is_own and BY_NAME[declared.format].code_bits == 8 and declared.scale
-            if wanted == declared.format or (wanted == "auto" and is_static):
-                stored = {"activation_block": declared.block, "activation_scale": declared.scale}
-                return given if "activation_block" in given else stored | given
-        return given
+
+def layer_options(layer: Layer, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Under "auto", a static scale counts where the layer quantizes to its own 8-bit format."""
+    given = {k: value for k, value in options.items() if value != LAYER_OPTIONS[k]}
+    wanted, declared = options["activations"], layer.activations
+    if layer.options and wanted in ("auto", layer.options.get("activations", "auto")):
+        return dict(layer.options) | given
+    if declared is not None:
+        is_own = declared.format == layer.weight.format
+        is_static = is_own and BY_NAME[declared.format].code_bits == 8 and declared.scale
+        if wanted == declared.format or (wanted == "auto" and is_static):
+            stored = {"activation_block": declared.block, "activation_scale": declared.scale}
+            return given if "activation_block" in given else stored | given
+    return given
 
 
 def _remember(module: torch.nn.Module, layer: Layer) -> None:

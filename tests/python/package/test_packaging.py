@@ -162,7 +162,8 @@ def test_the_wheel_is_small_and_serves_every_python(wheel):
 def test_the_wheel_holds_the_package_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = [name for name in archive.namelist() if not re.search(r"\.dist-info/|/$", name)]
-    files = [path for path in PACKAGE.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    paths = [*PACKAGE.rglob("*"), *PACKAGE.with_name("tightbit_vllm").rglob("*")]
+    files = [path for path in paths if path.is_file() and path.suffix != ".pyc"]
     assert sorted(names) == sorted(str(path.relative_to(PACKAGE.parent)) for path in files)
 
 

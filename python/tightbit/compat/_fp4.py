@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tightbit._core.checks import check_companion, check_float_dtype, check_row_length, check_tensor
 from tightbit._core.subnormals import with_subnormals
@@ -28,6 +29,7 @@ _SWIZZLED_NVFP4 = extend(
 MXFP4 = BY_NAME["mxfp4"]
 
 _TILE_ROWS, _TILE_COLUMNS, _ROW_RUN = 128, 4, 32
+_SMALL_TILE_ROWS = 8
 _SAME_BYTES = (torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e8m0fnu)
 
 
@@ -51,6 +53,15 @@ def unswizzle(scale: Tensor, rows: int, blocks: int) -> Tensor:
     tile = (_ROW_RUN, _TILE_ROWS // _ROW_RUN, _TILE_COLUMNS)
     tiles = scale.reshape(height // _TILE_ROWS, width // _TILE_COLUMNS, *tile)
     return tiles.transpose(1, 3).reshape(height, width)[:rows, :blocks]
+
+
+def in_small_tiles(scale: Tensor) -> Tensor:
+    """Row-major scales in row-major tiles of 8 rows by 4 blocks, padded with zeros."""
+    rows, blocks = scale.shape
+    padded = pad(scale, (0, -blocks % _TILE_COLUMNS, 0, -rows % _SMALL_TILE_ROWS))
+    tiles = padded.unflatten(1, (-1, _TILE_COLUMNS)).unflatten(0, (-1, _SMALL_TILE_ROWS))
+    ordered: Tensor = tiles.transpose(1, 2).reshape(padded.shape)
+    return ordered
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -121,6 +132,7 @@ def op_arguments(
     scale_b: Tensor,
     alpha: Tensor,
     out_dtype: torch.dtype,
+    bias: Tensor | None = None,
 ) -> tuple[Any, ...]:
     """Those of the native op, for `[..., K/2]` by `[N, K/2]` NVFP4 codes with swizzled scales."""
     op = names.op
@@ -137,7 +149,9 @@ def op_arguments(
     check_single(op, names.alpha, alpha, a)
     check_float_dtype(op, "out_dtype", out_dtype)
     descriptor = extend(_SWIZZLED_NVFP4, out_dtype=out_dtype)
-    return (a, b, descriptor, None, scale_a, None, None, scale_b, None, alpha)
+    if bias is not None:
+        check_tensor(op, "bias", bias)
+    return (a, b, descriptor, bias, scale_a, None, None, scale_b, None, alpha)
 
 
 def multiply(op: str, arguments: tuple[Any, ...], choice: int | None = None) -> Tensor:

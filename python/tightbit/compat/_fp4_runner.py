@@ -22,8 +22,8 @@ from tightbit._functional.quantize import quantize
 from tightbit._native.targets import devices
 from tightbit._tuning import search
 from tightbit._tuning.cache import UNTUNED, Winner
-from tightbit.compat import _fp4
 from tightbit.compat._fp4 import NVFP4
+from tightbit.compat._fp4_gemm import W4A4_NVFP4, checked_type, gemm, nvfp4_arguments
 
 _NAME = "compat.trtllm.FP4GemmRunner"
 _TYPICAL_SHAPES = tuple((m, 4096, 4096) for m in (1, 16, 64, 1024))
@@ -37,11 +37,9 @@ Shape = tuple[int, int, int]
 def gemm_arguments(
     op: str, operands: tuple[Tensor, ...], use_ue8m0: bool, dtype: torch.dtype
 ) -> tuple[Any, ...]:
-    if use_ue8m0:
-        raise ValueError(f"tightbit.{op}: the scales must be ue4m3, got sfUseUE8M0={use_ue8m0!r}")
-    names = _fp4.Signature(op, "mat1", "mat2", "mat1Scale", "mat2Scale", "globalScale")
-    mat1, mat2, scale1, scale2, alpha = operands
-    return _fp4.op_arguments(names, mat1, mat2, scale1, scale2, alpha, dtype)
+    """Those of the native op, for a benchmark."""
+    checked_type(op, use_ue8m0, None)
+    return nvfp4_arguments(op, operands, dtype)
 
 
 class FP4GemmRunner:
@@ -49,14 +47,24 @@ class FP4GemmRunner:
 
     Args:
         dtype: That of the output.
-        device: Where to profile. By default the current GPU, or the CPU if there is none.
+        device: Where to profile. By default the current GPU, or the CPU if there is none. An
+            integer in its place is `fp4GemmType`.
+        fp4GemmType: As for `fp4_gemm`. Only NVFP4 has more than one configuration.
     """
 
     _instances: ClassVar[dict[tuple[torch.dtype, torch.device], FP4GemmRunner]] = {}
     _instances_lock = threading.Lock()
 
-    def __init__(self, dtype: torch.dtype, device: torch.device | str | None = None) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        device: torch.device | str | int | None = None,
+        *,
+        fp4GemmType: int | None = None,
+    ) -> None:
         check_float_dtype(_NAME, "dtype", dtype)
+        self._type = checked_type(_NAME, device if isinstance(device, int) else False, fp4GemmType)
+        device = None if isinstance(device, int) else device
         self._dtype = dtype
         self._device = _resolve(_NAME, device)
         self._lock = threading.Lock()
@@ -64,7 +72,7 @@ class FP4GemmRunner:
         self._best: dict[Shape, int] = {}
         self._configs = [UNTUNED]
         self._offered = functools.lru_cache(_REMEMBERED_CALLS)(self._choices)
-        for shape in _TYPICAL_SHAPES:
+        for shape in _TYPICAL_SHAPES if self._type == W4A4_NVFP4 else ():
             self._meet(shape)
 
     @classmethod
@@ -83,6 +91,8 @@ class FP4GemmRunner:
     def run_profile(self, n: int, k: int, buckets: Iterable[int]) -> None:
         """Tune for an `[n, k]` weight at each M in `buckets`, which replace the earlier buckets."""
         op = f"{_NAME}.run_profile"
+        if self._type != W4A4_NVFP4:
+            raise ValueError(f"tightbit.{op}: only NVFP4 is profiled, got fp4GemmType={self._type}")
         sizes = list(buckets) if isinstance(buckets, Iterable) else []
         if not sizes or not _are_positive(sizes):
             raise ValueError(
@@ -129,13 +139,15 @@ class FP4GemmRunner:
         mat1Scale: Tensor,
         mat2Scale: Tensor,
         globalScale: Tensor,
-        sfUseUE8M0: bool,
+        sfUseUE8M0: bool | int,
         configIdx: int,
+        group: list[int] | None = None,
     ) -> Tensor:
         """`fp4_gemm` in one configuration.
 
         0 is the untuned choice, and also runs where the one asked for does not suit the shape.
-        -1 is `fp4_gemm`'s own choice.
+        -1 is `fp4_gemm`'s own choice. Upstream now has the kind of the output's buffer in the place
+        of `sfUseUE8M0`, and the ranks that share it in `group`. Only 0, a plain tensor, is taken.
         """
         op = f"{_NAME}.run_gemm"
         if type(configIdx) is not int or not _TUNED_ID <= configIdx < len(self._configs):
@@ -143,13 +155,20 @@ class FP4GemmRunner:
                 f"tightbit.{op}: configIdx must be from -1 to {len(self._configs) - 1}, got "
                 f"{configIdx!r}"
             )
+        if sfUseUE8M0:
+            raise ValueError(
+                f"tightbit.{op}: sfUseUE8M0, or the kind of the output's buffer, must be False or "
+                f"0, got {sfUseUE8M0!r}"
+            )
+
+        def choose(shape: Shape) -> int:
+            offered = self._offered(shape, mat1.device, torch.get_num_threads())
+            return offered.get(self._configs[configIdx], 0)
+
         operands = (mat1, mat2, mat1Scale, mat2Scale, globalScale)
-        arguments = gemm_arguments(op, operands, sfUseUE8M0, self._dtype)
-        if configIdx == _TUNED_ID:
-            return _fp4.multiply(op, arguments)
-        shape = (mat1.shape[:-1].numel(), mat2.shape[0], 2 * mat2.shape[1])
-        offered = self._offered(shape, mat1.device, torch.get_num_threads())
-        return _fp4.multiply(op, arguments, offered.get(self._configs[configIdx], 0))
+        return gemm(
+            op, operands, self._type, self._dtype, None if configIdx == _TUNED_ID else choose
+        )
 
     def _choices(self, shape: Shape, device: torch.device, threads: int) -> dict[Winner, int]:
         """The index of each choice that is worth running. On a CPU they depend on the threads."""

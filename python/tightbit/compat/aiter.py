@@ -73,13 +73,20 @@ def _per_token(
 def _per_group(
     x: Tensor, group_size: int, quant_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
+    return _per_group_in_order(x, group_size, False, quant_dtype)
+
+
+def _per_group_in_order(
+    x: Tensor, group_size: int, transpose_scale: bool, quant_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
     op = "compat.aiter.rocm_aiter_group_fp8_quant"
     check_rows(op, "x", x)
     format = _common.format_of(op, "quant_dtype", quant_dtype or E4M3.data_dtype, FP8_CODES)
     groups = _common.count_groups(op, x, group_size)
     out = x.new_empty(x.shape, dtype=format.data_dtype)
     scale = x.new_empty((*x.shape[:-1], groups), dtype=torch.float32)
-    _common.quantize_into(op, out, scale, x, format, (1, group_size))
+    table = scale.view(groups, *x.shape[:-1]).movedim(0, -1) if transpose_scale else scale
+    _common.quantize_into(op, out, table, x, format, (1, group_size))
     return out, scale
 
 
@@ -88,7 +95,7 @@ def _register(name: str, arguments: str, body: Callable[..., Any]) -> Any:
     define(name + arguments)
     library.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tightbit::{name}", body, lib=library)
-    return getattr(ops, name)
+    return getattr(ops, name.partition(".")[0])
 
 
 rocm_aiter_per_tensor_quant = _register(
@@ -105,9 +112,19 @@ rocm_aiter_per_token_quant = _register(
 )
 """Returns the codes and `[..., 1]` scales, and writes those to `scale` too if it is given."""
 
+# The first overload that fits is taken, and torch would take a bool for a dtype.
+_register(
+    "rocm_aiter_group_fp8_quant.in_order",
+    "(Tensor x, int group_size, bool transpose_scale, ScalarType? quant_dtype=None) "
+    "-> (Tensor, Tensor)",
+    _per_group_in_order,
+)
 rocm_aiter_group_fp8_quant = _register(
     "rocm_aiter_group_fp8_quant",
     "(Tensor x, int group_size, ScalarType? quant_dtype=None) -> (Tensor, Tensor)",
     _per_group,
 )
-"""Returns the codes, by default e4m3fn, and `[..., groups]` row-major scales."""
+"""Returns the codes, by default e4m3fn, and contiguous `[..., groups]` scales.
+
+With `transpose_scale` they keep that shape, but their memory holds `[groups, ...]`.
+"""

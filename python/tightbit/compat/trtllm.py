@@ -9,7 +9,8 @@ from tightbit._core.tensor import QuantizedTensor
 from tightbit._native.formats import Format, value_shape
 from tightbit.compat import _common, _fp4
 from tightbit.compat._fp4 import MXFP4, NVFP4
-from tightbit.compat._fp4_runner import FP4GemmRunner, gemm_arguments
+from tightbit.compat._fp4_gemm import checked_type, gemm
+from tightbit.compat._fp4_runner import FP4GemmRunner
 
 __all__ = [
     "FP4GemmRunner",
@@ -113,18 +114,24 @@ def fp4_gemm(
     mat1Scale: Tensor,
     mat2Scale: Tensor,
     globalScale: Tensor,
-    sfUseUE8M0: bool = False,
+    sfUseUE8M0: bool | int = False,
     out_dtype: torch.dtype | None = None,
+    *,
+    fp4GemmType: int | None = None,
 ) -> Tensor:
     """`globalScale * mat1 @ mat2.T`, for `[..., K/2]` and `[N, K/2]` codes with swizzled scales.
 
-    `globalScale` is `1 / (Ga * Gb)`, for the two that `fp4_quantize` was given. The output is
-    float16 by default.
+    Args:
+        mat2: May be a batch `[B, N, K/2]`, under `[B, M, K/2]`. Each matrix has its own scales.
+        globalScale: `1 / (Ga * Gb)`, for the two that `fp4_quantize` was given.
+        sfUseUE8M0: Must be False. An integer in its place is `fp4GemmType`.
+        out_dtype: By default float16.
+        fp4GemmType: 0 for NVFP4, or 1 for `[..., K]` MXFP8 codes by MXFP4.
     """
     op = "compat.trtllm.fp4_gemm"
     dtype = torch.float16 if out_dtype is None else out_dtype
     operands = (mat1, mat2, mat1Scale, mat2Scale, globalScale)
-    return _fp4.multiply(op, gemm_arguments(op, operands, sfUseUE8M0, dtype))
+    return gemm(op, operands, checked_type(op, sfUseUE8M0, fp4GemmType), dtype)
 
 
 def _format_of(op: str, block: object, powers_of_two: bool) -> Format:

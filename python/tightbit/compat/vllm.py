@@ -4,11 +4,13 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tightbit._core.checks import (
     check_companion,
     check_flags,
     check_matrix,
+    check_row_length,
     check_rows,
     check_tensor,
 )
@@ -19,6 +21,7 @@ from tightbit._native.formats import ROW, TENSOR, WHOLE, Extents, scale_shape
 from tightbit._native.library import ops
 from tightbit.compat import _common, _fp4, _fused
 from tightbit.compat._common import ALL_CODES, E4M3, FP8_CODES, INT8, INT8_CODES
+from tightbit.compat._experts import fused_experts
 from tightbit.compat._scaled_mm import Signature, scaled_mm
 
 __all__ = [
@@ -26,6 +29,7 @@ __all__ = [
     "cutlass_scaled_mm",
     "cutlass_scaled_mm_azp",
     "fused_add_rms_norm_static_fp8_quant",
+    "fused_experts",
     "per_token_group_quant_fp8",
     "rms_norm_dynamic_per_token_quant",
     "rms_norm_per_block_quant",
@@ -42,6 +46,7 @@ _MM_AZP = _MM._replace(op="compat.vllm.cutlass_scaled_mm_azp", codes=INT8_CODES)
 _FP4_MM = _fp4.Signature(
     "compat.vllm.cutlass_scaled_fp4_mm", "a", "b", "block_scale_a", "block_scale_b", "alpha"
 )
+_MOST_ROWS_IN_SMALL_TILES = 32
 _TMA_SCALES = 4
 """The float32 scales in the 16 bytes to which TMA wants each column aligned."""
 
@@ -313,16 +318,43 @@ def cutlass_scaled_mm_azp(
     return scaled_mm(_MM_AZP, a, b, scale_a, scale_b, out_dtype, bias, azp_adj=azp_adj, azp=azp)
 
 
-def scaled_fp4_quant(input: Tensor, input_global_scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantize `[..., K]` floats to NVFP4, and return `[M, K/2]` codes and swizzled scales.
+def scaled_fp4_quant(
+    input: Tensor,
+    input_global_scale: Tensor,
+    is_sf_swizzled_layout: bool = True,
+    backend: str = "none",
+    padded_n: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Quantize `[..., K]` floats to NVFP4, and return `[M, K/2]` codes and e4m3fn scales.
 
-    `input_global_scale` is one float32 that multiplies the values, usually `448 * 6 / amax`. The
-    scales are e4m3fn, with M rounded up to 128 and K/16 to 4.
+    Args:
+        input_global_scale: One float32 that multiplies the values, usually `448 * 6 / amax`.
+        is_sf_swizzled_layout: Swizzled scales have M rounded up to 128 and K/16 to 4. The others
+            are `[M, K/16]`, row-major.
+        backend: With "trtllm" in it, the scales of up to 32 rows are in tiles of 8 rows by 4.
+        padded_n: Pads the rows with zeros to this K.
     """
     op = "compat.vllm.scaled_fp4_quant"
     check_rows(op, "input", input)
+    check_row_length(op, _fp4.NVFP4, input.shape)
+    check_flags(op, is_sf_swizzled_layout=is_sf_swizzled_layout)
+    if not isinstance(backend, str):
+        raise TypeError(f"tightbit.{op}: backend must be a string, got {backend!r}")
     global_scale = _fp4.reciprocal(op, "input_global_scale", input_global_scale, input)
-    codes, scale = _fp4.quantize(op, _fp4.as_matrix(input), _fp4.NVFP4, global_scale, True)
+    x = _fp4.as_matrix(input)
+    if padded_n is not None and padded_n != (columns := x.shape[1]):
+        is_integer = isinstance(padded_n, (int, torch.SymInt))
+        if not is_integer or padded_n < columns or padded_n % _fp4.NVFP4.block_size != 0:
+            raise ValueError(
+                f"tightbit.{op}: padded_n must be a multiple of 16 from {columns} on, got "
+                f"{padded_n!r}"
+            )
+        x = pad(x.detach(), (0, padded_n - columns))
+    if "trtllm" in backend and x.shape[0] <= _MOST_ROWS_IN_SMALL_TILES:
+        codes, scale = _fp4.quantize(op, x, _fp4.NVFP4, global_scale, False)
+        scale = _fp4.in_small_tiles(scale)
+    else:
+        codes, scale = _fp4.quantize(op, x, _fp4.NVFP4, global_scale, is_sf_swizzled_layout)
     return codes, scale.view(torch.float8_e4m3fn)
 
 
@@ -333,13 +365,14 @@ def cutlass_scaled_fp4_mm(
     block_scale_b: Tensor,
     alpha: Tensor,
     out_dtype: torch.dtype,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """`alpha * a @ b.T`, for `[..., K/2]` and `[N, K/2]` codes from `scaled_fp4_quant`.
+    """`alpha * a @ b.T + bias`, for `[..., K/2]` and `[N, K/2]` codes from `scaled_fp4_quant`.
 
     `alpha` is the reciprocal of the product of their global scales.
     """
     operands = (a, b, block_scale_a, block_scale_b, alpha)
-    return _fp4.multiply(_FP4_MM.op, _fp4.op_arguments(_FP4_MM, *operands, out_dtype))
+    return _fp4.multiply(_FP4_MM.op, _fp4.op_arguments(_FP4_MM, *operands, out_dtype, bias))
 
 
 def _padded_rows(op: str, rows: int, padding: int | None, output: Tensor | None) -> int:

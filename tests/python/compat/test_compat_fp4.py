@@ -7,7 +7,12 @@ import torch
 
 import tightbit as tb
 from support import oracle, poison, samples
-from support.comparisons import assert_everywhere, assert_product, assert_same_bits
+from support.comparisons import (
+    assert_everywhere,
+    assert_product,
+    assert_same_bits,
+    assert_same_leaves,
+)
 from tightbit._functional import explain
 from tightbit._functional.operands import op_arguments
 from tightbit._tuning import search
@@ -164,6 +169,67 @@ def test_vllm(backend):
         out = vllm.cutlass_scaled_fp4_mm(a, b, a_sf, b_sf, 1 / (scales[0] * scales[1]), dtype)
         assert out.dtype == dtype
         assert_product(out, *rounded, None, backend.target)
+        bias = torch.randn(130).to(backend.device, dtype)
+        out = vllm.cutlass_scaled_fp4_mm(a, b, a_sf, b_sf, 1 / (scales[0] * scales[1]), dtype, bias)
+        assert_product(out, *rounded, bias, backend.target)
+
+
+def test_vllms_other_layouts_of_scales(device):
+    x = torch.randn(33, 80).to(device, torch.bfloat16)
+    scale = global_scale_of(x)
+    q = samples.rounded(x, "nvfp4", global_scale=inverse(scale))
+    assert_same_leaves(vllm.scaled_fp4_quant(x, scale, False), (q.data, q.scale.view(E4M3)))
+    assert_same_leaves(
+        vllm.scaled_fp4_quant(x, scale, backend="trtllm"), vllm.scaled_fp4_quant(x, scale)
+    )
+    expected = torch.zeros(16 * 8, dtype=torch.uint8)
+    for row, block in itertools.product(range(11), range(5)):
+        expected[row // 8 * 64 + block // 4 * 32 + row % 8 * 4 + block % 4] = q.scale[row, block]
+    found = vllm.scaled_fp4_quant(x[:11], scale, backend="flashinfer-trtllm")
+    assert_same_leaves(found, (q.data[:11], expected.view(E4M3).view(16, 8)))
+
+
+def test_vllms_padded_columns_add_nothing_to_a_product(device):
+    x = torch.randn(5, 80).to(device, torch.bfloat16)
+    scale = global_scale_of(x)
+    (a, a_sf), (b, b_sf) = (vllm.scaled_fp4_quant(x, scale, padded_n=n) for n in (None, 160))
+    assert (b.shape, b_sf.shape) == ((5, 80), (128, 12)) and not b[:, 40:].any()
+    assert_same_bits(b[:, :40], a)
+    q = samples.rounded(x, "nvfp4", global_scale=inverse(scale))
+    assert_product(vllm.cutlass_scaled_fp4_mm(b, b, b_sf, b_sf, scale**-2, torch.float32), q, q)
+    assert a_sf.shape == (128, 8)
+
+
+def test_the_type_of_gemm_may_stand_where_the_flag_did(device):
+    operands, _ = gemm_inputs(6, 40, 96, device)
+    expected = trtllm.fp4_gemm(*operands, False)
+    assert_same_bits(trtllm.fp4_gemm(*operands, 0), expected)
+    assert_same_bits(trtllm.fp4_gemm(*operands, fp4GemmType=0), expected)
+    assert_same_bits(FP4GemmRunner(torch.float16, 0).run_gemm(*operands, 0, -1, None), expected)
+    with pytest.raises(ValueError, match="the kind of the output's buffer, must be False or 0"):
+        FP4GemmRunner(torch.float16, 0).run_gemm(*operands, 1, -1)
+
+
+def test_mxfp8_by_mxfp4(device):
+    x, w = (
+        tb.quantize(torch.randn(rows, 160, device=device), format)
+        for rows, format in ((7, "mxfp8"), (136, "mxfp4"))
+    )
+    alpha = torch.full([1], 0.75, device=device)
+    operands = (x.data, w.data, oracle.swizzle(x.scale), oracle.swizzle(w.scale), alpha)
+    out = trtllm.fp4_gemm(*operands, 1, torch.float32)
+    assert_product(out, x, samples.with_fields(w, global_scale=alpha))
+    runner = FP4GemmRunner(torch.float32, 1)
+    assert runner.get_num_configs() == 1
+    assert_same_bits(runner.run_gemm(*operands, 0, 0), out)
+
+
+def test_batches_of_matrices(device):
+    batches = [gemm_inputs(6, 40, 96, device)[0][:4] for _ in range(3)]
+    a, b, a_sf, b_sf = map(torch.stack, zip(*batches, strict=True))
+    alpha = torch.full([1], 1e-6, device=device)
+    expected = torch.stack([trtllm.fp4_gemm(*each, alpha) for each in batches])
+    assert_same_bits(trtllm.fp4_gemm(a, b, a_sf.flatten(), b_sf.flatten(), alpha, 0), expected)
 
 
 @pytest.mark.usefixtures("tuning_file", "short_timings")

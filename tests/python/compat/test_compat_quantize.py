@@ -7,7 +7,7 @@ import torch
 
 import tightbit as tb
 from support import oracle, samples
-from support.comparisons import assert_same_bits, bits
+from support.comparisons import assert_same_bits, assert_same_leaves, bits
 from tightbit.compat import aiter, sglang, vllm
 
 E4M3 = torch.float8_e4m3fn
@@ -184,6 +184,16 @@ def test_aiter_groups_honour_their_size(x):
     result = aiter.rocm_aiter_group_fp8_quant(x, 64, torch.float8_e4m3fnuz)
     assert result[1].is_contiguous()
     assert_dynamic(result, x, "fp8_e4m3fnuz", (1, 64), [6, 6])
+
+
+def test_aiter_groups_take_transpose_scale_third(x):
+    quantize = aiter.rocm_aiter_group_fp8_quant
+    codes, scale = quantize(x, 128)
+    for found in (quantize(x, 128, False), quantize(x, 128, None)):
+        assert_same_leaves(found, (codes, scale))
+    for found in (quantize(x, 128, True), quantize(x, 128, transpose_scale=True)):
+        assert_same_leaves(found, (codes, scale.T.contiguous().view(6, 3)))
+    assert quantize(x, 128, True, torch.float8_e5m2)[0].dtype == torch.float8_e5m2
 
 
 def test_aiter_ops_are_registered_under_tightbit_alone():

@@ -155,6 +155,7 @@ def fp4_drop_ins(x, scale):
         trtllm.e2m1_and_ufp8sf_scale_to_float_v2(*halves, scale, 16, 0, False),
         trtllm.fp4_gemm(codes, codes, sf, sf, scale, False, torch.float32),
         vllm.cutlass_scaled_fp4_mm(a, a, a_sf, a_sf, scale, torch.bfloat16),
+        vllm.scaled_fp4_quant(x, scale, False, "flashinfer-trtllm", x.shape[-1] + 32),
     ]
 
 
@@ -200,6 +201,7 @@ def drop_in_api(x, w, packed, scale):
         aiter.per_tensor_quant(x, torch.float8_e4m3fnuz, scale),
         aiter.rocm_aiter_per_token_quant(x, E4M3),
         aiter.rocm_aiter_group_fp8_quant(x, 128),
+        aiter.rocm_aiter_group_fp8_quant(x, 128, True),
         fp4_drop_ins(x, scale * 777),
         fused_producers(x, scale),
     ]

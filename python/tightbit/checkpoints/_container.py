@@ -118,6 +118,13 @@ class Container:
             and len(self._expert_schemes) <= 1
             and (cache is None or _cache_scheme(cache) is not None)
         )
+        foreign = {each.scheme().foreign_to_vllm for each in described if self.is_standard}
+        for what in sorted(filter(None, foreign)):
+            warnings.warn(
+                f"tightbit.save: vLLM has no scheme of its own for {what}, so it will need "
+                "--quantization tightbit",
+                stacklevel=1,
+            )
 
     def encode(self, name: str, value: Value) -> Tensors:
         if isinstance(value, Tensor):

@@ -31,6 +31,9 @@ RECIPES = {
     "int8-asymmetric": ("int8", {"symmetric": False, "block": (1, 32)}),
     "w8a8": ("int8", {"activations": "int8"}),
     "w8a8-asymmetric": ("int8", {"activations": "int8", "symmetric": False}),
+    "w8a8-groups": ("int8", {"activations": "int8", "block": (1, 64)}),
+    "int8-tensor": ("int8", {"block": "tensor"}),
+    "int8-blocks": ("int8", {"block": (128, 128)}),
     "int4-partial-groups": ("int4", {}),
     "int4-asymmetric": ("int4", {"symmetric": False, "block": (1, 64)}),
     "int4-tensor": ("int4", {"symmetric": False, "block": "tensor"}),
@@ -81,6 +84,13 @@ def test_stock_transformers_gives_the_same_logits(tmp_path, recipe):
     is_exact = not is_narrow and "activations" not in RECIPES[recipe][1]
     assert_same_logits(stock, model, share=1e-4 if is_exact else 0.1)
     assert_same_weights(model, stock, step=2**-7 if is_narrow else 2**-21)
+
+
+def test_a_scheme_that_vllm_lacks_is_saved_with_a_warning(tmp_path):
+    model = tb.quantize_model(samples.tiny_model(), "fp8_e4m3", block=(1, 64))
+    with pytest.warns(UserWarning, match="vLLM has no scheme of its own for FP8 in blocks of 1x64"):
+        tb.save(model, tmp_path)
+    samples.assert_same_layers(tb.load(tmp_path), model)
 
 
 @pytest.mark.parametrize("convention", ["fp8", "modelopt-fp8", "deepseek", "w8a8", "awq"])

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from tightbit._core.file_errors import FileError, quote
 from tightbit._core.rows import with_block
 from tightbit._core.tensor import QuantizedTensor
-from tightbit._native.formats import WHOLE, Block, extents_of
+from tightbit._native.formats import WHOLE, Block, block_of, extents_of
 from tightbit.checkpoints._layer import InputActivations
 from tightbit.checkpoints.conventions.parts import paired
 
@@ -49,11 +49,28 @@ class Scheme(NamedTuple):
 
     @property
     def layout(self) -> str:
-        """Engines look for weight-only INT8 among the packed integers."""
+        """Engines look among the packed integers for all INT8 but the plainest W8A8."""
         if self.format == "int8":
-            return "pack-quantized" if self.input_block is None else "int-quantized"
+            is_plain = self.is_symmetric and isinstance(self.block, str)
+            is_plain = is_plain and isinstance(self.input_block, str)
+            return "int-quantized" if is_plain or self.input_block == "tensor" else "pack-quantized"
         fp8 = "naive-quantized" if self.input_block is None else "float-quantized"
         return _FIXED_LAYOUTS.get(self.format, fp8)
+
+    @property
+    def foreign_to_vllm(self) -> str | None:
+        """What vLLM's own methods have no scheme for, in words. No equal form has one."""
+        rows, columns = extents_of(self.block)
+        if self.format == "fp8_e4m3" and not isinstance(self.block, str):
+            if rows != columns:
+                return f"FP8 in blocks of {rows}x{columns}"
+            return "FP8 in blocks, under a static input scale" if self.has_input_scale else None
+        if self.format == "int8" and self.input_block == "tensor":
+            if not self.has_input_scale:
+                return "INT8 under one dynamic scale for the whole input"
+            if not (self.is_symmetric and isinstance(self.block, str)):
+                return "INT8 with zero points or groups, under a static input scale"
+        return None
 
 
 def can_hold(w: QuantizedTensor) -> bool:
@@ -79,7 +96,22 @@ def scheme_of(
     is_symmetric: bool,
     activations: InputActivations | None,
 ) -> Scheme:
-    block = _whole_groups(block, columns)
+    scheme = _nearest_scheme(
+        format, _whole_groups(block, columns), columns, is_symmetric, activations
+    )
+    if scheme.layout != "pack-quantized":
+        return scheme
+    # Engines take packed integers only with scales for each row, which repeats its block's.
+    return scheme._replace(block=_whole_groups(block_of(1, extents_of(block)[1]), columns))
+
+
+def _nearest_scheme(
+    format: str,
+    block: Block,
+    columns: int,
+    is_symmetric: bool,
+    activations: InputActivations | None,
+) -> Scheme:
     if activations is None or activations.format != format or format == "int4":
         return Scheme(format, block, is_symmetric, None, False)
     is_static = activations.scale is not None
@@ -156,7 +188,7 @@ def _scaled_parts(w: QuantizedTensor, scheme: Scheme) -> dict[str, Tensor]:
         half = 2 ** (bits - 1)
         signed = w.zero_point.int() - (half if bits == 4 else 0)
         parts["weight_zero_point"] = signed.to(torch.int8).view_as(parts["weight_scale"])
-        if is_packed and extents_of(scheme.block)[0] == 1:
+        if is_packed:
             fields = pad((signed + half).to(torch.uint8).T, (0, -len(signed) % (32 // bits)))
             parts["weight_zero_point"] = _words(paired(fields) if bits == 4 else fields).T
     return parts

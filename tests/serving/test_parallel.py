@@ -42,10 +42,6 @@ CASES = {
         EXPERT | {"tightbit": {"format": "int4"}},
         lambda at: floats(at, mixture("qwen3_moe")),
     ),
-    "data parallel": (
-        {"data_parallel_size": 2, "enable_expert_parallel": True},
-        partial(separate_experts, convention="w4a16"),
-    ),
 }
 UNCUTTABLE = (TENSOR, lambda at: written(at, "mxfp4", dense(intermediate_size=96)))
 

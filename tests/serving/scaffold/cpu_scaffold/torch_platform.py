@@ -1,7 +1,12 @@
 """A CPU of no known kind, for which vLLM takes the runner that needs no Triton."""
 
+import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
+
+# With any of these, vLLM would choose more kernels that this wheel lacks.
+for feature in ("avx512", "avx512_bf16", "amx_tile", "amx_fp16"):
+    setattr(torch.cpu, f"_is_{feature}_supported", lambda: False)
 
 
 class TorchPlatform(CpuPlatform):

@@ -123,12 +123,13 @@ def test_floats_get_the_bytes_of_quantize_model(tmp_path, options):
         assert len(products(model_of(llm))) == (4 if "skip" in options else 8)
 
 
-def test_the_scales_of_the_cache_reach_attention(tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_scales_of_the_cache_reach_attention(tmp_path, monkeypatch, family):
     """No token is run, so the CPU need not have what an FP8 cache asks for."""
     backend = "vllm.v1.attention.backends.cpu_attn"
     monkeypatch.setattr(f"{backend}.CPUAttentionBackend.supports_kv_cache_dtype", lambda _: True)
     monkeypatch.setattr(f"{backend}._get_attn_isa", lambda *arguments, **options: "vec")
-    written(tmp_path, "fp8", dense("qwen3"))
+    written(tmp_path, "fp8", dense(family))
     scheme = samples.FP8("tensor", dynamic=False)
     samples.edit_config(tmp_path, lambda c: c["quantization_config"].update(kv_cache_scheme=scheme))
     scales = {

@@ -11,7 +11,10 @@ endif()
 find_library(torch_cpu_library torch_cpu PATHS "${torch_root}/lib" NO_DEFAULT_PATH REQUIRED NO_CACHE)
 
 add_library(tightbit_torch MODULE build_queries.cpp call.cpp convert_ops.cpp decoder_ops.cpp
-  descriptor.cpp expert_ops.cpp fused_ops.cpp linear_ops.cpp)
+  descriptor.cpp expert_ops.cpp fused_ops.cpp invariance.cpp layers_op.cpp linear_ops.cpp)
+if(tightbit_has_cuda)
+  target_sources(tightbit_torch PRIVATE graph_ops.cpp)
+endif()
 target_include_directories(tightbit_torch SYSTEM PRIVATE "${torch_root}/include")
 target_compile_definitions(tightbit_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(tightbit_torch PRIVATE tightbit tightbit_options "${torch_cpu_library}" ${CMAKE_DL_LIBS})

@@ -1,5 +1,7 @@
 // What this build holds and finds, and its settings. The schemas are in
 // python/tightbit/_native/library.py.
+#include <atomic>
+
 #include <array>
 #include <functional>
 
@@ -59,9 +61,19 @@ std::string argument_error_query() { return last_argument_error(); }
 
 void cap_target(bool cuda, std::string name) { detail::cap_target(kind_of(cuda), name); }
 
+std::atomic<std::int64_t> tuning_changes = 0;
+
+std::int64_t tuning_changes_query() { return tuning_changes; }
+
+void clear_tuning() {
+  detail::clear_tuning();
+  ++tuning_changes;
+}
+
 void set_tuning(std::string device, std::string product, std::int64_t bucket, std::string kernel,
                 std::string configuration) {
   detail::set_tuning({device, product, bucket}, kernel, configuration);
+  ++tuning_changes;
 }
 
 }  // namespace
@@ -74,7 +86,8 @@ STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
   m.impl("_last_argument_error", boxed<&argument_error_query>);
   m.impl("_cap_target", boxed<&cap_target>);
   m.impl("_set_tuning", boxed<&set_tuning>);
-  m.impl("_clear_tuning", boxed<&detail::clear_tuning>);
+  m.impl("_clear_tuning", boxed<&clear_tuning>);
+  m.impl("_tuning_changes", boxed<&tuning_changes_query>);
 }
 
 }  // namespace tightbit::binding

@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include "invariance.h"
+
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -275,7 +277,7 @@ std::span<std::byte> Call::workspace(std::size_t bytes, std::vector<std::byte>& 
 Context Call::context(std::size_t workspace_bytes) {
   static const TorchExecutor executor;
   void* stream = device_.kind == Device::Kind::cuda ? current_stream(device_.index) : nullptr;
-  return {workspace(workspace_bytes), stream, &executor};
+  return {workspace(workspace_bytes), stream, &executor, is_batch_invariant()};
 }
 
 }  // namespace tightbit::binding

@@ -142,7 +142,10 @@ StepsDescriptor parse_steps(const char* op, const std::string& text) {
   StepsDescriptor parsed{.epsilon = fields.real("epsilon", 0.0F),
                          .weight_offset = fields.real("weight_offset", 0.0F),
                          .residual_scale = fields.real("residual_scale", 1.0F),
-                         .rotary_size = fields.integer("rotary_size")};
+                         .activates_input = fields.integer("activates_input") == 1,
+                         .rotary_size = fields.integer("rotary_size"),
+                         .query_copies = fields.integer("query_copies").value_or(1),
+                         .attention_scale = fields.real("attention_scale", 1.0F)};
   if (fields.has("function")) parsed.activation = take_activation(fields);
   fields.require(fields.empty());
   while (std::getline(parts, part, ';')) {
@@ -154,8 +157,15 @@ StepsDescriptor parse_steps(const char* op, const std::string& text) {
   return parsed;
 }
 
+std::vector<StepsDescriptor> parse_lines(const char* op, const std::string& text) {
+  std::istringstream lines(text);
+  std::vector<StepsDescriptor> parsed;
+  for (std::string line; std::getline(lines, line);) parsed.push_back(parse_steps(op, line));
+  return parsed;
+}
+
 template <auto Parse>
-auto parse_once(const char* op, const std::string& text) {
+const auto& parse_once(const char* op, const std::string& text) {
   constexpr std::size_t kMostCached = 4096;
   thread_local std::unordered_map<std::string, decltype(Parse(op, text))> cache;
   if (const auto found = cache.find(text); found != cache.end()) return found->second;
@@ -175,6 +185,11 @@ BlockDescriptor parse_block_descriptor(const char* op, const std::string& text) 
 
 StepsDescriptor parse_steps_descriptor(const char* op, const std::string& text) {
   return parse_once<parse_steps>(op, text);
+}
+
+const std::vector<StepsDescriptor>& parse_steps_descriptors(const char* op,
+                                                            const std::string& text) {
+  return parse_once<parse_lines>(op, text);
 }
 
 std::string describe(const PackedLayout& layout) {

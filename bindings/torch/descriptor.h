@@ -60,7 +60,11 @@ struct StepsDescriptor {
   float weight_offset = 0.0F;
   std::optional<Activation> activation;
   float residual_scale = 1.0F;
+  /// Whether the activation is that of the input.
+  bool activates_input = false;
   std::optional<std::int64_t> rotary_size;
+  std::int64_t query_copies = 1;
+  float attention_scale = 1.0F;
   std::vector<Weight> projections;
 };
 
@@ -68,6 +72,9 @@ struct StepsDescriptor {
 BlockDescriptor parse_block_descriptor(const char* op, const std::string& text);
 Descriptor parse_descriptor(const char* op, const std::string& text);
 StepsDescriptor parse_steps_descriptor(const char* op, const std::string& text);
+/// One on each line. The result lasts until this thread's next call.
+const std::vector<StepsDescriptor>& parse_steps_descriptors(const char* op,
+                                                            const std::string& text);
 
 std::string describe(const PackedLayout& layout);
 

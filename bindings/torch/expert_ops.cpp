@@ -1,4 +1,4 @@
-// grouped_linear and moe. The schemas are in python/tightbit/_native/library.py.
+// grouped_linear, topk_softmax and moe. The schemas are in python/tightbit/_native/library.py.
 #include "call.h"
 
 namespace tightbit::binding {
@@ -37,6 +37,25 @@ Tensor grouped_linear_op(Tensor x, Tensor w, std::string text, Tensor offsets, M
   return out;
 }
 
+std::tuple<Tensor, Tensor> topk_softmax_op(Tensor logits, std::int64_t k, bool renormalize,
+                                           bool in_float32) {
+  Call call("topk_softmax", logits);
+  call.require(logits.dim() > 0, "logits must have at least one axis, got a scalar");
+  TopkSoftmaxArguments arguments{.logits = call.view(logits, Fold::into_rows),
+                                 .renormalize = renormalize};
+  const std::int64_t most =
+      std::min(arguments.logits.shape.columns, TopkSoftmaxArguments::kMaxSlots);
+  call.require(k >= 1 && k <= most, "k must be from 1 to ", most, ", got ", k);
+  Integers sizes = sizes_of(logits);
+  sizes.back() = k;
+  Tensor weights = call.allocate(sizes, in_float32 ? DType::float32 : arguments.logits.dtype);
+  Tensor ids = call.allocate(sizes, DType::int64);
+  arguments.weights = call.output(weights, Fold::into_rows);
+  arguments.ids = call.output(ids, Fold::into_rows);
+  topk_softmax(arguments, call.context());
+  return {weights, ids};
+}
+
 Tensor moe_op(Tensor x, Tensor gate_up, std::string gate_up_text, Tensor down,
               std::string down_text, Tensor ids, Tensor weights, std::string block_text,
               MaybeTensor gate_up_bias, MaybeTensor down_bias, MaybeTensor expert_map) {
@@ -67,6 +86,7 @@ Tensor moe_op(Tensor x, Tensor gate_up, std::string gate_up_text, Tensor down,
 
 STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
   m.impl("grouped_linear", boxed<&grouped_linear_op>);
+  m.impl("topk_softmax", boxed<&topk_softmax_op>);
   m.impl("moe", boxed<&moe_op>);
 }
 

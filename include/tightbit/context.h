@@ -37,6 +37,9 @@ struct Context {
   void* stream = nullptr;
   /// The threads for operands on the CPU.
   const Executor* executor = &default_executor();
+  /// Whether a row of the result must have the same bits in every batch. Give the op's
+  /// `*_workspace_bytes` the same value.
+  bool batch_invariant = false;
 };
 
 struct DeviceInfo {

@@ -51,6 +51,9 @@ struct FusedLinearArguments {
   std::optional<Norm> output_norm;
   std::optional<View> residual;
   float residual_scale = 1.0F;
+  /// On a GPU, in place of `norm`. With a gate x is then [M, 2 * K]. For many tokens whose
+  /// activations are quantized, this is faster than the previous call's `activation`.
+  std::optional<Activation> input_activation;
 };
 
 std::size_t fused_linear_workspace_bytes(const FusedLinearArguments& arguments,
@@ -80,9 +83,16 @@ struct RotaryArguments {
   std::optional<Norm> query_norm;
   std::optional<Norm> key_norm;
   Heads queries;
+  /// The queries are written so many times, this many elements apart: once for each part of an
+  /// attention that is split along its keys.
+  std::int64_t query_copies = 1;
+  std::int64_t copy_stride = 0;
   /// These may be the new rows of a cache.
   Heads keys;
   Heads values;
+  /// One int32 or int64, which a GPU reads itself. With it, `keys` and `values` have all the rows
+  /// of a cache, and the tokens go there from this row on. Any that fall outside are not written.
+  std::optional<View> first_row;
 
   static constexpr std::int64_t kMaxNormalizedHead = 512;
 };

@@ -55,7 +55,24 @@ struct Activation {
   /// Whether the limit caps the function's result in place of its argument.
   bool limits_result = false;
   float up_offset = 0.0F;
+
+  constexpr bool operator==(const Activation&) const = default;
 };
+
+/// Each token's k largest logits, as `ids`, and their softmax. The largest comes first, and of
+/// equal ones the first. A NaN counts as the largest, and makes its token's weights NaN.
+struct TopkSoftmaxArguments {
+  View logits;          ///< [T, E] floats
+  MutableView ids;      ///< [T, k] int64, each row contiguous
+  MutableView weights;  ///< [T, k] floats, each row contiguous
+  /// Whether the softmax is over the chosen logits alone, or over all.
+  bool renormalize = true;
+
+  static constexpr std::int64_t kMaxSlots = 32;
+  static constexpr std::int64_t kMaxExperts = 1024;
+};
+
+void topk_softmax(const TopkSoftmaxArguments& arguments, const Context& context = {});
 
 /// out[token] = the sum over its slots, in their order and in float32, of
 ///

@@ -11,11 +11,13 @@ from tightbit._functional.grouped import grouped_linear
 from tightbit._functional.linear import linear
 from tightbit._functional.moe import moe
 from tightbit._functional.quantize import cast, quantize
+from tightbit._functional.routing import topk_softmax
 from tightbit._models.config import TightbitConfig
 from tightbit._models.explain import explain
 from tightbit._models.optimize import optimize
 from tightbit._models.quantize import quantize_model
 from tightbit._native.formats import formats
+from tightbit._native.invariance import batch_invariant
 from tightbit._native.library import ops as _ops
 from tightbit._tuning import cache as _tuning_cache
 from tightbit._tuning.search import Tuning, tune
@@ -34,6 +36,7 @@ __all__ = [
     "QuantizedTensor",
     "TightbitConfig",
     "Tuning",
+    "batch_invariant",
     "cast",
     "compat",
     "explain",
@@ -53,6 +56,7 @@ __all__ = [
     "rotary_embedding",
     "save",
     "silu_mul_quantize",
+    "topk_softmax",
     "tune",
 ]
 

@@ -27,7 +27,7 @@ struct Queue {
 struct MatmulConfig {
   int tokens = 0;      ///< Rows of x in a tile.
   int channels = 0;    ///< Rows of w in a tile.
-  int split_k = 0;     ///< CTAs that share a tile's K. Their accumulators are added in order.
+  int split_k = 0;     ///< Parts of a tile's K, whose accumulators are added in order.
   int stages = 0;      ///< Pipeline stages in shared memory.
   int cluster = 0;     ///< CTAs that share an operand by TMA multicast.
   int warpgroups = 0;  ///< Consumer warpgroups in a CTA.
@@ -75,6 +75,8 @@ struct MatmulKernel {
   bool (*quantizes_activations)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;
   /// Whether a grouped kernel can apply `groups.activation` to its outputs. Null if it never can.
   bool (*can_activate)(const Matmul&) = nullptr;
+  /// Whether a grouped kernel can apply `groups.weights`. Null if it never can.
+  bool (*can_combine)(const Matmul&) = nullptr;
   /// If set, the activations are prepared and multiplied this many tokens at a time, to bound the
   /// workspace. It is a power of two, and at least kSwizzleRows.
   int64_t (*pass_tokens)(const Matmul&, const MatmulConfig&, const Target&) = nullptr;

@@ -24,6 +24,34 @@ TB_HD void store_element(const MutableView& to, int64_t row, int64_t column, flo
   store_float(to.data, to.dtype, row * to.strides.row + column, value);
 }
 
+struct TopkSoftmax : TopkSoftmaxArguments {
+  /// Orders a token's logits, with no two equal: the value's bits, and then the index reversed.
+  using Rank = uint64_t;
+
+  /// Never zero.
+  [[nodiscard]] TB_HD static Rank rank_of(float logit, int index) {
+    // The sum turns -0 into 0.
+    const uint32_t bits = bits_of(logit + 0.0F);
+    uint32_t key = (bits & kSign) != 0 ? ~bits : bits | kSign;
+    if ((bits & ~kSign) > kInfinity) key = kFloatNanBits | kSign;
+    return Rank{key} << 32 | ~static_cast<uint32_t>(index);
+  }
+  [[nodiscard]] TB_HD static int index_of(Rank rank) { return static_cast<int>(~rank); }
+  [[nodiscard]] TB_HD static float value_of(Rank rank) {
+    const auto key = static_cast<uint32_t>(rank >> 32);
+    return float_of((key & kSign) != 0 ? key ^ kSign : ~key);
+  }
+
+  TB_HD void write(int64_t token, int slot, Rank rank, float weight) const {
+    static_cast<int64_t*>(ids.data)[token * ids.strides.row + slot] = index_of(rank);
+    store_element(weights, token, slot, weight);
+  }
+
+ private:
+  static constexpr uint32_t kSign = 0x80000000U;
+  static constexpr uint32_t kInfinity = 0x7F800000U;
+};
+
 /// A stable sort of the pairs by expert. Those with none come last.
 struct Route {
   Routing routing;
@@ -32,18 +60,9 @@ struct Route {
   int32_t* pair_of_row = nullptr;
   /// -1 for a pair with no expert.
   int32_t* row_of_pair = nullptr;
-};
-
-/// The routing weights, [T, k].
-struct PairWeights {
-  View values;
-  /// Otherwise they all count as one.
-  bool apply = false;
-
-  [[nodiscard]] TB_HD int slots() const { return static_cast<int>(values.shape.columns); }
-  [[nodiscard]] TB_HD float at(int64_t token, int slot) const {
-    return apply ? load_element(values, token, slot) : 1.0F;
-  }
+  /// A GPU clears these: one `Groups::tile_counter` for each product.
+  uint32_t* tile_counters = nullptr;
+  static constexpr int kProducts = 2;
 };
 
 struct Gather {
@@ -114,6 +133,7 @@ class ExpertOps {
  public:
   virtual ~ExpertOps() = default;
 
+  virtual void topk_softmax(const TopkSoftmax& job, const Queue& queue) const = 0;
   virtual void route(const Route& job, const Queue& queue) const = 0;
   virtual void gather(const Gather& job, const Queue& queue) const = 0;
   virtual void activate(const Activate& job, const Queue& queue) const = 0;

@@ -56,6 +56,14 @@ class FusedOps {
 
   virtual void normalize(const Normalize& job, const Queue& queue) const = 0;
   virtual void rotate(const Rotate& job, const Queue& queue) const = 0;
+  virtual void merge(const MergeAttention& job, const Queue& queue) const = 0;
+
+  /// It depends on no address, but for how x is aligned.
+  [[nodiscard]] virtual Fusion fusion_of(const FusedProducts& /*job*/,
+                                         const Target& /*target*/) const {
+    return Fusion::none;
+  }
+  virtual void multiply(const FusedProducts& /*job*/, const Queue& /*queue*/) const {}
 };
 
 }  // namespace tightbit

@@ -2,6 +2,7 @@
 // into those that apply in the mainloop and those that apply in the epilogue.
 #pragma once
 
+#include "base/views.h"
 #include "formats/block_table.h"
 #include "formats/code_order.h"
 #include "formats/registry.h"
@@ -101,6 +102,20 @@ struct Routing {
   }
 };
 
+/// The routing weights, [T, k].
+struct PairWeights {
+  View values;
+  /// Otherwise they all count as one.
+  bool apply = false;
+
+  [[nodiscard]] TB_HD int slots() const { return static_cast<int>(values.shape.columns); }
+  [[nodiscard]] TB_HD float at(int64_t token, int slot) const {
+    return apply
+               ? load_float(values.data, values.dtype, offset_of(values.strides, {0, token, slot}))
+               : 1.0F;
+  }
+};
+
 /// Rows that are not copied out of x: row r is x's row pair_of_row[r] / slots.
 struct GatheredRows {
   /// On the device.
@@ -124,6 +139,9 @@ struct Groups {
   Routing unsorted;
   /// Only for a kernel that `gathers`. If this has rows, the runs and `out` count those.
   GatheredRows gathered;
+  /// A zero on the device, or null. A persistent kernel may count there the tiles that it hands
+  /// out.
+  uint32_t* tile_counter = nullptr;
   /// Whether those are complete before the stream's previous kernel starts its dependents.
   bool is_ready = false;
   /// Whether the rows after the last run get zeros. Otherwise they may hold anything.
@@ -133,6 +151,9 @@ struct Groups {
   /// Only for a kernel that `can_activate`: `out` takes the activation of the outputs.
   bool activates = false;
   Activation activation;
+  /// Only for a kernel that `can_combine`. If these apply, `out` has a row for each token, which
+  /// takes the weighted sum of its pairs' outputs.
+  PairWeights weights;
   /// From one packed weight, with all its tables, to the next.
   int64_t weight_bytes = 0;
   /// In elements.

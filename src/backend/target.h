@@ -69,6 +69,8 @@ struct Target {
   int processors = 1;
   /// The peak of the memory, in bytes for each microsecond. Zero if it is not known.
   float bandwidth = 0.0F;
+  /// If set, whatever kernels are chosen for a weight must give a row the same bits at every M.
+  bool batch_invariant = false;
 };
 
 }  // namespace tightbit

@@ -27,6 +27,13 @@ class Arena {
     return reinterpret_cast<T*>(piece);
   }
 
+  /// Never null, for a step whose planning checks addresses, and reads none.
+  std::byte* take_or_placeholder(int64_t bytes) {
+    alignas(kAlignment) static std::byte placeholder;
+    std::byte* piece = take(bytes);
+    return piece != nullptr ? piece : &placeholder;
+  }
+
   /// The size of a workspace, at any alignment, that holds all that was taken.
   [[nodiscard]] std::size_t required_bytes() const { return used_ == 0 ? 0 : used_ + kAlignment; }
 

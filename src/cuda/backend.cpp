@@ -28,10 +28,14 @@ constexpr CodeOrder in_fragments(Fragments kind) {
   return {fragments::kTileRows, kRunBytes, kRunBytes, kind, kTileK};
 }
 
+/// A K tile of a row that straddles two lines wastes bandwidth.
+constexpr int kCacheLineBytes = 128;
+static_assert(kCacheLineBytes % kTensorMapAlignment == 0);
+
 /// Indexed by Fragments, and then the one for GGUF. TMA tiles and swizzles plain rows
 /// by itself, so for 8-bit codes packing only aligns them.
 constexpr std::array kOrders{
-    CodeOrder{.row_multiple = kTensorMapAlignment}, in_fragments(Fragments::w4a16_e2m1),
+    CodeOrder{.row_multiple = kCacheLineBytes}, in_fragments(Fragments::w4a16_e2m1),
     in_fragments(Fragments::w4a16_uint4), in_fragments(Fragments::w4a8_e2m1), kGgufTileOrder};
 
 Fragments choose_fragments(const PackedLayout& weight, const Format* activations,
@@ -52,14 +56,14 @@ Fragments choose_fragments(const PackedLayout& weight, const Format* activations
 /// A product gets the first that it can use.
 std::vector<const MatmulKernel*> list_kernels() {
   std::vector kernels{
-      &kHopperPrefillOutliers,                                   //
-      &kHopperPrefillW8A8,     &kHopperDecodeW8A8,  &kMmaW8A8,   //
-      &kHopperPrefillW4A8,     &kHopperDecodeW4A8,               //
-      &kHopperPrefillW4A4,     &kHopperDecodeW4A4,               //
-      &kHopperPrefillW8A16,    &kHopperDecodeW8A16, &kMmaW8A16,  //
-      &kHopperPrefillW4A16,    &kHopperDecodeW4A16, &kMmaW4A16,  //
-      &kHopperPrefillWNA16,    &kHopperDecodeWNA16, &kMmaWNA16,  //
-      &kHopperPrefillGguf,     &kHopperDecodeGguf,  &kMmaGguf,
+      &kHopperDecodeOutliers, &kHopperPrefillOutliers,              //
+      &kHopperPrefillW8A8,    &kHopperDecodeW8A8,      &kMmaW8A8,   //
+      &kHopperPrefillW4A8,    &kHopperDecodeW4A8,                   //
+      &kHopperPrefillW4A4,    &kHopperDecodeW4A4,                   //
+      &kHopperPrefillW8A16,   &kHopperDecodeW8A16,     &kMmaW8A16,  //
+      &kHopperPrefillW4A16,   &kHopperDecodeW4A16,     &kMmaW4A16,  //
+      &kHopperPrefillWNA16,   &kHopperDecodeWNA16,     &kMmaWNA16,  //
+      &kHopperPrefillGguf,    &kHopperDecodeGguf,      &kMmaGguf,
   };
   for (const MatmulKernel& kernel : float32_kernels()) kernels.push_back(&kernel);
   kernels.insert(kernels.end(),
@@ -225,7 +229,8 @@ class CudaBackend final : public Backend {
   [[nodiscard]] const Format* activation_format(const Matmul& product,
                                                 const Target& target) const override {
     const bool has_kernels = target.features.include(kHopperDecodeW8A8.needs);
-    return has_kernels && fp8_activations_pay(product) ? &formats()[kFormatId<Fp8E4m3>] : nullptr;
+    return has_kernels && fp8_activations_pay(product, target) ? &formats()[kFormatId<Fp8E4m3>]
+                                                               : nullptr;
   }
   [[nodiscard]] std::span<const MatmulKernel* const> matmul_kernels() const override {
     static const std::vector kernels = list_kernels();

@@ -61,6 +61,7 @@ extern const MatmulKernel kMmaGroupedGguf;
 extern const MatmulKernel kMmaGroupedWNA16;
 
 extern const MatmulKernel kHopperPrefillOutliers;
+extern const MatmulKernel kHopperDecodeOutliers;
 extern const MatmulKernel kGgufRowsMatmul;
 extern const MatmulKernel kHopperExpanded;
 extern const MatmulKernel kGemvMatmul;

@@ -52,8 +52,14 @@ void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Gr
   const DeviceScope scope(queue.device.index);
   if (grid.shared_bytes > 0) allow_all_shared_memory(kernel, prepared, queue.device.index);
 
-  std::array<cudaLaunchAttribute, 2> attributes{};
+  std::array<cudaLaunchAttribute, 3> attributes{};
   unsigned count = 0;
+  // A short kernel must not keep the product after it off its SMs, or that one's CTAs would crowd
+  // the others. A long one has more use for L1.
+  if (grid.shared_bytes == 0 && grid.blocks <= 2 * int64_t{queue.target.processors}) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  }
   if (grid.uses_pdl && queue.target.features.has(Feature::pdl)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;

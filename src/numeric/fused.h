@@ -72,13 +72,14 @@ struct InverseRms {
   float per_column = 0.0F;
   float epsilon = 0.0F;
 
+  static constexpr float kShrink = 0x1p-80F;
+
   /// `sum_squares(shrink)` sums the squares of the row's values times `shrink`, which is one unless
   /// that has overflowed. The factor is NaN for a row that is not finite, and finite for a row of
   /// zeros under an epsilon of zero.
   TB_CALLS_EITHER_SIDE
   template <class SumSquares>
   [[nodiscard]] TB_HD float factor(const SumSquares& sum_squares) const {
-    constexpr float kShrink = 0x1p-80F;
     constexpr float kLeastMean = 0x1p-126F;
     float shrink = 1.0F;
     float sum = sum_squares(1.0F);

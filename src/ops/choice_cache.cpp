@@ -41,6 +41,7 @@ struct Key {
   int index = 0;
   int architecture = 0;
   int processors = 0;
+  bool batch_invariant = false;
 
   auto operator<=>(const Key&) const = default;
 };
@@ -98,7 +99,8 @@ Key key_of(const LinearArguments& arguments, const detail::LinearExtras& extras,
           .kind = queue.device.kind,
           .index = queue.device.index,
           .architecture = queue.target.architecture,
-          .processors = queue.target.processors};
+          .processors = queue.target.processors,
+          .batch_invariant = queue.target.batch_invariant};
 }
 
 }  // namespace

@@ -1,14 +1,12 @@
-// `rms_norm`, `fused_linear` and `rotary_embedding`.
+// `rms_norm`, `rotary_embedding` and `merge_attention`.
 #include "tightbit/decoder.h"
 
 #include <limits>
 
-#include "backend/experts.h"
 #include "backend/fused.h"
+#include "ops/decoder_checks.h"
 #include "ops/dispatch.h"
 #include "ops/grouped.h"
-#include "ops/validate.h"
-#include "tightbit/detail/decoder.h"
 #include "tightbit/detail/float_mode.h"
 
 namespace tightbit {
@@ -17,138 +15,14 @@ namespace {
 using ops::Validator;
 
 constexpr const char* kRmsNorm = "rms_norm";
-constexpr const char* kFusedLinear = "fused_linear";
 constexpr const char* kRotary = "rotary_embedding";
 
-void check_rows(const Validator& check, const char* name, const View& view, DType dtype,
-                const Shape& shape) {
-  check.view("", name, view, dtype, shape);
-  check.require(has_contiguous_rows(view), "the rows of ", name,
-                " must be contiguous, got strides ", view.strides);
-}
-
-void check_matrix(const Validator& check, const View& x) {
-  check.floats("x", x);
-  check_rows(check, "x", x, x.dtype, {1, x.shape.rows, x.shape.columns});
-}
-
-void check_output(const Validator& check, const char* name, const MutableView& out, DType dtype,
-                  const Shape& shape) {
-  check_rows(check, name, out, dtype, shape);
-  check.writable(name, out);
-}
-
-RowNorm checked(const Validator& check, const char* name, const std::optional<Norm>& norm,
-                DType dtype, int64_t columns) {
-  if (!norm) return {};
-  check_rows(check, name, norm->weight, dtype, {1, 1, columns});
-  check.require(norm->epsilon >= 0.0F && is_finite(norm->epsilon),
-                "eps must be finite and not negative, got ", norm->epsilon);
-  check.require(is_finite(norm->weight_offset), "weight_offset must be finite, got ",
-                norm->weight_offset);
-  const float per_column = 1.0F / static_cast<float>(max_of<int64_t>(columns, 1));
-  return {norm->weight.data, norm->weight_offset, {per_column, norm->epsilon}};
-}
-
-/// The jobs of one call of `fused_linear`. Each step reads what the one before it wrote.
-class FusedSteps {
- public:
-  FusedSteps(const FusedLinearArguments& arguments, const Context& context)
-      : arguments_(arguments),
-        queue_(ops::queue_for(kFusedLinear, arguments.x.device, context)),
-        backend_(ops::backend_for(kFusedLinear, queue_.device.kind)) {
-    const Validator check(kFusedLinear, queue_.device);
-    const View& x = arguments.x;
-    check_matrix(check, x);
-    check.require(!arguments.projections.empty(), "there must be at least one weight");
-    for (const Projection& projection : arguments.projections) {
-      const PackedLayout& w = projection.w.layout;
-      check.require(w.batch == 1 && w.columns == x.shape.columns,
-                    "each weight must be one matrix with the columns of x, got x ", x.shape,
-                    " and a weight ", Shape{w.batch, w.rows, w.columns});
-      channels_ += w.rows;
-    }
-    Shape shape{1, x.shape.rows, channels_};
-    if (const std::optional<Activation>& activation = arguments.activation) {
-      check.activation(*activation);
-      if (activation->gate != Activation::Gate::none) {
-        check.require(channels_ % 2 == 0, "gate and up must be equally wide, got ", channels_,
-                      " rows for both");
-        shape.columns /= 2;
-      }
-    }
-    check_output(check, "out", arguments.out, x.dtype, shape);
-    if (arguments.residual) check_rows(check, "residual", *arguments.residual, x.dtype, shape);
-    check.require(is_finite(arguments.residual_scale) &&
-                      (arguments.residual || arguments.residual_scale == 1.0F),
-                  "residual_scale must be finite, and 1 without a residual, got ",
-                  arguments.residual_scale);
-    prologue_ = {x, checked(check, "norm_weight", arguments.norm, x.dtype, x.shape.columns)};
-    epilogue_ = {
-        arguments.out,
-        checked(check, "output_norm_weight", arguments.output_norm, x.dtype, shape.columns),
-        arguments.residual.value_or(View{}), arguments.residual_scale, arguments.out};
-  }
-
-  /// Finds room for what passes between the steps. The arena may be one that only counts.
-  void place(Arena& arena) {
-    const View& x = arguments_.x;
-    const auto take = [&](DType dtype, int64_t columns) {
-      // Planning a product checks addresses, and reads none.
-      alignas(Arena::kAlignment) static std::byte placeholder;
-      std::byte* data = arena.take(x.shape.rows * columns * size_of(dtype));
-      return MutableView::matrix(data != nullptr ? data : &placeholder, dtype, x.shape.rows,
-                                 columns, x.device);
-    };
-    if (prologue_.norm.present()) prologue_.out = take(x.dtype, x.shape.columns);
-    projected_ = arguments_.activation
-                     ? take(ops::runs_on_host(backend_) ? DType::float32 : x.dtype, channels_)
-                     : arguments_.out;
-  }
-
-  /// Calls `body(arguments)` for each product.
-  template <class Body>
-  void for_each_product(const Body& body) const {
-    const View x = prologue_.norm.present() ? View(prologue_.out) : arguments_.x;
-    int64_t first = 0;
-    for (const Projection& each : arguments_.projections) {
-      MutableView out = projected_;
-      if (out.shape.count() > 0) out.data = byte_address(out, {0, 0, first});
-      out.shape.columns = each.w.layout.rows;
-      first += out.shape.columns;
-      body(LinearArguments{x, each.w, out, each.bias, each.activations, each.round_weights,
-                           each.round_activations});
-    }
-  }
-
-  template <class Multiply>
-  void run(const Multiply& multiply) const {
-    if (prologue_.out.shape.count() > 0) backend_.fused_ops().normalize(prologue_, queue_);
-    for_each_product(multiply);
-    if (arguments_.out.shape.count() == 0) return;
-    if (const std::optional<Activation>& activation = arguments_.activation)
-      backend_.expert_ops().activate({*activation, projected_, arguments_.out}, queue_);
-    if (arguments_.output_norm || arguments_.residual)
-      backend_.fused_ops().normalize(epilogue_, queue_);
-  }
-
- private:
-  const FusedLinearArguments& arguments_;
-  Queue queue_;
-  const Backend& backend_;
-  int64_t channels_ = 0;
-  Normalize prologue_;
-  MutableView projected_;
-  Normalize epilogue_;
-};
-
-void check_heads(const Validator& check, const char* name, const Heads& heads, const View& qkv,
-                 int64_t size) {
-  check.require(heads.count > 0 && heads.count <= qkv.shape.columns &&
-                    (heads.count == 1 || heads.stride != 0),
+void check_heads(const Validator& check, const char* name, const Heads& heads, DType dtype,
+                 const Shape& shape, int64_t most) {
+  check.require(heads.count > 0 && heads.count <= most && (heads.count == 1 || heads.stride != 0),
                 name, " must have heads of their own, got ", heads.count, " with stride ",
                 heads.stride);
-  check_output(check, name, heads.first, qkv.dtype, {qkv.shape.batch, qkv.shape.rows, size});
+  check_output(check, name, heads.first, dtype, shape);
 }
 
 Rotate checked(const RotaryArguments& arguments) {
@@ -159,12 +33,28 @@ Rotate checked(const RotaryArguments& arguments) {
   check_rows(check, "qkv", qkv, qkv.dtype, qkv.shape);
   check.require(size > 0 && size <= std::numeric_limits<int>::max(),
                 "a head must have columns, and fewer than 2^31, got ", size);
-  check_heads(check, "keys", arguments.keys, qkv, size);
-  check_heads(check, "values", arguments.values, qkv, size);
-  check_heads(check, "queries", arguments.queries, qkv, size);
+  const Shape of_tokens{qkv.shape.batch, qkv.shape.rows, size};
+  Shape of_cache = of_tokens;
+  Indexes first_row;
+  if (const std::optional<View>& row = arguments.first_row) {
+    check.require(row->shape.count() == 1, "first_row must have one element, got shape ",
+                  row->shape);
+    first_row = ops::check_indexes(check, "first_row", *row);
+    of_cache.rows = arguments.keys.first.shape.rows;
+  }
+  check_heads(check, "keys", arguments.keys, qkv.dtype, of_cache, qkv.shape.columns);
+  check_heads(check, "values", arguments.values, qkv.dtype, of_cache, qkv.shape.columns);
+  check_heads(check, "queries", arguments.queries, qkv.dtype, of_tokens, qkv.shape.columns);
   const int64_t heads = arguments.queries.count + arguments.keys.count + arguments.values.count;
   check.require(qkv.shape.columns % size == 0 && qkv.shape.columns / size == heads,
                 "qkv must have ", heads, " heads of ", size, " columns, got shape ", qkv.shape);
+
+  check.require(
+      arguments.query_copies == 1 ||
+          (arguments.query_copies > 1 &&
+           arguments.query_copies <= std::numeric_limits<int>::max() && arguments.copy_stride != 0),
+      "the queries must have copies of their own, got ", arguments.query_copies, " with stride ",
+      arguments.copy_stride);
 
   const int64_t rotary = arguments.rotary_size;
   const Shape& table = arguments.cos.shape;
@@ -184,17 +74,21 @@ Rotate checked(const RotaryArguments& arguments) {
       !(arguments.query_norm || arguments.key_norm) || size <= RotaryArguments::kMaxNormalizedHead,
       "a head with a norm may have up to ", RotaryArguments::kMaxNormalizedHead, " columns, got ",
       size);
-  return {.qkv = qkv,
-          .cos = repeated("cos", arguments.cos),
-          .sin = repeated("sin", arguments.sin),
-          .head_size = static_cast<int>(size),
-          .pairs = static_cast<int>(rotary / 2),
-          .table_step = static_cast<int>(table.columns - rotary / 2),
-          .query_norm = checked(check, "query_norm_weight", arguments.query_norm, qkv.dtype, size),
-          .key_norm = checked(check, "key_norm_weight", arguments.key_norm, qkv.dtype, size),
-          .queries = arguments.queries,
-          .keys = arguments.keys,
-          .values = arguments.values};
+  return {
+      .qkv = qkv,
+      .cos = repeated("cos", arguments.cos),
+      .sin = repeated("sin", arguments.sin),
+      .head_size = static_cast<int>(size),
+      .pairs = static_cast<int>(rotary / 2),
+      .table_step = static_cast<int>(table.columns - rotary / 2),
+      .query_norm = check_norm(check, "query_norm_weight", arguments.query_norm, qkv.dtype, size),
+      .key_norm = check_norm(check, "key_norm_weight", arguments.key_norm, qkv.dtype, size),
+      .queries = arguments.queries,
+      .query_copies = static_cast<int>(arguments.query_copies),
+      .copy_stride = arguments.copy_stride,
+      .keys = arguments.keys,
+      .values = arguments.values,
+      .first_row = first_row};
 }
 
 }  // namespace
@@ -205,49 +99,10 @@ void rms_norm(const View& x, const Norm& norm, const MutableView& out, const Con
   check_matrix(check, x);
   check_output(check, "out", out, x.dtype, x.shape);
   const Normalize job{
-      .x = x, .norm = checked(check, "weight", norm, x.dtype, x.shape.columns), .out = out};
+      .x = x, .norm = check_norm(check, "weight", norm, x.dtype, x.shape.columns), .out = out};
   const Queue queue = ops::queue_for(kRmsNorm, x.device, context);
   if (x.shape.count() > 0)
     ops::backend_for(kRmsNorm, x.device.kind).fused_ops().normalize(job, queue);
-}
-
-std::size_t fused_linear_workspace_bytes(const FusedLinearArguments& arguments,
-                                         const Context& context) {
-  FusedSteps steps(arguments, context);
-  Arena counter;
-  steps.place(counter);
-  std::size_t most = 0;
-  steps.for_each_product([&](const LinearArguments& product) {
-    most = max_of(most, linear_workspace_bytes(product, context));
-  });
-  return counter.required_bytes() + most;
-}
-
-void fused_linear(const FusedLinearArguments& arguments, const Context& context) {
-  const detail::IeeeScope ieee;
-  Validator(kFusedLinear, arguments.x.device)
-      .workspace(context, fused_linear_workspace_bytes(arguments, context));
-  FusedSteps steps(arguments, context);
-  Arena arena(context.workspace);
-  steps.place(arena);
-  Context rest = context;
-  rest.workspace = context.workspace.subspan(arena.required_bytes());
-  steps.run([&](const LinearArguments& product) { linear(product, rest); });
-}
-
-void detail::tuned_fused_linear(const FusedLinearArguments& arguments, const Context& context,
-                                const WorkspaceSource& of_steps,
-                                const WorkspaceSource& of_product) {
-  const IeeeScope ieee;
-  FusedSteps steps(arguments, context);
-  Arena counter;
-  steps.place(counter);
-  if (counter.required_bytes() > 0) {
-    Arena arena(of_steps(counter.required_bytes()));
-    steps.place(arena);
-  }
-  steps.run(
-      [&](const LinearArguments& product) { tuned_linear(product, {}, context, of_product); });
 }
 
 void rotary_embedding(const RotaryArguments& arguments, const Context& context) {
@@ -256,6 +111,25 @@ void rotary_embedding(const RotaryArguments& arguments, const Context& context) 
   const Queue queue = ops::queue_for(kRotary, job.qkv.device, context);
   if (job.qkv.shape.count() > 0)
     ops::backend_for(kRotary, queue.device.kind).fused_ops().rotate(job, queue);
+}
+
+void detail::merge_attention(const MergeArguments& arguments, const Context& context) {
+  constexpr const char* kOp = "merge_attention";
+  const IeeeScope ieee;
+  const auto& [parts, log_sums, sinks, out] = arguments;
+  const Validator check(kOp, parts.device);
+  check.floats("parts", parts);
+  check.require(parts.shape.batch > 0, "there must be at least one part");
+  check.view("", "log_sums", log_sums, DType::float32, {1, parts.shape.batch, parts.shape.rows});
+  if (sinks.data != nullptr) {
+    check.floats("sinks", sinks);
+    check.require(sinks.shape.count() == sinks.shape.columns && sinks.shape.columns > 0,
+                  "sinks must be a vector, got shape ", sinks.shape);
+  }
+  check_output(check, "out", out, parts.dtype, {1, parts.shape.rows, parts.shape.columns});
+  const Queue queue = ops::queue_for(kOp, parts.device, context);
+  if (out.shape.count() > 0)
+    ops::backend_for(kOp, queue.device.kind).fused_ops().merge({arguments}, queue);
 }
 
 }  // namespace tightbit

@@ -96,6 +96,7 @@ Queue ops::queue_for(const char* op, const Device& device, const Context& contex
   Target target =
       target_of(backend, architecture, backend.processors(device.index, context.executor));
   target.bandwidth = backend.bandwidth(device.index);
+  target.batch_invariant = context.batch_invariant;
   require(target.processors > 0, op, "the executor must have at least one thread, got ",
           target.processors);
   return {device, target, context.stream, context.executor};

@@ -1,4 +1,4 @@
-// `grouped_linear` and `moe`. backend/experts.h has the steps of the latter.
+// `grouped_linear`, `topk_softmax` and `moe`. backend/experts.h has the steps of the last.
 #include "tightbit/experts.h"
 
 #include "backend/experts.h"
@@ -100,13 +100,16 @@ class MoeSteps {
     likely_rows_ = static_cast<int>(int64_t{routing.pairs} * routing.experts / known_ids);
     // Where few pairs share an expert, reading it twice costs less than a sort.
     constexpr int64_t kIdsPerPair = 4;
-    const bool are_few = arguments.x.shape.rows == 1 || kIdsPerPair * routing.pairs <= known_ids;
+    const bool are_few =
+        (arguments.x.shape.rows == 1 || kIdsPerPair * routing.pairs <= known_ids) &&
+        !queue.target.batch_invariant;
     sorts_ =
         !are_few || routing.pairs == 0 || arguments.weights_input || ops::runs_on_host(backend_);
     if (sorts_) {
       route_.ends = arena.take<int32_t>(routing.experts);
       route_.pair_of_row = arena.take<int32_t>(routing.pairs);
       route_.row_of_pair = arena.take<int32_t>(routing.pairs);
+      route_.tile_counters = arena.take<uint32_t>(Route::kProducts);
     }
 
     const DType dtype = arguments.x.dtype;
@@ -120,6 +123,7 @@ class MoeSteps {
     fuses_gather_ = sorts_ && !arguments.weights_input && first_product().can_gather();
     if (fuses_gather_) gathered_.shape.columns = 0;
     fuses_activation_ = first_product().can_activate(arguments.activation);
+    fuses_sum_ = !sorts_ && second_product().can_combine();
     // Each step reads one buffer and writes the other.
     if (fuses_activation_) {
       share(arena, gathered_, results_);
@@ -151,14 +155,14 @@ class MoeSteps {
     if (!fuses_activation_ && has_work(activated_))
       steps.activate({arguments_.activation, projected_, activated_}, queue_);
     second_product().run(arena);
-    steps.combine({results_, after, route_, arguments_.out}, queue_);
+    if (!fuses_sum_) steps.combine({results_, after, route_, arguments_.out}, queue_);
   }
 
  private:
-  /// A row for each pair. Planning checks addresses, and reads none.
+  /// A row for each pair.
   [[nodiscard]] MutableView unplaced(DType dtype, int64_t columns) const {
-    alignas(Arena::kAlignment) static std::byte placeholder;
-    return MutableView::matrix(&placeholder, dtype, route_.routing.pairs, columns, queue_.device);
+    return MutableView::matrix(Arena().take_or_placeholder(0), dtype, route_.routing.pairs, columns,
+                               queue_.device);
   }
 
   static void share(Arena& arena, MutableView& first, MutableView& second) {
@@ -175,9 +179,12 @@ class MoeSteps {
 
   [[nodiscard]] GroupedProduct product(const View& x, const ExpertStack& stack, MutableView out,
                                        bool is_ready, const GatheredRows& gathered = {}) const {
+    uint32_t* counter = route_.tile_counters;
+    if (counter != nullptr && &stack == &arguments_.down) ++counter;
     const Groups groups{.ends = {route_.ends, DType::int32, 1},
                         .unsorted = sorts_ ? Routing{} : route_.routing,
                         .gathered = gathered,
+                        .tile_counter = counter,
                         .is_ready = is_ready,
                         .likely_rows = likely_rows_};
     out.shape.rows = x.shape.rows;
@@ -195,7 +202,10 @@ class MoeSteps {
     return first;
   }
   [[nodiscard]] GroupedProduct second_product() const {
-    return product(activated_, arguments_.down, results_, activated_.shape.columns > 0);
+    GroupedProduct second =
+        product(activated_, arguments_.down, results_, activated_.shape.columns > 0);
+    if (fuses_sum_) second.combine_into(arguments_.weights, arguments_.out);
+    return second;
   }
 
   const MoeArguments& arguments_;
@@ -207,6 +217,7 @@ class MoeSteps {
   bool sorts_ = true;
   bool fuses_gather_ = false;
   bool fuses_activation_ = false;
+  bool fuses_sum_ = false;
   MutableView gathered_;
   MutableView projected_;
   MutableView activated_;
@@ -227,6 +238,33 @@ void grouped_linear(const GroupedLinearArguments& arguments, const Context& cont
   if (device == Device::cpu()) check_offsets(arguments.offsets, arguments.x.shape.rows);
   const detail::IeeeScope ieee;
   product.run(Arena(context.workspace));
+}
+
+void topk_softmax(const TopkSoftmaxArguments& arguments, const Context& context) {
+  constexpr const char* kOp = "topk_softmax";
+  const Shape& logits = arguments.logits.shape;
+  const Validator check(kOp, arguments.logits.device);
+  check.floats("logits", arguments.logits);
+  check.require(logits.batch == 1 && logits.columns <= TopkSoftmaxArguments::kMaxExperts,
+                "logits must be one matrix of at most ", TopkSoftmaxArguments::kMaxExperts,
+                " columns, got shape ", logits);
+  const Shape shape{1, logits.rows, arguments.ids.shape.columns};
+  const int64_t most = min_of(logits.columns, TopkSoftmaxArguments::kMaxSlots);
+  check.require(shape.columns >= 1 && shape.columns <= most, "k must be from 1 to ", most, ", got ",
+                shape.columns);
+  check.floats("weights", arguments.weights);
+  const auto check_output = [&](const char* name, const MutableView& out, DType dtype) {
+    check.view("", name, out, dtype, shape);
+    check.writable(name, out);
+    check.require(has_contiguous_rows(out), "the rows of ", name,
+                  " must be contiguous, got strides ", out.strides);
+  };
+  check_output("ids", arguments.ids, DType::int64);
+  check_output("weights", arguments.weights, arguments.weights.dtype);
+  const Queue queue = ops::queue_for(kOp, arguments.logits.device, context);
+  const detail::IeeeScope ieee;
+  if (logits.rows > 0)
+    ops::backend_for(kOp, queue.device.kind).expert_ops().topk_softmax({arguments}, queue);
 }
 
 std::size_t moe_workspace_bytes(const MoeArguments& arguments, const Context& context) {

@@ -143,7 +143,11 @@ void detail::fused_quantize(const Producer& op, const MutableQuantizedView& out,
                             const QuantizeOptions& options, const FusedExtras& extras,
                             const Context& context) {
   const IeeeScope ieee;
-  run(dynamic_job(op, out, options, extras), context);
+  const FusedQuantize job = dynamic_job(op, out, options, extras);
+  require(!context.batch_invariant || out.block.rows == 1, name_of(job.values.kind),
+          "under batch invariance, a dynamic scale must not cover several rows, got blocks ",
+          out.block);
+  run(job, context);
 }
 
 void detail::fused_quantize_static(const Producer& op, const Format& format,

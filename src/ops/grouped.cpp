@@ -116,9 +116,7 @@ GroupedProduct::GroupedProduct(const Validator& check, const View& x, const Expe
   own.count = static_cast<int>(stack.w.layout.batch);
   own.weight_bytes = matrix_bytes(check.op(), stack.w.layout);
   own.bias_stride = stack.bias ? stack.bias->strides.row : 0;
-  if (!call_.product.may_round_activations || call_.product.is_empty()) return;
-  if (const Format* format = backend_.activation_format(call_.product, queue.target))
-    quantize_activations(call_, *format);
+  settle_activations(call_, backend_, queue.target);
 }
 
 bool GroupedProduct::can_gather() const {
@@ -139,6 +137,16 @@ void GroupedProduct::activate_into(const Activation& activation, const MutableVi
   product.groups.activates = true;
   product.groups.activation = activation;
   product.out = {out.data, out.dtype, out.strides.row};
+}
+
+bool GroupedProduct::can_combine() const {
+  const MatmulKernel& kernel = *grouped_choice(backend_, call_.product, queue_.target).kernel;
+  return kernel.can_combine != nullptr && kernel.can_combine(call_.product);
+}
+
+void GroupedProduct::combine_into(const View& weights, const MutableView& out) {
+  call_.product.groups.weights = {weights, true};
+  call_.product.out = {out.data, out.dtype, out.strides.row};
 }
 
 std::size_t GroupedProduct::task_bytes() const {

@@ -30,6 +30,10 @@ class GroupedProduct {
   [[nodiscard]] bool can_activate(const Activation& activation) const;
   /// Has it write the activation of its outputs there, in place of those.
   void activate_into(const Activation& activation, const MutableView& out);
+  /// For pairs that are not sorted.
+  [[nodiscard]] bool can_combine() const;
+  /// Has it write each token's weighted sum there, in place of its pairs' outputs.
+  void combine_into(const View& weights, const MutableView& out);
 
   [[nodiscard]] std::size_t workspace_bytes() const;
   /// Takes its workspace from a copy of `arena`.

@@ -24,9 +24,7 @@ class Planner {
   /// It settles whether the call's activations are quantized, where that was left open.
   Planner(ops::LinearCall& call, const Queue& queue)
       : call_(call), backend_(ops::backend_for(kLinear, queue.device.kind)), queue_(queue) {
-    if (!call.product.may_round_activations || is_empty()) return;
-    if (const Format* format = backend_.activation_format(call.product, queue.target))
-      ops::quantize_activations(call, *format);
+    ops::settle_activations(call, backend_, queue.target);
   }
   Planner(ops::LinearCall& call, const Context& context)
       : Planner(call, ops::queue_for(kLinear, call.device, context)) {}
@@ -57,6 +55,7 @@ class Planner {
   /// The one of `choices` that the tuning table names. Some kernels fit their `tokens` to M, so
   /// that field need only be the nearest on offer.
   [[nodiscard]] std::optional<Choice> measured(const MatmulKernel& untuned) const {
+    if (queue_.target.batch_invariant) return std::nullopt;
     const std::optional<Choice> entry = ops::find_tuning(call_.product, untuned, backend_, queue_);
     if (!entry || is_empty() || !accepts(*entry->kernel)) return std::nullopt;
     const auto distance = [&](const MatmulConfig& config) {

@@ -29,8 +29,9 @@ struct LinearCall {
 LinearCall check_linear(const LinearArguments& arguments, const detail::LinearExtras& extras,
                         const char* op = kLinear);
 
-/// As if the call had asked for its float activations to be quantized to this format.
-void quantize_activations(LinearCall& call, const Format& format);
+/// For a call that has left it open whether its activations are quantized: has them so if it pays.
+/// Under batch invariance, no dynamic scale then covers several rows.
+void settle_activations(LinearCall& call, const Backend& backend, const Target& target);
 
 /// Gives the operand the format and the tables of `q`, sorting its scale into a block or row scale.
 void set_tables(Operand& operand, const QuantizedView& q);

@@ -94,6 +94,16 @@ void take_quantization(ActivationRounding quantization, const Validator& check, 
   set_tables(call.product.x, planned);
 }
 
+/// Each row gets the scales that it would have alone.
+void scale_each_row(ActivationRounding quantization, LinearCall& call) {
+  const Validator check(kLinear, call.device);
+  check.require(!quantization.format->has_global_scale, "under batch invariance, ",
+                quantization.format->name,
+                " activations need an activation_scale, since a dynamic one depends on all rows");
+  quantization.block = Block{1, quantization.block.value_or(Block::row()).columns};
+  take_quantization(quantization, check, call);
+}
+
 void take_swizzle(const char* owner, const QuantizedView* q, const Validator& check,
                   Operand& operand) {
   check.require(q != nullptr, "swizzled scales need two quantized operands that are not packed");
@@ -114,8 +124,12 @@ void set_tables(Operand& operand, const QuantizedView& q) {
   operand.global_scale = {q.global_scale, Block::row()};
 }
 
-void quantize_activations(LinearCall& call, const Format& format) {
-  take_quantization({&format}, Validator(kLinear, call.device), call);
+void settle_activations(LinearCall& call, const Backend& backend, const Target& target) {
+  if (target.batch_invariant && call.quantization && !call.quantization->scale)
+    scale_each_row(*call.quantization, call);
+  if (!call.product.may_round_activations || call.product.is_empty()) return;
+  if (const Format* format = backend.activation_format(call.product, target))
+    take_quantization({format}, Validator(kLinear, call.device), call);
 }
 
 LinearCall check_linear(const LinearArguments& arguments, const detail::LinearExtras& extras,

@@ -65,6 +65,43 @@ TEST_P(Decoder, FusedLinearEqualsItsStepsInAWorkspaceOfJustThatSize) {
   }
 }
 
+TEST_P(Decoder, UnderBatchInvarianceARowAloneHasItsBitsInTheBatch) {
+  constexpr int64_t kM = 40;
+  constexpr int64_t kN = 37;
+  constexpr int64_t kK = 1024;
+  Random random(3);
+  Matrix x(DType::bfloat16, {1, kM, kK});
+  randomized(x, random);
+  const Packed w(random_weight("q4_0", kN, kK, random).view(), context_);
+  const auto multiply = [&](const Matrix& out) {
+    View rows = x.view();
+    rows.shape.rows = out.view().shape.rows;
+    const LinearArguments arguments{rows, w.view, out.view()};
+    Context context{.executor = &three_threads_, .batch_invariant = true};
+    const Memory workspace(linear_workspace_bytes(arguments, context));
+    context.workspace = workspace.bytes();
+    linear(arguments, context);
+  };
+  const Matrix whole(DType::float32, {1, kM, kN});
+  const Matrix alone(DType::float32, {1, 1, kN});
+  multiply(whole);
+  multiply(alone);
+  for (int64_t i = 0; i < kN; ++i) ASSERT_EQ(alone.value(i), whole.value(i)) << i;
+}
+
+TEST_P(Decoder, TopkSoftmaxTakesTheLargestFirstAndTheEarlierOfTwoThatTie) {
+  const std::array logits{0.0F, 2.0F, -1.0F, 3.0F, 2.0F};
+  std::array<int64_t, 2> ids{};
+  std::array<float, 2> weights{};
+  topk_softmax({View::matrix(logits.data(), DType::float32, 1, 5),
+                MutableView::matrix(ids.data(), DType::int64, 1, 2),
+                MutableView::matrix(weights.data(), DType::float32, 1, 2)},
+               context_);
+  EXPECT_EQ(ids, (std::array<int64_t, 2>{3, 1}));
+  EXPECT_NEAR(weights[0], 1 / (1 + std::exp(-1.0)), 1e-6);
+  EXPECT_NEAR(weights[1], 1 / (1 + std::exp(1.0)), 1e-6);
+}
+
 TEST_P(Decoder, AQuarterTurnSwapsTheHalvesOfQueriesAndKeys) {
   constexpr int64_t kTokens = 3;
   constexpr int64_t kSize = 22;

@@ -141,3 +141,14 @@ def test_the_scales_of_the_cache_reach_attention(tmp_path, monkeypatch, family):
     with engine(tmp_path, kv_cache_dtype="fp8") as llm:
         attention = model_of(llm).model.layers[1].self_attn.attn
         assert (attention._k_scale_float, attention._v_scale_float) == (2 / 4, 2 / 8)
+
+
+def test_vllms_switch_makes_the_layers_batch_invariant(tmp_path, monkeypatch, request):
+    request.addfinalizer(lambda: torch.ops.tightbit._set_process_invariance(False))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with engine(written(tmp_path, "nvfp4"), tightbit=EXACT) as llm:
+        layer = model_of(llm).model.layers[1].mlp.down_proj
+        x = torch.randn(40, layer.input_size)
+        whole, alone = (layer.quant_method.apply(layer, rows) for rows in (x, x[:1]))
+        assert_same_bits(alone, whole[:1])
+        assert torch.ops.tightbit._is_batch_invariant()

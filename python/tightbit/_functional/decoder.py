@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from tightbit._functional.operands import op_arguments, takes_any_x
 from tightbit._native.autograd import may_be_differentiated
 from tightbit._native.descriptor import extend
 from tightbit._native.formats import Block
+from tightbit._native.invariance import elementwise
 from tightbit._native.library import ops, typed
 
 
@@ -108,12 +110,12 @@ def fused_linear(
         for w, bias in zip(held, biases, strict=True)
     ]
     y = torch.cat(products, -1)
-    y = normalized(y if gate is None else gate(y), output_norm_weight)
+    y = normalized(y if gate is None else elementwise(gate, y), output_norm_weight)
     if residual is None:
         return y
     if (residual.shape, residual.dtype) != (y.shape, y.dtype):
         raise ValueError(f"tightbit.{op}: residual must have the shape and dtype of the result")
-    return torch.add(residual, y, alpha=residual_scale)
+    return elementwise(partial(torch.add, alpha=residual_scale), residual, y)
 
 
 def rotary_embedding(
@@ -123,6 +125,7 @@ def rotary_embedding(
     keys: Tensor,
     values: Tensor,
     *,
+    first_row: Tensor | None = None,
     rotary_size: int | None = None,
     query_norm_weight: Tensor | None = None,
     key_norm_weight: Tensor | None = None,
@@ -138,6 +141,8 @@ def rotary_embedding(
         qkv: `[B, T, columns]`: all heads of the queries, of the keys, and of the values.
         cos, sin: `[B or 1, T, rotary_size]`, or half as wide if both of a pair share an entry.
         keys, values: `[B, heads, rows, D]`, whose last T rows are written. They may be views.
+        first_row: One int32 or int64 on the device, for a CUDA graph. The rows from that one on are
+            written instead, but none outside the cache.
         rotary_size: By default the width of `cos`.
         query_norm_weight, key_norm_weight: `[D]`, for an `rms_norm` of each head beforehand.
         eps, weight_offset: Of those norms.
@@ -148,7 +153,7 @@ def rotary_embedding(
     op = "rotary_embedding"
     norms = {"query_norm_weight": query_norm_weight, "key_norm_weight": key_norm_weight}
     _check_tensors(op, qkv=qkv, cos=cos, sin=sin, keys=keys, values=values)
-    _check_tensors(op, optional=True, **norms)
+    _check_tensors(op, optional=True, first_row=first_row, **norms)
     if rotary_size is not None and type(rotary_size) is not int:
         raise TypeError(f"tightbit.{op}: rotary_size must be an integer, got {rotary_size!r}")
     tensors = (qkv, cos, sin, keys, values)
@@ -157,7 +162,7 @@ def rotary_embedding(
     ):
         raise ValueError(f"tightbit.{op}: it has no derivatives: call it under torch.no_grad()")
     descriptor = extend(describe_norms(op, eps, weight_offset), rotary_size=rotary_size)
-    queries = _run(ops.rotary_embedding.default, *tensors, descriptor, *norms.values())
+    queries = _run(ops.rotary_embedding.default, *tensors, descriptor, *norms.values(), first_row)
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version([keys, values])
     return queries.transpose(1, 2)

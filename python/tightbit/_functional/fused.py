@@ -16,7 +16,7 @@ from tightbit._functional.quantize import (
 from tightbit._native.autograd import may_be_differentiated
 from tightbit._native.descriptor import describe
 from tightbit._native.formats import BY_FP8_DTYPE, Block, extents_of, find_format
-from tightbit._native.library import ops
+from tightbit._native.library import ops, typed
 
 _FORMATS = (*(format.name for format in BY_FP8_DTYPE.values()), "int8")
 _MAX_EPSILON = torch.finfo(torch.float32).max
@@ -180,9 +180,11 @@ def _produce(
         scale,
         zero_point,
     )
-    data, scales, zero_points, new_residual = ops.fused_quantize.default(
-        x, other, weight, epsilon, *options
-    )
+    try:
+        results = ops.fused_quantize.default(x, other, weight, epsilon, *options)
+    except RuntimeError as error:
+        raise typed(error) from None
+    data, scales, zero_points, new_residual = results
     if scale is None:
         scale, zero_point = scales, None if symmetric else zero_points
     parts = {"data": data, "scale": scale, "zero_point": zero_point}

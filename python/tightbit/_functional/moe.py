@@ -13,6 +13,7 @@ from tightbit._functional.grouped import Projection, as_projection
 from tightbit._functional.operands import has_column_order
 from tightbit._native.autograd import may_be_differentiated
 from tightbit._native.formats import Block
+from tightbit._native.invariance import elementwise
 from tightbit._native.library import ops, typed
 
 Stack = Weight | Tensor
@@ -178,7 +179,9 @@ def _unfused(
     # A model's own function expects the model's dtype.
     dtype = torch.float32 if type(activate) is Activation else x.dtype
     projected = [product(rows, ends, dtype) for product in first]
-    hidden = activate(projected[0] if len(first) == 1 else _joined(projected, activate))
+    hidden = elementwise(
+        activate, projected[0] if len(first) == 1 else _joined(projected, activate)
+    )
     results = second(hidden.to(x.dtype), ends, torch.float32)
     results = embedding(pair_of_row.argsort().view(tokens, slots), results)
     if not weights_input:

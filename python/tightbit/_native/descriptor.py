@@ -55,8 +55,12 @@ class Descriptor(NamedTuple):
     """The matrices in a packed stack."""
 
 
+def fields_of(text: str) -> dict[str, str]:
+    return dict([field.split("=") for field in text.split()])
+
+
 def parse(text: str) -> Descriptor:
-    fields = dict([field.split("=") for field in text.split()])
+    fields = fields_of(text)
 
     def extents(name: str) -> Extents:
         rows, columns = fields[name].split("x")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightbit._native.descriptor import parse
+from tightbit._native.descriptor import fields_of, parse
 from tightbit._native.formats import BY_NAME, data_shape, scale_dtype_for, scale_shape, value_shape
 from tightbit._native.library import library
 
@@ -77,6 +77,13 @@ def _linear(x: Tensor, w: Tensor, descriptor: str, *tables: Any, **named: Any) -
     return x.new_empty([*x.shape[:-1], channels], dtype=dtype)
 
 
+def _topk_softmax(
+    logits: Tensor, k: int, renormalize: bool, in_float32: bool
+) -> tuple[Tensor, Tensor]:
+    shape, dtype = [*logits.shape[:-1], k], torch.float32 if in_float32 else logits.dtype
+    return logits.new_empty(shape, dtype=dtype), logits.new_empty(shape, dtype=torch.int64)
+
+
 def _moe(
     x: Tensor, gate_up: Tensor, first: str, down: Tensor, second: str, *others: Any, **named: Any
 ) -> Tensor:
@@ -92,16 +99,29 @@ def _fused_linear(
 ) -> Tensor:
     steps, *weights = descriptor.split(";")
     channels = sum(shape[0] for weight in weights if (shape := parse(weight).shape))
-    has_gate = not {"gate=0", "gate=1"}.isdisjoint(steps.split())
+    fields = fields_of(steps)
+    has_gate = fields.get("gate") in ("0", "1") and "activates_input" not in fields
     return x.new_empty([*x.shape[:-1], channels // 2 if has_gate else channels])
 
 
 def _rotary_embedding(
-    qkv: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, *others: Any, **named: Any
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    descriptor: str,
+    *others: Any,
+    **named: Any,
 ) -> Tensor:
     size = keys.shape[3]
     heads = qkv.shape[2] // size - keys.shape[1] - values.shape[1]
-    return qkv.new_empty([*qkv.shape[:2], heads, size])
+    copies = int(fields_of(descriptor).get("query_copies", 1))
+    return qkv.new_empty([copies * qkv.shape[0], qkv.shape[1], heads, size])
+
+
+def _merge_attention(parts: Tensor, log_sums: Tensor, sinks: Tensor | None) -> Tensor:
+    return parts.new_empty(parts.shape[1:])
 
 
 def _read_floor(bytes: Tensor) -> Tensor:
@@ -133,10 +153,12 @@ _FAKES: dict[str, Any] = {
     "dequantize": _dequantize,
     "linear": _linear,
     "grouped_linear": _linear,
+    "topk_softmax": _topk_softmax,
     "moe": _moe,
     "rms_norm": _rms_norm,
     "fused_linear": _fused_linear,
     "rotary_embedding": _rotary_embedding,
+    "merge_attention": _merge_attention,
     "read_floor": _read_floor,
     "quantize_into": _nothing,
     "quantize_static_into": _nothing,

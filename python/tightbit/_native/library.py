@@ -40,6 +40,7 @@ _OPS = (
     "Tensor(d!)? global_scale, Tensor buffer, str descriptor) -> ()",
     f"linear{LINEAR_SCHEMA}",
     "grouped_linear(Tensor x, Tensor w, str descriptor, Tensor offsets, Tensor? bias) -> Tensor",
+    "topk_softmax(Tensor logits, int k, bool renormalize, bool in_float32) -> (Tensor, Tensor)",
     "moe(Tensor x, Tensor gate_up, str gate_up_descriptor, Tensor down, str down_descriptor, "
     "Tensor ids, Tensor weights, str descriptor, Tensor? gate_up_bias, Tensor? down_bias, "
     "Tensor? expert_map) -> Tensor",
@@ -47,10 +48,12 @@ _OPS = (
     "fused_linear(Tensor x, Tensor[] operands, str descriptor, Tensor? norm_weight, "
     "Tensor? output_norm_weight, Tensor? residual) -> Tensor",
     "rotary_embedding(Tensor qkv, Tensor cos, Tensor sin, Tensor(a!) keys, Tensor(b!) values, "
-    "str descriptor, Tensor? query_norm_weight, Tensor? key_norm_weight) -> Tensor",
+    "str descriptor, Tensor? query_norm_weight, Tensor? key_norm_weight, Tensor? first_row) "
+    "-> Tensor",
+    "merge_attention(Tensor parts, Tensor log_sums, Tensor? sinks) -> Tensor",
     "read_floor(Tensor bytes) -> Tensor",
 )
-# Questions to the library, which never appear in a graph.
+# Questions and orders to the library, which never appear in a compiler's graph.
 _QUERIES = (
     "_version() -> str",
     "_formats() -> str",
@@ -60,6 +63,16 @@ _QUERIES = (
     "_last_argument_error() -> str",
     "_set_tuning(str device, str product, int bucket, str kernel, str configuration) -> ()",
     "_clear_tuning() -> ()",
+    "_tuning_changes() -> int",
+    "_is_batch_invariant() -> bool",
+    "_set_process_invariance(bool enabled) -> ()",
+    "_exchange_thread_invariance(bool? enabled) -> bool?",
+    "_decode_layers(Tensor x, Tensor[] operands, str descriptors, Tensor[] others) -> Tensor",
+    "_create_stream(Tensor any) -> int",
+    "_begin_capture(Tensor any) -> ()",
+    "_end_capture(Tensor any) -> int",
+    "_launch_graph(Tensor any, int graph) -> ()",
+    "_destroy_graph(int graph) -> ()",
     f"_packed_bytes(Tensor data, {_TABLES}, str descriptor) -> int",
     f"_pack(Tensor(a!) buffer, Tensor data, {_TABLES}, str descriptor) -> str",
     f"_explain(str target, {_PRODUCT}) -> str",
@@ -95,8 +108,9 @@ ops = torch.ops.tightbit
 
 def define(schema: str) -> None:
     """Declare an op that takes any strides. Autograd sees its outputs as constants."""
-    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # Older releases of torch return the name without its overload.
+    library.impl(schema.partition("(")[0], torch.library.fallthrough_kernel, "Autograd")
 
 
 def unwrapped(op: Any) -> Any:

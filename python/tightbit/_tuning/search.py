@@ -15,6 +15,7 @@ from tightbit._core.packed import PackedWeight, Weight, as_weight
 from tightbit._functional.explain import Explanation, plan, run_choice
 from tightbit._functional.operands import Activations, op_arguments
 from tightbit._native.formats import FLOAT_DTYPES, Block
+from tightbit._native.invariance import batch_invariant
 from tightbit._tuning import cache, timing
 from tightbit._tuning.cache import UNTUNED, Slot, Winner
 
@@ -125,7 +126,7 @@ def tune_inputs(inputs: Iterable[Activations], w: Weight, **options: Any) -> lis
         return []
     results = []
     # A capture in inference mode would leave torch's generator unfit for any later one outside it.
-    with torch.inference_mode(False), torch.no_grad(), _current(w.device):
+    with torch.inference_mode(False), torch.no_grad(), batch_invariant(False), _current(w.device):
         norms = _row_norms(w.unpack() if isinstance(w, PackedWeight) else w)
         copies = timing.rotation(w, w.device)
         for x in inputs:

@@ -2,6 +2,8 @@
 #include "backend/experts.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -19,6 +21,25 @@ void for_each_row(const View& out, int64_t work_per_element, const Queue& queue,
 
 class CpuExpertOps final : public ExpertOps {
  public:
+  void topk_softmax(const TopkSoftmax& job, const Queue& queue) const override {
+    const auto slots = static_cast<int>(job.ids.shape.columns);
+    const auto experts = static_cast<int>(job.logits.shape.columns);
+    for_each_row(job.logits, slots, queue, [&](int64_t token) {
+      std::array<TopkSoftmax::Rank, TopkSoftmax::kMaxExperts> ranks;  // NOLINT(*-member-init)
+      for (int i = 0; i < experts; ++i)
+        ranks[i] = TopkSoftmax::rank_of(load_element(job.logits, token, i), i);
+      std::partial_sort(ranks.begin(), ranks.begin() + slots, ranks.begin() + experts,
+                        std::greater());
+      const auto share = [&](int place) {
+        return std::exp(TopkSoftmax::value_of(ranks[place]) - TopkSoftmax::value_of(ranks[0]));
+      };
+      float sum = 0.0F;
+      for (int place = 0; place < (job.renormalize ? slots : experts); ++place) sum += share(place);
+      for (int slot = 0; slot < slots; ++slot)
+        job.write(token, slot, ranks[slot], share(slot) / sum);
+    });
+  }
+
   /// A counting sort. Each of `ends` starts as its expert's first row, and moves on as that fills.
   void route(const Route& job, const Queue& /*queue*/) const override {
     const Routing& routing = job.routing;

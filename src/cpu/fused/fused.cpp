@@ -105,6 +105,15 @@ class CpuFusedOps final : public FusedOps {
                       [&](int64_t row) { kernel(job, row); });
   }
 
+  void merge(const MergeAttention& job, const Queue& queue) const override {
+    const Shape& shape = job.out.shape;
+    visit_float(job.out.dtype, [&]<class Float>(Float) {
+      parallel_for_each(*queue.executor, shape.rows, shape.columns, [&](int64_t row) {
+        for (int64_t column = 0; column < shape.columns; ++column) job.write<Float>(row, column);
+      });
+    });
+  }
+
   void rotate(const Rotate& job, const Queue& queue) const override {
     const auto kernel =
         instruction_set(queue.target).fused->rotate[static_cast<int>(job.qkv.dtype)];

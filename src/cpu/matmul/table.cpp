@@ -126,6 +126,9 @@ struct Entry {
   }
 
   static bool suits(const Matmul& product, const Target& target) {
+    // The two forms add floats in different orders.
+    if (kForm == Form::decode && target.batch_invariant && !product.has_integer_sums())
+      return false;
     if (std::is_same_v<Products, Bf16Products> && processor().has_slow_bf16_dots) {
       // All that they still save is the decoding of FP8 to fp32, where that counts.
       const Operand& w = product.w;
@@ -218,6 +221,7 @@ constexpr MatmulKernel kLimbDecode{
     .name = "cpu_limb_decode",
     .purpose = "one token is split exactly into high and low INT8 limbs, for integer dot products",
     .accepts = LimbEntry::accepts,
+    .suits = [](const Matmul&, const Target& target) { return !target.batch_invariant; },
     .choose = choose,
     .scratch_bytes = LimbEntry::scratch_bytes,
     .launch = LimbEntry::launch};

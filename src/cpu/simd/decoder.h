@@ -51,6 +51,7 @@ void rotate_token(const Rotate& job, const Position& token) {
   const auto* sin = element<typename T::Storage>(job.sin, token);
   for (int64_t index = 0; index < job.heads(); ++index) {
     const Rotate::Head head = job.head(token, index);
+    if (head.to == nullptr) continue;
     const NormalizedRow<Isa, T> x(head.from, job.head_size, head.norm);
     for_each_piece<Isa>(0, head.pairs, [&](Piece<Isa> at) TB_INLINE_LAMBDA {
       const Piece<Isa> match = at.moved_by(head.pairs);
@@ -65,6 +66,9 @@ void rotate_token(const Rotate& job, const Position& token) {
     for_each_piece<Isa>(2 * head.pairs, job.head_size, [&](Piece<Isa> at) TB_INLINE_LAMBDA {
       at.template write<T>(head.to, x(at));
     });
+    auto* first = static_cast<typename T::Storage*>(head.to);
+    for (int copy = 1; copy < head.copies; ++copy)
+      __builtin_memcpy(first + copy * job.copy_stride, first, job.head_size * sizeof(*first));
   }
 }
 

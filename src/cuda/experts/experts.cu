@@ -3,6 +3,7 @@
 
 #include "cuda/convert/floats.cuh"
 #include "cuda/experts/experts.h"
+#include "cuda/fused/rows.cuh"
 #include "cuda/kernels.h"
 #include "cuda/matmul/common/epilogue.cuh"
 #include "cuda/ptx/control.cuh"
@@ -14,6 +15,52 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kAddingThreads = 128;
 constexpr int kSortingWarps = 32;
+
+/// A warp takes a token, and each lane holds up to `Count` of its logits.
+template <class Float, int Count>
+__global__ void __launch_bounds__(kWarpSize) choose_top_k(const __grid_constant__ TopkSoftmax job) {
+  using Rank = TopkSoftmax::Rank;
+  const int lane = lane_index();
+  const auto slots = static_cast<int>(job.ids.shape.columns);
+  const auto experts = static_cast<int>(job.logits.shape.columns);
+  ptx::launch_dependents_and_wait();
+  for (int64_t token = blockIdx.x; token < job.logits.shape.rows; token += gridDim.x) {
+    Rank ranks[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const int index = i * kWarpSize + lane;
+      const float logit = Float::widen(
+          *element<typename Float::Storage>(job.logits, {0, token, min(index, experts - 1)}));
+      ranks[i] = index < experts ? TopkSoftmax::rank_of(logit, index) : 0;
+    }
+    Rank own = 0;
+    Rank winner = ~Rank{0};
+#pragma unroll 1
+    for (int slot = 0; slot < slots; ++slot) {
+      Rank offered = 0;
+#pragma unroll
+      for (const Rank rank : ranks) offered = rank < winner ? max_of(offered, rank) : offered;
+      const auto key = static_cast<uint32_t>(offered >> 32);
+      const uint32_t highest = __reduce_max_sync(kAllLanes, key);
+      winner = Rank{highest} << 32 |
+               __reduce_max_sync(kAllLanes, key == highest ? uint32_t(offered) : 0U);
+      if (lane == slot) own = winner;
+    }
+    const float largest = __shfl_sync(kAllLanes, TopkSoftmax::value_of(own), 0);
+    const auto share = [&](Rank rank) {
+      return rank == 0 ? 0.0F : expf(TopkSoftmax::value_of(rank) - largest);
+    };
+    float sum = job.renormalize ? share(own) : 0.0F;
+    if (!job.renormalize) {
+#pragma unroll
+      for (const Rank rank : ranks) sum += share(rank);
+    }
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2)
+      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    if (lane < slots) job.write(token, lane, own, share(own) / sum);
+  }
+}
 
 struct SortParams {
   Route job;
@@ -66,6 +113,7 @@ __global__ void __launch_bounds__(kSortingWarps* kWarpSize, 1)
   const int begin = min(warp * run, routing.pairs);
   const int end = min(begin + run, routing.pairs);
   ptx::wait_and_launch_dependents();
+  if (expert == 0 && threadIdx.x < Route::kProducts) job.tile_counters[threadIdx.x] = 0;
 
   int earlier = 0;
   int own = 0;
@@ -174,9 +222,12 @@ __global__ void __launch_bounds__(kAddingThreads)
   float ups[kChunk];
   widen<Float>(FloatChunk<Float>::load(job.values, at), gates);
   widen<Float>(FloatChunk<Float>::load(job.values, {0, at.row, columns + at.column}), ups);
+  const auto apply = [&](const Activation& activation) {
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i)
-    gates[i] = activate<ScalarMath>(job.activation, gates[i], ups[i]);
+    for (int i = 0; i < kChunk; ++i) gates[i] = activate<GpuMath>(activation, gates[i], ups[i]);
+  };
+  // The usual case then has no branch and no clamp for each value.
+  job.activation == Activation{} ? apply({}) : apply(job.activation);
   narrow<Float>(gates).store(job.out, at);
 }
 
@@ -216,6 +267,15 @@ std::vector<const MatmulKernel*> list_kernels() {
 
 class CudaExpertOps final : public ExpertOps {
  public:
+  void topk_softmax(const TopkSoftmax& job, const Queue& queue) const override {
+    constexpr int kFew = 4;
+    const Grid grid{min_of(job.logits.shape.rows, kMaxBlocks), kWarpSize};
+    visit_float(job.logits.dtype, [&]<class Float>(Float) {
+      if (job.logits.shape.columns <= kFew * kWarpSize)
+        return launch<choose_top_k<Float, kFew>>(grid, job, queue);
+      launch<choose_top_k<Float, TopkSoftmax::kMaxExperts / kWarpSize>>(grid, job, queue);
+    });
+  }
   void route(const Route& job, const Queue& queue) const override {
     const int warps = clamped(ceil_div(job.routing.pairs, 2 * kWarpSize), 1, kSortingWarps);
     launch<sort_pairs>({job.routing.experts + 1, dim3(warps * kWarpSize)},

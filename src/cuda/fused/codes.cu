@@ -8,6 +8,7 @@
 #include "cuda/convert/codec.cuh"
 #include "cuda/fused/fused.h"
 #include "cuda/fused/rows.cuh"
+#include "cuda/matmul/sm90/decode/fused.h"
 #include "cuda/ptx/schedule.cuh"
 
 namespace tightbit::cuda {
@@ -344,10 +345,20 @@ class CudaFusedOps final : public FusedOps {
   void normalize(const Normalize& job, const Queue& queue) const override {
     launch_normalize(job, queue);
   }
+  void merge(const MergeAttention& job, const Queue& queue) const override {
+    launch_merge(job, queue);
+  }
   void rotate(const Rotate& job, const Queue& queue) const override { launch_rotate(job, queue); }
 
   void write_values(const FusedOp& job, float* values, const Queue& queue) const override {
     write_fused_values(job, values, queue);
+  }
+
+  [[nodiscard]] Fusion fusion_of(const FusedProducts& job, const Target& target) const override {
+    return decode::fusion_of(job, target);
+  }
+  void multiply(const FusedProducts& job, const Queue& queue) const override {
+    decode::launch_fused(job, queue);
   }
 };
 

@@ -82,10 +82,8 @@ TB_DEVICE void multiply(Values& values, const FloatChunk<Float>& factors, bool r
   for (int i = 0; i < kChunk; ++i) values[i] *= others[i];
 }
 
-/// The sum of the squares of all that a CTA holds, times `shrink`. `of_warp` is shared
-/// memory that no thread is still reading.
-TB_DEVICE float sum_squares(const Values (&held)[kHeldChunks], float shrink,
-                            float (&of_warp)[kWarpSize]) {
+/// The sum of the squares of all that a warp holds, times `shrink`.
+TB_DEVICE float sum_squares_of_warp(const Values (&held)[kHeldChunks], float shrink) {
   Values leaves = {};
 #pragma unroll
   for (const Values& values : held) {
@@ -99,7 +97,13 @@ TB_DEVICE float sum_squares(const Values (&held)[kHeldChunks], float shrink,
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     sum += __shfl_xor_sync(kAllLanes, sum, distance);
   }
+  return sum;
+}
 
+/// The same for a CTA. `of_warp` is shared memory that no thread is still reading.
+TB_DEVICE float sum_squares(const Values (&held)[kHeldChunks], float shrink,
+                            float (&of_warp)[kWarpSize]) {
+  float sum = sum_squares_of_warp(held, shrink);
   // Each run of `width` lanes repeats the warps' sums, with zeros up to that power of two.
   const unsigned warps = blockDim.x / kWarpSize;
   const unsigned width = 1U << (kWarpSize - __clz(static_cast<int>(warps) - 1));
@@ -118,6 +122,7 @@ TB_DEVICE float sum_squares(const Values (&held)[kHeldChunks], float shrink,
 /// FusedOps::write_values.
 void write_fused_values(const FusedOp& job, float* values, const Queue& queue);
 void launch_normalize(const Normalize& job, const Queue& queue);
+void launch_merge(const MergeAttention& job, const Queue& queue);
 void launch_rotate(const Rotate& job, const Queue& queue);
 
 }  // namespace tightbit::cuda

@@ -68,6 +68,31 @@ def test_activations_are_rounded_as_for_linear(backend, kind, block, activations
     assert_groups(out, rounded, w, SIZES, target=backend.target)
 
 
+@pytest.mark.parametrize(
+    ("kind", "block", "activations", "x_block"),
+    [
+        ("int8", "row", "int8", "row"),
+        (FP8, "row", FP8, "row"),
+        (FP8, (128, 128), FP8, (1, 128)),
+        ("mxfp4", None, FP8, "row"),
+        ("nvfp4", None, None, None),
+    ],
+)
+@pytest.mark.parametrize(
+    "sizes",
+    [[513, 0, 257, 1, 255, 700, 47, 79], [1, 0, 2, 8, 9, 0, 0, 33] * 12],
+    ids=["large", "many and small"],
+)
+def test_groups_that_have_kernels_of_their_own(device, sizes, kind, block, activations, x_block):
+    w = stack_of(kind, (len(sizes), 2688 if len(sizes) < 10 else 1024, 640), block, device=device)
+    x = samples.varied((sum(sizes), 640), torch.bfloat16).to(device)
+    options = {"activations": activations, "activation_block": x_block}
+    packed = tb.pack(w, activations=activations)
+    out = tb.grouped_linear(x, packed, ends_of(sizes, device), **options)
+    rounded = lambda rows: samples.rounded(x[rows], activations, x_block)  # noqa: E731
+    assert_groups(out, rounded if activations else x, w, sizes)
+
+
 @pytest.mark.parametrize(("n", "k"), [(1, 32), (200, 96), (257, 2880), (1024, 64)])
 @pytest.mark.parametrize("kind", ["mxfp4", "int8", "q8_0"])
 def test_no_tile_crosses_into_another_group(backend, kind, n, k):

@@ -92,6 +92,129 @@ def test_the_steps_after_the_products(backend, dtype, rows):
         assert_rounded(out, residual.cpu() + added / 4, residual.cpu().abs() + added.abs())
 
 
+JOINED = {
+    "4-bit": [("nvfp4", {}), ("int4", {}), ("mxfp4", {})],
+    "8-bit": [("fp8_e4m3", {}), ("int8", {"symmetric": False}), ("int8", {})],
+    "blocks": [("fp8_e4m3", {"block": (128, 128)})] * 3,
+    "gguf": [("q4_k", {}), ("q6_k", {}), ("q8_0", {})],
+}
+
+
+def joined_weights(kind, rows, columns, device):
+    return [
+        tb.quantize(torch.randn(n, columns, device=device) / columns**0.5, format, **options)
+        for n, (format, options) in zip(rows, JOINED[kind], strict=False)
+    ]
+
+
+def launches_of(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return [
+        event.name
+        for event in profile.events()
+        if "tightbit" in event.name and "cuda" in event.name
+    ]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("kind", JOINED)
+def test_a_few_tokens_meet_weights_of_one_scheme(device, kind, dtype):
+    for rows, columns in [
+        ((200, 72, 33), 256),
+        ((200, 72, 8), 512),
+        ((1024, 256, 256), 4096),
+        ((64, 1), 8192),
+    ]:
+        columns -= 96 if kind == "8-bit" else 0
+        weights = joined_weights(kind, rows, columns, device)
+        packed = list(map(tb.pack, weights))
+        norm = torch.randn(columns).to(device, dtype)
+        biases = [torch.randn(n).to(norm) if i != 1 else None for i, n in enumerate(rows)]
+        for tokens in (1, 2, 7, 16):
+            x = (torch.randn(tokens, columns) * torch.logspace(-2, 2, tokens)[:, None]).to(norm)
+            out = tb.fused_linear(x, packed, biases, norm_weight=norm)
+            for part, w, bias in zip(out.split(rows, -1), weights, biases, strict=True):
+                assert_product(part, tb.rms_norm(x, norm), w, bias)
+            assert_same_bits(tb.fused_linear(x, packed, biases, norm_weight=norm), out)
+            residual = torch.randn_like(out)
+            added = tb.fused_linear(
+                x, packed, biases, norm_weight=norm, residual=residual, residual_scale=2
+            )
+            expected = residual.double() + 2 * out.double()
+            assert_near(added, expected, residual.abs() + 2 * out.abs() + 0.01)
+
+
+def assert_near(actual, expected, magnitude):
+    """Within the roundings of steps that are launched one by one."""
+    bound = 2 * torch.finfo(actual.dtype).eps * magnitude
+    assert_everywhere((actual.double() - expected).abs() <= bound, actual, expected)
+
+
+@pytest.mark.parametrize("kind", JOINED)
+@pytest.mark.parametrize(
+    ("rows", "activation"),
+    [
+        ((1000, 1000), tb.Activation()),
+        ((384,), tb.Activation("gelu_tanh")),
+        ((200,), tb.Activation("silu", gate="even_rows", limit=1.0)),
+        ((200,), tb.Activation("relu2", gate=None)),
+    ],
+    ids=["two", "halves", "interleaved", "ungated"],
+)
+def test_a_few_tokens_are_activated(device, kind, rows, activation):
+    weights = list(map(tb.pack, joined_weights(kind, rows, 2048, device)))
+    norm = torch.randn(2048).to(device, torch.bfloat16)
+    biases = [torch.randn(n).to(norm) for n in rows]
+    for tokens in (1, 3, 13):
+        x = torch.randn(tokens, 2048).to(norm)
+        products = [
+            tb.linear(tb.rms_norm(x, norm), w, bias, out_dtype=torch.float32)
+            for w, bias in zip(weights, biases, strict=True)
+        ]
+        expected = activation(torch.cat(products, -1).double())
+        out = tb.fused_linear(x, weights, biases, norm_weight=norm, activation=activation)
+        assert_near(out, expected, expected.abs() + 0.1)
+
+
+def test_a_huge_token_is_normalized_and_a_nan_spoils_no_other(device):
+    (w,) = joined_weights("4-bit", [64], 1536, device)
+    x, norm = torch.randn(3, 1536).to(device, torch.bfloat16), torch.ones(1536)
+    x[0] *= 1e30
+    x[1, 7] = torch.nan
+    out = tb.fused_linear(x, [tb.pack(w)], norm_weight=norm.to(x))
+    assert out[1].isnan().all()
+    assert_product(out[::2], tb.rms_norm(x[::2], norm.to(x)), w)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["4-bit", "8-bit", "gguf"])
+def test_one_token_takes_one_launch_on_hopper(kind):
+    if "wgmma" not in targets.features_of(torch.device("cuda", 0)):
+        pytest.skip("it needs Hopper")
+    weights = list(map(tb.pack, joined_weights(kind, (256, 256, 64), 256, "cuda")))
+    x = torch.randn(1, 256, device="cuda").bfloat16()
+    steps = {"norm_weight": x[0], "activation": "silu"}
+    assert len(launches_of(lambda: tb.fused_linear(x, weights[:1], residual=x))) == 1
+    assert len(launches_of(lambda: tb.fused_linear(x, weights, norm_weight=x[0]))) == 1
+    assert len(launches_of(lambda: tb.fused_linear(x, weights[:2], **steps))) == 1
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("block", ["row", (1, 128)])
+def test_many_tokens_are_quantized_for_all_weights(device, block, offset):
+    weights = weights_of(device, ("int8", 72), ("int8", 40))
+    x, norm = torch.randn(50, WIDTH, device=device), torch.randn(WIDTH, device=device)
+    options = {"activations": "int8", "activation_block": block}
+    out = tb.fused_linear(
+        x, list(map(tb.pack, weights)), norm_weight=norm, weight_offset=offset, **options
+    )
+    codes = tb.quantize(tb.rms_norm(x, norm, weight_offset=offset), "int8", block=block)
+    for part, w in zip(out.split([72, 40], -1), weights, strict=True):
+        assert_product(part, codes, w)
+
+
 def test_activations_are_quantized_as_in_linear(device):
     (w,) = map(tb.pack, weights_of(device, ("int8", 64)))
     x = torch.randn(5, WIDTH, device=device).bfloat16()
@@ -156,6 +279,21 @@ def test_rotary_embedding(backend, dtype, size, rotary, table, has_norms):
     assert_same_bits(cache, portable[1])
 
 
+@pytest.mark.parametrize("row", [-3, -1, 0, 4, 6, 7, 2**40])
+def test_the_cache_is_written_from_a_row_that_the_device_holds(backend, row):
+    qkv, cos, sin = (torch.randn(2, 3, n, device=backend.device) for n in (96, 32, 32))
+    new, padded = torch.zeros(2, 2, 1, 3, 32).to(qkv), torch.zeros(2, 2, 1, 17, 32).to(qkv)
+    expected = tb.rotary_embedding(qkv, cos, sin, *new)
+    first_row = torch.tensor([row], device=backend.device)
+    queries = tb.rotary_embedding(qkv, cos, sin, *padded[..., 5:12, :], first_row=first_row)
+    assert_same_bits(queries, expected)
+    for token in range(3):
+        if 0 <= row + token < 7:
+            assert_same_bits(padded[..., 5 + row + token, :], new[..., token, :])
+            padded[..., 5 + row + token, :] = 0
+    assert not padded.any()
+
+
 def test_autograd_learns_that_the_cache_was_written():
     keys, values, a = torch.zeros(1, 1, 1, 8), torch.zeros(1, 1, 1, 8), torch.ones(8)
     y = (a.requires_grad_() * keys).sum()
@@ -206,6 +344,8 @@ def test_bad_arguments():
         "must not overlap": lambda: rotary(keys=cache[:, :, :1].expand(-1, -1, 4, -1)),
         "cos must have a row": lambda: rotary(cos=table[:, :1]),
         "rotary_size must be even": lambda: rotary(rotary_size=64),
+        "first_row must be int32 or int64": lambda: rotary(first_row=torch.zeros(1)),
+        "first_row must have one element": lambda: rotary(first_row=torch.zeros(2).long()),
         "no derivatives": lambda: rotary(qkv=qkv.clone().requires_grad_()),
     }
     for message, call in cases.items():

@@ -72,7 +72,12 @@ def op_calls(device):
             (x, [packed._buffer] * 2, f"function=0 gate=0{weight}{weight}", x[0, 0], None, None),
             (x, [packed._buffer, x[0, 0, :24]], f"{weight} has_bias=1", None, None, x[..., :24]),
         ],
-        "rotary_embedding": [(x, table, table, cache, cache.clone(), "", x[0, 0, :32], None)],
+        "rotary_embedding": [
+            (x, table, table, cache, cache.clone(), steps, x[0, 0, :32], None, row)
+            for steps, row in (("", None), ("query_copies=2", ids[0, :1]))
+        ],
+        "merge_attention": [(x, x[..., 0].float(), sinks) for sinks in (None, x[0, 0, :1])],
+        "topk_softmax": [(x.transpose(0, 1), 3, flag, flag) for flag in (False, True)],
         "read_floor": [(packed._buffer,)],
         "rocm_aiter_per_tensor_quant": [(bits(fp8.data), x, one, mode) for mode in (False, True)],
         "rocm_aiter_per_token_quant": [(x, E4M3), (x, torch.int8, int8.scale)],

@@ -127,6 +127,8 @@ def test_every_fake_kernel_reports_the_real_layout(device):
         stack = tb.quantize(torch.ones(2, 32, 32, device=device), "int8")
         x, ids = torch.ones(32, 2, device=device).T, torch.tensor([[0], [1]], device=device)
         tb.grouped_linear(x, stack, ids[:, 0])
+        tb.topk_softmax(x, 2)
+        torch.ops.tightbit.merge_attention(x[None], x[None, :, 0], None)
         tb.moe(x, stack, stack, ids, ids * 0.5, activation=tb.Activation(gate=None))
         w = tb.pack(tb.quantize(torch.ones(96, 32, device=device), "int8"))
         qkv = tb.fused_linear(tb.rms_norm(x, x[0])[None], [w, w], activation="silu")

@@ -121,6 +121,12 @@ def partial_waves():
     for format in ("int8", FP8, "nvfp4"):
         w = tb.pack(tb.quantize(torch.randn(3000, 4096, device=DEVICE), format))
         run_each_kernel(x, w, activations="auto")
+        with tb.batch_invariant():
+            wide = tb.pack(tb.quantize(torch.randn(5900, 4096, device=DEVICE), format))
+            tb.linear(x[:19], wide, activations="auto")
+            narrow = tb.pack(tb.quantize(torch.randn(300, 4096, device=DEVICE), format))
+            for rows in (x[:3], x.repeat(8, 1)):
+                tb.linear(rows, narrow, activations=FP8 if format == FP8 else None)
 
 
 def fp4_gemm():
@@ -143,6 +149,18 @@ def fused_ops():
     keys, values = x.new_empty(2, 1, 2, 9, 86)
     tables = x[None, :, :40], x[None, :, 1:41]
     tb.rotary_embedding(x[None], *tables, keys, values, key_norm_weight=x[0, :86])
+    tb.rotary_embedding(x[None], *tables, keys, values, first_row=torch.tensor([7], device=DEVICE))
+    tb.topk_softmax(x, 5)
+    heads = x[None, :, :1024]
+    tb.rotary_embedding(heads, heads[..., :64], heads[..., :64], *x.new_empty(2, 1, 2, 5, 64))
+    torch.ops.tightbit.merge_attention(x.view(5, 8, -1), x[:, :8].float(), x[0, :4])
+    for format, tokens in itertools.product(["nvfp4", FP8, "q4_k"], [1, 5, 11]):
+        weights = [
+            tb.pack(tb.quantize(torch.randn(n, 1280, device=DEVICE), format)) for n in (72, 72, 8)
+        ]
+        x = torch.randn(tokens, 1280, device=DEVICE).bfloat16()
+        tb.fused_linear(x, weights, norm_weight=x[0], residual=x[:, :152])
+        tb.fused_linear(x, weights[:2], norm_weight=x[0], activation="silu")
 
 
 def experts():
@@ -163,6 +181,14 @@ def experts():
             tb.moe(x, *stacks, ids, ids * 0.5, activations=activations)
             ends = torch.tensor([-4, 2, 1, 2**40, 0] if x.is_cuda else [0, 0, 1, 1, 1])
             tb.grouped_linear(x, stacks[1], ends.to(DEVICE), activations=activations)
+        x = torch.randn(1000, 256, device=DEVICE).bfloat16()
+        ends = torch.tensor([1, 1, 300, 813, 999], device=DEVICE)
+        tb.grouped_linear(x, stacks[1], ends, activations=activations)
+        many = tb.quantize(torch.randn(128, 256, 256, device=DEVICE), format, block=block)
+        ends = torch.arange(128, device=DEVICE) * 3 // 2 + 9
+        tb.grouped_linear(
+            x[:200], tb.pack(many, activations=activations), ends, activations=activations
+        )
 
 
 def main(parts):

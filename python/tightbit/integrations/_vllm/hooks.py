@@ -11,6 +11,7 @@ _LAYERS = "vllm.model_executor.layers"
 _HOOKS = {
     "vllm.config": {"get_current_vllm_config": "", "VllmConfig.compile_factors": ""},
     "vllm.distributed": {"tensor_model_parallel_all_gather": "input_"},
+    "vllm.envs": {"VLLM_BATCH_INVARIANT": ""},
     "vllm.logger": {"init_logger": "name"},
     "vllm.model_executor.model_loader.default_loader": {
         "DefaultModelLoader.load_weights": "model model_config",
@@ -42,9 +43,10 @@ def check_hooks(config: type) -> None:
     for module, names in _HOOKS.items():
         for name, parameters in names.items():
             try:
-                found = inspect.signature(attrgetter(name)(import_module(module))).parameters
+                hook = attrgetter(name)(import_module(module))
             except (ImportError, AttributeError):
                 raise _refusal(f"has no {module}.{name}") from None
+            found = set(inspect.signature(hook).parameters) if parameters else set()
             if missing := [each for each in parameters.split() if each not in found]:
                 raise _refusal(f"has no parameter {missing[0]!r} in {module}.{name}")
     methods = import_module("tightbit.integrations._vllm.methods")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention, MLAAttention
@@ -17,6 +18,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from tightbit._core.file_errors import FileError, public, quote
 from tightbit._models.config import Method, TightbitConfig
+from tightbit._native import invariance
 from tightbit.checkpoints._location import Location
 from tightbit.integrations._imports import wrap
 from tightbit.integrations._vllm.methods import TightbitExpertsMethod, TightbitLinearMethod
@@ -42,6 +44,8 @@ class Loader:
             location = Location(model.model, model.revision, config.load_config.download_dir)
             request = _request(config.additional_config.get(_METHOD, {}))
             self._stored = StoredModel(location, request, model.dtype, device)
+        if envs.VLLM_BATCH_INVARIANT:
+            invariance.enable_for_process()
         _install()
 
     def method_for(self, layer: Any, prefix: str) -> Any:

@@ -15,11 +15,11 @@ struct FragmentCorner {
 class ChannelOperands {
  public:
   template <class Operands>
-  TB_DEVICE ChannelOperands(const Operands& of_tile, int first_channel) {
+  TB_DEVICE ChannelOperands(const Operands& of_tile, int first_channel, bool with_bias = true) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       factors_[half] = of_tile.channel_factor[first_channel + accumulator_row(2 * half)];
-      bias_[half] = of_tile.bias[first_channel + accumulator_row(2 * half)];
+      bias_[half] = with_bias ? of_tile.bias[first_channel + accumulator_row(2 * half)] : -0.0F;
     }
   }
 

@@ -109,6 +109,8 @@ __device__ __noinline__ inline void clear_outputs(const Matmul& product, Tile ti
 /// A CTA's work in a grouped product.
 struct GroupWork : WorkTile {
   GroupTile of_group;
+  /// Its number, if the pairs are not sorted.
+  int pair = 0;
 
   /// The tokens that it has. If none, it has nothing more to do, and neither has its cluster.
   [[nodiscard]] TB_DEVICE int rows() const {
@@ -132,18 +134,24 @@ TB_DEVICE GroupWork start_group(const Matmul& product, const TileScheduler& sche
   GroupWork work{scheduler.work(1, 1, blockIdx.x)};
   const int token_tile = work.tile.first_token;
   const int channel_tile = work.tile.first_channel;
-  const int first_channel =
-      gated_tiles(groups) == 1
-          ? channel_tile * channels
-          : channel_tile / 2 * channels + channel_tile % 2 * static_cast<int>(product.n / 2);
+  const int together = cluster_tiles(groups);
+  const int place = channel_tile % together;
+  const int first_channel = channel_tile / together * channels +
+                            (gated_tiles(groups) - 1) * place * static_cast<int>(product.n / 2);
+  work.pair = groups.weights.apply ? token_tile * together + place : token_tile;
   __syncthreads();
 
   if (!groups.is_ready) ptx::wait_for_primary_grid();
   const bool is_sorted = groups.unsorted.pairs == 0;
   GroupTile& found = work.of_group;
   found =
-      is_sorted ? find_group_tile(product, tokens, token_tile) : tile_of_pair(product, token_tile);
+      is_sorted ? find_group_tile(product, tokens, token_tile) : tile_of_pair(product, work.pair);
   work.tile = {found.first_token, first_channel, tokens, channels};
+  // A pair with no expert still has its part in the token's sum.
+  if (groups.weights.apply && found.group == groups.count) {
+    found.group = 0;
+    work.k_tiles.count = 0;
+  }
   if (work.rows() == 0 || found.group == groups.count) {
     // The next grid takes the end of this one for the end of all before it.
     ptx::wait_for_primary_grid();

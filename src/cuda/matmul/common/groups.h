@@ -12,6 +12,11 @@ TB_HD int gated_tiles(const Groups& groups) {
   return groups.activates && groups.activation.gate == Activation::Gate::first_half ? 2 : 1;
 }
 
+/// The tiles that one cluster of the decode kernel holds: those, or the pairs of one token.
+TB_HD int cluster_tiles(const Groups& groups) {
+  return groups.weights.apply ? groups.unsorted.slots : gated_tiles(groups);
+}
+
 /// Whether Hopper's kernels can apply the activation. Each half of the channels must start a panel.
 inline bool can_activate(const Matmul& product) {
   const bool has_halves = product.groups.activation.gate == Activation::Gate::first_half;
@@ -30,9 +35,10 @@ inline int64_t most_token_tiles(const Matmul& product, int tokens) {
 
 inline TileScheduler schedule_groups(const Matmul& product, const MatmulConfig& config) {
   const Groups& groups = product.groups;
-  const int64_t of_tokens = most_token_tiles(product, config.tokens);
-  const int together = gated_tiles(groups);
-  const int64_t of_channels = together * ceil_div(product.n / together, config.channels);
+  const int together = cluster_tiles(groups);
+  const int64_t of_tokens =
+      most_token_tiles(product, config.tokens) / (groups.weights.apply ? together : 1);
+  const int64_t of_channels = together * ceil_div(product.n / gated_tiles(groups), config.channels);
   return TileScheduler::grouped(product, {of_tokens, of_channels}, config.split_k);
 }
 

@@ -73,13 +73,16 @@ bool scheme_accepts(Scheme scheme, const Matmul& product) {
   return false;
 }
 
-bool fp8_activations_pay(const Matmul& product) {
+bool fp8_activations_pay(const Matmul& product, const Target& target) {
   if (!product.w.is<Fp8E4m3>() || !in_whole_blocks(product.w.block_scale)) return false;
   // Fitted to timings. With few tokens the memory bounds both, and with few channels x does.
   constexpr int64_t kFreeTokens = 32;
   constexpr int64_t kFreeChannels = 512;
   constexpr double kLeastWork = 8e8;
+  constexpr int64_t kLeastInvariantWeights = 11'000'000;
   const Groups& groups = product.groups;
+  if (target.batch_invariant)
+    return groups.count > 0 || product.n * product.k >= kLeastInvariantWeights;
   const int64_t tokens =
       groups.count > 0 ? groups.likely_rows - kFreeTokens * groups.count : product.m - kFreeTokens;
   const int64_t outputs =

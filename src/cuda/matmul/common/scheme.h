@@ -45,7 +45,8 @@ inline bool has_32_bit_extents(const Matmul& product) {
 /// Whether the kernels for that scheme can multiply these operands, on Hopper.
 bool scheme_accepts(Scheme scheme, const Matmul& product);
 /// Whether W8A8 gains more over W8A16 than it costs to quantize float activations to E4M3.
-bool fp8_activations_pay(const Matmul& product);
+/// Under batch invariance, the weight's size alone decides.
+bool fp8_activations_pay(const Matmul& product, const Target& target);
 
 /// Whether the kernels that expand the weight take these operands: those that no scheme takes, and
 /// GGUF blocks that a scheme would have to pack first.

@@ -18,6 +18,8 @@
 //   tiles      |    0     |    1     |    2     |    3     | 4, 5, 6 and so on are not cut
 //   clusters   |      0       |      1      |      2       |
 //
+// Its split-K is serial: one CTA takes a tile's splits in turn.
+//
 // A grouped product has a grid for the most tiles of tokens that its groups can make. Each CTA is
 // told the numbers of its tiles, and finds their place on the device: see group_tiles.cuh.
 #pragma once
@@ -136,7 +138,7 @@ class TileScheduler {
   [[nodiscard]] TB_HD int64_t tiles() const { return int64_t{rows_} * columns_; }
   /// The grid.
   [[nodiscard]] int64_t ctas() const {
-    return (clusters_ > 0 ? clusters_ : tiles()) * cluster_ * split_k_.value();
+    return (clusters_ > 0 ? clusters_ : tiles() * split_k_.value()) * cluster_;
   }
   [[nodiscard]] int64_t streamed_tiles() const { return streamed_tiles_; }
   /// The most K tiles that one cluster has of those.
@@ -162,9 +164,14 @@ class TileScheduler {
   [[nodiscard]] TB_HD WorkTile work(int tokens, int channels, uint32_t cta) const {
     const uint32_t index = split_k_.divide(cta);
     const uint32_t split = cta - index * split_k_.value();
+    return {tile(tokens, channels, index), index, static_cast<int>(split), k_tiles_of(split)};
+  }
+
+  [[nodiscard]] TB_HD int splits() const { return static_cast<int>(split_k_.value()); }
+  [[nodiscard]] TB_HD KTileRange k_tiles_of(uint32_t split) const {
     const auto first = static_cast<int>(split_k_.divide(k_tiles_ * split));
     const auto end = static_cast<int>(split_k_.divide(k_tiles_ * (split + 1)));
-    return {tile(tokens, channels, index), index, static_cast<int>(split), {first, end - first}};
+    return {first, end - first};
   }
 
   /// For a persistent kernel: calls `body(work)` for each of a cluster's tiles.

@@ -99,6 +99,7 @@ constinit const MatmulKernel kGgufRowsMatmul{
         [](const Matmul& product, const Target&) {
           return product.w.is_gguf() && !product.weight_is_packed && product.m <= kTokens;
         },
+    .suits = [](const Matmul&, const Target& target) { return !target.batch_invariant; },
     .choose = [](const Matmul&, const Target&) { return MatmulConfig{kTokens, kChannels}; },
     .launch =
         [](const Matmul& product, const MatmulConfig&, std::byte*, const Queue& queue) {

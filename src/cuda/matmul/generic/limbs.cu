@@ -105,6 +105,7 @@ void multiply_limbs(const Matmul& product, const MatmulConfig& config, Steps& st
 Matmul of_one_limb(const Matmul& product) {
   Matmul inner = of_limbs(product);
   inner.m = product.m;
+  inner.groups.tile_counter = nullptr;
   return inner;
 }
 

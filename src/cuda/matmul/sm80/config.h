@@ -15,13 +15,17 @@ inline constexpr int kMaxSplitK = 8;
 
 TB_HD constexpr int channels_for(int tokens) { return tokens <= 16 ? 64 : 128; }
 
-/// Splits K while the CTAs still fit on the GPU at once, and each keeps a pipeline's worth.
+/// Splits K while the CTAs still fit on the GPU at once, and each keeps a pipeline's worth. Under
+/// batch invariance, it counts those of one tile of tokens.
 inline MatmulConfig with_split_k(int tokens, const Matmul& product, const Target& target) {
   constexpr int kMinKTilesPerSplit = 4;
   MatmulConfig config{.tokens = tokens, .channels = channels_for(tokens)};
   const int resident = target.processors * (tokens <= 16 ? 4 : 2);
-  const int64_t split_k = min_of(resident / TileScheduler(product, config).tiles(),
-                                 product.k / (kMinKTilesPerSplit * kTileK));
+  const int64_t fitting =
+      target.batch_invariant
+          ? target.processors / ceil_div(product.n, channels_for(kTokenTiles.back()))
+          : resident / TileScheduler(product, config).tiles();
+  const int64_t split_k = min_of(fitting, product.k / (kMinKTilesPerSplit * kTileK));
   config.split_k = static_cast<int>(clamped<int64_t>(split_k, 1, kMaxSplitK));
   return config;
 }
@@ -51,6 +55,12 @@ inline std::vector<MatmulConfig> candidates(const Matmul& product, const Target&
     }
   }
   return configs;
+}
+
+/// A split that ignores M would have no bound on its workspace.
+inline int64_t pass_tokens(const Matmul& /*product*/, const MatmulConfig& config,
+                           const Target& target) {
+  return target.batch_invariant && config.split_k > 1 ? 1024 : int64_t{1} << 30;
 }
 
 inline int64_t scratch_bytes(const Matmul& product, const MatmulConfig& config,

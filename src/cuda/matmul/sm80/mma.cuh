@@ -297,10 +297,11 @@ constexpr MatmulKernel describe(const char* name, const char* purpose) {
   // For fewer tokens, packing a GGUF weight in each call does not pay. Hopper expands it instead.
   kernel.suits = [](const Matmul& product, const Target& target) {
     return S != Scheme::gguf || product.weight_is_packed ||
-           (product.m > 32 && !target.features.has(Feature::wgmma));
+           ((product.m > 32 || target.batch_invariant) && !target.features.has(Feature::wgmma));
   };
   kernel.choose = choose;
   kernel.candidates = candidates;
+  kernel.pass_tokens = pass_tokens;
   kernel.scratch_bytes = scratch_bytes;
   kernel.launch = launch_mma<S, false>;
   return kernel;

@@ -33,16 +33,16 @@ struct SchemeCosts {
 SchemeCosts costs_of(Scheme scheme, const Operand& w) {
   switch (scheme) {
     case Scheme::w8a8:
-      return {0.0905F, 0.00089F, {0.135F, 0.00132F}, 0.00232F, {0.0784F, 0.000831F}};
+      return {0.119F, 0.000588F, {0.148F, 0.00143F}, 0.00232F, {0.0784F, 0.000831F}};
     case Scheme::w8a16:
-      if (w.is<Int8>()) return {0.185F, 0.0022F, {0.187F, 0.00108F}, 0.00395F, {0.485F, 0.00304F}};
-      return {0.197F, 0.00234F, {0.185F, 0.00105F}, 0.0045F, {0.547F, 0.00291F}};
+      if (w.is<Int8>()) return {0.186F, 0.00218F, {0.177F, 0.00116F}, 0.00395F, {0.485F, 0.00304F}};
+      return {0.193F, 0.00247F, {0.177F, 0.00117F}, 0.0045F, {0.547F, 0.00291F}};
     case Scheme::w4a16:
     case Scheme::w4a4:
     case Scheme::w16a16:
-      return {0.153F, 0.002F, {0.17F, 0.000791F}, 0.00446F, {0.397F, 0.00235F}};
+      return {0.147F, 0.00211F, {0.171F, 0.000551F}, 0.00446F, {0.397F, 0.00235F}};
     case Scheme::gguf:
-      return {0.156F, 0.00211F, {0.17F, 0.000835F}, 0.00414F, {0.554F, 0.0023F}};
+      return {0.175F, 0.00223F, {0.208F, 0.000706F}, 0.00414F, {0.554F, 0.0023F}};
     // These two are estimates.
     case Scheme::w4a8:
       return {0.16F, 0.000848F, {0.3F, 0.00128F}, 0.003F, {0.25F, 0.000825F}};
@@ -91,32 +91,44 @@ float weight_time(Scheme scheme, const Matmul& product, const Target& target) {
 float decode_time(Scheme scheme, const Matmul& product, const MatmulConfig& config, int cluster,
                   const Target& target) {
   // For each 100 kB into one SM, and into the average one.
-  constexpr float kFeed = 0.41F;
-  constexpr float kL2 = 0.743F;
-  constexpr float kWeightLatency = 1.1F;
-  constexpr float kXLatency = 0.972F;
+  constexpr float kFeed = 0.24F;
+  constexpr float kL2 = 0.453F;
+  constexpr float kWeightLatency = 1.34F;
+  constexpr float kXLatency = 1.11F;
   /// A dependent grid finds room on idle SMs first, and may put more than their share there.
-  const float crowding = cluster > 2 ? 0.024F : 0.0681F;
+  const float crowding = cluster > 2 ? 0.0123F : 0.0142F;
   /// Of the time of wider tiles, on `mma.sync`.
-  constexpr float kFewTokens = 0.824F;
-  constexpr float kLaunch = 0.446F;
+  constexpr float kFewTokens = 0.792F;
+  constexpr float kLaunch = 0.132F;
   // For each wave.
-  constexpr float kWave = 0.625F;
-  constexpr float kCluster = 0.264F;
-  constexpr float kPerSplit = 0.0172F;
-  constexpr float kLargeCluster = 0.048F;
-  constexpr float kPerSlice = 0.115F;
+  constexpr float kWave = 0.329F;
+  constexpr float kCluster = 0.362F;
+  constexpr float kPerSplit = 0.0234F;
+  constexpr float kLargeCluster = 0.0611F;
+  constexpr float kPerSlice = 0.296F;
   // For each 64 channels of a CTA, and each 4096 of its accumulators.
-  constexpr float kPerChannels = 0.118F;
-  constexpr float kPerAccumulators = 0.481F;
-  constexpr Line kPerSharedAccumulators{0.3F, 0.0468F};
+  constexpr float kPerChannels = 0.175F;
+  constexpr float kPerAccumulators = 0.418F;
+  constexpr Line kPerSharedAccumulators{0.464F, 0.0334F};
   // Where the next grid has no room to start early, and where it has.
-  constexpr Line kColdStart{0.673F, 0.0152F};
-  constexpr float kHeadStart = 0.253F;
+  constexpr Line kColdStart{0.989F, 0.00265F};
+  constexpr float kHeadStart = 0.126F;
 
-  // With block scales: what copying a K tile's takes one warp, and how much longer a decoding
-  // warpgroup takes for waiting on its MMAs. Both are estimates.
-  const float copying = scales_accumulators(product) && !folds_scales(scheme) ? 0.25F : 0.0F;
+  /// What crowding costs a mainloop of any kind, with a cluster and beyond that without.
+  constexpr Line kCrowded{0.0185F, 0.124F};
+  /// More shares of the mainloop: with one warpgroup on an SM, and with room there for many CTAs.
+  constexpr float kLoneWarpgroup = 0.0269F;
+  constexpr float kManyResidents = 0.0491F;
+  /// What copying a K tile's block scales takes one warp, where the consumers are quick and where
+  /// not.
+  constexpr float kCopying = 0.316F;
+  constexpr float kHiddenCopying = 0.1F;
+  /// And what waiting for them adds to a warpgroup's.
+  constexpr float kScaling = 0.0127F;
+
+  // How much longer a decoding warpgroup takes for waiting on its MMAs is an estimate.
+  const float if_scaled = scheme == Scheme::w8a16 || config.tokens > 16 ? kHiddenCopying : kCopying;
+  const float copying = scales_accumulators(product) && !folds_scales(scheme) ? if_scaled : 0.0F;
   const float promoting = copying > 0.0F && scheme == Scheme::w8a16 ? 1.5F : 1.0F;
 
   const SchemeCosts costs = costs_of(scheme, product.w);
@@ -148,7 +160,8 @@ float decode_time(Scheme scheme, const Matmul& product, const MatmulConfig& conf
       load * k_tiles * groups * std::hypot(few * costs.decoding, costs.multiplying * tokens),
       waves * k_tiles * copying,
       waves * std::ceil(k_tiles / slices) * promoting *
-          Line{few * costs.latency.fixed, costs.latency.slope}.at(tokens),
+          Line{few * costs.latency.fixed + (copying > 0.0F ? kScaling : 0.0F), costs.latency.slope}
+              .at(tokens),
       kFeed * fed * load, kL2 * fed * ctas / sms, kWeightLatency * round_trips(pipelines.w),
       kXLatency * round_trips(pipelines.x));
 
@@ -162,7 +175,11 @@ float decode_time(Scheme scheme, const Matmul& product, const MatmulConfig& conf
       groups * (kPerChannels + tokens * slices / 64 * (kPerAccumulators + shared));
   const float room = clamped(resident * sms / ctas - 1.0F, 0.0F, 1.0F);
   const float prefetched = min_of(static_cast<float>(config.stages) / k_tiles, 1.0F) * memory;
-  return kLaunch + mainloop + waves * per_wave + per_sm * per_cta +
+  const float slowdown = 1.0F + (per_sm * groups * slices == 1.0F ? kLoneWarpgroup : 0.0F) +
+                         (resident > 2.0F ? kManyResidents : 0.0F) +
+                         kCrowded.at(cluster == 1 ? 1.0F : 0.0F) * idle *
+                             clamped(resident - per_sm, 0.0F, 2.0F) / per_sm;
+  return kLaunch + mainloop * slowdown + waves * per_wave + per_sm * per_cta +
          (1.0F - room) * kColdStart.at(min_of(memory, 20.0F)) - room * kHeadStart * prefetched;
 }
 
@@ -184,6 +201,8 @@ float prefill_time(Scheme scheme, const Matmul& product, const MatmulConfig& con
   constexpr float kCachedMegabytes = 23.5F;
   constexpr float kFurtherMegabytes = 57.5F;
   constexpr float kMostMisses = 0.192F;
+  /// What the whole tiles after those lose, as they are out of step too.
+  constexpr float kOutOfStep = 0.115F;
 
   const SchemeCosts costs = costs_of(scheme, product.w);
   const bool tokens_are_rows = scheme == Scheme::w8a8;
@@ -217,7 +236,8 @@ float prefill_time(Scheme scheme, const Matmul& product, const MatmulConfig& con
   const float width = columns / prefill::kMaxColumns;
   const float fix_up = kFixUp.at(width) + kFurtherPart * width * max_of(1.0F / fill - 1.0F, 0.0F);
   return kLaunch + (config.cluster > 1 ? kCluster : 0.0F) +
-         soft_max(memory_time(scheme, product, target) + rereading, k_tiles * k_tile, feeding) +
+         soft_max(memory_time(scheme, product, target) + rereading,
+                  k_tiles * k_tile * (streams && fill > 2.0F ? 1.0F + kOutOfStep : 1.0F), feeding) +
          std::ceil(fill) * kEpilogue.at(width) + (streams ? fix_up : 0.0F);
 }
 

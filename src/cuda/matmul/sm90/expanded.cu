@@ -195,8 +195,9 @@ constinit const MatmulKernel kHopperExpanded = in_steps<expand_and_multiply>({
         },
     // Up to here, `gemv` is faster.
     .suits =
-        [](const Matmul& product, const Target&) {
-          return product.m > (product.x.dtype == DType::float32 ? 64 : 32);
+        [](const Matmul& product, const Target& target) {
+          return target.batch_invariant ||
+                 product.m > (product.x.dtype == DType::float32 ? 64 : 32);
         },
     .choose = [](const Matmul& product,
                  const Target& target) { return kDense.choose(of_panel(product), target); },

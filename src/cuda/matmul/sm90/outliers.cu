@@ -11,9 +11,13 @@
 // depend on which columns the others have brought in.
 //
 //   clear --> quantize_tokens --> gather_outliers --> prefill
+//
+// Under batch invariance, few tokens must be rounded too. The decode kernel then takes all of both
+// limbs, for the same integer.
 #include "cuda/convert/floats.cuh"
 #include "cuda/kernels.h"
 #include "cuda/matmul/common/steps.h"
+#include "cuda/matmul/sm90/decode/config.h"
 #include "cuda/matmul/sm90/prefill/kernel.cuh"
 
 namespace tightbit::cuda {
@@ -44,7 +48,8 @@ struct Params {
   uint8_t* low;
   uint8_t* high;
   uint8_t* gathered;
-  /// A bit for each column with a high limb, and then the number of K tiles that those take.
+  /// A bit for each column with a high limb, and then the number of K tiles that those take. If it
+  /// is null, `low` gets both limbs, as the decode kernel takes them.
   uint32_t* marks;
 
   [[nodiscard]] TB_HD int mark_words() const { return pitch / kWarpSize; }
@@ -127,6 +132,14 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_tokens(const __grid_cons
       const uint32_t second = pair(4 * word + 2);
       low[word] = __byte_perm(first, second, 0x5410) ^ 0x80808080U;
       high[word] = __byte_perm(first, second, 0x7632);
+    }
+    if (p.marks == nullptr) {
+      constexpr int kChunks = kTileK / kChunk;
+      uint2* to = reinterpret_cast<uint2*>(p.low + 2 * int64_t{blockIdx.x} * p.pitch) + index(i) +
+                  index(i) / kChunks * kChunks;
+      to[0] = {low[0], low[1]};
+      to[kChunks] = {high[0], high[1]};
+      continue;
     }
     reinterpret_cast<uint2*>(p.low + int64_t{blockIdx.x} * p.pitch)[index(i)] = {low[0], low[1]};
     if (!has_outliers || (high[0] | high[1]) == 0) continue;
@@ -219,6 +232,13 @@ __global__ void __launch_bounds__(kGatherThreads)
   }
 }
 
+void launch_quantize(const Params& p, const Queue& queue) {
+  const Grid grid{
+      p.m, static_cast<unsigned>(round_up(ceil_div(p.k, kThreadChunks * kChunk), kWarpSize))};
+  if (p.x.dtype == DType::bfloat16) return launch<quantize_tokens<BFloat16>>(grid, p, queue);
+  launch<quantize_tokens<Float16>>(grid, p, queue);
+}
+
 /// The product of the low limbs, but for its addresses.
 Matmul of_codes(Matmul product) {
   product.x = {
@@ -249,14 +269,12 @@ void quantize_and_multiply(const Matmul& product, const MatmulConfig& config, St
   if (!steps.runs()) return;
 
   constexpr int kGathersPerSm = 4;
-  const auto threads =
-      static_cast<unsigned>(round_up(ceil_div(product.k, kThreadChunks * kChunk), kWarpSize));
   const int64_t gathers =
       min_of<int64_t>(kGathersPerSm * queue.target.processors,
                       ceil_div(product.m + product.n, kGatherThreads / kWarpSize));
   prefill::clear_counters({p.marks, static_cast<std::size_t>(mark_words)}, queue);
+  launch_quantize(p, queue);
   visit_element<Scheme::w8a16>(product, [&]<class Float>(Float) {
-    launch<quantize_tokens<Float>>({product.m, threads}, p, queue);
     launch<gather_outliers<Float>>({gathers, kGatherThreads, p.pitch}, p, queue);
   });
   codes.x.data = p.low;
@@ -269,18 +287,58 @@ void quantize_and_multiply(const Matmul& product, const MatmulConfig& config, St
   prefill::launch_with_high_limbs(codes, config, scratch, queue, high);
 }
 
-bool accepts(const Matmul& product, const Target& target) {
+void quantize_and_multiply_few(const Matmul& product, const MatmulConfig& config, Steps& steps) {
+  const auto k = static_cast<int>(product.k);
+  const Params p{.x = product.x,
+                 .m = static_cast<int>(product.m),
+                 .k = k,
+                 .pitch = k,
+                 .scales = steps.take<float>(product.m),
+                 .low = steps.take<uint8_t>(2 * product.m * k)};
+  if (!steps.runs()) return;
+  launch_quantize(p, steps.queue());
+  Matmul limbs = product;
+  limbs.x.data = p.low;
+  limbs.x.stride = 2 * product.k;
+  limbs.x.row_scale = {View::matrix(p.scales, DType::float32, product.m, 1), Block::row()};
+  decode::launch_limbs(limbs, config, steps.queue());
+}
+
+/// Whatever the number of tokens.
+bool may_round(const Matmul& product, const Target& target) {
+  // By a smaller weight, few tokens would lose more to the launch before than many gain.
+  constexpr int64_t kLeastInvariantWeights = 24'000'000;
+  if (target.batch_invariant &&
+      (product.k % kTileK != 0 || product.n * product.k < kLeastInvariantWeights))
+    return false;
   return product.may_round_activations && !product.x.is_quantized() &&
          product.x.dtype != DType::float32 && product.w.is<Int8>() && !product.has_block_scales() &&
-         !product.has_zero_points() && product.k % kChunk == 0 && product.k <= kMaxColumns &&
-         kHopperPrefillW8A8.accepts(of_codes(product), target);
+         !product.has_zero_points() && product.k % kChunk == 0 && product.k <= kMaxColumns;
+}
+
+bool accepts(const Matmul& product, const Target& target) {
+  return may_round(product, target) && kHopperPrefillW8A8.accepts(of_codes(product), target);
 }
 
 bool suits(const Matmul& product, const Target& target) {
-  return prefill::outliers_pay(product, of_codes(product), target);
+  return target.batch_invariant || prefill::outliers_pay(product, of_codes(product), target);
 }
 
 }  // namespace
+
+constinit const MatmulKernel kHopperDecodeOutliers = in_steps<quantize_and_multiply_few>({
+    .name = "hopper_decode_w8a8_outliers",
+    .purpose = "x is rounded to two INT8 limbs, as it would be in a large batch",
+    .needs = sm90_needs(Scheme::w8a8),
+    .row_alignment = kTensorMapAlignment,
+    .accepts =
+        [](const Matmul& product, const Target& target) {
+          return target.batch_invariant && product.m <= decode::kMaxLimbTokens &&
+                 may_round(product, target) && has_32_bit_extents(product);
+        },
+    .choose = [](const Matmul& product,
+                 const Target& target) { return decode::choose_for_limbs(product, target); },
+});
 
 constinit const MatmulKernel kHopperPrefillOutliers = in_steps<quantize_and_multiply>({
     .name = "hopper_prefill_w8a8_outliers",

@@ -4,9 +4,9 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <map>
 
 #include "cuda/matmul/common/groups.h"
+#include "cuda/matmul/sm90/cached.h"
 #include "cuda/runtime.h"
 
 namespace tightbit::cuda::decode {
@@ -15,7 +15,6 @@ namespace {
 constexpr int kWarpgroupChannels = 64;
 constexpr int kMaxWarpgroups = 4;
 constexpr int kWarpgroupThreads = 128;
-constexpr std::array kSplitK{1, 2, 3, 4, 6, kMaxCluster};
 
 /// What the pipelines on one SM may take if the next kernel's are to fit too, and if not.
 constexpr int kHalfOfSharedMemory = 104 * 1024;
@@ -66,7 +65,7 @@ MatmulConfig with_stages(MatmulConfig config, Scheme scheme, const Matmul& produ
 /// Calls `body` with each configuration worth a thought.
 template <class Body>
 void for_each_config_of(int tokens, Scheme scheme, const Matmul& product, const Target& target,
-                        const Body& body) {
+                        FixedSplitK fixed, const Body& body) {
   const int64_t k_tiles = ceil_div(product.k, kTileK);
   const int most_channels = scales_accumulators(product) ? kMaxScaledChannels : kMaxChannels;
   const int most_warpgroups = max_warpgroups(scheme, product, tokens);
@@ -78,7 +77,8 @@ void for_each_config_of(int tokens, Scheme scheme, const Matmul& product, const 
         const MatmulConfig shape{
             .tokens = tokens, .channels = channels, .split_k = split_k, .warpgroups = warpgroups};
         const int parts = split_k * k_slices_of(shape);
-        if (parts > 1 &&
+        if (fixed && (split_k != *fixed || parts != *fixed)) continue;
+        if (parts > 1 && !fixed &&
             (parts > k_tiles || TileScheduler(product, shape).ctas() > 2 * target.processors))
           break;
         int stages = 0;
@@ -97,9 +97,10 @@ void for_each_config_of(int tokens, Scheme scheme, const Matmul& product, const 
 
 /// Narrower tiles than the tokens need may fill the GPU better.
 template <class Body>
-void for_each_config(Scheme scheme, const Matmul& product, const Target& target, const Body& body) {
+void for_each_config(Scheme scheme, const Matmul& product, const Target& target, FixedSplitK fixed,
+                     const Body& body) {
   constexpr int kMostWaves = 4;
-  if (product.m <= 8) return for_each_config_of(8, scheme, product, target, body);
+  if (product.m <= 8) return for_each_config_of(8, scheme, product, target, fixed, body);
   int last = 0;
   for_each_token_tile(
       product.m, 16, max_tokens(scheme, scales_accumulators(product)), [&](int tokens) {
@@ -108,7 +109,7 @@ void for_each_config(Scheme scheme, const Matmul& product, const Target& target,
             ceil_div(product.m, tokens) * ceil_div(product.n, 2 * kWarpgroupChannels);
         if (tokens == last || (last != 0 && ctas > kMostWaves * target.processors)) return;
         last = tokens;
-        for_each_config_of(tokens, scheme, product, target, body);
+        for_each_config_of(tokens, scheme, product, target, fixed, body);
       });
 }
 
@@ -166,16 +167,11 @@ int cluster_tiles_of(const Matmul& product, const MatmulConfig& config, const Ta
 
 /// `decode_time` for a kernel that quantizes x for an 8-bit weight. This only ranks.
 float predict_fused(const MatmulConfig& config, const Matmul& product, const Target& target) {
-  constexpr float kPerChunk = 2.0F;
+  constexpr float kPerChunk = 0.7F;
   /// Four warpgroups have long chunks, but leave no registers for the next kernel.
   constexpr float kFourWarpgroups = 20.0F;
-  /// Where a few SMs encode for two CTAs, the others wait for them.
-  constexpr float kLopsided = 1.3F;
   const int cluster = config.split_k * quantizer_layout(product, config, target).cluster_tiles;
-  const int64_t extra = TileScheduler(product, config).ctas() - target.processors;
-  const bool is_lopsided = cluster <= 2 && extra > 0 && 3 * extra <= target.processors;
-  return decode_time(Scheme::w8a8, product, config, cluster, target) *
-             (is_lopsided ? kLopsided : 1.0F) +
+  return decode_time(Scheme::w8a8, product, config, cluster, target) +
          kPerChunk * static_cast<float>(chunks_of(product, config)) +
          (config.warpgroups == kMaxWarpgroups ? kFourWarpgroups : 0.0F);
 }
@@ -259,53 +255,90 @@ int k_slices_of(const MatmulConfig& config) {
   return config.warpgroups * kWarpgroupChannels / config.channels;
 }
 
-Fastest fastest(Scheme scheme, const Matmul& product, const Target& target) {
+Fastest fastest(Scheme scheme, const Matmul& product, const Target& target, FixedSplitK fixed) {
   Fastest best;
-  for_each_config(scheme, product, target, [&](const MatmulConfig& config) {
+  for_each_config(scheme, product, target, fixed, [&](const MatmulConfig& config) {
     best.consider(config, rank(scheme, product, config, target));
   });
   return best;
 }
 
+bool can_combine(const Matmul& product) {
+  return product.groups.unsorted.pairs == product.m &&
+         product.groups.unsorted.slots <= kMaxCluster && !product.has_integer_sums();
+}
+
 /// It ranks a dense product of one tile of tokens, by as many weights as there will be such tiles.
 MatmulConfig fastest_grouped(Scheme scheme, const Matmul& product, const Target& target) {
   constexpr int64_t kMostChannels = 1 << 28;
-  constexpr std::size_t kMostCached = 4096;
-  const int tokens = LikelyGroups(product.groups).large_group() <= 8 ? 8 : kMaxGroupedTokens;
-  const int64_t tiles = LikelyGroups(product.groups).token_tiles(tokens);
-  const bool is_sorted = product.groups.unsorted.pairs == 0;
-  const std::array key = std::to_array<int64_t>({static_cast<int64_t>(scheme), product.w.format,
-                                                 scales_accumulators(product) ? 1 : 0, product.n,
-                                                 product.k, is_sorted ? tokens : 1, tiles,
-                                                 target.processors, std::lround(target.bandwidth)});
-  thread_local std::map<std::remove_const_t<decltype(key)>, MatmulConfig> cache;
-  if (const auto found = cache.find(key); found != cache.end()) return found->second;
-
+  const Groups& groups = product.groups;
+  const int tokens = LikelyGroups(groups).large_group() <= 8 ? 8 : kMaxGroupedTokens;
+  const int64_t tiles = LikelyGroups(groups).token_tiles(tokens);
+  const int rows = groups.unsorted.pairs == 0 ? tokens : 1;
+  // A gate's tile and an up projection's may share a cluster, but the sums do not depend on that.
+  const int together = groups.weights.apply ? groups.unsorted.slots : 1;
+  // The CTAs that share the search for an amax are the first of their cluster.
+  const bool may_split = !(groups.weights.apply && product.quantization.is_pending);
   const auto dense = [&](int channels) {
     Matmul equal = product;
-    equal.m = is_sorted ? tokens : 1;
+    equal.m = rows;
     equal.n = min_of(round_up(product.n, channels) * tiles, kMostChannels);
     return equal;
   };
-  Fastest best;
-  for_each_config_of(
-      tokens, scheme, dense(kWarpgroupChannels), target, [&](const MatmulConfig& config) {
-        // A gate's tile and an up projection's may share the cluster.
-        if (2 * config.split_k > kMaxCluster) return;
-        best.consider(config,
-                      decode_time(scheme, dense(config.channels), config, config.split_k, target));
-      });
-  if (cache.size() >= kMostCached) cache.clear();
-  return cache[key] = best.config;
+  const std::array key = std::to_array<int64_t>({static_cast<int64_t>(scheme), product.w.format,
+                                                 int{scales_accumulators(product)}, product.n,
+                                                 product.k, rows, tiles, together, int{may_split},
+                                                 target.processors, std::lround(target.bandwidth)});
+  return cached(key, [&] {
+    Fastest best;
+    for_each_config_of(tokens, scheme, dense(kWarpgroupChannels), target, std::nullopt,
+                       [&](const MatmulConfig& config) {
+                         const int cluster = together * config.split_k;
+                         if (max_of(cluster, 2 * config.split_k) <= kMaxCluster &&
+                             (may_split || config.split_k == 1))
+                           best.consider(config, decode_time(scheme, dense(config.channels), config,
+                                                             cluster, target));
+                       });
+    return best.config;
+  });
+}
+
+MatmulConfig fastest_joined(Scheme scheme, const Matmul& product, const Joined& joined,
+                            const Target& target) {
+  const auto side_by_side = [&](int channels) {
+    Matmul equal = product;
+    equal.n = 0;
+    for (const int64_t each : joined.channels) equal.n += round_up(each, channels);
+    return equal;
+  };
+  const std::array key = std::to_array<int64_t>(
+      {static_cast<int64_t>(scheme), weight_stage_bytes(scheme, product.w, kMaxChannels, kTileK),
+       product.w.format, int{scales_accumulators(product)}, product.m, product.k,
+       side_by_side(64).n, side_by_side(128).n, side_by_side(192).n, side_by_side(256).n,
+       joined.cluster_tiles, joined.least_warps, target.processors, std::lround(target.bandwidth)});
+  return cached(key, [&] {
+    Fastest best;
+    for_each_config(scheme, side_by_side(kWarpgroupChannels), target, std::nullopt,
+                    [&](const MatmulConfig& config) {
+                      const int cluster = joined.cluster_tiles * config.split_k;
+                      // Four warpgroups would leave no registers for the next launch of the layer.
+                      if (cluster <= kMaxCluster && 4 * config.warpgroups >= joined.least_warps &&
+                          config.warpgroups < kMaxWarpgroups)
+                        best.consider(config, decode_time(scheme, side_by_side(config.channels),
+                                                          config, cluster, target));
+                    });
+    return best.config;
+  });
 }
 
 /// The likeliest, and beyond those the best of each tile and of each split-K.
 std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const Target& target) {
   constexpr std::size_t kLikeliest = 32;
   std::vector<Fastest> ranked;
-  for_each_config(scheme, product, target, [&](const MatmulConfig& config) {
-    ranked.push_back({config, rank(scheme, product, config, target)});
-  });
+  for_each_config(scheme, product, target, fixed_split_k(scheme, product, target),
+                  [&](const MatmulConfig& config) {
+                    ranked.push_back({config, rank(scheme, product, config, target)});
+                  });
   std::ranges::stable_sort(ranked, {}, &Fastest::time);
   std::vector<MatmulConfig> configs;
   for (const Fastest& each : ranked) {

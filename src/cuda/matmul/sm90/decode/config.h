@@ -1,10 +1,12 @@
 // The decode kernel's tile sizes, split-K, sliced-K and stages.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <vector>
 
 #include "cuda/matmul/sm90/cost_model.h"
+#include "cuda/matmul/sm90/fixed_split_k.h"
 
 namespace tightbit::cuda::decode {
 
@@ -16,6 +18,7 @@ inline constexpr int kMaxStages = 32;
 inline constexpr int kMinStagesPerSlice = 2;
 inline constexpr int kProducerWarps = 2;
 inline constexpr int kMaxCluster = 8;
+inline constexpr std::array kSplitK{1, 2, 3, 4, 6, kMaxCluster};
 /// Of an SM's shared memory, for each CTA.
 inline constexpr int kReservedBytes = 1024;
 
@@ -28,6 +31,8 @@ inline constexpr int kSharers = 4;
 /// A grouped product with more tokens to a group takes another kernel.
 inline constexpr int kMaxGroupedTokens = 16;
 inline constexpr int kGroupedRegisters = 96;
+/// With more tokens, `fused_linear` launches each product and each step by itself.
+inline constexpr int kMaxFusedTokens = 16;
 
 /// Each width of tile has a kernel of its own: 8 tokens, or any multiple of 16. To save code, the
 /// rarer schemes have only the powers of two.
@@ -119,9 +124,28 @@ int inbox_bytes(const MatmulConfig& config, int ctas);
 /// The CTAs that fit on an SM at once.
 int resident_ctas(const MatmulConfig& config, Scheme scheme, const Matmul& product);
 
-Fastest fastest(Scheme scheme, const Matmul& product, const Target& target);
-/// For a product with groups. It does not depend on whether that activates its outputs.
+Fastest fastest(Scheme scheme, const Matmul& product, const Target& target, FixedSplitK fixed);
+/// For a product with groups.
 MatmulConfig fastest_grouped(Scheme scheme, const Matmul& product, const Target& target);
+/// Whether one cluster can hold all the pairs of a token.
+bool can_combine(const Matmul& product);
+
+/// For an INT8 weight, and an x that has for each K tile 128 low limbs and then 128 high ones.
+inline constexpr int kMaxLimbTokens = 128;
+MatmulConfig choose_for_limbs(Matmul product, const Target& target);
+void launch_limbs(const Matmul& product, const MatmulConfig& config, const Queue& queue);
+
+/// Several weights in one launch.
+struct Joined {
+  std::vector<int64_t> channels;
+  /// The tiles that share a cluster.
+  int cluster_tiles = 1;
+  int least_warps = 0;
+};
+
+/// For weights that are at most as large, channel for channel, as the product's.
+MatmulConfig fastest_joined(Scheme scheme, const Matmul& product, const Joined& joined,
+                            const Target& target);
 std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const Target& target);
 
 }  // namespace tightbit::cuda::decode

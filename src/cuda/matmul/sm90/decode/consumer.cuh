@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/matmul/common/block_scales.cuh"
+#include "cuda/matmul/sm90/decode/norm.cuh"
 #include "cuda/matmul/sm90/decode/quantizer.cuh"
 #include "cuda/matmul/sm90/decode/shared_storage.cuh"
 #include "cuda/matmul/weights/decoders.cuh"
@@ -20,7 +21,7 @@ class Consumer {
   TB_DEVICE Consumer(const Cta& cta, int row, int k_slice)
       : cta_(cta),
         p_(cta.p),
-        quantizer_(cta.product, p_.quantizer, cta.memory + p_.quantizer_offset,
+        quantizer_(cta.product, p_.quantizer, cta.memory + p_.own_x_offset,
                    cta.consumer_warps() * kWarpSize,
                    Cta::kIsGrouped ? cta.work.tile.first_token : 0),
         row_(row),
@@ -68,8 +69,12 @@ class Consumer {
         });
       });
       decoder.restore(acc, place);
+    } else if constexpr (std::is_same_v<Element, Int8>) {
+      multiply_limbs(acc);
     } else {
       DecoderOf<Traits, kTileK> decoder(product, place);
+      if constexpr (Cta::kInput == Input::norm)
+        normalized().template fill<Element>(cta_.p.norm, cta_.consumer_warps() * kWarpSize);
       decoder.visit([&](auto variant) {
         if constexpr (Traits::kPromotes) {
           mainloop({0, work.k_tiles.count}, acc, [&](int /*index*/, Stages stages, auto& into) {
@@ -83,7 +88,11 @@ class Consumer {
           });
         } else if (next_ < work.k_tiles.count) {
           if constexpr (Cta::kTokens == 8) {
-            mma_mainloop(decoder, variant, acc);
+            if constexpr (Cta::kMode == Mode::dense) {
+              if (p_.batch_invariant)
+                return mma_mainloop</*Alternates=*/false>(decoder, variant, acc);
+            }
+            mma_mainloop</*Alternates=*/true>(decoder, variant, acc);
           } else {
             decoding_mainloop(decoder, variant, acc);
           }
@@ -100,6 +109,9 @@ class Consumer {
 
   [[nodiscard]] TB_DEVICE SharedAddress w_stage(int stage) const {
     return cta_.w_tile(stage).address();
+  }
+  [[nodiscard]] TB_DEVICE NormalizedTokens normalized() const {
+    return {cta_.product, cta_.memory + p_.own_x_offset};
   }
   /// The 8-bit codes of x in a chunk's `index`th K tile.
   [[nodiscard]] TB_DEVICE auto x_codes(int index, int stage) const {
@@ -149,6 +161,20 @@ class Consumer {
     }
   }
 
+  /// For 16-bit integers by INT8. The two boxes of x are a K tile's low and high limbs.
+  TB_DEVICE void multiply_limbs(Accumulators& acc) {
+    Accumulators high = {};
+    ptx::fence_operands(high);
+    mainloop({0, cta_.work.k_tiles.count}, acc, [&](int /*index*/, Stages stages, auto& low) {
+      const StageTile w = cta_.w_tile(stages.w, row_ / kWarpgroupRows * kWarpgroupRows * kRowBytes);
+      issue_wgmmas<Element>(low, w, cta_.x_box(stages.x, 0), /*accumulate=*/true);
+      issue_wgmmas<Element>(high, w, cta_.x_box(stages.x, 1), /*accumulate=*/true);
+    });
+    ptx::fence_operands(high);
+#pragma unroll
+    for (int i = 0; i < kAccumulators; ++i) acc[i] += high[i] << 8;
+  }
+
   /// An SM has few warps to hide latency, so this is software-pipelined: one fragment is decoded
   /// while the tensor cores have the last, and the next is on its way from shared memory. It has no
   /// branch but the wait's, so after the last K tile the same stage is loaded again and never used.
@@ -183,11 +209,14 @@ class Consumer {
   }
 
   /// The same on `mma.sync`, which for 8 tokens takes less from the decoder than `wgmma` does.
-  template <class Decoder, class Variant>
+  /// If it `Alternates`, odd steps have accumulators of their own, so that no MMA waits for the
+  /// last.
+  template <bool Alternates, class Decoder, class Variant>
   TB_DEVICE void mma_mainloop(Decoder& decoder, Variant variant, Accumulators& acc) {
-    // Odd steps have accumulators of their own, so that no MMA waits for the last.
     float odd[kAccumulators] = {};
-    const uint32_t own_row = swizzled(lane_index() % 8, lane_index() / 8);
+    constexpr bool kIsStaged = Cta::kInput == Input::tma;
+    const uint32_t own_row =
+        kIsStaged ? swizzled(lane_index() % 8, lane_index() / 8) : normalized().own_row();
     const int end = cta_.work.k_tiles.end();
     int k_tile = cta_.work.k_tiles.first + next_;
     acquire();
@@ -196,11 +225,14 @@ class Consumer {
 #pragma unroll 1
     do {
       const Stages stages{w_.stage, x_.stage};
+      const int first_fragment = k_tile * kFragments;
       const auto add = [&](auto& raw, int part, int next_fragment) TB_INLINE_LAMBDA {
-        const SharedAddress box = cta_.x_box(stages.x, part).address();
+        const SharedAddress box =
+            kIsStaged ? cta_.x_box(stages.x, part).address() : (first_fragment + part) * kRowBytes;
         uint32_t tokens[kSteps / 2][4];
         ptx::ldmatrix(tokens[0], box + own_row);
-        ptx::ldmatrix(tokens[1], box + (own_row ^ 2 * kStepBytes));
+        ptx::ldmatrix(tokens[1],
+                      box + (kIsStaged ? own_row ^ 2 * kStepBytes : own_row + 2 * kStepBytes));
         uint32_t weights[kSteps][4];
         decoder.decode(variant, raw, next_fragment, weights);
         if (part == 0) acquire();
@@ -208,18 +240,19 @@ class Consumer {
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
           const uint32_t* b = tokens[step / 2] + step % 2 * 2;
-          ptx::mma(Element{}, step % 2 == 0 ? acc : odd, weights[step], b[0], b[1]);
+          ptx::mma(Element{}, Alternates && step % 2 != 0 ? odd : acc, weights[step], b[0], b[1]);
         }
       };
-      const int second_fragment = k_tile * kFragments + 1;
       k_tile += p_.k_slices;
       advance(k_tile < end ? p_.k_slices : 0);
-      add(first, 0, second_fragment);
+      add(first, 0, first_fragment + 1);
       add(second, 1, k_tile * kFragments);
       release(stages.w);
     } while (k_tile < end);
+    if constexpr (Alternates) {
 #pragma unroll
-    for (int i = 0; i < kAccumulators; ++i) acc[i] += odd[i];
+      for (int i = 0; i < kAccumulators; ++i) acc[i] += odd[i];
+    }
   }
 
   /// `issue(index, stages, into)` issues the MMAs of the chunk's `index`th K tile.

@@ -7,12 +7,13 @@
 //   each warp --st.async, or a plain store--> the owner's inbox [fragment][part][lane]
 //   the owner waits at one mbarrier, and each of its warps adds up a fragment's parts in order
 //
-// With an expert's activation the parts are the gate's and then the up projection's.
+// A cluster may hold tiles of several weights: a gate's and the up projection's, or the experts of
+// one token. The parts then go by tile. An expert's are scaled and weighted before they are sent.
 #pragma once
 
+#include "cuda/matmul/common/approximate_math.cuh"
 #include "cuda/matmul/common/fragment_stores.cuh"
 #include "cuda/matmul/sm90/decode/shared_storage.cuh"
-#include "numeric/activation.h"
 
 namespace tightbit::cuda::decode {
 
@@ -31,7 +32,7 @@ class Inbox {
         ready_(cta.control().epilogue_ready),
         inbox_(cta.memory + reduction_.inbox_offset + lane_index() * sizeof(Sums)),
         first_rank_(cta.tile_rank() * p_.config.split_k),
-        rank_(Cta::kIsGrouped ? ptx::cluster_rank() : cta.work.split),
+        rank_(Cta::kMode == Mode::dense ? cta.work.split : ptx::cluster_rank()),
         tokens_(cta.tokens()) {}
 
   /// This CTA's first slot for the rows of that warp, or of a later one.
@@ -111,21 +112,25 @@ class Epilogue {
   TB_DEVICE explicit Epilogue(const Cta& cta)
       : cta_(cta), p_(cta.p), product_(cta.product), tile_(cta.work.tile) {}
 
-  TB_DEVICE void run(const typename Cta::Accumulators& acc, int row_warp, int k_slice) const {
+  TB_DEVICE void run(typename Cta::Accumulators& acc, int row_warp, int k_slice) const {
     const Reduction& reduction = p_.reduction;
     if (reduction.syncs_first) {
       p_.is_clustered ? ptx::cluster_sync()
                       : ptx::named_barrier_sync(1, cta_.consumer_warps() * kWarpSize);
     }
-    if (!Cta::kIsGrouped && reduction.is_direct) return write_own(acc, row_warp * kWarpRows);
+    if (Cta::kMode == Mode::dense && reduction.is_direct)
+      return write_own(acc, row_warp * kWarpRows);
+    if constexpr (kMayCombine) {
+      if (combines()) weight(acc, row_warp * kWarpRows, k_slice);
+    }
 
     const Inbox<Cta> inbox(cta_);
     inbox.send(acc, row_warp, k_slice);
     const FragmentCorner corner{tile_.first_token, tile_.first_channel + row_warp * kWarpRows};
     const Share share{inbox.first_slot(row_warp) + k_slice, inbox.first_slot(row_warp + 1),
                       row_warp};
-    if constexpr (Cta::kIsGrouped) {
-      if (p_.product.groups.activates) return write_activated(inbox, share);
+    if constexpr (Cta::kMode != Mode::dense) {
+      if (p_.gating.applies) return write_activated(inbox, share);
     }
     if (reduction.stores_quads) return write_share(inbox, share, QuadStores(destination(), corner));
     write_share(inbox, share, ElementStores(destination(), corner));
@@ -133,6 +138,11 @@ class Epilogue {
 
  private:
   using Sums = typename Inbox<Cta>::Sums;
+  static constexpr bool kMayCombine = Cta::kIsGrouped && std::is_same_v<Sums, Quad<float>>;
+
+  [[nodiscard]] TB_DEVICE bool combines() const {
+    return kMayCombine && cta_.given.product.groups.weights.apply;
+  }
 
   /// A warp finishes fragments of its own rows, and those that share the rows take turns.
   struct Share {
@@ -156,6 +166,12 @@ class Epilogue {
     constexpr int kAtOnce = Cta::kTokens <= 16 ? 1 : Cta::kTokens <= 32 ? 2 : 3;
     const auto& operands = cta_.control().operands;
     const int row = share.row_warp * kWarpRows;
+    [[maybe_unused]] bool has_residual = false;
+    [[maybe_unused]] float residual_scale = 1.0F;
+    if constexpr (Cta::kMode == Mode::fused) {
+      has_residual = cta_.given.residual != nullptr;
+      residual_scale = cta_.p.residual_scale;
+    }
     cta_.control().epilogue_ready.wait(0);
     const ChannelOperands of_channels(operands, row);
 #pragma unroll 1
@@ -171,7 +187,7 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) values[i] = widen(sums[i]);
       if constexpr (std::is_same_v<Sums, Quad<int32_t>>) {
-        if (__builtin_expect(p_.product.has_zero_points(), 0)) {
+        if (__builtin_expect(cta_.given.product.has_zero_points(), 0)) {
 #pragma unroll
           for (int i = 0; i < kAtOnce; ++i) {
             values[i] = fragment_without_zero_points(
@@ -184,8 +200,23 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const int token = inbox.token_in(slots[i], share.row_warp);
-        stores.store(of_channels.apply(values[i], operands.token_factor + token), token);
+        if (!combines()) values[i] = of_channels.apply(values[i], operands.token_factor + token);
+        if constexpr (Cta::kMode == Mode::fused) {
+          if (has_residual) add_residual(values[i], {token, row}, residual_scale);
+        }
+        stores.store(values[i], token);
       }
+    }
+  }
+
+  /// `at` is within the tile. What the residual does not have is never stored.
+  TB_DEVICE void add_residual(Quad<float>& values, FragmentCorner at, float scale) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint16_t* of_token =
+          cta_.residual(min(at.token + accumulator_column(i), cta_.tokens() - 1));
+      values.acc[i] = Cta::Traits::Element::widen(of_token[at.channel + accumulator_row(i)]) +
+                      values.acc[i] * scale;
     }
   }
 
@@ -201,43 +232,79 @@ class Epilogue {
     }
   }
 
-  TB_DEVICE void write_activated(const Inbox<Cta>& inbox, const Share& share) const {
-    cta_.control().epilogue_ready.wait(0);
-#pragma unroll 1
-    for (int slot = share.first_slot; slot < share.end_slot; slot += p_.k_slices)
-      write_activated(inbox, slot,
-                      {inbox.token_in(slot, share.row_warp), share.row_warp * kWarpRows});
+  /// Makes the accumulators this part's share in the token's sum. A pair with no expert has none.
+  TB_DEVICE void weight(typename Cta::Accumulators& acc, int row, int k_slice) const {
+    auto& control = cta_.control();
+    control.operands_ready.wait(0);
+    const ChannelOperands of_channels(control.operands, row,
+                                      /*with_bias=*/cta_.work.split == 0 && k_slice == 0);
+    const Quad<float> values =
+        of_channels.apply({acc[0], acc[1], acc[2], acc[3]}, control.operands.token_factor);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      acc[i] = cta_.work.k_tiles.count > 0 ? values.acc[i] * control.part_weight : 0.0F;
   }
 
-  /// `at` is within the tile.
-  TB_DEVICE void write_activated(const Inbox<Cta>& inbox, int slot, FragmentCorner at) const {
-    const Activation& activation = p_.product.groups.activation;
-    const auto& own = cta_.control().operands;
-    const auto& other = cta_.group_storage().of_other_tile;
-    const int parts = p_.config.split_k * p_.k_slices;
-    const bool is_gate = ptx::cluster_rank() < p_.config.split_k;
-    const auto outputs = [&](int first_part, bool is_own) {
-      const ChannelOperands operands =
-          is_own ? ChannelOperands(own, at.channel) : ChannelOperands(other, at.channel);
-      Sums sums[1] = {};
-      inbox.template add<1>({slot}, first_part, parts, sums);
-      return operands.apply(widen(sums[0]), own.token_factor + at.token);
-    };
-    const Quad<float> gates = outputs(0, is_gate);
-    const Quad<float> ups = cta_.has_other_tile() ? outputs(parts, !is_gate) : gates;
-    const auto gate_rows = static_cast<int>(cta_.has_other_tile() ? product_.n / 2 : product_.n);
-    const bool is_interleaved = activation.gate == Activation::Gate::even_rows;
+  TB_DEVICE void write_activated(const Inbox<Cta>& inbox, const Share& share) const {
+    const Gating& gating = p_.gating;
+    const Activation& activation = gating.activation;
+    const int first = tile_.first_channel -
+                      (tile_.first_channel < gating.gate_channels ? 0 : gating.gate_channels);
+    const FragmentCorner corner{tile_.first_token, first + share.row_warp * kWarpRows};
+    if (gating.is_usual) {
+      const QuadStores stores(
+          {product_.out, tile_.first_token + cta_.tokens(), gating.gate_channels}, corner);
+      Activation known = activation;
+      known.function = Activation::Function::silu;
+      known.gate = Activation::Gate::first_half;
+      known.limits_result = false;
+      return for_each_pair(inbox, share, [&](int token, Quad<float> gates, const Quad<float>& ups) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float below = __shfl_down_sync(kAllLanes, gates.acc[i], 4);
-      const float value =
-          activate<ScalarMath>(activation, gates.acc[i], is_interleaved ? below : ups.acc[i]);
-      const int row =
-          tile_.first_channel - (is_gate ? 0 : gate_rows) + at.channel + accumulator_row(i);
-      if (row < gate_rows && !(is_interleaved && row % 2 != 0)) {
-        store_output(product_, tile_.first_token + at.token + accumulator_column(i),
-                     is_interleaved ? row / 2 : row, value);
+        for (int i = 0; i < 4; ++i)
+          gates.acc[i] = activate<ApproximateMath>(known, gates.acc[i], ups.acc[i]);
+        stores.store(gates, token);
+      });
+    }
+    const bool is_interleaved = activation.gate == Activation::Gate::even_rows;
+    for_each_pair(inbox, share, [&](int token, const Quad<float>& gates, const Quad<float>& ups) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float below = __shfl_down_sync(kAllLanes, gates.acc[i], 4);
+        const float value =
+            activate<ScalarMath>(activation, gates.acc[i], is_interleaved ? below : ups.acc[i]);
+        const int row = corner.channel + accumulator_row(i);
+        if (row < gating.gate_channels && !(is_interleaved && row % 2 != 0)) {
+          store_output(product_, corner.token + token + accumulator_column(i),
+                       is_interleaved ? row / 2 : row, value);
+        }
       }
+    });
+  }
+
+  /// Calls `body(token, gates, ups)` for each fragment of the share. Without halves they are equal.
+  template <class Body>
+  TB_DEVICE void for_each_pair(const Inbox<Cta>& inbox, const Share& share,
+                               const Body& body) const {
+    const auto& own = cta_.control().operands;
+    const int row = share.row_warp * kWarpRows;
+    const int parts = p_.config.split_k * p_.k_slices;
+    const bool has_halves = p_.gating.has_halves();
+    const bool is_gate = ptx::cluster_rank() < p_.config.split_k;
+    cta_.control().epilogue_ready.wait(0);
+    const ChannelOperands of_own(own, row);
+    const ChannelOperands of_other =
+        has_halves ? ChannelOperands(cta_.tail().of_other_tile, row) : of_own;
+    const ChannelOperands of_gate = is_gate ? ChannelOperands(of_own) : ChannelOperands(of_other);
+    const ChannelOperands of_up = is_gate ? ChannelOperands(of_other) : ChannelOperands(of_own);
+#pragma unroll 1
+    for (int slot = share.first_slot; slot < share.end_slot; slot += p_.k_slices) {
+      const int token = inbox.token_in(slot, share.row_warp);
+      Sums gates[1] = {};
+      Sums ups[1] = {};
+      inbox.template add<1>({slot}, 0, parts, gates);
+      inbox.template add<1>({slot}, has_halves ? parts : 0, parts, ups);
+      body(token, of_gate.apply(widen(gates[0]), own.token_factor + token),
+           of_up.apply(widen(ups[0]), own.token_factor + token));
     }
   }
 

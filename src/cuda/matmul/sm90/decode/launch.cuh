@@ -14,8 +14,34 @@ constexpr int shared_slack(int bytes) {
   return kOfProcessor / residents - kReservedBytes - bytes;
 }
 
-template <class Traits, int Tokens, bool FusesQuant, bool IsGrouped>
-void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
+/// The shared memory that leaves an SM no room for more than its share of the CTAs. Otherwise those
+/// that the grid before has left early take more, and all wait for them. Between dense
+/// products of one shape that costs more than it gains, as their grids no longer overlap.
+inline int spread(int64_t ctas, int cluster, const Target& target) {
+  const auto share =
+      static_cast<int>(min_of<int64_t>(ctas_per_sm(ctas, cluster, target), kMaxStages));
+  return (kSm90SharedBytes + kReservedBytes) / (share + 1) - kReservedBytes + kTileAlignment / 4;
+}
+
+/// What a launch's shared memory and parameters depend on, beside its configuration.
+struct Shares {
+  TileScheduler scheduler;
+  /// The tiles whose outputs are added or gated together.
+  int cluster_tiles = 1;
+  Gating gating;
+  bool stores_quads = false;
+  int tail_bytes = 0;
+};
+
+struct Launch {
+  Params params;
+  Grid grid;
+};
+
+/// `product` has the largest stages.
+template <class Traits, int Tokens, Input I, Mode M>
+Launch lay_out(const Matmul& product, const MatmulConfig& config, const Shares& shares,
+               const Target& target) {
   const int channels = config.channels;
   const int k_slices = k_slices_of(config);
   Pipelines pipelines = pipelines_of(config, Traits::kScheme, product);
@@ -24,52 +50,48 @@ void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue
     const int scales = scaled ? pipelines.x.stages * (channels + Tokens) : 0;
     return static_cast<int>(sizeof(Control<Traits::kScheme, Tokens>) + scales * sizeof(float));
   };
-  QuantizerLayout quantizer;
-  if constexpr (FusesQuant) {
-    // The activations take their room from the weight's pipeline only where there is no other.
-    quantizer = quantizer_layout(product, config, queue.target);
+  const QuantizerLayout quantizer =
+      I == Input::quantizer ? quantizer_layout(product, config, target) : QuantizerLayout{};
+  const int own_x_bytes = I == Input::norm ? NormalizedTokens::bytes(product) : quantizer.bytes;
+  if constexpr (I != Input::tma) {
+    // x takes its room from the weight's pipeline only where there is no other.
     const int room =
-        pipelines.bytes() + shared_slack(pipelines.bytes() + control_bytes()) - quantizer.bytes;
+        pipelines.bytes() + shared_slack(pipelines.bytes() + control_bytes()) - own_x_bytes;
     pipelines.w.stages = k_slices * clamped(room / pipelines.w.stage_bytes / k_slices,
                                             kMinStagesPerSlice, config.stages / k_slices);
     pipelines.x = {.stages = pipelines.w.stages};
   }
-  const Groups& groups = product.groups;
-  const int ctas = config.split_k * gated_tiles(groups);
-  const bool stores_quads = can_store_quads(product.out, product.n);
-  const bool is_direct = !IsGrouped && ctas * k_slices == 1 && stores_quads &&
+  const int ctas = config.split_k * shares.cluster_tiles;
+  const bool stores_quads = shares.stores_quads;
+  const bool is_direct = M == Mode::dense && ctas * k_slices == 1 && stores_quads &&
                          !(product.has_integer_sums() && product.has_zero_points());
   const int inbox = is_direct ? 0 : inbox_bytes(config, ctas);
-  constexpr int kGroupBytes = IsGrouped ? sizeof(GroupStorage) : 0;
-  const int tail_bytes = kGroupBytes + quantizer.bytes;
+  const int tail_bytes = shares.tail_bytes + own_x_bytes;
   const bool overlays = inbox > shared_slack(pipelines.bytes() + control_bytes() + tail_bytes);
   const int control_offset = max_of(pipelines.bytes(), overlays ? inbox : 0);
   const int inbox_offset = control_offset + control_bytes();
-  const int group_offset = inbox_offset + (overlays ? 0 : inbox);
-  const auto x_rows =
-      static_cast<int>(min_of<int64_t>(config.tokens, groups.unsorted.pairs > 0 ? 1 : product.m));
+  const int tail_offset = inbox_offset + (overlays ? 0 : inbox);
+  const auto x_rows = static_cast<int>(
+      min_of<int64_t>(config.tokens, product.groups.unsorted.pairs > 0 ? 1 : product.m));
+  Gating gating = shares.gating;
+  gating.is_usual = gating.has_halves() && stores_quads && !gating.activation.limits_result &&
+                    gating.activation.function == Activation::Function::silu;
+  const int64_t blocks = shares.scheduler.ctas();
   const Params params{
-      .w = {Traits::kScheme,
-            product.w,
-            product.n,
-            product.k,
-            channels,
-            kTileK,
-            {groups.count, groups.weight_bytes}},
-      .x = FusesQuant ? CUtensorMap{}
-                      : tensor_map(product.x, product.m, product.k, {x_rows, kRowBytes}),
-      .scheduler = IsGrouped ? schedule_groups(product, config)
-                             : TileScheduler(product, config, {.shifts_last_tile = true}),
+      .x = I == Input::tma ? tensor_map(product.x, product.m, product.k, {x_rows, kRowBytes})
+                           : CUtensorMap{},
+      .scheduler = shares.scheduler,
       .config = config,
       .row_warps = FastDivisor(channels / kWarpRows),
       .k_slices = k_slices,
       .pipelines = pipelines,
-      .x_bytes = FusesQuant ? 0 : Traits::kActivationBytes * x_rows * kRowBytes,
+      .x_bytes = I == Input::tma ? Traits::kActivationBytes * x_rows * kRowBytes : 0,
       .control_offset = control_offset,
-      .group_offset = group_offset,
-      .quantizer_offset = group_offset + kGroupBytes,
+      .tail_offset = tail_offset,
+      .own_x_offset = tail_offset + shares.tail_bytes,
       .is_clustered = ctas * quantizer.cluster_tiles > 1,
       .scaled = scaled,
+      .batch_invariant = target.batch_invariant,
       .reduction = {.ctas = FastDivisor(ctas),
                     .parts = ctas * k_slices,
                     .inbox_offset = overlays ? 0 : inbox_offset,
@@ -77,20 +99,41 @@ void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue
                     // No CTA may exit while another may still read its amax.
                     .syncs_first = overlays || quantizer.amax_ctas > 1,
                     .stores_quads = stores_quads},
-      .product = product,
-      .encoder = {FusesQuant ? product.x.format : kFormatId<Int8>, queue.target},
+      .gating = gating,
+      .encoder = {I == Input::quantizer ? product.x.format : kFormatId<Int8>, target},
       .quantizer = quantizer,
   };
-  const Grid grid{
-      .blocks = params.scheduler.ctas(),
-      .threads = config.warpgroups * kWarpgroupThreads + kProducerWarps * kWarpSize,
-      .shared_bytes = group_offset + tail_bytes,
-      .cluster = ctas * quantizer.cluster_tiles,
-  };
+  return {params,
+          {.blocks = blocks,
+           .threads = config.warpgroups * kWarpgroupThreads + kProducerWarps * kWarpSize,
+           .shared_bytes = max_of(tail_offset + tail_bytes,
+                                  M != Mode::dense ? spread(blocks, ctas, target) : 0),
+           .cluster = ctas * quantizer.cluster_tiles}};
+}
+
+inline Operands operands_of(Scheme scheme, const Matmul& product, const MatmulConfig& config) {
+  const MatrixStack stack{product.groups.count, product.groups.weight_bytes};
+  return {{scheme, product.w, product.n, product.k, config.channels, kTileK, stack}, product};
+}
+
+template <class Traits, int Tokens, Input I, bool IsGrouped>
+void launch_tiles(const Matmul& product, const MatmulConfig& config, const Queue& queue) {
+  const Groups& groups = product.groups;
+  const auto outputs = static_cast<int>(product.n / gated_tiles(groups));
+  const Shares shares{.scheduler = IsGrouped
+                                       ? schedule_groups(product, config)
+                                       : TileScheduler(product, config, {.shifts_last_tile = true}),
+                      .cluster_tiles = cluster_tiles(groups),
+                      .gating = {groups.activates, groups.activation, outputs},
+                      .stores_quads = can_store_quads(product.out, outputs),
+                      .tail_bytes = IsGrouped ? int{sizeof(TailStorage)} : 0};
+  const auto [common, grid] = lay_out<Traits, Tokens, I, IsGrouped ? Mode::grouped : Mode::dense>(
+      product, config, shares, queue.target);
+  const SingleParams params{common, operands_of(Traits::kScheme, product, config)};
   if constexpr (IsGrouped) {
-    launch<hopper_grouped_decode<Traits, Tokens, FusesQuant>>(grid, params, queue);
+    launch<hopper_grouped_decode<Traits, Tokens, I>>(grid, params, queue);
   } else {
-    launch<hopper_decode<Traits, Tokens, FusesQuant>>(grid, params, queue);
+    launch<hopper_decode<Traits, Tokens, I>>(grid, params, queue);
   }
 }
 
@@ -103,10 +146,11 @@ void launch_width(const Matmul& product, const MatmulConfig& config, const Queue
         if constexpr (Traits::kActivationBytes == 1 &&
                       tokens.value <= (IsGrouped ? 8 : kMaxQuantizedTokens)) {
           if (product.quantization.is_pending)
-            return launch_tiles<Traits, tokens.value, true, IsGrouped>(product, config, queue);
+            return launch_tiles<Traits, tokens.value, Input::quantizer, IsGrouped>(product, config,
+                                                                                   queue);
         }
         if constexpr (tokens.value <= kWidest && has_width(kScheme, tokens.value))
-          launch_tiles<Traits, tokens.value, false, IsGrouped>(product, config, queue);
+          launch_tiles<Traits, tokens.value, Input::tma, IsGrouped>(product, config, queue);
       });
 }
 
@@ -132,7 +176,7 @@ constexpr MatmulKernel describe(const char* name, const char* purpose) {
   kernel.needs = sm90_needs(S);
   kernel.accepts = [](const Matmul& product, const Target&) { return scheme_accepts(S, product); };
   kernel.choose = [](const Matmul& product, const Target& target) {
-    return fastest(S, product, target).config;
+    return fastest(S, product, target, fixed_split_k(S, product, target)).config;
   };
   kernel.candidates = [](const Matmul& product, const Target& target) {
     return candidates(S, product, target);
@@ -154,6 +198,7 @@ constexpr MatmulKernel describe_grouped(const char* name) {
   };
   kernel.quantizes_activations = quantizes<S>;
   kernel.can_activate = can_activate;
+  kernel.can_combine = can_combine;
   kernel.launch = launch_decode<S, true>;
   return kernel;
 }

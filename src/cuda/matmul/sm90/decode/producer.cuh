@@ -76,7 +76,7 @@ class Producer {
             load(cta_.w_tile(stage).address(), k_tile, cta_.control().full[stage]);
         });
       };
-      p_.w.template visit<Traits::kScheme, kTileK>(
+      cta_.given.w.template visit<Traits::kScheme, kTileK>(
           cta_.work.tile.first_channel, is_reread ? ptx::Reuse::likely : ptx::Reuse::none, fill,
           matrix...);
     };
@@ -108,8 +108,7 @@ class Producer {
     }
   }
 
-  /// With fused quantization it loads no x, but still brings block scales and launches the next
-  /// grid.
+  /// Where the consumers fetch x, it still brings block scales and launches the next grid.
   TB_DEVICE void load_activations() const {
     const int stages = p_.pipelines.x.stages;
     const Tile& tile = cta_.work.tile;
@@ -125,7 +124,7 @@ class Producer {
     ptx::wait_for_primary_grid();
     const auto produce = [&](bool has_scales) TB_INLINE_LAMBDA {
       for_each_empty_stage(stages, [&](int k_tile, int stage, ptx::Mbarrier& full) {
-        constexpr int kBoxes = Cta::kFusesQuant ? 0 : Traits::kActivationBytes;
+        constexpr int kBoxes = Cta::kInput == Input::tma ? Traits::kActivationBytes : 0;
         if (ptx::elect_one()) {
           full.arrive_and_expect_tx(p_.x_bytes);
 #pragma unroll
@@ -150,19 +149,54 @@ class Producer {
       control.epilogue_ready.arrive_and_expect_tx(Inbox<Cta>(cta_).bytes_from_other_ctas());
     Tile tile = cta_.work.tile;
     control.operands.fetch_of_weight(product, tile, lane_index(), kWarpSize);
-    if (cta_.has_other_tile()) {
-      const auto half = static_cast<int>(product.n / 2);
-      const bool is_gate = ptx::cluster_rank() < p_.config.split_k;
-      const Tile other{.first_channel = tile.first_channel + (is_gate ? half : -half),
-                       .channels = tile.channels};
-      ptx::wait_for_primary_grid();
-      cta_.group_storage().of_other_tile.fetch(product, other, lane_index(), kWarpSize);
-    }
     ptx::wait_for_primary_grid();
+    if constexpr (Cta::kMode == Mode::fused) start_residual();
+    if constexpr (Cta::kMode != Mode::dense) {
+      if (p_.gating.has_halves()) load_other_operands();
+    }
     // The quantizer writes the tokens' scales.
     if constexpr (Cta::kFusesQuant) tile.tokens = 0;
     control.operands.fetch_rest(product, tile, lane_index(), kWarpSize);
+    if constexpr (Cta::kIsGrouped) {
+      if (const PairWeights& weights = cta_.given.product.groups.weights; weights.apply) {
+        const int pair = cta_.work.pair;
+        if (lane_index() == 0)
+          control.part_weight = weights.at(pair / weights.slots(), pair % weights.slots());
+        control.operands_ready.arrive();
+      }
+    }
     control.epilogue_ready.arrive();
+  }
+
+  /// Of the up projection for a gate's tile, and the other way round.
+  TB_DEVICE void load_other_operands() const {
+    const bool is_gate = ptx::cluster_rank() < p_.config.split_k;
+    Tile other{.first_channel = cta_.work.tile.first_channel, .channels = cta_.work.tile.channels};
+    auto& operands = cta_.tail().of_other_tile;
+    if constexpr (Cta::kMode == Mode::fused) {
+      const FusedParams::Member& member = cta_.p.members[int{is_gate}];
+      other.first_channel += member.first_channel - cta_.given.first_channel;
+      operands.fetch(member.product, other, lane_index(), kWarpSize);
+    } else {
+      other.first_channel += is_gate ? p_.gating.gate_channels : -p_.gating.gate_channels;
+      operands.fetch(cta_.product, other, lane_index(), kWarpSize);
+    }
+  }
+
+  /// It lands with the other operands.
+  TB_DEVICE void start_residual() const {
+    constexpr int kPiece = sizeof(uint4) / sizeof(uint16_t);
+    const Tile& tile = cta_.work.tile;
+    const int channel = lane_index() * kPiece;
+    if (cta_.given.residual == nullptr || channel >= tile.channels ||
+        tile.first_channel + channel >= cta_.product.n)
+      return;
+#pragma unroll 1
+    for (int token = 0; token < cta_.tokens(); ++token) {
+      ptx::cp_async(
+          ptx::shared_address(cta_.residual(token) + channel),
+          cta_.given.residual + token * cta_.p.residual_stride + tile.first_channel + channel);
+    }
   }
 
   const Cta& cta_;

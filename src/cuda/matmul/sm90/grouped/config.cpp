@@ -10,9 +10,14 @@ StageLayout::StageLayout(Scheme scheme, const Operand& w, int tokens)
       x_bytes(box_bytes * activation_bytes(scheme)),
       block_bytes(round_up(weight_stage_bytes(scheme, w, kBlockChannels, kTileK), 128)),
       bytes(round_up(x_bytes + kBlocks * block_bytes, kTileAlignment)),
-      count(min_of(kPipelineBytes / bytes, kMaxStages)) {}
+      count(min_of(pipeline_bytes(is_narrow(scheme, tokens)) / bytes, kMaxStages)) {}
+
+bool is_narrow(Scheme scheme, int tokens) {
+  return tokens <= kNarrowTokens && has_narrow_kernel(scheme);
+}
 
 bool fills_gpu(const Matmul& product, const Target& target) {
+  if (target.batch_invariant) return true;
   const LikelyGroups likely(product.groups);
   const int64_t tiles =
       likely.token_tiles(kMaxTokens) * ceil_div(product.n, kBlocks * kBlockChannels);
@@ -22,8 +27,10 @@ bool fills_gpu(const Matmul& product, const Target& target) {
 /// Room for tokens costs the weight its stages, but a popular expert may have several times the
 /// usual rows.
 MatmulConfig choose(Scheme scheme, const Matmul& product) {
-  const int64_t rows = min_of<int64_t>(product.groups.rows(product.m),
-                                       3 * LikelyGroups(product.groups).large_group());
+  int64_t rows = min_of<int64_t>(product.groups.rows(product.m),
+                                 3 * LikelyGroups(product.groups).large_group());
+  if (has_narrow_kernel(scheme) && LikelyGroups(product.groups).large_group() <= kNarrowTokens)
+    rows = min_of<int64_t>(rows, kNarrowTokens);
   const bool promotes = scales_accumulators(product);
   int tokens = least_tokens(scheme);
   while (tokens < min_of<int64_t>(rows, max_tokens(scheme, promotes)))

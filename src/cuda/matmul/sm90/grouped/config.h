@@ -10,7 +10,16 @@ inline constexpr int kBlocks = 2;
 inline constexpr int kBlockChannels = 128;
 inline constexpr int kMaxTokens = 128;
 inline constexpr int kMaxStages = 16;
-inline constexpr int kPipelineBytes = 208 * 1024;
+
+/// Narrow tiles need few registers. Two CTAs then share an SM, and hide each other's latencies.
+/// With 8-bit codes that would leave each too few stages.
+constexpr bool has_narrow_kernel(Scheme scheme) {
+  return scheme == Scheme::w4a16 || scheme == Scheme::w4a8;
+}
+inline constexpr int kNarrowTokens = 32;
+constexpr int pipeline_bytes(bool is_narrow) { return (is_narrow ? 96 : 208) * 1024; }
+/// A decoded weight meets up to so many rows on `mma.sync`.
+inline constexpr int kMmaTokens = 8;
 
 /// Decoded bytes leave no registers for a third set of many accumulators.
 constexpr int max_tokens(Scheme scheme, bool promotes) {
@@ -25,7 +34,8 @@ constexpr int least_tokens(Scheme scheme) {
 /// The next width after this one.
 constexpr int wider(Scheme scheme, bool promotes, int tokens) {
   if (scheme == Scheme::w8a16 && promotes) return max_tokens(scheme, promotes);
-  return least_tokens(scheme) == 16 && tokens >= 64 ? tokens + 32 : 2 * tokens;
+  if (least_tokens(scheme) > 16) return 2 * tokens;
+  return tokens + (tokens < 96 ? 16 : 32);
 }
 
 /// A stage is one K tile: x, and then each block of the weight.
@@ -40,7 +50,11 @@ struct StageLayout {
   StageLayout(Scheme scheme, const Operand& w, int tokens);
 };
 
+/// Whether that scheme's tiles of so many tokens have a kernel for two CTAs on an SM.
+bool is_narrow(Scheme scheme, int tokens);
+
 /// Whether the groups are large enough, or many enough, to do without the decode kernel's split-K.
+/// Under batch invariance they must.
 bool fills_gpu(const Matmul& product, const Target& target);
 MatmulConfig choose(Scheme scheme, const Matmul& product);
 

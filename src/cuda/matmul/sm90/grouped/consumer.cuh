@@ -5,21 +5,23 @@
 #include "cuda/matmul/common/block_scales.cuh"
 #include "cuda/matmul/sm90/grouped/shared_storage.cuh"
 #include "cuda/matmul/weights/decoders.cuh"
+#include "cuda/ptx/mma.cuh"
 
 namespace tightbit::cuda::grouped {
 
 /// It lasts from tile to tile.
-template <class Traits>
+template <class Traits, class Shared>
 class Consumer {
   static constexpr Scheme kScheme = Traits::kScheme;
   using Element = typename Traits::Element;
 
  public:
-  static constexpr int kMostTokens = max_tokens(kScheme, Traits::kPromotes);
+  static constexpr int kMostTokens =
+      min_of(max_tokens(kScheme, Traits::kPromotes), Shared::kTokens);
   using Sums = float[kBlocks][kMostTokens / 2];
 
   /// `row` is the warp's first channel in a block.
-  TB_DEVICE Consumer(const Params& p, SharedStorage<kScheme>& shared, int row)
+  TB_DEVICE Consumer(const Params& p, Shared& shared, int row)
       : p_(p), shared_(shared), row_(row) {}
 
   /// Sets the sums of the tile's rows. The rest are left as they are.
@@ -53,6 +55,21 @@ class Consumer {
       });
     } else {
       DecoderOf<Traits, kTileK> decoders[kBlocks] = {{product, places[0]}, {product, places[1]}};
+      if constexpr (kScheme == Scheme::w4a16) {
+        if (rows <= kMmaTokens) {
+          float acc[kBlocks][kMmaTokens / 2] = {};
+          decoders[0].visit([&](auto variant)
+                                TB_INLINE_LAMBDA { mma_mainloop(decoders, variant, acc); });
+#pragma unroll
+          for (int block = 0; block < kBlocks; ++block) {
+            decoders[block].restore(acc[block]);
+#pragma unroll
+            for (int i = 0; i < kMmaTokens; ++i)
+              sums[block][i] = i < kMmaTokens / 2 ? acc[block][i] : 0.0F;
+          }
+          return;
+        }
+      }
       visit_width(rows, sums, [&](auto& acc) TB_INLINE_LAMBDA {
         decoders[0].visit([&](auto variant) TB_INLINE_LAMBDA {
           if constexpr (Traits::kPromotes) {
@@ -145,6 +162,47 @@ class Consumer {
     state_.advance(p_.stages.count);
   }
 
+  /// The same on `mma.sync`, which for so few rows takes less from the decoder than `wgmma` does.
+  template <class Decoder, class Variant>
+  TB_DEVICE void mma_mainloop(Decoder (&decoders)[kBlocks], Variant variant,
+                              float (&acc)[kBlocks][kMmaTokens / 2]) {
+    const auto load = [&](int block, int part) TB_INLINE_LAMBDA {
+      return decoders[block].load(variant, w_block(state_.stage, block).address(), part);
+    };
+    const uint32_t own_row = swizzled(lane_index() % 8, lane_index() / 8);
+    acquire();
+    decltype(load(0, 0)) raw[kBlocks] = {load(0, 0), load(1, 0)};
+    int left = p_.k_tiles;
+#pragma unroll 1
+    do {
+      const int stage = state_.stage;
+#pragma unroll
+      for (int part = 0; part < kFragments; ++part) {
+        uint32_t tokens[kSteps / 2][4];
+        ptx::ldmatrix(tokens[0], x_box(stage, part).address() + own_row);
+        ptx::ldmatrix(tokens[1], x_box(stage, part).address() + (own_row ^ 2 * kStepBytes));
+        uint32_t weights[kBlocks][kSteps][4];
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block)
+          decoders[block].decode(variant, raw[block], 0, weights[block]);
+        if (part == 1) {
+          state_.advance(p_.stages.count, --left > 0 ? 1 : 0);
+          acquire();
+        }
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) raw[block] = load(block, 1 - part);
+#pragma unroll
+        for (int i = 0; i < kSteps * kBlocks; ++i) {
+          const int step = i / kBlocks;
+          const uint32_t* b = tokens[step / 2] + step % 2 * 2;
+          ptx::mma(Element{}, acc[i % kBlocks], weights[i % kBlocks][step], b[0], b[1]);
+        }
+      }
+      release(stage);
+    } while (left > 0);
+    state_.advance(p_.stages.count);
+  }
+
   template <class Acc, int Count>
   TB_DEVICE void multiply_codes(const Matmul& product, const WarpPlace (&places)[kBlocks],
                                 Acc (&acc)[kBlocks][Count]) {
@@ -204,33 +262,42 @@ class Consumer {
   }
 
   /// `issue(block, stage, into)` issues one block's MMAs of a K tile. They start from zero, and are
-  /// then scaled, and added in fp32, while the other warpgroup has the tensor cores.
+  /// then scaled, and added in fp32, while the other warpgroup has the tensor cores. That leaves no
+  /// time to spare, so the wait for the next stage falls within the MMAs.
   template <int Count, class Issue>
   TB_DEVICE void promoting_mainloop(const Matmul& product, const WarpPlace (&places)[kBlocks],
                                     float (&acc)[kBlocks][Count], const Issue& issue) {
     using TileSums = typename Traits::MmaAccumulator[Count];
-    const auto loop = [&](const auto& prepare, const auto& promote) TB_INLINE_LAMBDA {
+    const auto loop = [&](bool reads_stage, const auto& prepare, const auto& promote)
+                          TB_INLINE_LAMBDA {
+                            acquire();
 #pragma unroll 1
-      for (int k_tile = 0; k_tile < p_.k_tiles; ++k_tile, state_.advance(p_.stages.count)) {
-        acquire();
+                            for (int k_tile = 0; k_tile < p_.k_tiles; ++k_tile) {
+                              const int stage = state_.stage;
 #pragma unroll
-        for (int block = 0; block < kBlocks; ++block) {
-          const auto prepared = prepare(block, k_tile);
-          TileSums tile_acc;
-          issue(block, state_.stage, tile_acc);
-          wait_for_wgmmas(tile_acc);
-          promote(acc[block], tile_acc, prepared);
-        }
-        release(state_.stage);
-      }
-    };
+                              for (int block = 0; block < kBlocks; ++block) {
+                                const auto prepared = prepare(block, k_tile);
+                                TileSums tile_acc;
+                                issue(block, stage, tile_acc);
+                                if (block == kBlocks - 1) {
+                                  state_.advance(p_.stages.count);
+                                  if (k_tile + 1 < p_.k_tiles) acquire();
+                                }
+                                wait_for_wgmmas(tile_acc);
+                                if (block == kBlocks - 1 && !reads_stage) release(stage);
+                                promote(acc[block], tile_acc, prepared, stage);
+                              }
+                              if (reads_stage) release(stage);
+                            }
+                          };
     if constexpr (kScheme != Scheme::w8a16 && !std::is_same_v<Element, Int8>) {
       if (!p_.scaled) {
-        return loop([](int, int) { return 0; },
-                    [](float (&into)[Count], const TileSums& tile_acc, int) {
+        return loop(
+            false, [](int, int) { return 0; },
+            [](float (&into)[Count], const TileSums& tile_acc, int, int) {
 #pragma unroll
-                      for (int i = 0; i < Count; ++i) into[i] += tile_acc[i];
-                    });
+              for (int i = 0; i < Count; ++i) into[i] += tile_acc[i];
+            });
       }
     }
     const ScaleTable& table = product.w.block_scale;
@@ -249,11 +316,12 @@ class Consumer {
                     __ldg(first + scale_rows[block][1] * table.strides.row)};
     };
     const auto add = [&](auto share_scale) TB_INLINE_LAMBDA {
-      loop(weight_scales,
-           [&](float (&into)[Count], const TileSums& tile_acc, float2 of_rows) TB_INLINE_LAMBDA {
-             if constexpr (decltype(share_scale)::value) of_rows.y = of_rows.x;
-             add_scaled(into, tile_acc, of_rows, shared_.x_scales + state_.stage * p_.tokens);
-           });
+      loop(true, weight_scales,
+           [&](float (&into)[Count], const TileSums& tile_acc, float2 of_rows, int stage)
+               TB_INLINE_LAMBDA {
+                 if constexpr (decltype(share_scale)::value) of_rows.y = of_rows.x;
+                 add_scaled(into, tile_acc, of_rows, shared_.x_scales + stage * p_.tokens);
+               });
     };
     // Rows that share their scale take a quarter fewer instructions.
     if constexpr (kScheme != Scheme::w4a8) {
@@ -265,7 +333,7 @@ class Consumer {
   }
 
   const Params& p_;
-  SharedStorage<kScheme>& shared_;
+  Shared& shared_;
   int row_;
   PipelineState state_;
 };

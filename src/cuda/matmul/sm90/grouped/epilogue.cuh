@@ -2,26 +2,12 @@
 // matching up projection, or its neighbour has, so the projections never reach memory.
 #pragma once
 
+#include "cuda/matmul/common/approximate_math.cuh"
 #include "cuda/matmul/common/fragment_stores.cuh"
 #include "cuda/matmul/sm90/grouped/shared_storage.cuh"
 #include "cuda/ptx/schedule.cuh"
-#include "numeric/activation.h"
 
-namespace tightbit {
-
-/// The special function units are good for about 2^-17, and only 16-bit results come from them.
-struct ApproximateMath : ScalarMath {};
-
-template <>
-TB_HD float sigmoid<ApproximateMath>(float gate) {
-#ifdef __CUDA_ARCH__
-  return cuda::ptx::approximate_reciprocal(1.0F + cuda::ptx::approximate_exp2(gate * -1.44269504F));
-#else
-  return sigmoid<ScalarMath>(gate);
-#endif
-}
-
-namespace cuda::grouped {
+namespace tightbit::cuda::grouped {
 
 class Epilogue {
  public:
@@ -173,5 +159,4 @@ class Epilogue {
   ChannelOperands operands_[kBlocks];
 };
 
-}  // namespace cuda::grouped
-}  // namespace tightbit
+}  // namespace tightbit::cuda::grouped

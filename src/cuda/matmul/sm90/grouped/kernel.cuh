@@ -13,6 +13,8 @@
 // are only as wide as its rows need, and so one kernel serves groups of any size: small ones at the
 // memory's speed, and large ones at the tensor cores'.
 //
+// With 4-bit codes and small groups, two CTAs with half the registers and stages share each SM.
+//
 // The rows of x may lie anywhere. The gather warps fetch them by index, so the tokens are never
 // copied into the experts' order. Nothing is split along K, and no CTA waits for another.
 #pragma once
@@ -28,19 +30,22 @@ enum ProducerWarp : int { kWeightWarp, kSchedulerWarp, kFirstGatherWarp };
 
 inline constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
 inline constexpr int kThreads = kWarpgroupThreads + kConsumerThreads;
-inline constexpr int kConsumerRegisters = 232;
-inline constexpr int kProducerRegisters = 40;
+template <bool IsNarrow>
+inline constexpr int kConsumerRegisters = IsNarrow ? 104 : 232;
+template <bool IsNarrow>
+inline constexpr int kProducerRegisters = IsNarrow ? 32 : 40;
 
 /// Ends with no barrier. A warp initializes one mbarrier at a time, so all take a share.
-template <class Traits>
-TB_DEVICE void prepare_shared(const Params& p, SharedStorage<Traits::kScheme>& shared, int warp) {
+template <class Traits, class Shared>
+TB_DEVICE void prepare_shared(const Params& p, Shared& shared, int warp) {
   const bool is_scaled = Traits::kPromotes && p.scaled;
   if (ptx::elect_one()) {
     if (warp == kWeightWarp) p.w.prefetch_tensor_maps();
     if (warp < kSlots) {
       shared.slots[warp].work_full.init(1);
       shared.slots[warp].normalizers_full.init(kWarpSize);
-      shared.slots[warp].operands_full.init(kWarpSize);
+      shared.slots[warp].operands_full.init(2 * kWarpSize);
+      shared.slots[warp].nearly_loaded.init(1);
       shared.slots[warp].empty.init(kThreads - kWarpSize);
     } else {
 #pragma unroll 1
@@ -74,29 +79,31 @@ TB_DEVICE void clear_rows_from(int first_row, const Matmul& product) {
   }
 }
 
-template <class Traits>
-__global__ void __launch_bounds__(kThreads, 1) hopper_grouped(const __grid_constant__ Params p) {
-  auto& shared = *reinterpret_cast<SharedStorage<Traits::kScheme>*>(shared_memory());
+template <class Traits, bool IsNarrow>
+__global__ void __launch_bounds__(kThreads, IsNarrow ? 2 : 1)
+    hopper_grouped(const __grid_constant__ Params p) {
+  using Shared = SharedStorage<Traits::kScheme, IsNarrow>;
+  auto& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = warp_index();
   prepare_shared<Traits>(p, shared, warp);
   __syncthreads();
 
   if (warp < kWarpgroupWarps) {
-    ptx::warpgroup_reg_dealloc<kProducerRegisters>();
+    ptx::warpgroup_reg_dealloc<kProducerRegisters<IsNarrow>>();
     if (warp == kWeightWarp) {
       load_weight(p, shared);
     } else if (warp == kSchedulerWarp) {
-      schedule(p, shared.slots);
+      schedule<Shared::kClaimsTiles>(p, shared.slots);
     } else {
       gather_rows<Traits>(p, shared, threadIdx.x - kFirstGatherWarp * kWarpSize);
     }
   } else {
-    ptx::warpgroup_reg_alloc<kConsumerRegisters>();
+    ptx::warpgroup_reg_alloc<kConsumerRegisters<IsNarrow>>();
     const int row = (warp - kWarpgroupWarps) * kWarpRows;
-    Consumer<Traits> consumer(p, shared, row);
+    Consumer<Traits, Shared> consumer(p, shared, row);
     const Work rest =
         for_each_work(shared.slots, [&](Slot& slot, uint32_t parity) TB_INLINE_LAMBDA {
-          typename Consumer<Traits>::Sums sums;
+          typename Consumer<Traits, Shared>::Sums sums;
           slot.normalizers_full.wait(parity);
           consumer.run(slot, sums);
           slot.operands_full.wait(parity);
@@ -109,11 +116,15 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_grouped(const __grid_const
 template <Scheme S>
 void launch_grouped(const Matmul& product, const MatmulConfig& config, std::byte* /*scratch*/,
                     const Queue& queue) {
-  static_assert(sizeof(SharedStorage<S>) <= kSm90SharedBytes);
+  static_assert(sizeof(SharedStorage<S, false>) <= kSm90SharedBytes);
+  static_assert(2 * sizeof(SharedStorage<S, true>) < kSm90SharedBytes - 1024);
   const Groups& groups = product.groups;
   const bool has_halves = gated_tiles(groups) == 2;
   const auto width = static_cast<int>(has_halves ? product.n / 2 : product.n);
   const int tile_step = (has_halves ? 1 : kBlocks) * kBlockChannels;
+  // So many K tiles hide the latency of a claim.
+  constexpr int kClaimingLead = 5;
+  const auto k_tiles = static_cast<int>(ceil_div(product.k, kTileK));
   const Params params{
       .w = {S,
             product.w,
@@ -123,22 +134,31 @@ void launch_grouped(const Matmul& product, const MatmulConfig& config, std::byte
             kTileK,
             {groups.count, groups.weight_bytes}},
       .product = product,
+      .w_factors = FactorTable(product.w),
+      .x_factors = FactorTable(product.x),
       .stages = {S, product.w, config.tokens},
       .tokens = config.tokens,
       .slots_of_token = FastDivisor(groups.gathered.slots),
       .channel_tiles = ceil_div(width, tile_step),
       .tile_step = tile_step,
       .block_step = has_halves ? width : kBlockChannels,
-      .k_tiles = static_cast<int>(ceil_div(product.k, kTileK)),
+      .k_tiles = k_tiles,
+      .claiming_k_tile = max_of(k_tiles - kClaimingLead, 0),
       .scaled = scales_accumulators(product),
       .stores_quads = can_store_quads(product.out, product.n),
   };
-  const Grid grid{min_of<int64_t>(most_token_tiles(product, config.tokens) * params.channel_tiles,
-                                  queue.target.processors),
-                  kThreads, sizeof(SharedStorage<S>)};
+  const auto run = [&]<class Traits, bool IsNarrow>(Traits, std::bool_constant<IsNarrow>) {
+    const int64_t tiles = most_token_tiles(product, config.tokens) * params.channel_tiles;
+    const Grid grid{min_of(tiles, int64_t{IsNarrow ? 2 : 1} * queue.target.processors), kThreads,
+                    sizeof(SharedStorage<S, IsNarrow>)};
+    launch<hopper_grouped<Traits, IsNarrow>>(grid, params, queue);
+  };
   visit_element<S>(product, [&]<class Element>(Element) {
-    visit_traits<S, Element>(product, [&]<class Traits>(Traits) {
-      launch<hopper_grouped<Traits>>(grid, params, queue);
+    visit_traits<S, Element>(product, [&](auto traits) {
+      if constexpr (has_narrow_kernel(S)) {
+        if (is_narrow(S, config.tokens)) return run(traits, std::true_type{});
+      }
+      run(traits, std::false_type{});
     });
   });
 }

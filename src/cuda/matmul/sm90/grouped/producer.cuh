@@ -6,40 +6,83 @@
 
 namespace tightbit::cuda::grouped {
 
-/// For a whole warp. What the consumers read of the weight by themselves, it brings into the cache.
+/// `Operand::factor`, of the operand that lies so many bytes further on.
+TB_DEVICE void start_factor(const Operand& operand, const FactorTable& simple, int64_t bytes,
+                            int row, float& to) {
+  const auto moved = [&](const void* data) { return static_cast<const uint8_t*>(data) + bytes; };
+  if (simple.data != nullptr)
+    return ptx::cp_async(&to,
+                         reinterpret_cast<const float*>(moved(simple.data)) + row * simple.stride);
+  const auto entry = [&](const ScaleTable& table) TB_INLINE_LAMBDA {
+    if (!table.present()) return 1.0F;
+    return table.entries.load(moved(table.data), table.row_offset(table.block_row(row)));
+  };
+  to = entry(operand.row_scale) * entry(operand.global_scale);
+}
+
+/// For a whole warp, which must keep ahead of tiles that take a few microseconds. Each load of its
+/// own waits behind all the weight in flight, so it makes few, and copies the rest asynchronously.
 TB_DEVICE void fetch_operands(const Params& p, const Work& work, Slot& slot) {
-  Matmul product = p.product;
-  product.groups.select(work.group, product.w, product.bias);
-  if (product.w.normalizers != nullptr) {
+  constexpr int kPerBlock = kBlockChannels / kWarpSize;
+  const Matmul& product = p.product;
+  const Operand& w = product.w;
+  const int64_t bytes = work.group * product.groups.weight_bytes;
+  const auto moved = [&](const float* data) { return data + bytes / sizeof(float); };
+  const int lane = lane_index();
+  const int last = static_cast<int>(product.n) - 1;
+  const auto channel = [&](int i) {
+    return min(work.first_channel + i / kPerBlock * p.block_step + i % kPerBlock * kWarpSize + lane,
+               last);
+  };
+  if (w.normalizers != nullptr) {
 #pragma unroll
-    for (int i = 0; i < kBlocks * kBlockChannels; i += kWarpSize) {
-      const int channel = work.first_channel + i / kBlockChannels * p.block_step +
-                          i % kBlockChannels + lane_index();
-      ptx::cp_async(&slot.normalizers[i + lane_index()],
-                    product.w.normalizers + min_of<int64_t>(channel, product.n - 1));
-    }
+    for (int i = 0; i < kBlocks * kPerBlock; ++i)
+      ptx::cp_async(&slot.normalizers[i * kWarpSize + lane], moved(w.normalizers) + channel(i));
   }
   slot.normalizers_full.arrive_after_cp_async();
+  if (p.scaled && applies_to_accumulators(w.block_scale)) {
+#pragma unroll 1
+    for (int block = 0; block < kBlocks; ++block) {
+      const int own = work.first_channel + block * p.block_step + lane * kPerBlock;
+      ptx::prefetch_to_l1(moved(first_block_scale(w.block_scale, own, product.n)));
+    }
+  }
+#pragma unroll 1
+  for (int i = 0; i < kBlocks * kPerBlock; ++i) {
+    start_factor(w, p.w_factors, bytes, channel(i),
+                 slot.of_blocks[i / kPerBlock].channel_factor[i % kPerBlock * kWarpSize + lane]);
+  }
+
+  ptx::wait_for_primary_grid();
+  Bias bias = product.bias;
+  bias.skip(work.group * product.groups.bias_stride);
 #pragma unroll 1
   for (int block = 0; block < kBlocks; ++block) {
-    const Tile tile{.first_channel = work.first_channel + block * p.block_step,
-                    .channels = kBlockChannels};
-    const int64_t own = min_of<int64_t>(
-        tile.first_channel + lane_index() * (kBlockChannels / kWarpSize), product.n - 1);
-    if (p.scaled && product.w.block_scale.present())
-      ptx::prefetch_to_l1(first_block_scale(product.w.block_scale, own, product.n));
-    slot.of_blocks[block].fetch_of_weight(product, tile, lane_index(), kWarpSize);
-    ptx::wait_for_primary_grid();
-    slot.of_blocks[block].fetch_rest(product, tile, lane_index(), kWarpSize);
+    float values[kPerBlock];
+#pragma unroll
+    for (int i = 0; i < kPerBlock; ++i) values[i] = bias.at(channel(block * kPerBlock + i));
+#pragma unroll
+    for (int i = 0; i < kPerBlock; ++i)
+      slot.of_blocks[block].bias[i * kWarpSize + lane] = values[i];
   }
   const bool has_factors = product.x.row_scale.present() || product.x.global_scale.present();
 #pragma unroll 1
-  for (int row = lane_index(); row < work.rows; row += kWarpSize)
-    slot.token_factors[row] = has_factors ? product.x.factor(p.token_of(work.first_row + row)) : 1;
+  for (int row = lane; row < work.rows; row += 2 * kWarpSize) {
+    const int next = min(row + kWarpSize, work.rows - 1);
+    const int tokens[] = {has_factors ? p.token_of(work.first_row + row) : 0,
+                          has_factors ? p.token_of(work.first_row + next) : 0};
+    start_factor(product.x, p.x_factors, 0, tokens[0], slot.token_factors[row]);
+    if (row + kWarpSize < work.rows)
+      start_factor(product.x, p.x_factors, 0, tokens[1], slot.token_factors[next]);
+  }
+  slot.operands_full.arrive_after_cp_async();
+  slot.operands_full.arrive();
 }
 
-/// The CTAs take the tiles round-robin. Within a group the rows go first, so that the tiles which
+/// Tiles differ in their rows, so with a counter each CTA claims the next as late as it can.
+/// Otherwise they take them round-robin. Within a group the rows go first, so that the tiles which
 /// share a part of the weight run at the same time.
+template <bool MayClaim>
 TB_DEVICE void schedule(const Params& p, Slot (&slots)[kSlots]) {
   const Groups& groups = p.product.groups;
   if (!groups.is_ready) ptx::wait_for_primary_grid();
@@ -54,6 +97,7 @@ TB_DEVICE void schedule(const Params& p, Slot (&slots)[kSlots]) {
     }
     return slot;
   };
+  [[maybe_unused]] uint32_t own = blockIdx.x;
   GroupScan scan(groups.rows(p.product.m));
   // This CTA's next tile: its row of tiles among those of these 32 groups, and its place there.
   int token_tile = static_cast<int>(blockIdx.x) / p.channel_tiles;
@@ -72,22 +116,33 @@ TB_DEVICE void schedule(const Params& p, Slot (&slots)[kSlots]) {
       const int first_row = found.start + piece * p.tokens;
       const Work work{first + found.lane, first_row, min(p.tokens, found.end - first_row),
                       channel_tile * p.tile_step, found.tiles > 1};
+      [[maybe_unused]] const uint32_t parity = state.full_parity();
       Slot& slot = publish(work);
       fetch_operands(p, work, slot);
-      slot.operands_full.arrive();
-      place += static_cast<int>(gridDim.x);
+      uint32_t step = gridDim.x;
+      if constexpr (MayClaim) {
+        if (groups.tile_counter != nullptr) {
+          slot.nearly_loaded.wait(parity);
+          if (lane_index() == 0) step += atomicAdd(groups.tile_counter, 1) - own;
+          step = __shfl_sync(kAllLanes, step, 0);
+          own += step;
+        }
+      }
+      place += static_cast<int>(step);
       token_tile += place / p.channel_tiles;
       place %= p.channel_tiles;
     }
     token_tile -= scan.tiles();
   }
   publish({.first_row = scan.end()});
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<0>();
 }
 
-template <Scheme S>
-TB_DEVICE void load_weight(const Params& p, SharedStorage<S>& shared) {
+template <class Shared>
+TB_DEVICE void load_weight(const Params& p, Shared& shared) {
   PipelineState state;
-  for_each_work(shared.slots, [&](const Slot& slot, uint32_t /*parity*/) TB_INLINE_LAMBDA {
+  for_each_work(shared.slots, [&](Slot& slot, uint32_t /*parity*/) TB_INLINE_LAMBDA {
     const int first_channel = warp_uniform(slot.work.first_channel);
     const ptx::MatrixIndex matrix{warp_uniform(slot.work.group)};
     const bool is_reread = warp_uniform(slot.work.has_neighbours) != 0;
@@ -100,18 +155,19 @@ TB_DEVICE void load_weight(const Params& p, SharedStorage<S>& shared) {
         if (ptx::elect_one()) {
           load(to, k_tile, shared.full[state.stage]);
           load(to + p.stages.block_bytes, k_tile, shared.full[state.stage], p.block_step);
+          if (Shared::kClaimsTiles && k_tile == p.claiming_k_tile) slot.nearly_loaded.arrive();
         }
       }
     };
-    p.w.template visit<S, kTileK>(first_channel, is_reread ? ptx::Reuse::likely : ptx::Reuse::none,
-                                  fill, matrix);
+    p.w.template visit<Shared::kScheme, kTileK>(
+        first_channel, is_reread ? ptx::Reuse::likely : ptx::Reuse::none, fill, matrix);
   });
 }
 
 /// Copies the tile's rows of x into the stages, swizzled as TMA would. Eight threads share 128
 /// bytes of a row, so each has every eighth row.
-template <class Traits>
-TB_DEVICE void gather_rows(const Params& p, SharedStorage<Traits::kScheme>& shared, int thread) {
+template <class Traits, class Shared>
+TB_DEVICE void gather_rows(const Params& p, Shared& shared, int thread) {
   constexpr int kPieces = kRowBytes / sizeof(uint4);
   constexpr int kRowStep = kGatherThreads / kPieces;
   constexpr int kBoxes = Traits::kActivationBytes;
@@ -140,7 +196,7 @@ TB_DEVICE void gather_rows(const Params& p, SharedStorage<Traits::kScheme>& shar
       const uint8_t* const from = x.data + first_byte + thread % kPieces * sizeof(uint4);
       const auto copy_rows = [&](const auto& copy) TB_INLINE_LAMBDA {
 #pragma unroll
-        for (int i = 0; i < kMaxTokens / kRowStep; ++i) {
+        for (int i = 0; i < Shared::kTokens / kRowStep; ++i) {
           if (i % 2 == 0 && i * kRowStep >= rows) break;
           const uint32_t token = __shfl_sync(kAllLanes, tokens[i / kPieces], i % kPieces, kPieces);
           const uint8_t* const row = from + token * x.stride;

@@ -15,9 +15,28 @@ inline constexpr int kGatherThreads = 2 * kWarpSize;
 /// The tiles that the scheduler may be ahead of the consumers, counting theirs.
 inline constexpr int kSlots = 3;
 
+/// An operand's factors for the epilogue, if they are one table of float32 that is easy to index.
+struct FactorTable {
+  const float* data = nullptr;
+  int64_t stride = 0;
+
+  explicit FactorTable(const Operand& operand) {
+    if (operand.row_scale.present() == operand.global_scale.present()) return;
+    const ScaleTable& table =
+        operand.row_scale.present() ? operand.row_scale : operand.global_scale;
+    if (table.entries.coding != ScaleCoding::float32 || table.order != TableOrder::strided ||
+        (table.block_rows != 1 && table.block_rows != ScaleTable::kUndivided))
+      return;
+    data = static_cast<const float*>(table.data);
+    stride = table.strides.row;
+  }
+};
+
 struct Params {
   OperandLoader w;
   Matmul product;
+  FactorTable w_factors;
+  FactorTable x_factors;
   StageLayout stages;
   /// The most in a tile.
   int tokens;
@@ -27,6 +46,8 @@ struct Params {
   int tile_step;
   int block_step;
   int k_tiles;
+  /// The K tile at whose load the CTA claims its next tile.
+  int claiming_k_tile;
   /// Whether fp32 block scales multiply each K tile's accumulators.
   bool scaled;
   /// Whether one store takes four 16-bit outputs.
@@ -60,15 +81,23 @@ struct Slot {
   ptx::Mbarrier work_full;
   ptx::Mbarrier normalizers_full;
   ptx::Mbarrier operands_full;
+  /// The weight warp has only a few of the tile's stages left to fill.
+  ptx::Mbarrier nearly_loaded;
   ptx::Mbarrier empty;
 };
 
-template <Scheme S>
+template <Scheme S, bool IsNarrow>
 struct SharedStorage {
+  static constexpr Scheme kScheme = S;
+  static constexpr int kPipelineBytes = pipeline_bytes(IsNarrow);
+  /// Narrow tiles all take about as long.
+  static constexpr bool kClaimsTiles = !IsNarrow;
+  static constexpr int kTokens = IsNarrow ? kNarrowTokens : kMaxTokens;
+
   uint8_t stages[kPipelineBytes];
   /// The block scales of x, [stage][token]. The widest tiles have the most.
-  float x_scales[kPipelineBytes / (kMaxTokens * kTileK + kBlocks * kBlockChannels * kTileK / 2) *
-                 kMaxTokens];
+  float x_scales[kPipelineBytes / (kTokens * kTileK + kBlocks * kBlockChannels * kTileK / 2) *
+                 kTokens];
   Slot slots[kSlots];
   TablesOf<S> tables;
   ptx::Mbarrier full[kMaxStages];

@@ -7,7 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "cuda/matmul/common/scheme.h"
+#include "cuda/matmul/sm90/cost_model.h"
+#include "cuda/matmul/sm90/fixed_split_k.h"
 #include "cuda/runtime.h"
 
 namespace tightbit::cuda::prefill {
@@ -25,6 +26,8 @@ inline constexpr int kMaxPromotedTokens = 128;
 inline constexpr int kFewestChannels = 64;
 /// Wider tiles leave no registers to hold a K tile's converted accumulators.
 inline constexpr int kMostConvertedChannels = 128;
+/// The channels that must share their block scales.
+inline constexpr int kScaledChannels = 128;
 /// Its parts would straddle the blocks of a weight's scales.
 inline constexpr int kUnscaledChannels = 192;
 
@@ -43,6 +46,15 @@ constexpr bool has_stream_k(Scheme scheme, bool loads_scales) {
   return !loads_scales && scheme != Scheme::w4a8;
 }
 
+/// Serial split-K needs another set of accumulators, and so has tiles of this width. The rarer
+/// schemes do without it.
+inline constexpr int kSerialColumns = 128;
+constexpr bool has_serial_split_k(Scheme scheme, int format, bool promotes) {
+  if (scheme == Scheme::w8a8) return format == kFormatId<Fp8E4m3>;
+  return scheme == Scheme::w4a16 || scheme == Scheme::gguf ||
+         (scheme == Scheme::w8a16 && !promotes);
+}
+
 struct StreamKWorkspace {
   /// One for each CTA: that of the tile which it starts and does not finish.
   uint32_t* counters = nullptr;
@@ -58,6 +70,9 @@ int64_t stream_k_bytes(const MatmulConfig& config, const Target& target);
 StreamKWorkspace start_stream_k(const TileScheduler& scheduler, std::byte* scratch,
                                 const Queue& queue);
 
+bool accepts(Scheme scheme, const Matmul& product);
+/// Its time is infinite if there is no kernel for that split.
+Fastest fastest(Scheme scheme, const Matmul& product, const Target& target, FixedSplitK fixed);
 MatmulConfig choose(Scheme scheme, const Matmul& product, const Target& target);
 std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const Target& target);
 bool outruns_decode(Scheme scheme, const Matmul& product, const Target& target);

@@ -310,11 +310,15 @@ void launch_prefill(const Matmul& product, const MatmulConfig& config, std::byte
 void launch_with_high_limbs(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
                             const Queue& queue, const HighLimbs& high);
 
-/// A row of the table, but for `accepts` and `launch`.
+/// A row of the table, but for `launch`.
 template <Scheme S>
 constexpr MatmulKernel describe_prefill(const char* name, const char* purpose) {
   MatmulKernel kernel = describe_scheme<S>(name, purpose);
   kernel.needs = sm90_needs(S);
+  kernel.accepts = [](const Matmul& product, const Target& target) {
+    return accepts(S, product) &&
+           (!target.batch_invariant || !candidates(S, product, target).empty());
+  };
   kernel.suits = [](const Matmul& product, const Target& target) {
     return (S != Scheme::gguf || product.weight_is_packed) && outruns_decode(S, product, target);
   };

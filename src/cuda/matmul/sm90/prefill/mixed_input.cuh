@@ -13,9 +13,9 @@
 namespace tightbit::cuda::prefill {
 
 /// `Tokens` is the most that a tile has.
-template <class Traits, int Tokens>
+template <class Traits, int Tokens, bool HasAnyWidth = false>
 struct MixedInputMainloop {
-  using Shape = TileShape<Traits::kScheme, Tokens, Traits::kPromotes>;
+  using Shape = TileShape<Traits::kScheme, Tokens, Traits::kPromotes, false, HasAnyWidth>;
   using Element = typename Traits::Element;
   using Decoder = DecoderOf<Traits, Shape::kStageK>;
   static constexpr int kAccumulators = Tokens / 2;
@@ -42,7 +42,7 @@ struct MixedInputMainloop {
     if (consumer.complete(work, values)) consumer.write(tile, values);
   }
 
- private:
+ protected:
   using Weights = uint32_t[kSteps][4];
 
   /// Waits for the next stage, which is the `step`th along K, and returns its index.
@@ -176,6 +176,28 @@ struct MixedInputMainloop {
   }
 };
 
+/// For batch invariance: the splits of K have the sums that the decode kernel's CTAs would have.
+template <class Traits>
+struct SerialMixedInputMainloop : MixedInputMainloop<Traits, kSerialColumns> {
+  using Base = MixedInputMainloop<Traits, kSerialColumns>;
+
+  TB_DEVICE static void run(Consumer<typename Base::Shape>& consumer, const WorkTile& work) {
+    const TileScheduler& scheduler = consumer.params.scheduler;
+    typename Base::Decoder decoder(consumer.params.product,
+                                   {work.tile.first_channel, kRows, consumer.warp * kWarpRows, 0});
+    float total[Base::kAccumulators] = {};
+#pragma unroll 1
+    for (int split = 0; split < scheduler.splits(); ++split) {
+      float acc[Base::kAccumulators] = {};
+      Base::accumulate(consumer, scheduler.k_tiles_of(split), decoder, acc);
+      decoder.restore(acc);
+#pragma unroll
+      for (int i = 0; i < Base::kAccumulators; ++i) total[i] += acc[i];
+    }
+    consumer.write(work.tile, total);
+  }
+};
+
 template <Scheme S>
 void launch_mixed_input(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
                         const Queue& queue) {
@@ -184,10 +206,20 @@ void launch_mixed_input(const Matmul& product, const MatmulConfig& config, std::
       const auto run = [&](auto tokens) {
         launch_prefill<MixedInputMainloop<Traits, tokens.value>>(product, config, scratch, queue);
       };
+      if constexpr (has_serial_split_k(S, Operand::kFloats, Traits::kPromotes)) {
+        if (config.split_k > 1)
+          return launch_prefill<SerialMixedInputMainloop<Traits>>(product, config, scratch, queue);
+      }
       if constexpr (S == Scheme::w4a8) {
         visit_size<kMaxColumns, kMaxPromotedTokens>(config.tokens, run);
+      } else if constexpr (Traits::kPromotes) {
+        run(std::integral_constant<int, kMaxPromotedTokens>{});
+      } else if (config.tokens == kMaxColumns) {
+        // The jump to a width's MMAs costs the heavier decoders 5%.
+        run(std::integral_constant<int, kMaxColumns>{});
       } else {
-        run(std::integral_constant<int, Traits::kPromotes ? kMaxPromotedTokens : kMaxColumns>{});
+        launch_prefill<MixedInputMainloop<Traits, kMaxColumns, true>>(product, config, scratch,
+                                                                      queue);
       }
     };
     // bfloat16 has the range for the decoder to apply any block scales, which is faster.
@@ -203,10 +235,6 @@ void launch_mixed_input(const Matmul& product, const MatmulConfig& config, std::
 template <Scheme S>
 constexpr MatmulKernel describe(const char* name, const char* purpose) {
   MatmulKernel kernel = describe_prefill<S>(name, purpose);
-  kernel.accepts = [](const Matmul& product, const Target&) {
-    return product.m > kMaxDecodeTokens && scheme_accepts(S, product) &&
-           (folds_scales(S) || !applies_to_accumulators(product.x.block_scale));
-  };
   kernel.launch = launch_mixed_input<S>;
   return kernel;
 }

@@ -46,7 +46,7 @@ struct W8A8Mainloop {
     }
   }
 
- private:
+ protected:
   using Factors = KTileScales<Shape::kParts>;
 
   TB_DEVICE static StageTile x_tile(const Consumer<Shape>& consumer, int stage) {
@@ -189,14 +189,41 @@ struct W8A8Mainloop {
   }
 };
 
-bool accepts(const Matmul& product, const Target& /*target*/) {
-  const int64_t scale_rows = product.w.block_scale.block_rows;
-  return product.m > kMaxDecodeTokens && scheme_accepts(Scheme::w8a8, product) &&
-         (scale_rows == ScaleTable::kUndivided || scale_rows % kScaledChannels == 0);
-}
+/// For batch invariance: the splits of K have the sums that the decode kernel's CTAs would have.
+template <bool Scaled>
+struct SerialFp8Mainloop
+    : W8A8Mainloop<MmaTraits<Scheme::w8a8, Fp8E4m3, true>, kSerialColumns, Scaled> {
+  using Base = W8A8Mainloop<MmaTraits<Scheme::w8a8, Fp8E4m3, true>, kSerialColumns, Scaled>;
+
+  TB_DEVICE static void run(Consumer<typename Base::Shape>& consumer, const WorkTile& work) {
+    const TileScheduler& scheduler = consumer.params.scheduler;
+    float total[Base::kAccumulators] = {};
+    float acc[Base::kAccumulators] = {};
+    int split = 0;
+    int left = scheduler.k_tiles_of(0).count;
+    int stage = consumer.acquire();
+    Base::for_each_k_tile(consumer, work.k_tiles.count,
+                          [&](const typename Base::Factors& factors, bool is_last) {
+                            stage = Base::add_k_tile(consumer, stage, factors, is_last, acc);
+                            if (__builtin_expect(--left > 0, 1)) return;
+                            left = scheduler.k_tiles_of(++split).count;
+#pragma unroll
+                            for (int i = 0; i < Base::kAccumulators; ++i) {
+                              total[i] += acc[i];
+                              acc[i] = 0.0F;
+                            }
+                          });
+    consumer.write(work.tile, total);
+  }
+};
 
 void launch_w8a8(const Matmul& product, const MatmulConfig& config, std::byte* scratch,
                  const Queue& queue) {
+  if (config.split_k > 1) {
+    if (loads_block_scales(Scheme::w8a8, product))
+      return launch_prefill<SerialFp8Mainloop<true>>(product, config, scratch, queue);
+    return launch_prefill<SerialFp8Mainloop<false>>(product, config, scratch, queue);
+  }
   visit_element<Scheme::w8a8>(product, [&]<class Element>(Element) {
     visit_traits<Scheme::w8a8, Element>(product, [&]<class Traits>(Traits) {
       constexpr bool kMayScale = Traits::kPromotes;
@@ -232,7 +259,6 @@ constinit const MatmulKernel kHopperPrefillW8A8 = [] {
   MatmulKernel kernel = describe_prefill<Scheme::w8a8>(
       "hopper_prefill_w8a8",
       "keeps the 8-bit tensor cores busy with large tiles, on a persistent grid");
-  kernel.accepts = accepts;
   kernel.launch = launch_w8a8;
   return kernel;
 }();

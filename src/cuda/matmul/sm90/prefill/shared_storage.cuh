@@ -18,18 +18,15 @@ inline constexpr int kSubtileColumns = kRowBytes / 2;
 inline constexpr int kSubtileBytes = kSubtileColumns * kRowBytes;
 static_assert(kSubtileColumns == kWarpgroupRows);
 
-/// The channels that must share their block scales.
-inline constexpr int kScaledChannels = 128;
-
 /// `Scaled` tiles are given block scales.
-template <Scheme S, int Columns, bool Promotes, bool Scaled = false>
+template <Scheme S, int Columns, bool Promotes, bool Scaled = false, bool HasAnyWidth = false>
 struct TileShape {
   static constexpr Scheme kScheme = S;
   static constexpr bool kTokensAreRows = S == Scheme::w8a8;
   static constexpr int kColumns = Columns;
   static constexpr bool kScaled = Scaled;
   /// Whether a tile may have fewer columns: any multiple of 16.
-  static constexpr bool kHasAnyWidth = S != Scheme::w8a8 && !Promotes;
+  static constexpr bool kHasAnyWidth = HasAnyWidth;
   static constexpr bool kMayHaveHighLimbs = S == Scheme::w8a8 && !Promotes;
   static constexpr bool kHasStreamK = has_stream_k(S, Scaled);
   /// Promotion needs a second set of accumulators, so wide W8A8 tiles go in two parts.

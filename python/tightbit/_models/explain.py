@@ -11,19 +11,22 @@ from tightbit._core.packed import Weight
 from tightbit._functional.explain import Explanation, plan
 from tightbit._functional.operands import Activations, op_arguments
 from tightbit._models.blocks.decoder_layer import HIDDEN_AXES, DecoderLayer, head_size_of
+from tightbit._models.blocks.forward import DECODER_LAYER, ROUTER, FusedForward, kind_of
 from tightbit._models.blocks.probe import Refusal, require
+from tightbit._models.blocks.router import ROUTER_AXES
+from tightbit._models.decoding.hook import DecodingHook, can_generate
 from tightbit._models.messages import first_names
-from tightbit._models.optimize import DECODER_LAYER, fused_forward_of, kind_of
 from tightbit._native.formats import FLOAT_DTYPES, Block
 
 _NAMED_BLOCKS = 2
+_DECODE_STEP = "decode step"
 
 
 @dataclass(frozen=True)
 class BlockExplanation:
     name: str
     kind: str
-    """One of "decoder layer", "MLP" and "norm"."""
+    """One of "decoder layer", "MLP", "norm", "router" and "decode step"."""
     fused: bool
     reason: str
     """Why not, or what a fused block leaves out."""
@@ -99,16 +102,22 @@ def _explain_blocks(module: Module, name: str) -> list[BlockExplanation]:
             found = [BlockExplanation(name, kind, False, str(refusal))]
     for key, child in children.items():
         found += _explain_blocks(child, f"{name}.{key}" if name else key)
+    if can_generate(module):
+        try:
+            DecodingHook.of(module).check()
+            found.append(BlockExplanation(name, _DECODE_STEP, True, ""))
+        except Refusal as refusal:
+            found.append(BlockExplanation(name, _DECODE_STEP, False, str(refusal)))
     return found
 
 
 def _block_of(module: Module, kind: str) -> Any:
-    forward = fused_forward_of(module)
+    forward = FusedForward.of(module)
     weight = next(module.parameters())
     require(weight.dtype in FLOAT_DTYPES and not weight.is_meta, "its weights cannot be run")
     x = torch.empty(0, dtype=weight.dtype)
     if kind != DECODER_LAYER:
-        block: Any = forward.block(x.dtype, HIDDEN_AXES, None)
+        block: Any = forward.block(x.dtype, ROUTER_AXES if kind == ROUTER else HIDDEN_AXES, None)
     else:
         try:
             block = forward.block(x.dtype, HIDDEN_AXES, head_size_of(module))

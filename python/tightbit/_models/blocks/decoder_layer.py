@@ -18,10 +18,11 @@ from torch.nn import Module
 from tightbit._functional.decoder import rotary_embedding
 from tightbit._models.blocks import kv_cache
 from tightbit._models.blocks.attention import Attention, Recorder
-from tightbit._models.blocks.mlp import Mlp, looks_like_mlp
+from tightbit._models.blocks.kv_cache import CACHE_NAMES
+from tightbit._models.blocks.mlp import Mlp, looks_like_mlp, run_mlp
 from tightbit._models.blocks.norm import Norm
 from tightbit._models.blocks.probe import Probe, Refusal, StandIn, probes, proving, require, run
-from tightbit._models.blocks.products import Products, find_layers, fused_linear
+from tightbit._models.blocks.products import Arguments, Products, find_layers, fused_linear
 from tightbit._native.descriptor import extend
 from tightbit._native.library import ops, unwrapped
 from tightbit.nn._linear import Linear
@@ -29,12 +30,14 @@ from tightbit.nn._linear import Linear
 HIDDEN_AXES = 3
 """Hidden states are [batch, tokens, width]."""
 _MLPS = ("mlp", "block_sparse_moe")
-_CACHES = ("cache", "past_key_values")
-_ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "use_cache", *_CACHES}
+_ARGUMENTS = {"attention_mask", "position_embeddings", "position_ids", "use_cache", *CACHE_NAMES}
 _REPORTS = {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict"}
 """Hooks serve these, and a layer only hands them on."""
 _FAR_POSITION = 1 << 20
 _LARGEST_NORMALIZED_HEAD = 512
+
+Operands = tuple[list[Arguments], list[Tensor | None]]
+"""The arguments of each call of `fused_linear`, and the weights of the heads' norms."""
 
 _rotary = unwrapped(ops.rotary_embedding.default)
 
@@ -75,6 +78,8 @@ class DecoderLayer:
         self._query_heads = self._output.in_features // self._size
         channels = sum(each.out_features for each in self._qkv)
         self._heads = (channels // self._size - self._query_heads) // 2
+        self.cache_shape = (self._heads, self._size)
+        self.group = self._query_heads // max(self._heads, 1)
         self._mlp = layer._modules[_mlp_name(layer)]
         self._scale = vars(layer).get("residual_multiplier", 1.0)
         require(isinstance(self._scale, (int, float)), "its residual_multiplier is no number")
@@ -100,7 +105,7 @@ class DecoderLayer:
         require(not of_heads or self._size <= _LARGEST_NORMALIZED_HEAD, "its heads are too large")
 
         self._prove(layer, dtype, table_width)
-        self._rotary = extend("".join(of_heads), rotary_size=self._rotary_size)
+        self.rotary = extend("".join(of_heads), rotary_size=self._rotary_size)
         scale = float(self._scale)
         self._products = [
             Products(self._qkv, norm=norms["first"]),
@@ -108,11 +113,8 @@ class DecoderLayer:
         ]
         self.called_mlp: Module | None = self._mlp
         with suppress(Refusal):
-            mlp = Mlp.prove(self._mlp, dtype, HIDDEN_AXES)
-            self._products += [
-                Products(mlp.gate_up, norm=norms["second"], activation=mlp.activation),
-                Products(mlp.down, output_norm=norms.get("after_second"), residual_scale=scale),
-            ]
+            around = norms["second"], norms.get("after_second"), scale
+            self._fused_mlp = Mlp(self._mlp, dtype, HIDDEN_AXES, *around)
             self.called_mlp = None
 
     def _prove(self, layer: Any, dtype: torch.dtype, width: int) -> None:
@@ -146,7 +148,7 @@ class DecoderLayer:
             "position_embeddings": (cos, sin),
             "position_ids": positions,
             "use_cache": has_cache,
-            _CACHES[0] if _CACHES[0] in parameters else _CACHES[1]: cache,
+            kv_cache.cache_name_among(parameters): cache,
         }
         with recorder.serving(twin.self_attn):
             result = run(twin, x, **arguments)
@@ -171,55 +173,77 @@ class DecoderLayer:
         probe.check("its rotary embedding", queries, rotated)
         if cache is not None:
             require([*map(id, seen)] == [*map(id, cache.returned)], "it changes the cache's keys")
-            seen, self._index = cache.given, cache.index
+            seen, self.cache_index = cache.given, cache.index
         for found, expected in zip(seen, new, strict=True):
             probe.check("what it attends to", found, expected)
         probe.check("the result of attention", output.input, recorder.output.flatten(2))
         x = x + normalized("after_first", output.output) * self._scale
         probe.check("the input of its MLP", mlp.input, normalized("second", x))
         probe.check("its output", result, x + normalized("after_second", mlp.output) * self._scale)
-        self._attention = Attention(layer.self_attn, twin.self_attn, options, arguments)
+        self.attention = Attention(layer.self_attn, twin.self_attn, options, arguments)
+        self.attention.prove_step(twin.self_attn, arguments, (self._query_heads, *self.cache_shape))
 
-    def operands(self, x: Tensor) -> tuple[list[Any], list[Tensor | None]]:
-        """The arguments of each call of `fused_linear`, and the weights of the heads' norms."""
-        norms = self._norms
-        if self.called_mlp is not None:
+    def operands(self, x: Tensor) -> Operands:
+        norms, calls = self._norms, [products.arguments(x) for products in self._products]
+        if self.called_mlp is None:
+            calls += self._fused_mlp.operands(x)
+        else:
             for norm in norms.values():
                 norm.operands(x)
-        return (
-            [products.arguments(x) for products in self._products],
-            [norms[role].operands(x) if role in norms else None for role in ("query", "key")],
-        )
+        return calls, [
+            norms[role].operands(x) if role in norms else None for role in ("query", "key")
+        ]
 
-    def __call__(self, x: Tensor, **arguments: Any) -> Tensor:
-        """It refuses, if at all, before it changes the cache."""
+    def check_arguments(self, x: Tensor, arguments: dict[str, Any]) -> None:
         if not arguments.keys() <= _ARGUMENTS:
             for name in arguments.keys() - _ARGUMENTS - _REPORTS:
                 require(arguments[name] is None, f"it was given {name}")
-        cos, sin = arguments["position_embeddings"]
-        sequences, tokens, _ = x.shape
+        cos, tokens = arguments["position_embeddings"][0], x.shape[1]
         require(
             tokens > 0 and cos.dtype == x.dtype and cos.shape[1:-1] == (tokens,),
             "its rotary tables have another dtype or shape",
         )
-        (qkv, output, *mlp), of_heads = self.operands(x)
+
+    def __call__(self, x: Tensor, **arguments: Any) -> Tensor:
+        """It refuses, if at all, before it changes the cache."""
+        self.check_arguments(x, arguments)
+        operands = self.operands(x)
+        sequences, tokens, _ = x.shape
         shape = (sequences, self._heads, tokens, self._size)
-        cache = arguments.get(_CACHES[0], arguments.get(_CACHES[1]))
+        cache = kv_cache.cache_among(arguments)
         if cache is None:
             keys, values = x.new_empty(shape), x.new_empty(shape)
         else:
-            of_cache = kv_cache.find_layer(cache, self._index)
+            of_cache = kv_cache.find_layer(cache, self.cache_index)
             keys, values = kv_cache.lengthened(of_cache, x, shape)
-
-        projected = fused_linear(x, *qkv, None)
-        queries = _rotary(projected, cos, sin, keys, values, self._rotary, *of_heads)
+        tables = arguments["position_embeddings"]
+        queries = self.before_attention(x, operands, tables, keys, values)
         if cache is not None:
             kv_cache.keep(of_cache, keys, values, tokens)
-        attended = self._attention(queries, keys, values, arguments)
+        return self.after_attention(x, operands, self.attention(queries, keys, values, arguments))
+
+    def before_attention(
+        self,
+        x: Tensor,
+        operands: Operands,
+        tables: tuple[Tensor, Tensor],
+        keys: Tensor,
+        values: Tensor,
+        first_row: Tensor | None = None,
+        copies: int = 1,
+    ) -> Tensor:
+        """Writes the new keys and values. Returns the queries as `[copies * B, T, heads, D]`."""
+        products, of_heads = operands
+        projected = fused_linear(x, *products[0], None)
+        steps = self.rotary if copies == 1 else extend(self.rotary, query_copies=copies)
+        queries: Tensor = _rotary(projected, *tables, keys, values, steps, *of_heads, first_row)
+        return queries
+
+    def after_attention(self, x: Tensor, operands: Operands, attended: Tensor) -> Tensor:
+        _, output, *mlp = operands[0]
         x = fused_linear(attended, *output, x)
         if mlp:
-            out: Tensor = fused_linear(fused_linear(x, *mlp[0], None), *mlp[1], x)
-            return out
+            return run_mlp(x, mlp, adds_input=True)
         norms = self._norms
         out = self._mlp(norms["second"](x))
         out = out[0] if self._returns_pair else out

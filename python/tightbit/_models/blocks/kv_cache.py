@@ -6,15 +6,35 @@ tensor that was handed out ever changes.
 """
 
 import sys
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor
 
-from tightbit._models.blocks.probe import require
+from tightbit._models.blocks.probe import Refusal, require
 
+CACHE_NAMES = ("cache", "past_key_values")
 _SPARE_ROWS = "_tightbit_spare_rows"
 _LEAST_SPARE_ROWS = 64
 _ROWS_PER_SPARE_ROW = 16
+
+
+class StandInCache:
+    """A fused layer that is given one as its cache leaves the whole call to it."""
+
+    def run_layer(self, forward: Any, /, *args: Any, **arguments: Any) -> Tensor:
+        raise NotImplementedError
+
+    def update(self, *_: Any, **__: Any) -> None:
+        raise Refusal("a layer with a cache is not fused")
+
+
+def cache_name_among(names: Container[str]) -> str:
+    return CACHE_NAMES[0] if CACHE_NAMES[0] in names else CACHE_NAMES[1]
+
+
+def cache_among(arguments: dict[str, Any]) -> Any:
+    return arguments.get(CACHE_NAMES[0], arguments.get(CACHE_NAMES[1]))
 
 
 def find_layer(cache: Any, index: int) -> Any:

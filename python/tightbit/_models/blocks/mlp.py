@@ -1,19 +1,24 @@
 """A gated MLP: `down(activation(gate(x)) * up(x))`."""
 
-from dataclasses import dataclass
-from typing import Any
+import re
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from tightbit._functional.activation import FUNCTIONS, Activation
+from tightbit._models.blocks.norm import Norm
 from tightbit._models.blocks.probe import Refusal, StandIn, probes, proving, run
-from tightbit._models.blocks.products import Products, find_layers, fused_linear
+from tightbit._models.blocks.products import Arguments, Products, find_layers, fused_linear
 from tightbit.nn._experts import Experts
 from tightbit.nn._linear import Linear
 
 _GATE_UP = ("gate_proj up_proj", "gate_up_proj")
+_FEW_TOKENS = 16
+_MOST_TOKENS = 3072
+_TENSOR_SCALE = re.compile(r"x_block=0x|activations=nvfp4")
+"""In a descriptor: a scale of the activations may depend on all tokens."""
 
 
 def looks_like_mlp(module: Module) -> bool:
@@ -26,15 +31,17 @@ def mlp_layers(module: Module) -> tuple[list[Linear], list[Linear]]:
     return find_layers(module, *_GATE_UP), find_layers(module, "down_proj")
 
 
-@dataclass(frozen=True)
 class Mlp:
-    gate_up: list[Linear]
-    activation: Activation
-    down: list[Linear]
-    products: tuple[Products, Products]
-
-    @staticmethod
-    def prove(module: Module, dtype: torch.dtype, axes: int) -> "Mlp":
+    def __init__(
+        self,
+        module: Module,
+        dtype: torch.dtype,
+        axes: int,
+        norm: Norm | None = None,
+        output_norm: Norm | None = None,
+        residual_scale: float = 1.0,
+    ) -> None:
+        """Proves it. A decoder layer gives the steps on either side."""
         gate_up, down = mlp_layers(module)
         fitting = list(map(Activation, FUNCTIONS))
         with proving():
@@ -57,13 +64,32 @@ class Mlp:
                         del fitting[0]
                         if not fitting:
                             raise
-        products = Products(gate_up, activation=fitting[0]), Products(down)
-        return Mlp(gate_up, fitting[0], down, products)
+        first_step = partial(Products, gate_up, norm=norm)
+        second_step = partial(
+            Products, down, output_norm=output_norm, residual_scale=residual_scale
+        )
+        self._for_few = first_step(activation=fitting[0]), second_step()
+        self._for_many = first_step(), second_step(input_activation=fitting[0])
 
-    def operands(self, x: Tensor) -> list[Any]:
-        return [products.arguments(x) for products in self.products]
+    def operands(self, x: Tensor) -> list[Arguments]:
+        """For many tokens on a GPU, the pass that quantizes the activation also computes it."""
+        has_many = x.is_cuda and x.numel() > _FEW_TOKENS * x.shape[-1]
+        return [each.arguments(x) for each in (self._for_many if has_many else self._for_few)]
 
     def __call__(self, x: Tensor) -> Tensor:
-        first, second = self.operands(x)
-        out: Tensor = fused_linear(fused_linear(x, *first, None), *second, None)
+        return run_mlp(x, self.operands(x), adds_input=False)
+
+
+def run_mlp(x: Tensor, operands: list[Arguments], adds_input: bool) -> Tensor:
+    """A long prompt goes in pieces, to bound the memory between the products."""
+    (first, second), width = operands, x.shape[-1]
+
+    def of_rows(rows: Tensor) -> Tensor:
+        hidden = fused_linear(rows, *first, None)
+        out: Tensor = fused_linear(hidden, *second, rows if adds_input else None)
         return out
+
+    if x.numel() <= _MOST_TOKENS * width or _TENSOR_SCALE.search(first[1] + second[1]):
+        return of_rows(x)
+    pieces = x.reshape(-1, width).tensor_split(-(-x.numel() // (_MOST_TOKENS * width)))
+    return torch.cat(list(map(of_rows, pieces))).view(*x.shape[:-1], -1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-_MOST_ELEMENTS = 1 << 16
+_MOST_ELEMENTS = 1 << 22
 """Of a tensor that a copy replaces with noise."""
 
 
@@ -27,10 +27,15 @@ def require(holds: object, reason: str) -> None:
 
 @contextmanager
 def proving() -> Iterator[None]:
+    with refusing(), torch.no_grad(), torch.device("cpu"):
+        yield
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
     """Whatever the block raises is a refusal too."""
     try:
-        with torch.no_grad(), torch.device("cpu"):
-            yield
+        yield
     except Refusal:
         raise
     except Exception as error:

@@ -10,6 +10,7 @@ from tightbit._functional.activation import Activation
 from tightbit._functional.decoder import describe_projection, describe_steps
 from tightbit._models.blocks.norm import Norm
 from tightbit._models.blocks.probe import Refusal, require
+from tightbit._native.descriptor import extend
 from tightbit._native.library import ops, unwrapped
 from tightbit.nn._linear import Linear
 from tightbit.nn._weight import QuantizedWeight
@@ -17,6 +18,8 @@ from tightbit.nn._weight import QuantizedWeight
 fused_linear = unwrapped(ops.fused_linear.default)
 
 _LINEAR_FORWARD = Linear.forward
+
+Arguments = tuple[list[Tensor], str, Tensor | None, Tensor | None]
 
 
 def find_layers(block: Module, *choices: str) -> list[Linear]:
@@ -39,18 +42,21 @@ class Products:
         *,
         norm: Norm | None = None,
         activation: Activation | None = None,
+        input_activation: Activation | None = None,
         output_norm: Norm | None = None,
         residual_scale: float = 1.0,
     ) -> None:
-        """It takes one of the two norms at most."""
+        """It takes one of the two norms at most, and one of the two activations."""
         self._layers = [(layer._parameters, layer.round_weights) for layer in layers]
         self._norm, self._output_norm = norm, output_norm
         either = norm or output_norm
         self._steps = describe_steps(
-            either.descriptor if either else "", activation, residual_scale
+            either.descriptor if either else "", activation or input_activation, residual_scale
         )
+        if input_activation is not None:
+            self._steps = extend(self._steps, activates_input=1)
 
-    def arguments(self, x: Tensor) -> tuple[list[Tensor], str, Tensor | None, Tensor | None]:
+    def arguments(self, x: Tensor) -> Arguments:
         """The op's, between its input and its residual. No weight is kept from call to call."""
         operands: list[Tensor] = []
         key: list[Any] = [self._steps]

@@ -8,18 +8,22 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.modules import module as torch_modules
 
+from tightbit._models.blocks.override import REDUCE, REPLICATE, Override
 from tightbit._models.blocks.probe import Refusal, require
 from tightbit.nn._linear import Linear
 
-REPLICATE, REDUCE = "_replicate_for_data_parallel", "__reduce_ex__"
-_OURS = dict.fromkeys(("forward", "_old_forward", REPLICATE, REDUCE))
+_OURS = dict.fromkeys(
+    ("forward", "_old_forward", "_get_stopping_criteria", "__call__", REPLICATE, REDUCE)
+)
+_SWITCHED = dict.fromkeys(["_experts_implementation_internal"])
+"""What `generate` changes in a configuration, to and fro, with no effect on the results."""
 
 _COLLECTOR = "_active_collector"
 _GLOBAL_HOOKS = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
 
 
 def has_own_forward(module: Module, forward: Any) -> bool:
-    """Given the instance's. accelerate leaves the class's own there once it has removed a hook."""
+    """Given the instance's."""
     return forward is None or forward == type(module).forward.__get__(module)
 
 
@@ -37,7 +41,7 @@ class Snapshot:
     Comparing them takes a few microseconds, since equal entries are mostly the same objects.
     """
 
-    def __init__(self, block: Module, called: Module | None, own_forward: type) -> None:
+    def __init__(self, block: Module, called: Module | None) -> None:
         """Refuses a block with hooks inside."""
         require(not any(_GLOBAL_HOOKS), "there are hooks on all modules")
         self._collector: Any = None
@@ -45,9 +49,10 @@ class Snapshot:
         self._inner: list[Module] = []
         for name, module in inner_modules(block, called):
             forward = vars(module).get("forward")
-            is_own = isinstance(forward, own_forward) or has_own_forward(module, forward)
+            is_own = isinstance(forward, Override) or has_own_forward(module, forward)
             require(is_own, f"{name} has a replaced forward")
-            require(type(module) is Linear or not module.training, f"{name} is in training mode")
+            is_ours = type(module).__module__.startswith("tightbit.")
+            require(is_ours or not module.training, f"{name} is in training mode")
             for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
                 # Once transformers has been asked for hidden states, it leaves idle hooks behind.
                 if getattr(hook, "__name__", "") != "output_capturing_hook":
@@ -59,7 +64,8 @@ class Snapshot:
             self._inner.append(module)
         modules = [block, *self._inner]
         configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
-        self._live += map(vars, configs.values())
+        self._configs = list(map(vars, configs.values()))
+        self._settings = _copy_containers(self._read_settings())
         self._copies = [each.copy() for each in self._live]
         self._children = [each._modules for each in modules]
         self._first_children = [each.copy() for each in self._children]
@@ -67,6 +73,9 @@ class Snapshot:
         self._kinds: list[type[Module]] = list({type(each) for each in modules})
         self._helpers = _helpers_of([kind for kind in self._kinds if kind is not Linear])
         self._code = self._read_code(block)
+
+    def _read_settings(self) -> list[dict[str, Any]]:
+        return [config | _SWITCHED for config in self._configs]
 
     def _read_code(self, block: Module) -> list[Any]:
         return [
@@ -83,6 +92,7 @@ class Snapshot:
         try:
             return (
                 self._live == self._copies
+                and self._settings == self._read_settings()
                 and self._own == _attributes(block)
                 and self._code == self._read_code(block)
             )
@@ -91,6 +101,12 @@ class Snapshot:
 
     def is_recording(self) -> bool:
         return self._collector is not None and bool(self._collector.get())
+
+
+def _copy_containers(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copy_containers(each) for key, each in value.items()}
+    return list(map(_copy_containers, value)) if type(value) is list else value
 
 
 def _attributes(block: Module) -> dict[str, Any]:

@@ -64,6 +64,7 @@ TASKS = {
     ),
     "cpu": (_DECODE, Task("prefill", 256, 0)),
 }
+_UNFUSED_STEPS = 32
 _REPEATS = 3
 _MOST_ERROR = 0.05
 
@@ -90,7 +91,8 @@ def run(models: Sequence[str], formats: Sequence[str], device: torch.device) -> 
                 for task in tasks:
                     advance(f"{name} {format}: {task.name}")
                     fused = _speed(optimize(model), task)
-                    unfused = _speed(optimize(model, enabled=False), task)
+                    shorter = task._replace(steps=min(task.steps, _UNFUSED_STEPS))
+                    unfused = _speed(optimize(model, enabled=False), shorter)
                     yield Case(name, format, task.name, fused, unfused, correct)
                 del model
 

@@ -168,6 +168,8 @@ class Loading:
         for module in model.modules():
             if isinstance(module, (Linear, GroupedLinear)):
                 module._pack()
+            elif isinstance(module, Embedding):
+                module._restore_scale()
         forget_ties(model, lambda a, b: a is not b)
         for path in self._set_apart:
             exchange_activations(model.get_submodule(path))

@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from tightbit.integrations._imports import wrap
 from tightbit.nn import Embedding, Linear
+from tightbit.nn._float_layers import TABLE_SCALE
 from tightbit.nn._offload import fetch
 from tightbit.nn._weight import has_quantized_weights
 
@@ -26,11 +27,19 @@ def _update(original: Any, self: Any, adapter_name: str, *args: Any, **kwargs: A
     return original(self, adapter_name, *args, **kwargs)
 
 
+def _scaled(table: Module, inputs: Any, rows: torch.Tensor) -> torch.Tensor:
+    return rows * table.get_buffer(TABLE_SCALE).to(rows.dtype)
+
+
 def _in_floats(layer: Linear | Embedding) -> Module:
     """Of the class that it replaced, so that the adapter also fits the original model."""
     values = fetch(layer, "weight").clone()
     if isinstance(layer, Embedding):
-        return torch.nn.Embedding(len(values), values.shape[1], layer.padding_idx, _weight=values)
+        table = torch.nn.Embedding(len(values), values.shape[1], layer.padding_idx, _weight=values)
+        if (scale := layer._buffers.get(TABLE_SCALE)) is not None:
+            table.register_buffer(TABLE_SCALE, scale.clone(), persistent=False)
+            table.register_forward_hook(_scaled)
+        return table
     plain: Any
     with torch.device("meta"):
         if hasattr(layer, "nf"):

@@ -15,6 +15,7 @@ from tightbit._core.tensor import QuantizedTensor, assemble
 from tightbit._functional.quantize import quantize
 from tightbit._native.formats import BY_NAME, Block, find_format
 from tightbit.nn import _defaults
+from tightbit.nn._float_layers import TABLE_SCALE, TABLE_SCALE_VALUE
 from tightbit.nn._module import QuantizedModule
 from tightbit.nn._storage import Storage
 from tightbit.nn._weight import QuantizedWeight, parameter_of
@@ -98,6 +99,15 @@ class Embedding(QuantizedModule, torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         """`[..., embedding_dim]`. An index out of range is an error, as it is in torch."""
+        rows, scale = self._rows(input), self._buffers.get(TABLE_SCALE)
+        return rows if scale is None else rows * scale.to(rows.dtype)
+
+    def _restore_scale(self) -> None:
+        """No checkpoint holds it, and transformers computes it only for its own class."""
+        if (scale := self._buffers.get(TABLE_SCALE)) is not None:
+            scale.fill_(getattr(self, TABLE_SCALE_VALUE))
+
+    def _rows(self, input: Tensor) -> Tensor:
         weight = self.weight
         if type(weight) is not QuantizedWeight:
             return super().forward(input)

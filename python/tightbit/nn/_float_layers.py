@@ -18,6 +18,9 @@ _SYNONYMS = {"__matmul__": "matmul", "t": "T", "mT": "T", "__add__": "add", "add
 _REPLACEABLE = ("forward", "extra_repr", "reset_parameters", "_init_weight")
 _PRODUCTS = (("linear", "x", "weight"), ("matmul", "x", ("T", "weight")))
 
+TABLE_SCALE, TABLE_SCALE_VALUE = "embed_scale", "scalar_embed_scale"
+"""The buffer by which a table of transformers, such as Gemma's, multiplies, and its number."""
+
 
 def float_weight(module: object) -> Tensor | None:
     """The `[out_features, in_features]` weight of a torch Linear or a transformers Conv1D."""
@@ -44,13 +47,17 @@ def is_plain_layer(module: Module) -> bool:
 
 
 def is_plain_embedding(module: Module) -> bool:
-    """Whether the module looks up rows of a stored table, and does nothing else."""
+    """Whether the module only looks up rows of a stored table, and applies any `TABLE_SCALE`."""
     return (
         isinstance(module, torch.nn.Embedding)
-        and type(module).forward is torch.nn.Embedding.forward
         and _has_plain_weight(module)
         and _adds_nothing(module)
         and module.max_norm is None
+        and (
+            _only_scales(module)
+            if TABLE_SCALE in module._buffers
+            else type(module).forward is torch.nn.Embedding.forward
+        )
     )
 
 
@@ -116,6 +123,22 @@ def _only_multiplies(module: Any) -> bool:
         len(inspect.signature(forward).parameters) == 2
         and all(_is_product(module, *each) for each in product(FLOAT_DTYPES, (False, True)))
     )
+
+
+def _only_scales(module: Any) -> bool:
+    """Likewise, for a table."""
+    weight, scale = (torch.empty(shape, device="meta") for shape in (module.weight.shape, ()))
+    ids, twin = weight.new_empty(2, 3, dtype=torch.int64), object.__new__(type(module))
+    vars(twin).update(vars(module), _parameters={"weight": weight}, _buffers={TABLE_SCALE: scale})
+    try:
+        with _Trace(ids=ids, weight=weight, scale=scale) as trace:
+            term = trace.term(type(module).forward(twin, ids))
+    except Exception:  # It needs more than these.
+        return False
+    match term:
+        case ("mul" | "__mul__", ("embedding", "ids", "weight", *_), "scale"):
+            return TABLE_SCALE_VALUE in vars(module)
+    return False
 
 
 def _is_product(module: Any, dtype: torch.dtype, training: bool) -> bool:

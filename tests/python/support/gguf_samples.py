@@ -33,6 +33,16 @@ def wide_model(family="llama", **changes):
     return samples.tiny_model(family, initializer_range=0.05, **sizes | changes)
 
 
+def past_the_gelu_table(model):
+    """Between -10 and 10, ggml looks GELU up in float16. This Gemma's gates lie far outside."""
+    for name, parameter in model.named_parameters():
+        if "gate_proj" in name:
+            parameter *= 1024
+        elif ".post_" in name:  # Many layers would otherwise amplify each rounding.
+            parameter.add_(1).div_(model.config.get_text_config().num_hidden_layers ** 0.5).sub_(1)
+    return model
+
+
 def encoded(values, format):
     """The gguf package has no encoder for most types."""
     if format in ("mxfp4", "f32", "f16"):
@@ -63,7 +73,8 @@ def write_vocabulary(path, keys):
 
 def write(path, model, formats=MIXED, *, keys=None, extra=(), without=(), change=None, **options):
     """As llama.cpp would. The model is left with the values that the file stands for."""
-    config, family = model.config, model.config.model_type
+    config, family = model.config, model.config.model_type.removesuffix("_text")
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     writer = gguf.GGUFWriter(path, family, **options)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -72,9 +83,10 @@ def write(path, model, formats=MIXED, *, keys=None, extra=(), without=(), change
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    if (rope := config.rope_parameters)["rope_type"] in ("linear", "yarn"):
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
     if rope["rope_type"] == "yarn":
@@ -86,8 +98,9 @@ def write(path, model, formats=MIXED, *, keys=None, extra=(), without=(), change
         order = torch.arange(len(values))
         if family == "llama" and ("q_proj" in name or "k_proj" in name):
             order = order.view(-1, 2, config.head_dim // 2).transpose(1, 2).flatten()
-        data, kind = encoded(values[order], format), TYPES[format.upper()]
-        values[order] = torch.from_numpy(gguf.dequantize(data, kind).astype(np.float32))
+        offset = int(family == "gemma3" and name.endswith("norm.weight"))
+        data, kind = encoded(values[order] + offset, format), TYPES[format.upper()]
+        values[order] = torch.from_numpy(gguf.dequantize(data, kind).astype(np.float32)) - offset
         name = names.get_name(name, (".weight", ".bias"))
         if change is not None and name == Q:
             data, kind = change(data.copy(), kind)

@@ -61,3 +61,11 @@ def last_logits(path, text):
     stem = folder / f"llamacpp-{path.stem}"
     tokens = torch.from_numpy(np.fromfile(f"{stem}-tokens.bin", np.int32)).long()
     return tokens, torch.from_numpy(np.fromfile(f"{stem}.bin", np.float32))
+
+
+def error_of(model, path, text):
+    """Of a model's last logits, as a share of the largest that llama.cpp gives for the file."""
+    tokens, theirs = last_logits(path, text)
+    with torch.no_grad():
+        ours = model(tokens[None]).logits[0, -1]
+    return (ours - theirs).abs().max() / theirs.abs().max()

@@ -41,6 +41,11 @@ _OF_GPT_OSS = {
     "post_attention_norm": "post_attention_layernorm.weight",
     "attn_sinks": "self_attn.sinks",
 }
+MIXTURE_MODULES = (
+    *("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"),
+    *_OF_GPT_OSS,
+)
+"""Those that llama.cpp's converter writes."""
 _STACK = re.compile(r"blk\.(\d+)\.ffn_(gate_up|gate|up|down)_exps\.(weight|bias)")
 
 

@@ -1,10 +1,8 @@
 """GGUF models, with their tensors under the names that transformers uses."""
 
 import math
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -18,24 +16,10 @@ from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._scales import check_scales
 from tightbit.checkpoints.conventions.gguf.config import model_config, optional_biases
 from tightbit.checkpoints.conventions.gguf.file import GgufTensor, read_header
-from tightbit.checkpoints.conventions.gguf.mixtures import arrange_floats, mixture_name
-from tightbit.checkpoints.conventions.gguf.rope import ROPE_FACTORS
+from tightbit.checkpoints.conventions.gguf.mixtures import arrange_floats
+from tightbit.checkpoints.conventions.gguf.names import model_key, norm_offset, permuted_heads
+from tightbit.checkpoints.conventions.gguf.rope import rope_tensors
 
-_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_LAYER_MODULES = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-_PERMUTED = ("llama", "mixtral", "granitemoe")
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _FP4 = ("mxfp4", "nvfp4")
 _MXFP4_BYTES = 17
@@ -46,28 +30,31 @@ def open_gguf(location: Location, file: str) -> Checkpoint:
     require_extra("gguf")
     keys, tensors = _read_splits(location, file)
     config = model_config(keys, tensors)
-    entries: dict[str, Entry] = {}
+    model_type, entries = config["model_type"], {}
     for name, tensor in tensors.items():
         module, _, part = name.rpartition(".")
         weight = tensors.get(f"{module}.weight")
-        if name == ROPE_FACTORS or (part in _GLOBAL_SCALES and weight and weight.type == "nvfp4"):
+        is_scale = part in _GLOBAL_SCALES and weight and weight.type == "nvfp4"
+        if is_scale or name in rope_tensors(keys.get("general.architecture", str).lower()):
             continue
-        key = mixture_name(name, config["model_type"]) or f"{_module_name(module)}.{part}"
+        key = model_key(name, model_type)
         # llama.cpp would use it, or refuse it too.
         if key == name or key in entries:
             raise FileError(f"{quote(name)} is unused: the model has no such tensor")
         _check_type(tensor)
-        read = partial(_read, tensor, _permuted_heads(module, config), tensors)
+        read = partial(_read, tensor, permuted_heads(name, config), tensors)
+        if offset := norm_offset(name, model_type):
+            read = partial(_less, read, offset)
         shape = tensor.shape if tensor.type in _FLOATS else None
         entries[key] = Entry(name, tensor.path.name, tensor.nbytes, shape, read)
-    arrange_floats(entries, config["model_type"])
+    arrange_floats(entries, model_type)
     for module in optional_biases(config):
         for name, tensor in tensors.items():
             bias = name.removesuffix("weight") + "bias"
             if name.endswith(f".{module}.weight") and bias not in tensors:
                 zeros = partial(torch.zeros, tensor.shape[0])
                 entry = Entry(bias, tensor.path.name, 0, tensor.shape[:1], zeros)
-                entries[f"{_module_name(name.removesuffix('.weight'))}.bias"] = entry
+                entries[model_key(bias, model_type)] = entry
     return Checkpoint("gguf", config, entries)
 
 
@@ -91,13 +78,6 @@ def _read_splits(location: Location, file: str) -> tuple[Settings, dict[str, Ggu
     return keys, tensors
 
 
-def _module_name(module: str) -> str:
-    match = re.fullmatch(r"blk\.(\d+)\.(\w+)", module)
-    if match and match[2] in _LAYER_MODULES:
-        return f"model.layers.{match[1]}.{_LAYER_MODULES[match[2]]}"
-    return _MODULES.get(module, module)
-
-
 def _check_type(tensor: GgufTensor) -> None:
     if tensor.type in _FLOATS:
         return
@@ -110,13 +90,6 @@ def _check_type(tensor: GgufTensor) -> None:
         raise FileError(
             f"{quote(tensor.name)} must be a {noun} to be quantized, got shape {list(tensor.shape)}"
         )
-
-
-def _permuted_heads(module: str, config: dict[str, Any]) -> int | None:
-    """llama.cpp rotates a Llama head's neighbouring rows, and transformers its two halves."""
-    key = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
-    name = module.rpartition(".")[2]
-    return int(config[key[name]]) if config["model_type"] in _PERMUTED and name in key else None
 
 
 def _read(
@@ -147,6 +120,11 @@ def _read(
     return Layer(
         weight, None if x_scale is None else InputActivations("nvfp4", scale=x_scale.item())
     )
+
+
+def _less(read: Callable[[], torch.Tensor | Layer], offset: int) -> torch.Tensor | Layer:
+    values = read()
+    return values.float() - offset if isinstance(values, torch.Tensor) else values
 
 
 def _numbers(tensor: GgufTensor | None, experts: tuple[int, ...] = ()) -> torch.Tensor | None:

@@ -1,6 +1,7 @@
 """The `rope_parameters` with which transformers rotates q and k as llama.cpp does."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,10 @@ from tightbit._core.settings import Settings
 from tightbit.checkpoints.conventions.gguf.file import GgufTensor, warn_of
 
 ROPE_FACTORS = "rope_freqs.weight"
+LONGROPE_FACTORS = {
+    "short_factor": "rope_factors_short.weight",
+    "long_factor": "rope_factors_long.weight",
+}
 
 _YARN_DEFAULTS = {
     "rope.scaling.yarn_attn_factor": None,
@@ -37,6 +42,11 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+
+
+def rope_tensors(family: str) -> tuple[str, ...]:
+    """Those that divide the frequencies of such a model."""
+    return {"llama": (ROPE_FACTORS,), "phi3": (*LONGROPE_FACTORS.values(),)}.get(family, ())
 
 
 def rope_parameters(
@@ -74,6 +84,28 @@ def rope_parameters(
         return rope | {"rope_type": "yarn"}
     table = divisors.tolist()
     return rope | {"rope_type": "longrope", "short_factor": table, "long_factor": table}
+
+
+def longrope_parameters(
+    keys: Settings, rotated: int, tensors: Mapping[str, GgufTensor]
+) -> dict[str, Any]:
+    """Phi-3's, which has one table for the original context and one for a longer."""
+    keys.choice("phi3.rope.scaling.type", ["none", "linear", "longrope"], "linear")
+    theta = _positive(keys, "phi3.rope.freq_base", 10000.0)
+    gain = _positive(keys, "phi3.rope.scaling.attn_factor", 1.0)
+    is_scaled = keys.values.get("phi3.rope.scaling.type") != "none"
+    factor = _scaling_factor(keys, "phi3") if is_scaled else 1.0
+    context, key = keys.count("phi3.context_length"), "phi3.rope.scaling.original_context_length"
+    original = keys.count(key) if keys.values.get(key) else context
+    tables = {
+        option: (factor * _divisors(tensors.get(name), rotated)).tolist()
+        for option, name in LONGROPE_FACTORS.items()
+    }
+    rope = {"rope_type": "default", "rope_theta": theta}
+    if gain == 1 and all(set(table) == {1} for table in tables.values()):
+        return rope
+    rope |= {"rope_type": "longrope", "factor": max(context / original, 1.0)}
+    return rope | tables | {"attention_factor": gain, "original_max_position_embeddings": original}
 
 
 def _positive(keys: Settings, key: str, default: float) -> float:

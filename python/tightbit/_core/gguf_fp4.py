@@ -1,4 +1,4 @@
-"""GGUF's MXFP4 and NVFP4 blocks, rearranged into the formats of those names.
+"""GGUF's MXFP4 and NVFP4 blocks, rearranged into the formats of those names and back.
 
 A block is its scale bytes, and then for each of them a run of E2M1 codes: the first half in the low
 nibbles, and the second in the high. These are plain torch ops, so they run on any device.
@@ -48,3 +48,11 @@ def split_blocks(op: str, format: Format, data: Tensor) -> tuple[Tensor, Tensor]
     codes, scale = mend(codes.masked_fill(codes == _SIGN, 0), blocks[..., :scales].flatten(-2))
     pairs = codes[..., 0::2] | codes[..., 1::2] << 4
     return pairs.flatten(-2).contiguous(), scale.contiguous()
+
+
+def join_blocks(format: str, data: Tensor, scale: Tensor) -> Tensor:
+    """Rows of blocks, from the standard data and scales."""
+    scales, rows = FP4_BLOCKS[format][0], data.shape[:-1]
+    codes = torch.stack([data & 15, data >> 4], -1).view(*scale.shape, 2, -1)
+    runs = (codes[..., 0, :] | codes[..., 1, :] << 4).view(*rows, scale.shape[-1] // scales, -1)
+    return torch.cat([scale.view(torch.uint8).reshape(*rows, -1, scales), runs], -1).flatten(-2)

@@ -39,7 +39,7 @@ from tightbit._native.library import ops
 _OP = "QuantizedTensor"
 TENSOR_FIELDS = ("data", "scale", "zero_point", "global_scale", "column_order")
 _ORDERED_FORMAT = "int4"
-_GGUF_TYPES = (*(name for name, f in BY_NAME.items() if f.has_inline_scales), *FP4_BLOCKS)
+GGUF_TYPES = (*(name for name, f in BY_NAME.items() if f.has_inline_scales), *FP4_BLOCKS)
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -121,8 +121,8 @@ class QuantizedTensor:
         """
         op = f"{_OP}.from_gguf"
         format = type_name.lower() if isinstance(type_name, str) else None
-        if format not in _GGUF_TYPES:
-            known = ", ".join(_GGUF_TYPES).upper()
+        if format not in GGUF_TYPES:
+            known = ", ".join(GGUF_TYPES).upper()
             raise ValueError(f"tightbit.{op}: type_name must be one of {known}, got {type_name!r}")
         info = BY_NAME[format]
         check_companion(op, "data", data, torch.uint8, check_tensor(op, "data", data).device)

@@ -63,6 +63,36 @@ def staged(target: Path, force: bool) -> Iterator[Path]:
         raise FileError(f"cannot write {quote(str(target))}: {reason_of(error)}") from None
 
 
+def check_file_target(file: str | os.PathLike[str], force: bool, flag: str) -> Path:
+    """As `check_target`, for a checkpoint that is one file."""
+    name = quote(os.fspath(file))
+    with blaming(f"cannot write {name}"):
+        target = Path(file).expanduser().resolve()
+        if target.exists() and not target.is_file():
+            raise FileError(
+                f"{name} is a folder, or another thing than a file: choose another name"
+            )
+        if target.exists() and not force:
+            raise FileError(f"{name} exists: {flag} replaces it")
+    return target
+
+
+@contextmanager
+def staged_file(target: Path, force: bool) -> Iterator[Path]:
+    """A file to write to, which becomes `target` if the block ends well."""
+    try:
+        with ExitStack() as stack:
+            file = _new_staging(target.parent, stack) / target.name
+            yield file
+            _flush(file)
+            if target.exists() and not force:
+                raise FileError(f"{quote(str(target))} exists by now")
+            file.replace(target)
+            _flush(target.parent)
+    except OSError as error:
+        raise FileError(f"cannot write {quote(str(target))}: {reason_of(error)}") from None
+
+
 def _new_staging(parent: Path, stack: ExitStack) -> Path:
     """Until it is locked, another save may take it for a leftover."""
     _clear_leftovers(parent)

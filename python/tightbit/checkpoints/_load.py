@@ -129,11 +129,11 @@ def build_model(
     if all(entry.shape is not None for entry in checkpoint.entries.values()):
         del model.hf_quantizer, model.config.quantization_config
     if model.can_generate():
-        _read_generation_config(model, location)
+        read_generation_config(model, location)
     return model
 
 
-def _read_generation_config(model: Model, location: Location) -> None:
+def read_generation_config(model: Model, location: Location) -> None:
     with blaming(f"the settings for generation of {quote(location.name)} are unusable"):
         kind = type(model.generation_config)
         if location.gguf is not None:

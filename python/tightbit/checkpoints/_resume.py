@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tightbit.checkpoints._container import Description
-from tightbit.checkpoints._contents import are_same_bytes, layer_of
+from tightbit.checkpoints._held_model import are_same_bytes, layer_of
 from tightbit.checkpoints._layer import Layer
 from tightbit.checkpoints.conventions import compressed_tensors_writer
 from tightbit.checkpoints.conventions.own import tensors_of

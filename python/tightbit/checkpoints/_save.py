@@ -1,4 +1,4 @@
-"""From a model in memory to a checkpoint's folder."""
+"""From a model in memory to a checkpoint's folder, or to a GGUF file."""
 
 import os
 import warnings
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tightbit._core.checks import check_flags
 from tightbit._core.file_errors import FileError, blaming, public, quote
-from tightbit.checkpoints._commit import check_target
+from tightbit.checkpoints._commit import check_file_target, check_target
 from tightbit.checkpoints._companions import (
     LEGACY_TOKENIZER_FILES,
     TOKENIZER_FILES,
@@ -21,10 +21,12 @@ from tightbit.checkpoints._companions import (
 )
 from tightbit.checkpoints._contents import Contents
 from tightbit.checkpoints._errors import require_extra
+from tightbit.checkpoints._gguf_output import names_gguf
 from tightbit.checkpoints._location import CONFIG, GENERATION_CONFIG, Location
 from tightbit.checkpoints._open import is_quantized, open_checkpoint
 from tightbit.checkpoints._origin import origin_of
 from tightbit.checkpoints._output import SHARD_BYTES, new_output
+from tightbit.checkpoints._save_gguf import write_gguf
 from tightbit.checkpoints._skeleton import Model
 
 _OP = "save"
@@ -40,7 +42,8 @@ def save(
 
     Args:
         model: From `load` or `quantize_model`.
-        folder: It must be new or empty, unless `force` is set.
+        folder: It must be new or empty, unless `force` is set. A name that ends in `.gguf` is
+            that of a GGUF file, for llama.cpp.
         tokenizer: To save with the model. By default, that of its source is copied.
         force: Replace the checkpoint in `folder`. Other files there stay.
     """
@@ -59,7 +62,11 @@ def save(
             raise TypeError(
                 f"tightbit.{_OP}: model must be one of transformers, got {type(model).__name__}"
             )
-        write_model(model, check_target(folder, force, "force=True"), force, tokenizer=tokenizer)
+        if names_gguf(folder):
+            write_gguf(model, check_file_target(folder, force, "force=True"), force, tokenizer)
+        else:
+            target = check_target(folder, force, "force=True")
+            write_model(model, target, force, tokenizer=tokenizer)
 
 
 def write_model(

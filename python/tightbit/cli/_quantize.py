@@ -14,11 +14,13 @@ import typer
 
 from tightbit._models.recipe import Recipe
 from tightbit._native.formats import BY_NAME
-from tightbit.checkpoints._commit import check_target
+from tightbit.checkpoints._commit import check_file_target, check_target, staged_file
 from tightbit.checkpoints._companions import TOKENIZER_FILES, matches
 from tightbit.checkpoints._convert import Conversion
+from tightbit.checkpoints._convert_gguf import GgufConversion
 from tightbit.checkpoints._errors import require_extra
-from tightbit.checkpoints._location import GGUF, Location
+from tightbit.checkpoints._gguf_output import names_gguf
+from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._output import new_output
 from tightbit.cli._models import quiet_transformers
 from tightbit.cli._options import (
@@ -34,6 +36,7 @@ from tightbit.cli._options import (
     select_device,
 )
 from tightbit.cli._terminal import (
+    Advance,
     CommandError,
     block_name,
     new_table,
@@ -46,6 +49,7 @@ from tightbit.cli._terminal import (
 from tightbit.nn._defaults import choose_scale_rule
 
 _WORST_LAYERS = 5
+_READERS = {"tightbit": "tightbit", "gguf": "llama.cpp"}
 _DYNAMIC_WITHOUT_CALIBRATION = ("fp8_e4m3", "int8", "mxfp4", "mxfp8")
 
 
@@ -57,7 +61,9 @@ def quantize(
             "--format", metavar="NAME", help="As in nvfp4, or with a scale rule: nvfp4:absmax."
         ),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="PATH", help="A new folder, or FILE.gguf.")
+    ],
     block: BlockOption = None,
     zero_points: Annotated[
         bool, typer.Option("--zero-points", help="Give integer weights zero points.")
@@ -75,7 +81,7 @@ def quantize(
     include_embeddings: Annotated[
         bool, typer.Option("--include-embeddings", help="Also quantize the token embeddings.")
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint in DIR.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint at PATH.")] = False,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -96,43 +102,49 @@ def quantize(
         include_head=include_head,
         include_embeddings=include_embeddings,
     )
-    if output.name.lower().endswith(GGUF):
-        raise CommandError(
-            f"--output names a folder of safetensors, not a GGUF file, got '{output}'"
-        )
+    if (is_gguf := names_gguf(output)) and quantizes:
+        raise CommandError("a GGUF file cannot hold --activations: llama.cpp chooses its own")
     where = torch.device(select_device(device).device)
     if output.expanduser().resolve() == Path(model).expanduser().resolve():
         raise CommandError(f"--output must not be the model's own folder, got '{output}'")
-    target = check_target(output, force, "--force")
+    target = (check_file_target if is_gguf else check_target)(output, force, "--force")
     require_extra()
     quiet_transformers()
-    conversion = Conversion(Location(model), recipe, quantizes)
+    conversion = (GgufConversion if is_gguf else Conversion)(Location(model), recipe, quantizes)
 
     start = time.perf_counter()
-    with (
-        _unwinding_on_termination(),
-        new_output(target, force, math.inf) as files,
-        progress(conversion.steps) as advance,
-    ):
-        conversion.run(files, where, lambda key: advance(plain(key)))
-        has_tokenizer = any(matches(path.name, TOKENIZER_FILES) for path in files.folder.iterdir())
+    with _unwinding_on_termination(), progress(conversion.steps) as advance:
+        written = _write(conversion, target, force, where, lambda key: advance(plain(key)))
     report = {
         "model": model,
         "output": str(output),
         "format": name,
         "block": conversion.block,
         "scale_rule": choose_scale_rule(BY_NAME[name], rule),
-        "container": "compressed-tensors" if conversion.container.is_standard else "tightbit",
         "weights": sum(map(math.prod, conversion.shapes.values())),
         "fallbacks": conversion.selection.fallbacks,
         "floats": [kept._asdict() for kept in conversion.kept],
         "source_bytes": conversion.source_bytes,
-        "bytes": files.nbytes,
-        "has_tokenizer": has_tokenizer,
+        **written,
         "seconds": time.perf_counter() - start,
         "errors": dict(sorted(conversion.errors.items(), key=lambda item: -item[1])),
     }
     (show_json if as_json else _print_report)(report)
+
+
+def _write(
+    conversion: Conversion, target: Path, force: bool, device: torch.device, advance: Advance
+) -> dict[str, Any]:
+    """Returns what the report says of the output."""
+    if isinstance(conversion, GgufConversion):
+        with staged_file(target, force) as path:
+            conversion.write(path, device, advance)
+        return {"container": "gguf", "bytes": target.stat().st_size, "has_tokenizer": True}
+    with new_output(target, force, math.inf) as files:
+        conversion.run(files, device, advance)
+        has_tokenizer = any(matches(path.name, TOKENIZER_FILES) for path in files.folder.iterdir())
+    container = "compressed-tensors" if conversion.container.is_standard else "tightbit"
+    return {"container": container, "bytes": files.nbytes, "has_tokenizer": has_tokenizer}
 
 
 @contextmanager
@@ -158,7 +170,7 @@ def _print_report(report: dict[str, Any]) -> None:
     for name in list(errors)[:_WORST_LAYERS]:
         table.add_row(plain(name), f"{errors[name]:.2%}")
     table.add_row(f"Mean of {len(errors)}", f"{sum(errors.values()) / len(errors):.2%}")
-    readers = "tightbit" if report["container"] == "tightbit" else "readers of compressed-tensors"
+    readers = _READERS.get(report["container"], "readers of compressed-tensors")
     show(
         f"Wrote {plain(report['output'])} in {report['seconds']:.1f} s: {report['format']} "
         f"(block {block_name(report['block'])}, {report['scale_rule']}), for "

@@ -82,7 +82,7 @@ def test_quantize_reports_and_overwrites_only_by_force(source):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("q4_0 -o model.gguf", "not a GGUF file"),
+        ("int4 -o model.gguf", "a GGUF file cannot hold int4"),
         ("int3", "--format takes fp8_e4m3"),
         ("int4:best", "scale rule"),
         ("nvfp4 --block row", "--block must be 1x16"),

@@ -12,7 +12,7 @@ import torch
 import typer
 
 import tightbit as tb
-from support import ROOT, checkpoint_samples, gguf_samples
+from support import ROOT, checkpoint_samples, gguf_samples, tiny_tokenizers
 from support.child_process import free_port, run_program
 from support.cli_runner import run, shrink_whole_models
 from tightbit.cli._app import _app
@@ -44,11 +44,14 @@ def files(tmp_path_factory):
     """All that the examples name. A folder wins over the hub, so each model is a tiny local one."""
     folder = tmp_path_factory.mktemp("manual")
     torch.manual_seed(0)
-    model = gguf_samples.wide_model(num_hidden_layers=1, max_position_embeddings=512)
+    sizes = {"num_hidden_layers": 1, "max_position_embeddings": 512}
+    model = gguf_samples.wide_model(**sizes)
     words = ["<unk>", "<end>", "the", "a", "of", "and", "to", "is"]
-    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "my-model"):
-        model.save_pretrained(folder / name)
-        checkpoint_samples.tiny_tokenizer(words).save_pretrained(folder / name)
+    model.save_pretrained(folder / "my-model")
+    checkpoint_samples.tiny_tokenizer(words).save_pretrained(folder / "my-model")
+    smol = folder / "HuggingFaceTB/SmolLM2-135M-Instruct"
+    gguf_samples.wide_model(vocab_size=512, **sizes).save_pretrained(smol)
+    tiny_tokenizers.by_pattern(size=500).save_pretrained(smol)
     granite = folder / "ibm-granite/granite-3.1-1b-a400m-instruct"
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 512}
     checkpoint_samples.tiny_model("granitemoe", num_hidden_layers=1, **experts).save_pretrained(

@@ -19,6 +19,8 @@ from tightbit._core.settings import Settings
 
 T = TypeVar("T")
 
+FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LEAST_STRING_BYTES = 8
@@ -57,6 +59,10 @@ class GgufArray:
     count: int
     offset: int
 
+    def read(self) -> list[Any]:
+        with blaming(f"cannot read {quote(str(self.path))}"), self.path.open("rb") as file:
+            return _Header(file, self.path).items(self)
+
     def __repr__(self) -> str:
         return f"an array of {self.count} {'strings' if self.kind == _STRING else 'numbers'}"
 
@@ -64,9 +70,10 @@ class GgufArray:
 def read_array(keys: Settings, key: str, kind: type[T], least: int = 0) -> list[T]:
     """At least `least` items. Integers will do for floats."""
     array = keys.values.get(key)
+    if isinstance(array, list):  # Of a file that is yet to be written.
+        return list(array)
     if isinstance(array, GgufArray) and array.count >= least:
-        with blaming(f"cannot read {quote(str(array.path))}"), array.path.open("rb") as file:
-            items = _Header(file, array.path).items(array)
+        items = array.read()
         if not items or type(items[0]) is kind or (type(items[0]), kind) == (int, float):
             return items
     noun = {str: "strings", int: "whole numbers"}.get(kind, "numbers")

@@ -15,12 +15,11 @@ from tightbit.checkpoints._layer import Checkpoint, Entry, InputActivations, Lay
 from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._scales import check_scales
 from tightbit.checkpoints.conventions.gguf.config import model_config, optional_biases
-from tightbit.checkpoints.conventions.gguf.file import GgufTensor, read_header
+from tightbit.checkpoints.conventions.gguf.file import FLOAT_TYPES, GgufTensor, read_header
 from tightbit.checkpoints.conventions.gguf.mixtures import arrange_floats
 from tightbit.checkpoints.conventions.gguf.names import model_key, norm_offset, permuted_heads
 from tightbit.checkpoints.conventions.gguf.rope import rope_tensors
 
-_FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _FP4 = ("mxfp4", "nvfp4")
 _MXFP4_BYTES = 17
 _GLOBAL_SCALES = ("scale", "input_scale")
@@ -45,7 +44,7 @@ def open_gguf(location: Location, file: str) -> Checkpoint:
         read = partial(_read, tensor, permuted_heads(name, config), tensors)
         if offset := norm_offset(name, model_type):
             read = partial(_less, read, offset)
-        shape = tensor.shape if tensor.type in _FLOATS else None
+        shape = tensor.shape if tensor.type in FLOAT_TYPES else None
         entries[key] = Entry(name, tensor.path.name, tensor.nbytes, shape, read)
     arrange_floats(entries, model_type)
     for module in optional_biases(config):
@@ -79,7 +78,7 @@ def _read_splits(location: Location, file: str) -> tuple[Settings, dict[str, Ggu
 
 
 def _check_type(tensor: GgufTensor) -> None:
-    if tensor.type in _FLOATS:
+    if tensor.type in FLOAT_TYPES:
         return
     if tensor.type not in BY_NAME:
         raise FileError(
@@ -96,15 +95,15 @@ def _read(
     tensor: GgufTensor, heads: int | None, tensors: Mapping[str, GgufTensor]
 ) -> torch.Tensor | Layer:
     data = tensor.read_bytes()
-    if tensor.type in _FLOATS:
-        data = data.view(_FLOATS[tensor.type])
+    if tensor.type in FLOAT_TYPES:
+        data = data.view(FLOAT_TYPES[tensor.type])
     if heads is not None:
         if len(data) % (2 * heads) != 0:
             raise FileError(
                 f"{quote(tensor.name)} must have the rows of {heads} heads, got {len(data)}"
             )
         data = data.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
-    if tensor.type in _FLOATS:
+    if tensor.type in FLOAT_TYPES:
         return data
     if tensor.type not in _FP4:
         weight = QuantizedTensor.from_gguf(data, tensor.type)
@@ -131,8 +130,8 @@ def _numbers(tensor: GgufTensor | None, experts: tuple[int, ...] = ()) -> torch.
     """A global scale for a matrix, or for each one of a stack."""
     if tensor is None:
         return None
-    if tensor.type in _FLOATS:
-        values = tensor.read_bytes().view(_FLOATS[tensor.type]).float()
+    if tensor.type in FLOAT_TYPES:
+        values = tensor.read_bytes().view(FLOAT_TYPES[tensor.type]).float()
         if values.numel() == math.prod(experts) and (values.isfinite() & (values > 0)).all():
             return values.view(*experts, 1, 1)
     each = " for each expert" if experts else ""

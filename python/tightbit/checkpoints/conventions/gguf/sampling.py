@@ -40,3 +40,19 @@ def gguf_sampling(location: Location, file: str) -> dict[str, Any]:
         if key.startswith(_PREFIX) and key not in known and value:
             warn_of(keys, key, "is not applied: transformers has no such sampler")
     return settings
+
+
+def sampling_keys(generation_config: Any) -> dict[str, Any]:
+    """The way back. A setting that is not given stays at llama.cpp's default."""
+
+    def given(option: str) -> Any:
+        return getattr(generation_config, option, None)
+
+    keys = {
+        _PREFIX + name: kind(given(option))
+        for name, (option, kind) in _SAMPLERS.items()
+        if given("do_sample") and given(option) is not None
+    }
+    if (penalty := given("repetition_penalty")) not in (None, 1):
+        keys |= {_PREFIX + _PENALTY: float(penalty), _PREFIX + _PENALTY_WINDOW: -1}
+    return keys | ({_SUPPRESSED: list(tokens)} if (tokens := given("suppress_tokens")) else {})

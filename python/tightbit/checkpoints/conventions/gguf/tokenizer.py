@@ -22,9 +22,12 @@ from tightbit.checkpoints.conventions.gguf.vocabulary import (
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-_SPACE = "▁"
-_TEMPLATE = "tokenizer.chat_template"
-_ROLES = {
+SPACE = "▁"
+TEMPLATE = "tokenizer.chat_template"
+NAME = "general.name"
+PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
+ROLES = {
     "bos": "bos_token",
     "eos": "eos_token",
     "unknown": "unk_token",
@@ -41,11 +44,14 @@ _KNOWN_KEYS = re.compile(
 
 def gguf_tokenizer(location: Location) -> PreTrainedTokenizerFast:
     require_extra("transformers", "gguf")
-    import transformers
-
     if location.gguf is None:
         raise FileError(f"{quote(location.name)} is no GGUF file")
-    keys, _ = read_header(location.file(location.gguf))
+    return tokenizer_of(read_header(location.file(location.gguf))[0])
+
+
+def tokenizer_of(keys: Settings) -> PreTrainedTokenizerFast:
+    import transformers
+
     is_bpe = keys.choice(f"{PREFIX}model", ["gpt2", "llama"]) == "gpt2"
     vocabulary = Vocabulary(keys)
     if not vocabulary.tokens or len(vocabulary.ids) < len(vocabulary.tokens):
@@ -64,15 +70,15 @@ def gguf_tokenizer(location: Location) -> PreTrainedTokenizerFast:
         backend.post_processor = _post_processor(keys, vocabulary, add_bos)
         # transformers would cut a named token's text out of prompts, whatever its type.
         names = {
-            _ROLES[role]: vocabulary.tokens[index]
+            ROLES[role]: vocabulary.tokens[index]
             for role, index in vocabulary.named.items()
-            if role in _ROLES and vocabulary.is_added(index)
+            if role in ROLES and vocabulary.is_added(index)
         }
         return transformers.PreTrainedTokenizerFast(
             tokenizer_object=backend,
             chat_template=_chat_templates(keys),
             clean_up_tokenization_spaces=False,
-            **dict.fromkeys(_ROLES.values()) | names,
+            **dict.fromkeys(ROLES.values()) | names,
         )
 
 
@@ -85,6 +91,14 @@ def _pre_tokenizer(keys: Settings) -> PreTokenizer:
     return PRE_TOKENIZERS[name]
 
 
+def word_splitter(rules: PreTokenizer) -> Any:
+    from tokenizers import Regex, pre_tokenizers
+
+    steps: list[Any] = [pre_tokenizers.Split(Regex(p), "isolated") for p in rules.patterns]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    return pre_tokenizers.Sequence(steps)
+
+
 def _byte_level(keys: Settings, vocabulary: Vocabulary, rules: PreTokenizer) -> Any:
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
@@ -92,8 +106,7 @@ def _byte_level(keys: Settings, vocabulary: Vocabulary, rules: PreTokenizer) -> 
     listed = dict.fromkeys(read_array(keys, f"{PREFIX}merges", str))
     merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in listed)]
     backend = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=rules.ignore_merges))
-    steps: list[Any] = [pre_tokenizers.Split(Regex(p), "isolated") for p in rules.patterns]
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    steps: list[Any] = list(word_splitter(rules))
     # A byte that has no token is dropped, but its neighbours must not merge.
     if missing := sorted(set(pre_tokenizers.ByteLevel.alphabet()) - vocabulary.ids.keys()):
         codes = "".join(rf"\x{{{ord(character):X}}}" for character in missing)
@@ -109,10 +122,10 @@ def _sentencepiece(keys: Settings, vocabulary: Vocabulary) -> Any:
     unknown = vocabulary.tokens[vocabulary.named["unknown"]]
     merges = _merges_by_score(keys, vocabulary)
     backend = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True))
-    before: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    after: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    before: list[Any] = [normalizers.Replace(" ", SPACE)]
+    after: list[Any] = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if keys.get(f"{PREFIX}add_space_prefix", bool, True):
-        before.append(normalizers.Prepend(_SPACE))
+        before.append(normalizers.Prepend(SPACE))
         after.append(decoders.Strip(" ", left=1))
     backend.normalizer, backend.decoder = normalizers.Sequence(before), decoders.Sequence(after)
     return backend
@@ -129,7 +142,7 @@ def _merges_by_score(keys: Settings, vocabulary: Vocabulary) -> list[tuple[str, 
     lengths = sorted({len(text) for text in tokens})
     ranked, learned = [], set()
     for index, text in enumerate(tokens):
-        is_spaces = not text.strip(_SPACE)
+        is_spaces = not text.strip(SPACE)
         for cut in lengths:
             if cut >= len(text):
                 break
@@ -147,13 +160,13 @@ def _added_tokens(keys: Settings, vocabulary: Vocabulary) -> list[Any]:
     from tokenizers import AddedToken
 
     # No key says that Phi-3's tokens swallow the spaces after them, so llama.cpp goes by the name.
-    is_phi3 = bool(re.search("phi-?3", keys.get("general.name", str, "").lower()))
+    is_phi3 = bool(PHI3_NAME.search(keys.get(NAME, str, "")))
     return [
         AddedToken(
             text,
             special=vocabulary.types[index] != USER_DEFINED,
             normalized=False,
-            rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
+            rstrip=is_phi3 and text not in PHI3_UNSTRIPPED,
         )
         for index, text in enumerate(vocabulary.tokens)
         if vocabulary.is_added(index)
@@ -183,7 +196,7 @@ def _chat_templates(keys: Settings) -> str | dict[str, str] | None:
     templates = {}
     for key in keys.values:
         # A name becomes a file's name when the tokenizer is saved.
-        if match := re.fullmatch(rf"{re.escape(_TEMPLATE)}(?:\.(\w+))?", key):
+        if match := re.fullmatch(rf"{re.escape(TEMPLATE)}(?:\.(\w+))?", key):
             source = keys.get(key, str)
             if source and "{" not in source:
                 why = f"{quote(key)} is {quote(source)}, a template built into llama.cpp, not Jinja"

@@ -4,7 +4,7 @@ from tightbit._core.settings import Settings
 from tightbit.checkpoints.conventions.gguf.file import read_array
 
 PREFIX = "tokenizer.ggml."
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 _DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
 _ROLES = ("bos", "eos", "eot", "eom", "unknown", "seperator", "padding", "mask")

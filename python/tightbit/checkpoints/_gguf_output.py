@@ -113,4 +113,7 @@ def _tokenizer_of(source: Location | None) -> Any:
     if not any(matches(path.name, ("tokenizer.*", "vocab.*")) for path in folder.iterdir()):
         raise FileError(f"a GGUF file needs a tokenizer, and {quote(source.name)} has none")
     with blaming(f"cannot load the tokenizer of {quote(source.name)}"):
+        if (folder / "tokenizer.json").exists():
+            # A model's own class would put its pre-tokenizer in the place of the file's.
+            return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -68,8 +68,13 @@ def test_the_probes_tell_all_pre_tokenizers_apart():
 
 
 def test_the_real_model(path):
-    real_model.load()
-    save(path, tokenizer := transformers.AutoTokenizer.from_pretrained(real_model.NAME))
+    """Its tokenizer.json cuts digits apart, which the class of transformers does not."""
+    model = tiny_model(vocab_size=49152, hidden_size=32, num_hidden_layers=1)
+    model.name_or_path = real_model.NAME
+    tb.save(model, path)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(real_model.NAME)
+    written = gguf_tokenizer(Location(path))
+    assert written.chat_template == tokenizer.chat_template and len(written.encode("x\n\n1")) == 3
     # It has no token for this byte, and merges its neighbours.
     assert_same_tokens(path, tokenizer, [t for t in TEXTS if "\x04" not in t], "<|im_start|>")
 

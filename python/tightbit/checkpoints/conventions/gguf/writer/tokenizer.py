@@ -112,8 +112,12 @@ def _sentencepiece(
                 types[index] = NORMAL
             else:
                 tokens[index] = text.replace(SPACE, " ")
-    if types.count(BYTE) < 256:
-        raise FileError("the tokenizer lacks tokens for some bytes, on which llama.cpp would fail")
+    known = set(tokens)
+    for byte in range(256):
+        if f"<0x{byte:02X}>" not in known and not (byte < 128 and chr(byte) in known):
+            raise FileError(
+                f"the tokenizer has no token for the byte {byte}, which llama.cpp needs"
+            )
     has_prefix = tokenizer.tokenize("a")[0].startswith(SPACE)
     return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": has_prefix}
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from tightbit._core.rows import concatenate_rows, with_block
-from tightbit._core.tensor import QuantizedTensor, assemble
+from tightbit._core.tensor import INTEGER_FORMATS, QuantizedTensor, assemble
 from tightbit._native.formats import WHOLE, extents_of
 
 INT4_ZERO = 8
@@ -34,8 +34,8 @@ def stack(matrices: Iterable[QuantizedTensor], count: int) -> QuantizedTensor:
 
 
 def in_one_scheme(matrices: Sequence[QuantizedTensor]) -> list[QuantizedTensor]:
-    """Gives INT4 matrices the tensors that only some of them have, and one dtype of scales."""
-    if any(w.format != "int4" for w in matrices):
+    """Gives integer matrices the tensors that only some of them have, and one dtype of scales."""
+    if any(w.format not in INTEGER_FORMATS for w in matrices):
         return list(matrices)
     signatures = [w._signature() for w in matrices]
     names = {name for each in signatures for name in each}
@@ -45,7 +45,8 @@ def in_one_scheme(matrices: Sequence[QuantizedTensor]) -> list[QuantizedTensor]:
         assert w.scale is not None
         parts = {"scale": w.scale.float() if is_mixed else w.scale}
         if "zero_point" in names and w.zero_point is None:
-            parts["zero_point"] = torch.full_like(w.scale, INT4_ZERO, dtype=torch.uint8)
+            zero, dtype = (INT4_ZERO, torch.uint8) if w.format == "int4" else (0, torch.int32)
+            parts["zero_point"] = torch.full_like(w.scale, zero, dtype=dtype)
         if "column_order" in names and w.column_order is None:
             parts["column_order"] = torch.arange(w.shape[1], dtype=torch.int32, device=w.device)
         return w._with(parts)

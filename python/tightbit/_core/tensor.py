@@ -38,7 +38,8 @@ from tightbit._native.library import ops
 
 _OP = "QuantizedTensor"
 TENSOR_FIELDS = ("data", "scale", "zero_point", "global_scale", "column_order")
-_ORDERED_FORMAT = "int4"
+INTEGER_FORMATS = ("int4", "int8")
+"""They may have a column order."""
 GGUF_TYPES = (*(name for name, f in BY_NAME.items() if f.has_inline_scales), *FP4_BLOCKS)
 
 
@@ -59,9 +60,9 @@ class QuantizedTensor:
         global_scale: float32 that broadcasts against `[..., rows, 1]`.
         block: What shares a scale: "tensor", "row" or `(rows, columns)`. By default the format's
             own, or "tensor" if there is a single scale.
-        column_order: For INT4, an int32 permutation: column j of `data`, and so of its blocks,
-            holds column `column_order[j]` of the values. A stack `[E, N, K]` may have one for
-            each matrix: `[E, K]`.
+        column_order: For INT4 and INT8, an int32 permutation: column j of `data`, and so of its
+            blocks, holds column `column_order[j]` of the values. A stack `[E, N, K]` may have one
+            for each matrix: `[E, K]`.
     """
 
     format: str
@@ -296,7 +297,7 @@ def for_each_row(global_scale: torch.Tensor | None, rows: torch.Tensor) -> torch
 def _check_column_order(
     value: object, format: str, shape: Sequence[int], device: torch.device
 ) -> None:
-    if format != _ORDERED_FORMAT:
+    if format not in INTEGER_FORMATS:
         raise ValueError(f"tightbit.{_OP}: {format} has no column order, got column_order")
     order = check_companion(_OP, "column_order", value, torch.int32, device)
     allowed = [[shape[-1]], *([[shape[0], shape[-1]]] if len(shape) == 3 else [])]

@@ -37,8 +37,8 @@ def load(
     """A model of transformers, in eval mode, whose weights stay quantized.
 
     It has the class that the checkpoint names. Reads compressed-tensors, ModelOpt, block FP8, AWQ,
-    GPTQ, gpt-oss's MXFP4, GGUF and whatever `save` writes. It loads no pickle, and runs no code
-    that comes with the model. The arguments that are not described here are those of
+    GPTQ, AutoRound, gpt-oss's MXFP4, GGUF and whatever `save` writes. It loads no pickle, and runs
+    no code that comes with the model. The arguments that are not described here are those of
     `from_pretrained`.
 
     Args:

@@ -16,6 +16,7 @@ from tightbit.checkpoints._location import CONFIG, Location
 from tightbit.checkpoints._notes import with_note
 from tightbit.checkpoints._shards import NAMED_WEIGHTS, Stored, open_shards
 from tightbit.checkpoints.conventions import (
+    auto_round,
     awq,
     block_fp8,
     compressed_tensors,
@@ -37,6 +38,7 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
     "fp8": block_fp8.reader,
     "awq": awq.reader,
     "gptq": gptq.reader,
+    "auto-round": auto_round.reader,
     "mxfp4": mxfp4.reader,
 }
 _METHODS = (*_READERS, own.METHOD)

@@ -98,7 +98,7 @@ def group_with(**changes):
         ({"quant_method": "bitsandbytes"}, "got 'bitsandbytes'"),
         ({"quant_method": "mxfp4"}, "_proj.blocks' is missing"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "got 'W4A8_AWQ'"),
-        (samples.GPTQ | {"bits": 3}, "bits' in 'config.json' must be 4, got 3"),
+        (samples.GPTQ | {"bits": 3}, "bits' in 'config.json' must be one of 4, 8, got 3"),
         (samples.GPTQ | {"checkpoint_format": "marlin"}, "got 'marlin'"),
         (samples.GPTQ | {"quant_method": "awq", "version": "gemv"}, "must be gemm"),
         (group_with(num_bits=3), "group_0.weights.num_bits' in 'config.json' must be one of 4, 8"),

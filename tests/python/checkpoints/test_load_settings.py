@@ -280,7 +280,7 @@ MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
         (GPTQ | {"act_bits": 8}, "act_bits"),
         (GPTQ | {"data_type": "mx_fp"}, "data_type"),
         (GPTQ | {"offset": 0}, "offset"),
-        (GPTQ | {"dynamic": {".*q_proj": {"bits": 8}}}, "dynamic..*q_proj.bits"),
+        (GPTQ | {"dynamic": {".*q_proj": {"bits": 2}}}, "dynamic..*q_proj.bits"),
         (GPTQ | {"dynamic": {".*": 4}}, "dynamic..*"),
         (GPTQ | {"dynamic": {"+:(": {}}}, "+:("),
         (AWQ | {"backend": "llm-awq"}, "backend"),

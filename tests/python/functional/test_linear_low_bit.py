@@ -210,8 +210,9 @@ def test_fused_layers_keep_their_own_global_scales(backend):
         assert tb.linear(ones[:1].to(dtype), weight).tolist() == [[16.0] * 16 + [8.0] * 16]
 
 
-def test_column_order(backend):
-    w = samples.operand("int4+zp", (40, 384), (1, 128), device=backend.device)
+@pytest.mark.parametrize("kind", ["int4+zp", "int8", "int8+zp"])
+def test_column_order(backend, kind):
+    w = samples.operand(kind, (40, 384), (1, 128), device=backend.device)
     w = samples.with_column_order(w)
     x = samples.varied((2, 3, 384), torch.bfloat16).to(backend.device)
     stored_x = samples.rounded(x[..., w.column_order], "int8", (1, 128))

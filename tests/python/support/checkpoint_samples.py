@@ -176,6 +176,16 @@ def gptq(n, k, symmetric=False, ordered=False, offset=0x11111111, group=GROUP):
     return packed | {"scales": scale.T, "g_idx": groups}, values
 
 
+def gptq8(n, k):
+    """In activation order, with zero points that borrow."""
+    codes, zero = torch.randint(256, (n, k)), torch.randint(256, (n, k // GROUP))
+    scale = random_scales(5e-4, *zero.shape, dtype=torch.float16)
+    groups = torch.randperm(k) // GROUP
+    packed = {"qweight": words(codes, 8).T, "qzeros": (words(zero.T, 8).long() - 0x01010101).int()}
+    values = (codes - zero[:, groups]) * scale.double()[:, groups]
+    return packed | {"scales": scale.T, "g_idx": groups.int()}, values
+
+
 def args(kind, bits, strategy, **more):
     return {"type": kind, "num_bits": bits, "strategy": strategy, "symmetric": True} | more
 
@@ -195,6 +205,7 @@ FP8, INT8 = partial(args, "float", 8), partial(args, "int", 8)
 NVFP4 = args("float", 4, "tensor_group", group_size=16)
 INT4 = args("int", 4, "group", group_size=GROUP)
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
+AUTO_ROUND = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
 INVERSE_FP8 = {"quant_method": "fp8", "weight_scale_semantics": "inverse"}
 CONVENTIONS = {
     "fp8": (static_fp8, compressed("float-quantized", FP8("tensor"), FP8("tensor"))),
@@ -243,6 +254,11 @@ CONVENTIONS = {
     "gptq": (gptq, GPTQ),
     "gptq-symmetric": (partial(gptq, symmetric=True), GPTQ | {"sym": True}),
     "gptq-ordered": (partial(gptq, ordered=True), GPTQ | {"desc_act": True}),
+    "gptq-8-bit-ordered": (
+        gptq8,
+        GPTQ | {"bits": 8, "desc_act": True, "meta": {"quantizer": ["gptqmodel:7"]}},
+    ),
+    "auto-round": (partial(gptq, symmetric=True), GPTQ | AUTO_ROUND),
     "gptq-v2": (partial(gptq, offset=0), GPTQ | {"checkpoint_format": "gptq_v2"}),
 }
 

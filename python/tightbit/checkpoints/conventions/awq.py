@@ -1,9 +1,12 @@
 """AWQ: `[K, N / 8]` words of codes and `[K / group, N / 8]` of zero points, both shuffled."""
 
+from functools import partial
+
 import torch
 
 from tightbit._core.file_errors import FileError
 from tightbit._core.settings import Settings
+from tightbit._native.formats import Block
 from tightbit.checkpoints._layer import Layer
 from tightbit.checkpoints.conventions.gptq import group_block, group_tables, unless_symmetric
 from tightbit.checkpoints.conventions.parts import Parts, Reader, int4_weight, nibbles, paired
@@ -22,6 +25,7 @@ def reader(settings: Settings) -> Reader:
 
 
 def _reader(settings: Settings) -> Reader:
+    settings.choice("bits", [4])
     block = group_block(settings, "awq")
     for key in ("version", "format", "checkpoint_format"):
         settings.choice(key, ["gemm"], "gemm")
@@ -31,18 +35,18 @@ def _reader(settings: Settings) -> Reader:
     is_symmetric = settings.get("sym", bool, True) & (not settings.get("zero_point", bool, True))
     # AWQ never reorders columns, whatever `desc_act` says.
     settings.finish("desc_act", *HARMLESS, *ACTIVATION_DETAILS)
+    return partial(read_layer, block=block, is_symmetric=is_symmetric)
 
-    def read(parts: Parts) -> Layer:
-        codes = _unshuffled(parts.matrix("qweight", [torch.int32])).T
-        if codes.shape[1] % 2 != 0:
-            raise FileError(f"{parts.name('qweight')} must have an even number of rows")
-        scales, words = group_tables(parts, codes.shape, block)
-        zeros = _unshuffled(words)
-        if is_symmetric:
-            parts.require("qzeros", zeros == 8, zeros, "8 where zero_point is false")
-        return Layer(int4_weight(parts, paired(codes), scales.T, unless_symmetric(zeros.T), block))
 
-    return read
+def read_layer(parts: Parts, *, block: Block, is_symmetric: bool = False) -> Layer:
+    codes = _unshuffled(parts.matrix("qweight", [torch.int32])).T
+    if codes.shape[1] % 2 != 0:
+        raise FileError(f"{parts.name('qweight')} must have an even number of rows")
+    scales, words = group_tables(parts, codes.shape, block)
+    zeros = _unshuffled(words)
+    if is_symmetric:
+        parts.require("qzeros", zeros == 8, zeros, "8 where zero_point is false")
+    return Layer(int4_weight(parts, paired(codes), scales.T, unless_symmetric(zeros.T), block))
 
 
 def _unshuffled(words: torch.Tensor) -> torch.Tensor:

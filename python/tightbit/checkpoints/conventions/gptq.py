@@ -1,9 +1,11 @@
-"""GPTQ: `[K / 8, N]` words of codes, and `[K / group, N / 8]` of zero points.
+"""GPTQ: `[K / n, N]` words of n codes each, and `[K / group, N / n]` of zero points.
 
-Except in v2, a word of zero points is stored less 0x11111111, so a zero point of 0 borrows.
+Except in v2, a word of zero points is stored less a one in each field, so a 0 borrows.
 """
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Literal
 
 import torch
 
@@ -11,15 +13,19 @@ from tightbit._core.file_errors import FileError
 from tightbit._core.settings import Settings
 from tightbit._native.formats import Block, extents_of, scale_shape
 from tightbit.checkpoints._layer import Layer
-from tightbit.checkpoints.conventions.parts import Parts, Reader, int4_weight, nibbles
+from tightbit.checkpoints.conventions.parts import Parts, Reader, int4_weight, int8_weight, nibbles
 from tightbit.checkpoints.conventions.shared_settings import (
     ACTIVATION_DETAILS,
     HARMLESS,
     with_rules,
 )
 
-_ONE_IN_EACH_FIELD = 0x11111111
-_INTEGERS = ("int", "int_sym", "int_asym", "int_sym_gptq", "rtn_int_sym", "opt_rtn_int_sym")
+BITS = (4, 8)
+Zeros = Literal["plain", "borrowing", "overwriting"]
+"""How a writer stores zero points: as they are, or less one, and then what it makes of a 0."""
+
+_ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
+INTEGERS = ("int", "int_sym", "int_asym", "int_sym_gptq", "rtn_int_sym", "opt_rtn_int_sym")
 """AutoRound's names for plain integer codes."""
 
 
@@ -28,7 +34,7 @@ def reader(settings: Settings) -> Reader:
 
 
 def _reader(settings: Settings) -> Reader:
-    block = group_block(settings, "gptq")
+    bits, block = settings.choice("bits", BITS), group_block(settings, "gptq")
     key = "checkpoint_format" if settings.has("checkpoint_format") else "format"
     layout = settings.choice(key, ["gptq", "gptq_v2"], "gptq")
     settings.choice("format", [layout], layout)
@@ -36,33 +42,41 @@ def _reader(settings: Settings) -> Reader:
     borrows = "gptqmodel:" in str(settings.values.get("meta")) or settings.has("autoround_version")
     # The stored zero points apply, whatever `sym` says.
     settings.finish("sym", *HARMLESS, *ACTIVATION_DETAILS)
-
-    def read(parts: Parts) -> Layer:
-        if "Embedding" in parts.classes:
-            raise FileError(
-                f"{parts.name('qweight')} is an embedding table, and GPTQ's are not supported"
-            )
-        words = parts.matrix("qweight", [torch.int32]).T
-        rows, columns = words.shape[0], 8 * words.shape[1]
-        data = words.flatten().view(torch.uint8).view(rows, -1)
-        scales, zeros = group_tables(parts, (rows, columns), block)
-        if layout == "gptq":
-            if not borrows:
-                _refuse_overwritten(parts, zeros)
-            zeros = (zeros.long() + _ONE_IN_EACH_FIELD).int()
-        zero_points = unless_symmetric(nibbles(zeros)[:, :rows].T)
-        groups = "g_idx" if is_ordered or "g_idx" in parts else None
-        return Layer(int4_weight(parts, data, scales.T, zero_points, block, groups))
-
-    return read
+    zeros: Zeros = "plain" if layout == "gptq_v2" else "borrowing" if borrows else "overwriting"
+    return partial(read_layer, bits=bits, block=block, zeros=zeros, is_ordered=is_ordered)
 
 
-def _refuse_overwritten(parts: Parts, zeros: torch.Tensor) -> None:
+def read_layer(
+    parts: Parts, *, bits: int, block: Block, zeros: Zeros, is_ordered: bool = False
+) -> Layer:
+    if "Embedding" in parts.classes:
+        raise FileError(
+            f"{parts.name('qweight')} is an embedding table, and GPTQ's are not supported"
+        )
+    words = parts.matrix("qweight", [torch.int32]).T
+    rows, columns = words.shape[0], 32 // bits * words.shape[1]
+    data = words.flatten().view(torch.uint8).view(rows, -1)
+    scales, stored = group_tables(parts, (rows, columns), block, bits)
+    if zeros == "overwriting":
+        _refuse_overwritten(parts, stored, bits)
+    if zeros != "plain":
+        stored = (stored.long() + _ONE_IN_EACH_FIELD[bits]).int()
+    zero_points = unless_symmetric(_fields(stored, bits)[:, :rows].T, bits)
+    groups = "g_idx" if is_ordered or "g_idx" in parts else None
+    weight = int4_weight if bits == 4 else int8_weight
+    return Layer(weight(parts, data, scales.T, zero_points, block, groups))
+
+
+def _fields(words: torch.Tensor, bits: int) -> torch.Tensor:
+    return nibbles(words) if bits == 4 else words.contiguous().view(torch.uint8)
+
+
+def _refuse_overwritten(parts: Parts, zeros: torch.Tensor, bits: int) -> None:
     """AutoGPTQ does not borrow: it ORs in a -1, which fills the rest of the word with ones.
 
     A field of ones below any other shows that a layer is not its work.
     """
-    is_full = nibbles(zeros).unflatten(1, (-1, 8)) == 15
+    is_full = _fields(zeros, bits).unflatten(1, (-1, 32 // bits)) == 2**bits - 1
     lower, upper = is_full[..., :-1], is_full[..., 1:]
     if lower.any() and upper[lower].all():
         at = lower.any(-1).nonzero()[0].tolist()
@@ -73,25 +87,24 @@ def _refuse_overwritten(parts: Parts, zeros: torch.Tensor) -> None:
 
 
 def group_block(settings: Settings, method: str) -> Block:
-    """Checks that weights are 4-bit integers, and inputs floats. AWQ's settings are alike."""
+    """Checks that weights are integers, and inputs floats. AWQ's settings are alike."""
     settings.choice("method", [method], method)
-    settings.choice("bits", [4])
     settings.choice("pack_dtype", ["int32"], "int32")
-    settings.choice("data_type", _INTEGERS, "int")
+    settings.choice("data_type", INTEGERS, "int")
     settings.choice("act_bits", [16, 32], 16)
     is_whole_row = settings.get("group_size", int) == -1
     return "row" if is_whole_row else (1, settings.count("group_size"))
 
 
 def group_tables(
-    parts: Parts, shape: Sequence[int], block: Block
+    parts: Parts, shape: Sequence[int], block: Block, bits: int = 4
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Scales and the words of the zero points, with a row for each group. AWQ's are alike."""
     rows, groups = scale_shape(shape, extents_of(block))
     scales = parts.scales("scales", (groups, rows), (1, 1))
-    return scales, parts.take("qzeros", (groups, (rows + 7) // 8), [torch.int32])
+    return scales, parts.take("qzeros", (groups, (rows * bits + 31) // 32), [torch.int32])
 
 
-def unless_symmetric(zero_points: torch.Tensor) -> torch.Tensor | None:
+def unless_symmetric(zero_points: torch.Tensor, bits: int = 4) -> torch.Tensor | None:
     """Symmetric layers store theirs too, and run faster without."""
-    return None if (zero_points == 8).all() else zero_points
+    return None if (zero_points == 2 ** (bits - 1)).all() else zero_points

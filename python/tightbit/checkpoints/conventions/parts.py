@@ -201,6 +201,27 @@ def int4_weight(
     )
 
 
+def int8_weight(
+    parts: Parts,
+    data: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    block: Block,
+    groups: str | None = None,
+) -> QuantizedTensor:
+    """As `int4_weight`, from unsigned codes and zero points."""
+    order = None if groups is None else _column_order(parts, groups, data.shape[1], block)
+    return QuantizedTensor(
+        "int8",
+        data.shape,
+        (data if order is None else data.index_select(1, order)) ^ 0x80,
+        scales.contiguous().float(),
+        zero_point=None if zero_points is None else zero_points.contiguous().int() - 128,
+        block=block,
+        column_order=order,
+    )
+
+
 def _column_order(parts: Parts, part: str, columns: int, block: Block) -> Tensor | None:
     """The order that brings each group's columns together, or None if they are already."""
     groups = parts.take(part, (columns,), (torch.int32, torch.int64)).long()

@@ -119,6 +119,10 @@ class Container:
             and (cache is None or _cache_scheme(cache) is not None)
         )
         foreign = {each.scheme().foreign_to_vllm for each in described if self.is_standard}
+        if self.is_standard:
+            foreign |= {scheme.foreign_to_vllms_experts for scheme in self._expert_schemes}
+        elif experts and all(each.is_standard for each in described):
+            foreign = {"this mixture, which only tightbit's own container can hold"}
         for what in sorted(filter(None, foreign)):
             warnings.warn(
                 f"tightbit.save: vLLM has no scheme of its own for {what}, so it will need "

@@ -72,6 +72,18 @@ class Scheme(NamedTuple):
                 return "INT8 with zero points or groups, under a static input scale"
         return None
 
+    @property
+    def foreign_to_vllms_experts(self) -> str | None:
+        """Likewise. It has fewer schemes for them."""
+        if self.format == "fp8_e4m3" and self.input_block is None:
+            return "FP8 experts unless their activations are 'fp8_e4m3' too"
+        if self.format == "fp8_e4m3" and self.block == "row" and self.input_block != "row":
+            return "FP8 experts by row, unless their inputs are scaled by row too"
+        is_plain = self.is_symmetric and self.block == self.input_block == "row"
+        if self.format == "int8" and self.input_block is not None and not is_plain:
+            return "INT8 experts with zero points or groups, under INT8 activations"
+        return None
+
 
 def can_hold(w: QuantizedTensor) -> bool:
     """Whether the container has a place for each of its tensors."""

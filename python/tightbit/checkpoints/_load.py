@@ -37,8 +37,8 @@ def load(
     """A model of transformers, in eval mode, whose weights stay quantized.
 
     It has the class that the checkpoint names. Reads compressed-tensors, ModelOpt, block FP8, AWQ,
-    GPTQ, gpt-oss's MXFP4, GGUF and whatever `save` writes. It loads no pickle, and runs no code
-    that comes with the model. The arguments that are not described here are those of
+    GPTQ, AutoRound, gpt-oss's MXFP4, GGUF and whatever `save` writes. It loads no pickle, and runs
+    no code that comes with the model. The arguments that are not described here are those of
     `from_pretrained`.
 
     Args:
@@ -129,11 +129,11 @@ def build_model(
     if all(entry.shape is not None for entry in checkpoint.entries.values()):
         del model.hf_quantizer, model.config.quantization_config
     if model.can_generate():
-        _read_generation_config(model, location)
+        read_generation_config(model, location)
     return model
 
 
-def _read_generation_config(model: Model, location: Location) -> None:
+def read_generation_config(model: Model, location: Location) -> None:
     with blaming(f"the settings for generation of {quote(location.name)} are unusable"):
         kind = type(model.generation_config)
         if location.gguf is not None:

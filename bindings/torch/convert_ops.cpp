@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "call.h"
+#include "tightbit/detail/calibration.h"
 #include "tightbit/detail/extras.h"
 
 namespace tightbit::binding {
@@ -85,6 +86,16 @@ Tensor quantize_static_op(Tensor x, Tensor scale, MaybeTensor zero_point, std::s
   return data;
 }
 
+void encode_panel_query(Tensor values, Tensor columns, Tensor importance, MaybeTensor feedback,
+                        std::int64_t group, Tensor data, MaybeTensor scale, MaybeTensor zero_point,
+                        MaybeTensor global_scale, std::string text) {
+  Call call("encode_panel", values);
+  detail::encode_panel(
+      {call.output(values), call.view(columns), call.view(importance), call.view(feedback), group},
+      call.quantized({data, scale, zero_point, global_scale}, call.parse(text)), call.context());
+  call.finish();
+}
+
 Tensor dequantize_op(Tensor data, MaybeTensor scale, MaybeTensor zero_point,
                      MaybeTensor global_scale, std::string text, ScalarType dtype) {
   Call call("dequantize", data);
@@ -148,6 +159,7 @@ STABLE_TORCH_LIBRARY_IMPL(tightbit, CompositeExplicitAutograd, m) {
   m.impl("quantize_into", boxed<&quantize_into_op>);
   m.impl("quantize_static", boxed<&quantize_static_op>);
   m.impl("quantize_static_into", boxed<&quantize_static_into_op>);
+  m.impl("_encode_panel", boxed<&encode_panel_query>);
   m.impl("dequantize", boxed<&dequantize_op>);
   m.impl("dequantize_into", boxed<&dequantize_into_op>);
   m.impl("_packed_bytes", boxed<&packed_bytes_query>);

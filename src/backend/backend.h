@@ -101,6 +101,7 @@ struct RangeAnalysis {
   float* normalizers = nullptr;
 };
 
+struct Panel;
 class ExpertOps;
 class FusedOps;
 
@@ -129,6 +130,7 @@ class Backend {
   virtual void encode(const Encode& job, const Queue& queue) const = 0;
   [[nodiscard]] virtual int64_t quantize_scratch_bytes(const Quantize& job) const = 0;
   virtual void quantize(const Quantize& job, std::byte* scratch, const Queue& queue) const = 0;
+  virtual void encode_panel(const Panel& job, const Queue& queue) const = 0;
   virtual void dequantize(const Dequantize& job, const Queue& queue) const = 0;
   /// Adds up each row of a matrix of INT8 codes, which may have no columns.
   virtual void sum_rows(const View& codes, int32_t* sums, const Queue& queue) const = 0;

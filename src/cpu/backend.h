@@ -25,6 +25,7 @@ class CpuBackend final : public Backend {
   void encode(const Encode& job, const Queue& queue) const override;
   [[nodiscard]] int64_t quantize_scratch_bytes(const Quantize& /*job*/) const override { return 0; }
   void quantize(const Quantize& job, std::byte* scratch, const Queue& queue) const override;
+  void encode_panel(const Panel& job, const Queue& queue) const override;
   void dequantize(const Dequantize& job, const Queue& queue) const override;
   void propagate_nans(const View& x, const MutableView& out, const Queue& queue) const override;
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/check.h"
+#include "cuda/convert/encode_panel.h"
 #include "cuda/experts/experts.h"
 #include "cuda/fused/fused.h"
 #include "cuda/kernels.h"
@@ -172,6 +173,9 @@ class CudaBackend final : public Backend {
   }
   void quantize(const Quantize& job, std::byte* scratch, const Queue& queue) const override {
     cuda::quantize(job, scratch, queue);
+  }
+  void encode_panel(const Panel& job, const Queue& queue) const override {
+    cuda::encode_panel(job, queue);
   }
   void dequantize(const Dequantize& job, const Queue& queue) const override {
     cuda::dequantize(job, queue);

@@ -62,6 +62,9 @@ _QUERIES = (
     "_clear_tuning() -> ()",
     f"_packed_bytes(Tensor data, {_TABLES}, str descriptor) -> int",
     f"_pack(Tensor(a!) buffer, Tensor data, {_TABLES}, str descriptor) -> str",
+    "_encode_panel(Tensor(a!) values, Tensor columns, Tensor importance, Tensor? feedback, "
+    "int group, Tensor(b!) data, Tensor(c!)? scale, Tensor(d!)? zero_point, Tensor? global_scale, "
+    "str descriptor) -> ()",
     f"_explain(str target, {_PRODUCT}) -> str",
 )
 

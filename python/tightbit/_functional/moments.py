@@ -1,0 +1,67 @@
+"""What calibration keeps of a layer's inputs."""
+
+import torch
+from torch import Tensor
+
+_LARGEST_TOKEN = 8
+"""Times the median norm. Larger ones are scaled down to that: a norm does so to their errors later,
+and a few massive activations would otherwise be all that a layer is fitted to."""
+_STRIPS = 4
+"""The Hessian is symmetric, so only so many strips of its upper triangle are summed."""
+
+
+class Moments:
+    """Sums over tokens, in float32.
+
+    Attributes:
+        drift: `(reference - x).T @ x`, or None if no reference was given.
+    """
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._upper = torch.zeros(width, width, dtype=torch.float32, device=device)
+        self._amax = self._upper.new_zeros(())
+        self.drift: Tensor | None = None
+        self.tokens = 0
+
+    def add(self, x: Tensor, reference: Tensor | None = None) -> None:
+        """`x` is `[tokens, K]`, and `reference` is what the float model has in its place."""
+        if len(x) == 0:
+            return
+        self.tokens += len(x)
+        self._amax = torch.maximum(self._amax, torch.stack(x.aminmax()).abs().max())
+        norms = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
+        limit = _LARGEST_TOKEN * norms.where(norms > 0, torch.nan).nanmedian()
+        weights = torch.where(norms > limit, limit / norms, 1.0).to(x.dtype)
+        difference = None if reference is None else (reference - x).mul_(weights)
+        x = x * weights
+        step = -(-x.shape[1] // (8 * _STRIPS)) * 8
+        for first in range(0, x.shape[1], step):
+            own = slice(first, first + step)
+            _add_product(self._upper[own, first:], x[:, own], x[:, first:])
+        if difference is not None:
+            if self.drift is None:
+                self.drift = torch.zeros_like(self._upper)
+            _add_product(self.drift, difference, x)
+
+    def add_prior(self, squares: Tensor) -> None:
+        """Adds to the Hessian's diagonal."""
+        self._upper.diagonal().add_(squares)
+
+    def hessian(self) -> Tensor:
+        """`x.T @ x`."""
+        return self._upper.triu().add_(self._upper.triu(1).T)
+
+    @property
+    def amax(self) -> float:
+        return float(self._amax)
+
+    def is_finite(self) -> bool:
+        sums = [self._amax, self._upper.diagonal(), *([] if self.drift is None else [self.drift])]
+        return all(bool(each.isfinite().all()) for each in sums)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.is_cuda and a.dtype.itemsize == 2:
+        total += torch.mm(a.T, b, out_dtype=torch.float32)
+    else:
+        total.addmm_(a.T.float(), b.float())

@@ -38,6 +38,11 @@ class TightbitConfig:
             if format is None and name not in LAYER_OPTIONS:
                 raise ValueError(f"tightbit.{_OP}: {name} needs a format, got {name}={value!r}")
         self._recipe = None if format is None else Recipe(format, **options).checked(_OP)
+        if self._recipe is not None and not isinstance(self._recipe.calibration, (str, type(None))):
+            raise TypeError(
+                f"tightbit.{_OP}: calibration must be 'auto' or a file here, as the options are "
+                "stored as JSON. Give batches to quantize_model"
+            )
         self._layer_options = checked_layer_options(
             _OP, **{name: value for name, value in options.items() if name in LAYER_OPTIONS}
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -11,9 +12,21 @@ from torch import Tensor
 from tightbit._core.checks import check_activation_options, check_flags, find_activations
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._functional.quantize import check_options, quantize
-from tightbit._native.formats import BY_NAME, Block, check_block, check_format_block, find_format
+from tightbit._native.formats import (
+    BY_NAME,
+    Block,
+    check_block,
+    check_format_block,
+    extents_of,
+    find_format,
+)
+from tightbit._native.targets import devices
 from tightbit.nn._defaults import choose_scale_rule
 from tightbit.nn._linear import LAYER_OPTIONS
+
+LEAST_TOKENS = 128
+"""Of calibration text."""
+_OF_CALIBRATION = ("calibration_tokens", "calibration_device", "seed", "static_activations")
 
 
 class Recipe(NamedTuple):
@@ -27,6 +40,11 @@ class Recipe(NamedTuple):
     skip: tuple[str, ...] = ()
     include_head: bool = False
     include_embeddings: bool = False
+    calibration: Any = None
+    calibration_tokens: int | None = None
+    calibration_device: str | None = None
+    seed: int = 0
+    static_activations: bool = False
 
     def checked(self, op: str) -> Recipe:
         info = find_format(op, self.format)
@@ -39,11 +57,58 @@ class Recipe(NamedTuple):
         for pattern in patterns:
             if not isinstance(pattern, str):
                 raise TypeError(f"tightbit.{op}: skip must hold module names, got {pattern!r}")
-        return self._replace(
+        return self._checked_calibration(op)._replace(
             block=None if self.block is None else check_format_block(op, info, self.block),
             activation_block=checked_layer_options(op, **self.layer_options())["activation_block"],
             skip=patterns,
         )
+
+    def _checked_calibration(self, op: str) -> Recipe:
+        given, tokens = self.calibration, self.calibration_tokens
+        check_flags(op, static_activations=self.static_activations)
+        if given is None:
+            for name in _OF_CALIBRATION:
+                if (value := getattr(self, name)) != self._field_defaults[name]:
+                    raise ValueError(f"tightbit.{op}: {name} needs calibration, got {name}={value}")
+            return self
+        if isinstance(given, bytes) or not isinstance(given, (os.PathLike, Iterable)):
+            raise TypeError(
+                f"tightbit.{op}: calibration must be 'auto', a file or an iterable of the model's "
+                f"inputs, got {type(given).__name__}"
+            )
+        if type(self.seed) is not int or not 0 <= self.seed < 2**63:
+            raise ValueError(f"tightbit.{op}: seed must be an integer from 0, got {self.seed!r}")
+        if tokens is not None and (type(tokens) is not int or tokens < LEAST_TOKENS):
+            raise ValueError(
+                f"tightbit.{op}: calibration_tokens must be an integer from {LEAST_TOKENS}, got "
+                f"{tokens!r}"
+            )
+        inputs = BY_NAME.get(self.activations or "")
+        can_be_static = inputs and (inputs.scale_dtype == torch.float32 or inputs.has_global_scale)
+        if self.static_activations and not can_be_static:
+            raise ValueError(
+                f"tightbit.{op}: static_activations needs FP8, int8 or nvfp4 activations, got "
+                f"activations={self.activations!r}"
+            )
+        if self.static_activations and self.activation_block not in (None, "tensor"):
+            raise ValueError(
+                f"tightbit.{op}: a static scale covers the whole input, got "
+                f"activation_block={self.activation_block!r}"
+            )
+        return self._replace(
+            calibration=os.fspath(given) if isinstance(given, os.PathLike) else given,
+            calibration_device=_checked_device(op, self.calibration_device),
+        )
+
+    def is_calibrated(self) -> bool:
+        return self.calibration is not None
+
+    def has_static_activations(self) -> bool:
+        """Engines take NVFP4 activations in no other way."""
+        return self.static_activations or (self.is_calibrated() and self.activations == "nvfp4")
+
+    def scales_rows_apart(self) -> bool:
+        return self.block is None or extents_of(self.block)[0] == 1
 
     def layer_options(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if name in LAYER_OPTIONS}
@@ -58,6 +123,17 @@ class Recipe(NamedTuple):
             symmetric=self.symmetric,
             scale_rule=choose_scale_rule(BY_NAME[format], self.scale_rule),
         )
+
+
+def _checked_device(op: str, device: Any) -> str | None:
+    if device is None:
+        return None
+    known = [each.device for each in devices()]
+    if str(device) not in (*known, *(name.partition(":")[0] for name in known)):
+        raise ValueError(
+            f"tightbit.{op}: calibration_device must be one of {', '.join(known)}, got {device!r}"
+        )
+    return str(device)
 
 
 def _as_chosen(global_scale: float, values: Tensor) -> Tensor:

@@ -64,6 +64,11 @@ class Conversion:
         self.block = self._choose_block(recipe)
         self._quantizing.recipe = recipe._replace(block=self.block)
         self._activations = InputActivations(recipe.format) if quantizes_activations else None
+        if self._activations is not None and recipe.has_static_activations():
+            # Each layer has its own by the time that it is written.
+            self._activations = self._activations._replace(scale=1.0)
+            if self.selection.experts:
+                raise FileError("experts can have no static activation scales: skip them")
         self.errors: dict[str, float] = {}
 
         layers = {f"{name}.weight": self._describe(name) for name in self.selection.formats}
@@ -82,6 +87,10 @@ class Conversion:
     @property
     def steps(self) -> int:
         return len({route.key for route in self._routes.values()})
+
+    def calibrate(self) -> None:
+        """`run` would do it too, but it needs no output."""
+        self._quantizing.calibrate()
 
     def run(self, output: Output, device: torch.device, advance: Callable[[str], None]) -> None:
         placement = self._placement
@@ -170,7 +179,8 @@ class Conversion:
             return self._placement.read(self._placement.source_of(key) or key)
         weight, values = self._quantizing.quantize(name, device)
         self.errors[name] = _relative_error(*_squares(weight, values))
-        return Layer(weight, self._activations)
+        scale = self._quantizing.static_options(name).get("activation_scale")
+        return Layer(weight, self._activations and self._activations._replace(scale=scale))
 
 
 def _squares(w: QuantizedTensor, values: Tensor) -> tuple[float, float]:

@@ -224,10 +224,11 @@ class Loading:
     ) -> Linear | Embedding:
         name, source = key.removesuffix(".weight"), self._keys[key]
         if self._quantizing is not None:
-            shared = None if source == key else replacements.share(name, self._options, device)
+            options = {**self._options, **self._quantizing.static_options(name)}
+            shared = None if source == key else replacements.share(name, options, device)
             if shared is not None:
                 return shared
-            return replacements.add(name, self._quantizing.quantize(name, device)[0], self._options)
+            return replacements.add(name, self._quantizing.quantize(name, device)[0], options)
         layer, stored = self._placement.read(source), quote(self._placement.entry_of(source).name)
         assert isinstance(layer, Layer)
         weight, options = layer.weight, layer_options(layer, self._options)

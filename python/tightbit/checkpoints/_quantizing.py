@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from tightbit._core.file_errors import FileError, quote
+from tightbit._core.stacks import matrix_of
 from tightbit._core.tensor import QuantizedTensor
+from tightbit._models.calibration.job import Job
+from tightbit._models.calibration.run import Calibration
 from tightbit._models.fusion import GlobalScales
 from tightbit._models.recipe import Recipe
 from tightbit._models.selection import select_layers
@@ -20,14 +23,35 @@ class Quantizing:
     """Gives the bytes that `quantize_model` would give on the loaded model."""
 
     def __init__(self, placement: Placement, recipe: Recipe) -> None:
-        self._placement, self.recipe = placement, recipe
+        self._placement = placement
         absent = {
             key
             for key, slot in placement.slots.items()
             if placement.shapes.get(placement.source_of(key) or "") != slot.shape
         }
         self.selection = select_layers(placement.model, recipe, absent)
+        self._job = Job(placement.model, self.selection, recipe, self.values, self._matrices)
+        self._calibration = Calibration(self._job, self._tensor) if recipe.is_calibrated() else None
         self._global_scales = GlobalScales(self.selection.formats, self.values)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._job.recipe
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe) -> None:
+        self._job.recipe = recipe
+
+    def calibrate(self) -> None:
+        """Runs any calibration, once. Its quantized weights are kept, but no floats."""
+        if self._calibration is not None:
+            self._calibration.run()
+            self._calibration = None
+
+    def static_options(self, name: str) -> dict[str, float]:
+        """A layer's `activation_scale`, if the recipe wants one."""
+        self.calibrate()
+        return self._job.static_options(name)
 
     def values(self, name: str) -> Tensor:
         """A layer's `[N, K]` floats, in the model's dtype."""
@@ -37,6 +61,9 @@ class Quantizing:
 
     def quantize(self, name: str, device: torch.device) -> tuple[QuantizedTensor, Tensor]:
         """A layer's weight, and the floats that it stands for."""
+        self.calibrate()
+        if name in self._job.weights:
+            return self._job.weights[name].to(device), self.values(name).to(device)
         scale = self._global_scales.of(name)
         return self._quantize(
             name, self.values(name).to(device), self.selection.formats[name], scale
@@ -44,10 +71,27 @@ class Quantizing:
 
     def experts(self, key: str, device: torch.device) -> Iterator[tuple[QuantizedTensor, Tensor]]:
         """As `quantize`, for each expert of a stack in turn."""
+        self.calibrate()
+        for index, matrix in enumerate(self._matrices(key)):
+            values = matrix.to(device)
+            if key in self._job.weights:
+                yield matrix_of(self._job.weights[key], index).to(device), values
+            else:
+                yield self._quantize(key, values, self.selection.stacks[key], None)
+
+    def _matrices(self, key: str) -> Iterator[Tensor]:
         is_transposed = self.selection.experts[key.rpartition(".")[0]].is_transposed
         for matrix in self._placement.matrices(key):
-            values = self._checked(key, matrix.T if is_transposed else matrix).to(device)
-            yield self._quantize(key, values, self.selection.stacks[key], None)
+            yield self._checked(key, matrix.T if is_transposed else matrix)
+
+    def _tensor(self, key: str) -> Tensor:
+        """Any parameter or buffer. It is on the meta device if it is not stored."""
+        placement = self._placement
+        if (source := placement.source_of(key)) is None:
+            return torch.empty(0, device="meta")
+        values = placement.read(source)
+        assert isinstance(values, Tensor)
+        return values.to(placement.slots[key].dtype)
 
     def _checked(self, key: str, values: object) -> Tensor:
         placement = self._placement

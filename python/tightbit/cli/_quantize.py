@@ -20,6 +20,12 @@ from tightbit.checkpoints._convert import Conversion
 from tightbit.checkpoints._errors import require_extra
 from tightbit.checkpoints._location import GGUF, Location
 from tightbit.checkpoints._output import new_output
+from tightbit.cli._calibration import (
+    CalibrationOption,
+    CalibrationTokensOption,
+    warnings_as_lines,
+    with_calibration,
+)
 from tightbit.cli._models import quiet_transformers
 from tightbit.cli._options import (
     BlockOption,
@@ -75,6 +81,12 @@ def quantize(
     include_embeddings: Annotated[
         bool, typer.Option("--include-embeddings", help="Also quantize the token embeddings.")
     ] = False,
+    calibration: CalibrationOption = None,
+    calibration_tokens: CalibrationTokensOption = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Of --calibration auto.")] = 0,
+    static_activations: Annotated[
+        bool, typer.Option("--static-activations", help="Calibrate one scale for each input.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint in DIR.")] = False,
     device: DeviceOption = None,
     as_json: JsonOption = False,
@@ -85,7 +97,8 @@ def quantize(
     """
     name, rule = parse_format("--format", format, BY_NAME)
     check_zero_points(zero_points, name)
-    allowed = ("none", name) if name in _DYNAMIC_WITHOUT_CALIBRATION else ("none",)
+    has_inputs = name in _DYNAMIC_WITHOUT_CALIBRATION or (name == "nvfp4" and calibration)
+    allowed = ("none", name) if has_inputs else ("none",)
     quantizes = choose_one(f"with {name}, --activations", activations, allowed) == name
     recipe = Recipe(
         format=name,
@@ -101,6 +114,14 @@ def quantize(
             f"--output names a folder of safetensors, not a GGUF file, got '{output}'"
         )
     where = torch.device(select_device(device).device)
+    recipe = with_calibration(
+        recipe._replace(activations=name if quantizes else "auto"),
+        where,
+        calibration=calibration,
+        calibration_tokens=calibration_tokens,
+        seed=seed,
+        static_activations=static_activations,
+    )
     if output.expanduser().resolve() == Path(model).expanduser().resolve():
         raise CommandError(f"--output must not be the model's own folder, got '{output}'")
     target = check_target(output, force, "--force")
@@ -109,6 +130,8 @@ def quantize(
     conversion = Conversion(Location(model), recipe, quantizes)
 
     start = time.perf_counter()
+    with warnings_as_lines():
+        conversion.calibrate()
     with (
         _unwinding_on_termination(),
         new_output(target, force, math.inf) as files,
@@ -122,6 +145,7 @@ def quantize(
         "format": name,
         "block": conversion.block,
         "scale_rule": choose_scale_rule(BY_NAME[name], rule),
+        "calibration": recipe.calibration,
         "container": "compressed-tensors" if conversion.container.is_standard else "tightbit",
         "weights": sum(map(math.prod, conversion.shapes.values())),
         "fallbacks": conversion.selection.fallbacks,
@@ -159,9 +183,10 @@ def _print_report(report: dict[str, Any]) -> None:
         table.add_row(plain(name), f"{errors[name]:.2%}")
     table.add_row(f"Mean of {len(errors)}", f"{sum(errors.values()) / len(errors):.2%}")
     readers = "tightbit" if report["container"] == "tightbit" else "readers of compressed-tensors"
+    rule = "calibrated" if report["calibration"] else report["scale_rule"]
     show(
         f"Wrote {plain(report['output'])} in {report['seconds']:.1f} s: {report['format']} "
-        f"(block {block_name(report['block'])}, {report['scale_rule']}), for "
+        f"(block {block_name(report['block'])}, {rule}), for "
         f"{readers}",
         f"Size: {size(report['bytes'])}, from {size(report['source_bytes'])} "
         f"({report['bytes'] / report['source_bytes']:.0%})",

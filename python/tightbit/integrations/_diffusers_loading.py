@@ -106,6 +106,11 @@ class _Layers:
         self._options = (config._stored or {}).get("options", {})
         self.needs = _stored_layers(names or [])
         """The tensors that must all have come before each layer is made."""
+        if self._recipe is not None and self._recipe.is_calibrated():
+            raise ValueError(
+                f"tightbit.{_OP}: diffusers cannot calibrate a model as it loads it: give "
+                "quantize_model batches of its inputs afterwards"
+            )
         if self._recipe is not None:
             absent = set() if names is None else model.state_dict().keys() - set(names)
             with public(_OP):

@@ -15,6 +15,7 @@ import tightbit as tb
 from support import ROOT, checkpoint_samples, gguf_samples
 from support.child_process import free_port, run_program
 from support.cli_runner import run, shrink_whole_models
+from tightbit._models.calibration import batches
 from tightbit.cli._app import _app
 from tightbit.cli._bench import model_shapes, plan
 from tightbit.cli._compare import measure
@@ -67,6 +68,7 @@ def reader(files, tmp_path, monkeypatch, tuning_file, short_timings):
     """The folder and the environment of someone who types the examples, with less to time."""
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
     monkeypatch.setattr(measure, "SPEED_RUNS", 1)
+    monkeypatch.setattr(batches, "DEFAULT_TOKENS", 128)
     monkeypatch.setattr(tune_command, "_MOST_TOKENS", {"cpu": 2, "cuda": 2})
     monkeypatch.setattr(plan, "DEFAULT_FORMATS", ("int8",))
     for device in plan.SIZES:

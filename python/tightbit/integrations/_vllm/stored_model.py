@@ -65,6 +65,8 @@ class StoredModel:
                 else f"{quote(location.name)} holds floats, so name a format: --additional-config "
                 """'{"tightbit": {"format": "int4"}}'"""
             )
+        if request._recipe is not None and request._recipe.is_calibrated():
+            raise FileError("vLLM cannot calibrate as it loads: run `tightbit quantize` first")
         if request._recipe is not None:
             self._quantizing = Quantizing(placement, request._recipe)
             self.experts = self._quantizing.selection.experts

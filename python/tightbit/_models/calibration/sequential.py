@@ -1,0 +1,216 @@
+"""Quantizes a model's layers in the order in which they run.
+
+Two streams of hidden states go through the blocks: the float model's, and that of the model as it
+has been quantized so far. Each layer learns to turn the second into what it would have made of the
+first.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tightbit._models.calibration.batches import Batch
+from tightbit._models.calibration.chain import Chain, Stop
+from tightbit._models.calibration.layers import Call, Layers
+from tightbit._models.calibration.twin import Twin
+from tightbit._models.progress import Progress
+
+_MOST_STAGES = 8
+"""A block is replayed once for each. Any further layers share the last."""
+_MOMENTS_BYTES = 4 * 2**30
+_MEMO_BYTES = 2**30
+
+Run = Callable[[], Any]
+
+
+class _Stage(NamedTuple):
+    groups: list[list[Module]]
+    """The layers of each read one tensor."""
+    stops: bool
+    """Whether nothing more is needed once they have been reached."""
+
+
+def quantize_in_order(twin: Twin, layers: Layers, batches: list[Batch], progress: Progress) -> None:
+    chain = Chain(twin, layers.modules, batches[0])
+    advance = progress.stage("calibrating", len(layers.modules))
+    pending = dict.fromkeys(layers.modules)
+    streams: list[list[Tensor]] = []
+    if chain.blocks:
+        states, arguments = zip(*map(chain.enter, batches), strict=True)
+        streams = [list(states), list(states)]
+        del states
+    owners = Counter(module for block in chain.blocks for module in block.modules())
+    for index, block in enumerate(chain.blocks):
+        own = [m for m in block.modules() if m in pending and owners[m] == 1]
+
+        def run(stream: int, batch: int, index: int = index) -> Tensor:
+            hidden = streams[stream][batch].clone()
+            return arguments[batch][index].call(chain.blocks[index], hidden)  # type: ignore[no-any-return]
+
+        with twin.holding([block]):
+            replay = _Replay(twin, layers, run, _memorable(block, own, chain))
+            for stage in _stages(own, chain, layers):
+                replay.quantize(stage, batches, advance)
+            for batch in range(len(batches)):
+                for stream, states in enumerate(streams):
+                    states[batch] = replay.finish(stream, batch)
+        for module in own:
+            del pending[module]
+
+    # A layer that several blocks share is only reached by running them.
+    ends = [] if any(module in owners for module in pending) else streams
+
+    def run_whole(stream: int, batch: int) -> None:
+        batches[batch].run(twin)
+
+    def skip(stream: int, batch: int, module: Module) -> Any:
+        is_skipped = ends and module in chain.blocks
+        return chain.as_output(module, ends[stream][batch].clone()) if is_skipped else None
+
+    groups = _groups(pending, chain)
+    for stage in _within_memory(groups, layers):
+        replay = _Replay(twin, layers, run_whole, set(), skip, has_reference=bool(ends))
+        replay.quantize(stage, batches, advance, substitutes=False)
+
+
+class _Replay:
+    """Runs a block, or the whole model, on either stream, and as far as a stage needs.
+
+    It remembers the outputs that can no longer change, so most products are computed once.
+    """
+
+    _FLOATS, _QUANTIZED = 0, 1
+
+    def __init__(
+        self,
+        twin: Twin,
+        layers: Layers,
+        run: Callable[[int, int], Any],
+        memorable: set[Module],
+        skip: Callable[[int, int, Module], Any] = lambda *_: None,
+        has_reference: bool = True,
+    ) -> None:
+        self._twin, self._layers, self._run, self._skip = twin, layers, run, skip
+        self._memorable, self._has_reference = memorable, has_reference
+        self._memo: dict[tuple[int, int, Module, int], Any] = {}
+        self._room = _MEMO_BYTES
+        self._weights: list[tuple[Module, str, tuple[Tensor, Tensor]]] = []
+
+    def quantize(
+        self,
+        stage: _Stage,
+        batches: list[Batch],
+        advance: Callable[[], None],
+        substitutes: bool = True,
+    ) -> None:
+        layers = self._layers
+        collectors = {group[0]: layers.collector(group) for group in stage.groups}
+        for index, batch in enumerate(batches):
+            references: dict[Module, list[Call]] = {module: [] for module in collectors}
+
+            def keep(module: Module, call: Call, kept: Any = references) -> None:
+                # The rest of the pass may write to it.
+                kept[module].append(call if stage.stops else _cloned(call))
+
+            def add(module: Module, call: Call, kept: Any = references, at: Batch = batch) -> None:
+                collectors[module].add(at, call, kept[module].pop(0) if kept[module] else None)
+
+            if self._has_reference:
+                self._pass(self._FLOATS, index, collectors, keep, stage.stops)
+            self._pass(self._QUANTIZED, index, collectors, add, stage.stops)
+        for group in stage.groups:
+            for module, part, values in layers.quantize(group, collectors.pop(group[0])):
+                if substitutes:
+                    floats: Any = module._parameters[part]
+                    self._weights.append((module, part, (floats, values(floats.dtype))))
+            for _ in group:
+                advance()
+
+    def finish(self, stream: int, batch: int) -> Any:
+        return self._pass(stream, batch, (), lambda *_: None, False)
+
+    def _pass(
+        self,
+        stream: int,
+        batch: int,
+        wanted: Any,
+        see: Callable[[Module, Call], None],
+        stops: bool,
+    ) -> Any:
+        calls: Counter[Module] = Counter()
+
+        def around(module: Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if (given := self._skip(stream, batch, module)) is not None:
+                return given
+            if module in wanted:
+                see(module, [*args, *kwargs.values()])
+                if stops:
+                    raise Stop
+            if module not in self._memorable:
+                return forward(*args, **kwargs)
+            calls[module] += 1
+            key = (stream, batch, module, calls[module])
+            if key in self._memo:
+                return _cloned(self._memo[key])
+            output = forward(*args, **kwargs)
+            # Whatever ends before the stop depends only on layers that are finished.
+            size = sum(x.nbytes for x in tree_leaves(output) if isinstance(x, Tensor))
+            if stops and size <= self._room:
+                self._room -= size
+                self._memo[key] = _cloned(output)
+            return output
+
+        for module, part, weights in self._weights:
+            module._parameters[part] = weights[stream]  # type: ignore[assignment]
+        with suppress(Stop), self._twin.intercepting(around):
+            return self._run(stream, batch)
+
+
+_cloned: Callable[[Any], Any] = partial(tree_map_only, Tensor, torch.clone)
+
+
+def _memorable(block: Module, own: Sequence[Module], chain: Chain) -> set[Module]:
+    """Its layers, and those of its children that hold some."""
+    parents = (child for child in block.children() if not {*child.modules()}.isdisjoint(own))
+    return {module for module in (*own, *parents) if chain.calls[module] == 1}
+
+
+def _groups(modules: Iterable[Module], chain: Chain) -> list[list[Module]]:
+    """In the order in which they ran, and then those that did not."""
+    left = dict.fromkeys(modules)
+    groups = []
+    for stage in chain.stages:
+        own = [module for module in stage if module in left]
+        shared = [module for module in own if chain.calls[module] == 1]
+        groups += [shared, *([module] for module in own if module not in shared)]
+    return [*filter(None, groups), *([module] for module in left if not chain.calls[module])]
+
+
+def _stages(own: Sequence[Module], chain: Chain, layers: Layers) -> Iterator[_Stage]:
+    groups = _groups(own, chain)
+    for _ in range(_MOST_STAGES):
+        if not groups or chain.calls[groups[0][0]] != 1 or layers.is_routed(groups[0][0]):
+            break
+        yield _Stage([groups.pop(0)], stops=True)
+    yield from _within_memory(groups, layers)
+
+
+def _within_memory(groups: list[list[Module]], layers: Layers) -> Iterator[_Stage]:
+    taken: list[list[Module]] = []
+    total = 0
+    for group in groups:
+        size = layers.moments_bytes(group[0])
+        if taken and total + size > _MOMENTS_BYTES:
+            yield _Stage(taken, stops=False)
+            taken, total = [], 0
+        taken.append(group)
+        total += size
+    if taken:
+        yield _Stage(taken, stops=False)

@@ -38,6 +38,8 @@ _MAYBE_FUSED = (
 )
 """These are in some models. Sharing a scale from the start costs next to nothing."""
 
+ALL_FUSED = (*FUSED, *_MAYBE_FUSED)
+
 _NVFP4_TOP = 2688.0
 _LEAST_SCALE = 2.0**-126
 
@@ -65,7 +67,7 @@ class GlobalScales:
         self, formats: Mapping[str, str], values_of: Callable[[str], torch.Tensor]
     ) -> None:
         names = (name for name, format in formats.items() if BY_NAME[format].has_global_scale)
-        groups = fused_groups(names, (*FUSED, *_MAYBE_FUSED))
+        groups = fused_groups(names, ALL_FUSED)
         self._groups = {name: tuple(group) for group in groups for name in group}
         self._values_of = values_of
         self._scales: dict[tuple[str, ...], float] = {}

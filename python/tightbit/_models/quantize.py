@@ -13,7 +13,7 @@ from tightbit._core.stacks import stack
 from tightbit._models.calibration.job import Job
 from tightbit._models.calibration.run import Calibration
 from tightbit._models.fusion import GlobalScales
-from tightbit._models.recipe import Recipe
+from tightbit._models.recipe import BUDGET_FORMAT, Recipe
 from tightbit._models.report import report
 from tightbit._models.selection import select_layers
 from tightbit._models.source import pin_sources
@@ -29,7 +29,7 @@ _OP = "quantize_model"
 
 def quantize_model(
     model: Model,
-    format: str,
+    format: str | None = None,
     *,
     block: Block | None = None,
     symmetric: bool = True,
@@ -45,6 +45,7 @@ def quantize_model(
     calibration_device: torch.device | str | None = None,
     seed: int = 0,
     static_activations: bool = False,
+    bits: float | None = None,
 ) -> Model:
     """Replace the `torch.nn.Linear` and `Conv1D` layers with `tightbit.nn.Linear`, in place.
 
@@ -69,11 +70,14 @@ def quantize_model(
         seed: Of the text that a model writes.
         static_activations: Gives each layer's input one scale, from the calibration. NVFP4
             activations get their global scale from it in any case.
+        bits: A budget for each weight, scales included. Layers that matter more get more of it:
+            `int8` in place of `format`, which is by default `int4`, or for one of GGUF's formats,
+            any of those. The head and the embeddings take part. It calibrates, by default "auto".
     """
     if not isinstance(model, Module):
         raise TypeError(f"tightbit.{_OP}: model must be a Module, got {type(model).__name__}")
     recipe = Recipe(
-        format,
+        BUDGET_FORMAT if format is None and bits is not None else format,  # type: ignore[arg-type]
         block,
         symmetric,
         scale_rule,
@@ -88,6 +92,7 @@ def quantize_model(
         calibration_device,  # type: ignore[arg-type]
         seed,
         static_activations,
+        bits,
     ).checked(_OP)
     if is_layer(model):
         raise ValueError(
@@ -113,7 +118,9 @@ def quantize_model(
     job = Job(model, selection, recipe, values_of, matrices_of)
     if recipe.is_calibrated():
         with public(_OP):
-            Calibration(job, tensor_of).run()
+            work = Calibration(job, tensor_of)
+            work.choose_formats()
+            work.run()
     global_scales = GlobalScales(selection.formats, values_of)
     replacements = Replacements(model)
     for name in (*selection.formats, *selection.experts):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ from tightbit._native.targets import devices
 from tightbit.nn._defaults import choose_scale_rule
 from tightbit.nn._linear import LAYER_OPTIONS
 
+BUDGET_FORMAT = "int4"
+"""What `bits` starts from, if it is given no format."""
 LEAST_TOKENS = 128
 """Of calibration text."""
 _OF_CALIBRATION = ("calibration_tokens", "calibration_device", "seed", "static_activations")
@@ -45,6 +48,7 @@ class Recipe(NamedTuple):
     calibration_device: str | None = None
     seed: int = 0
     static_activations: bool = False
+    bits: float | None = None
 
     def checked(self, op: str) -> Recipe:
         info = find_format(op, self.format)
@@ -57,11 +61,26 @@ class Recipe(NamedTuple):
         for pattern in patterns:
             if not isinstance(pattern, str):
                 raise TypeError(f"tightbit.{op}: skip must hold module names, got {pattern!r}")
-        return self._checked_calibration(op)._replace(
-            block=None if self.block is None else check_format_block(op, info, self.block),
-            activation_block=checked_layer_options(op, **self.layer_options())["activation_block"],
-            skip=patterns,
+        return (
+            self._checked_bits(op)
+            ._checked_calibration(op)
+            ._replace(
+                block=None if self.block is None else check_format_block(op, info, self.block),
+                activation_block=checked_layer_options(op, **self.layer_options())[
+                    "activation_block"
+                ],
+                skip=patterns,
+            )
         )
+
+    def _checked_bits(self, op: str) -> Recipe:
+        if self.bits is None:
+            return self
+        is_number = isinstance(self.bits, (int, float)) and not isinstance(self.bits, bool)
+        if not (is_number and 0 < self.bits < math.inf):
+            raise ValueError(f"tightbit.{op}: bits must be a positive number, got {self.bits!r}")
+        calibration = "auto" if self.calibration is None else self.calibration
+        return self._replace(calibration=calibration, include_head=True, include_embeddings=True)
 
     def _checked_calibration(self, op: str) -> Recipe:
         given, tokens = self.calibration, self.calibration_tokens

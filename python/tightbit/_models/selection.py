@@ -16,6 +16,7 @@ from tightbit._models.mixtures import routers, stacked_experts
 from tightbit._models.recipe import Recipe
 from tightbit._models.ties import tie_groups
 from tightbit._models.writes import written_layers
+from tightbit._native.formats import BY_NAME
 from tightbit.nn._float_experts import BIAS, FloatExperts, float_experts, stack_names
 from tightbit.nn._float_layers import is_layer, is_plain_embedding, is_plain_layer, shape_of
 from tightbit.nn._grouped import GroupedLinear
@@ -67,14 +68,17 @@ def select_layers(model: Module, recipe: Recipe, absent: Collection[str] = ()) -
 
     layers = {name: m for name, m in modules.items() if is_layer(m) and m not in reasons}
     experts = _experts(model, modules, reasons)
-    wanted = {name: format_for(recipe.format, k) for name, k in _widths(layers, experts).items()}
+    # A budget picks from all of GGUF's formats, so it needs only that the smallest blocks fit.
+    is_mixed = recipe.bits is not None and BY_NAME[recipe.format].has_inline_scales
+    first = "q8_0" if is_mixed else recipe.format
+    wanted = {name: format_for(first, k) for name, k in _widths(layers, experts).items()}
     for name, floats in list(experts.items()):
         keys = [f"{name}.{stack}" for stack in floats.shapes]
         if None in map(wanted.get, keys):
             wanted |= dict.fromkeys(keys)
             reasons[modules[name]] = ODD_WIDTH
             del experts[name]
-    fallbacks = describe(recipe.format, wanted)
+    fallbacks = describe(first, wanted)
     formats = {name: format for name, format in wanted.items() if format is not None}
     if not formats:
         raise SelectionError(

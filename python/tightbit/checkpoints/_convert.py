@@ -69,6 +69,7 @@ class Conversion:
             self._activations = self._activations._replace(scale=1.0)
             if self.selection.experts:
                 raise FileError("experts can have no static activation scales: skip them")
+        self._quantizing.choose_formats()
         self.errors: dict[str, float] = {}
 
         layers = {f"{name}.weight": self._describe(name) for name in self.selection.formats}

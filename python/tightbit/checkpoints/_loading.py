@@ -85,6 +85,7 @@ class Loading:
             placement.layer_of(key, placement.entry_of(at))
         if self._recipe is not None and not (self._keys or self._experts):
             self._quantizing = Quantizing(placement, self._recipe)
+            self._quantizing.choose_formats()
             chosen = (f"{name}.weight" for name in self._quantizing.selection.formats)
             self._keys = {key: sources[key] or key for key in chosen}
             self._experts = self._quantizing.selection.experts

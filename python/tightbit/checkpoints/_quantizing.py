@@ -42,6 +42,11 @@ class Quantizing:
     def recipe(self, recipe: Recipe) -> None:
         self._job.recipe = recipe
 
+    def choose_formats(self) -> None:
+        """Spends any budget of bits, which changes the formats in `selection`."""
+        if self._calibration is not None:
+            self._calibration.choose_formats()
+
     def calibrate(self) -> None:
         """Runs any calibration, once. Its quantized weights are kept, but no floats."""
         if self._calibration is not None:

@@ -3,15 +3,19 @@
 import re
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
 
 from tightbit._models.calibration.run import CalibrationWarning
-from tightbit._models.recipe import LEAST_TOKENS, Recipe
+from tightbit._models.recipe import BUDGET_FORMAT, LEAST_TOKENS, Recipe
+from tightbit._models.selection import Selection
+from tightbit.checkpoints._location import GGUF
 from tightbit.cli._terminal import CommandError, plain
 
 CalibrationOption = Annotated[
@@ -32,16 +36,27 @@ _OP = "quantize"
 def with_calibration(recipe: Recipe, device: torch.device, **options: Any) -> Recipe:
     """A refusal names the options as the command line does."""
     recipe = recipe._replace(**options)
-    if recipe.is_calibrated():
-        recipe = recipe._replace(calibration_device=str(device))
     try:
-        recipe.checked(_OP)
+        recipe = recipe.checked(_OP)
     except ValueError as error:
         rule = str(error).removeprefix(f"tightbit.{_OP}: ").partition(", got")[0]
         names = "|".join(options)
         flags = re.sub(rf"\b({names})\b", lambda name: "--" + name[0].replace("_", "-"), rule)
         raise CommandError(flags) from None
-    return recipe
+    return recipe._replace(calibration_device=str(device)) if recipe.is_calibrated() else recipe
+
+
+def format_or_default(format: str | None, bits: float | None, output: Path) -> str:
+    if format is not None:
+        return format
+    if bits is None:
+        raise typer.BadParameter("give --format, or --bits")
+    return "q4_k" if output.name.lower().endswith(GGUF) else BUDGET_FORMAT
+
+
+def count_formats(selection: Selection) -> dict[str, int]:
+    """How many layers and stacks have each, the commonest first."""
+    return dict(Counter([*selection.formats.values(), *selection.stacks.values()]).most_common())
 
 
 @contextmanager

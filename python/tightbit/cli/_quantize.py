@@ -23,6 +23,8 @@ from tightbit.checkpoints._output import new_output
 from tightbit.cli._calibration import (
     CalibrationOption,
     CalibrationTokensOption,
+    count_formats,
+    format_or_default,
     warnings_as_lines,
     with_calibration,
 )
@@ -57,12 +59,13 @@ _DYNAMIC_WITHOUT_CALIBRATION = ("fp8_e4m3", "int8", "mxfp4", "mxfp8")
 
 def quantize(
     model: ModelArgument,
+    *,
     format: Annotated[
-        str,
+        str | None,
         typer.Option(
             "--format", metavar="NAME", help="As in nvfp4, or with a scale rule: nvfp4:absmax."
         ),
-    ],
+    ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder.")],
     block: BlockOption = None,
     zero_points: Annotated[
@@ -81,6 +84,10 @@ def quantize(
     include_embeddings: Annotated[
         bool, typer.Option("--include-embeddings", help="Also quantize the token embeddings.")
     ] = False,
+    bits: Annotated[
+        float | None,
+        typer.Option(metavar="B", help="Mix formats, for so many bits a weight. It calibrates."),
+    ] = None,
     calibration: CalibrationOption = None,
     calibration_tokens: CalibrationTokensOption = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Of --calibration auto.")] = 0,
@@ -95,9 +102,9 @@ def quantize(
 
     Works one file at a time, so the model need not fit in memory.
     """
-    name, rule = parse_format("--format", format, BY_NAME)
+    name, rule = parse_format("--format", format_or_default(format, bits, output), BY_NAME)
     check_zero_points(zero_points, name)
-    has_inputs = name in _DYNAMIC_WITHOUT_CALIBRATION or (name == "nvfp4" and calibration)
+    has_inputs = name in _DYNAMIC_WITHOUT_CALIBRATION or (name == "nvfp4" and (calibration or bits))
     allowed = ("none", name) if has_inputs else ("none",)
     quantizes = choose_one(f"with {name}, --activations", activations, allowed) == name
     recipe = Recipe(
@@ -119,6 +126,7 @@ def quantize(
         where,
         calibration=calibration,
         calibration_tokens=calibration_tokens,
+        bits=bits,
         seed=seed,
         static_activations=static_activations,
     )
@@ -146,6 +154,8 @@ def quantize(
         "block": conversion.block,
         "scale_rule": choose_scale_rule(BY_NAME[name], rule),
         "calibration": recipe.calibration,
+        "bits": bits,
+        "layers": count_formats(conversion.selection),
         "container": "compressed-tensors" if conversion.container.is_standard else "tightbit",
         "weights": sum(map(math.prod, conversion.shapes.values())),
         "fallbacks": conversion.selection.fallbacks,
@@ -183,6 +193,7 @@ def _print_report(report: dict[str, Any]) -> None:
         table.add_row(plain(name), f"{errors[name]:.2%}")
     table.add_row(f"Mean of {len(errors)}", f"{sum(errors.values()) / len(errors):.2%}")
     readers = "tightbit" if report["container"] == "tightbit" else "readers of compressed-tensors"
+    mixture = ", ".join(f"{count} in {name}" for name, count in report["layers"].items())
     rule = "calibrated" if report["calibration"] else report["scale_rule"]
     show(
         f"Wrote {plain(report['output'])} in {report['seconds']:.1f} s: {report['format']} "
@@ -191,6 +202,7 @@ def _print_report(report: dict[str, Any]) -> None:
         f"Size: {size(report['bytes'])}, from {size(report['source_bytes'])} "
         f"({report['bytes'] / report['source_bytes']:.0%})",
         *([] if report["has_tokenizer"] else ["The model has no tokenizer to copy."]),
+        *([] if report["bits"] is None else [f"Layers at {report['bits']:g} bits: {mixture}"]),
         *([] if report["fallbacks"] is None else [plain(report["fallbacks"])]),
         "",
         table,

@@ -85,6 +85,15 @@ class Job:
                 [self._values(name) if matrix is None else matrix]
             )
             scale *= _GLOBAL_SCALE_ROOM if self.searches else 1
+        return self._encoder(format, scale)
+
+    def trial_encoder(self, format: str, sample: Tensor) -> Encoder:
+        """For some rows of a layer, in a format that it might get."""
+        if not BY_NAME[format].has_global_scale:
+            return self._encoder(format, None)
+        return self._encoder(format, _GLOBAL_SCALE_ROOM * shared_global_scale([sample]))
+
+    def _encoder(self, format: str, scale: float | None) -> Encoder:
         recipe = self.recipe
         is_searched_again = format != recipe.format or recipe.scales_rows_apart()
         if self.searches and is_searched_again:

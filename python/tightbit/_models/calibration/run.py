@@ -1,15 +1,19 @@
 """A whole calibration."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from tightbit._models.calibration.batches import AUTO, Batch, CalibrationError, batches_of
+from tightbit._models.calibration.budget import Budget
 from tightbit._models.calibration.importance import is_importance_matrix, quantize_by_importance
 from tightbit._models.calibration.job import Job
 from tightbit._models.calibration.layers import Layers
+from tightbit._models.calibration.sensitivity import measure
 from tightbit._models.calibration.sequential import quantize_in_order
 from tightbit._models.calibration.twin import Reader, Twin
 from tightbit._models.messages import first_names
@@ -30,7 +34,7 @@ class Calibration:
         self.job, self._read = job, read
         recipe = job.recipe
         self._device = torch.device(recipe.calibration_device or _default_device(job))
-        self._given = AUTO if recipe.calibration is None else recipe.calibration
+        self._given = recipe.calibration
         self._is_matrix = is_importance_matrix(self._given)
         self._batches: list[Batch] = []
         if self._is_matrix and (recipe.has_static_activations() or not job.searches):
@@ -39,13 +43,20 @@ class Calibration:
                 "need text, and scale_rule must be mse"
             )
 
+    def choose_formats(self) -> None:
+        """Rewrites those of the job's selection, if its recipe has a budget."""
+        job = self.job
+        if job.recipe.bits is None:
+            return
+        budget = Budget(job, job.recipe.bits)
+        with self._working() as progress:
+            batches = self._inputs(progress)
+            measure(self._twin, budget.sensitivities, batches, job.recipe.seed, progress)
+            budget.spend(self._device)
+
     def run(self) -> None:
         job = self.job
-        with (
-            Progress() as progress,
-            torch.no_grad(),
-            torch.autocast(self._device.type, enabled=False),
-        ):
+        with self._working() as progress:
             if self._is_matrix:
                 path = Path(self._given).expanduser()
                 quantize_by_importance(job, path, self._device, progress)
@@ -61,6 +72,16 @@ class Calibration:
                 CalibrationWarning,
                 stacklevel=3,
             )
+
+    @contextmanager
+    def _working(self) -> Iterator[Progress]:
+        with (
+            Progress() as progress,
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(self._device.type, enabled=False),
+        ):
+            yield progress
 
     @cached_property
     def _twin(self) -> Twin:

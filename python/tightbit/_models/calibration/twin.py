@@ -63,7 +63,8 @@ class Twin:
             return value
         placed = value.detach().to(self.device, self.dtype if value.is_floating_point() else None)
         # BLAS sums in another order from a tensor that is mapped at an odd place in a file.
-        return placed.clone() if placed.data_ptr() % _ALIGNMENT else placed
+        is_unfit = placed.data_ptr() % _ALIGNMENT or placed.is_inference()
+        return placed.clone() if is_unfit else placed
 
     def load_outer(self) -> None:
         """Those weights that are in no block stay."""

@@ -64,6 +64,10 @@ def warnings_as_lines() -> Iterator[None]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CalibrationWarning)
         yield
+    print_calibration_warnings(caught)
+
+
+def print_calibration_warnings(caught: list[warnings.WarningMessage]) -> None:
     for each in caught:
         if each.category is CalibrationWarning:
             print(plain(str(each.message)), file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import shlex
 import shutil
 import sys
 
@@ -12,10 +13,10 @@ import tightbit as tb
 from support.checkpoint_samples import from_pretrained, set_config, stored_tensors
 from support.child_process import run_program
 from support.cli_runner import refusal, run, run_json
-from tightbit.cli._compare import measure
+from tightbit.cli._compare import command, measure
 from tightbit.cli._compare.command import SHORTLIST
 from tightbit.cli._compare.text import read_text
-from tightbit.cli._compare.verdict import Row, recommend
+from tightbit.cli._compare.verdict import Row, Verdict, recommend
 
 transformers = pytest.importorskip("transformers")
 
@@ -117,8 +118,31 @@ def test_table_and_plot(llama, tmp_path, device):
     start = firsts.index("original")
     assert firsts[start : start + len(SHORTLIST) + 1] == ["original", *SHORTLIST]
     assert "q4_k needs K to be a multiple of 256" in out
-    assert firsts[-1] in ("Use", "Keep")
+    assert firsts[-1] == "Keep" or firsts[-2:] == ["Use", "tightbit"]
     assert "<svg" in plot.read_text(encoding="utf-8")
+
+
+def test_calibrated_and_mixed_rows_and_the_command_for_each(llama, text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scoring = ("compare", llama, *CPU, "--text", text, "--activations", "none")
+    options = ("--formats", "int8,nvfp4", "--bits", "6", "--calibration", "auto")
+    for name in ("nvfp4+cal", "mixed@6"):
+        monkeypatch.setattr(command, "recommend", lambda *_, name=name: Verdict(name, "Use it."))
+        result = run_json(*scoring, *options, "--calibration-tokens", 256, "--plot", "a.svg")
+        rows = {row["format"]: row["kl_divergence"] for row in result["rows"]}
+        assert list(rows) == ["original", "int8", "nvfp4", "nvfp4+cal", "mixed@6"]
+        _, *arguments = shlex.split(result["recommendation"]["command"])
+        run_json(*arguments, *CPU)
+        stored = run_json(*scoring, "--checkpoint", arguments[-1])["rows"][1]
+        assert stored["kl_divergence"] == pytest.approx(rows[name], rel=1e-4)
+
+
+def test_it_does_not_score_what_it_calibrated_on(llama, text, tmp_path):
+    (other := tmp_path / "other.txt").write_text("A preface of some length.\n" + TEXT, "utf-16")
+    arguments = ("compare", llama, *CPU, "--formats", "int4", "--calibration", other)
+    assert "is in the calibration text" in refusal(*arguments, "--text", text)
+    assert run_json(*arguments, "--tokens", 64)["rows"][-1]["format"] == "int4+cal"
+    assert "positive numbers" in refusal("compare", llama, "--bits", "4.8,x")
 
 
 def test_all_formats(llama):

@@ -2,21 +2,30 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
 from tightbit import nn, optimize, quantize_model
+from tightbit._models.calibration.run import CalibrationWarning
 from tightbit._models.fallback import FallbackWarning, format_for
 from tightbit._models.recipe import Recipe
 from tightbit._models.selection import select_layers
 from tightbit._native.formats import BY_NAME
 from tightbit.checkpoints._errors import short
 from tightbit.checkpoints._skeleton import Model
+from tightbit.cli._calibration import (
+    CalibrationOption,
+    CalibrationTokensOption,
+    print_calibration_warnings,
+)
 from tightbit.cli._compare import report
+from tightbit.cli._compare.candidates import Calibrating, Candidate, with_calibrated
 from tightbit.cli._compare.measure import SPEED_RUNS, Scorer, time_model
 from tightbit.cli._compare.model import (
     load_model,
@@ -69,6 +78,11 @@ def compare(
             help="A quantized copy of MODEL. May be repeated.",
         ),
     ] = None,
+    calibration: CalibrationOption = None,
+    calibration_tokens: CalibrationTokensOption = None,
+    bits: Annotated[
+        str | None, list_option("--bits", "Also mix formats for these budgets, as in 4.8,6.")
+    ] = None,
     activations: ActivationsOption = "auto",
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Score this text, not the built-in one.")
@@ -86,6 +100,10 @@ def compare(
     Measures the size, quality and speed of the original and of each format.
     """
     names = None if formats is None else _parse_formats(formats)
+    budgets = [] if bits is None else list(map(_parse_bits, split_list("--bits", bits)))
+    if calibration_tokens is not None and calibration is None and not budgets:
+        raise CommandError("--calibration-tokens needs --calibration or --bits")
+    calibrating = Calibrating(calibration, calibration_tokens)
     wanted = parse_activations(activations)
     dtype = choose_one("--dtype", dtype, DTYPES)
     info = select_device(device)
@@ -101,13 +119,23 @@ def compare(
         if names is None:
             names = [] if stored else [name for name in SHORTLIST if _fits(name, original)]
         scorer = Scorer(original, windows)
-        steps = (1 + len(names) + len(stored)) * (1 + len(windows) + SPEED_RUNS)
+        made = with_calibrated(names, calibration is not None, budgets)
+        if any(candidate.is_calibrated for candidate in made):
+            calibrating.prepare(original, windows)
+        elif calibration is not None:
+            raise CommandError("--calibration needs --formats or --bits, beside --checkpoint")
+        steps = (1 + len(made) + len(stored)) * (1 + len(windows) + SPEED_RUNS)
         with torch.inference_mode(), progress(steps) as advance:
-            candidates: list[str | StoredModel] = [*names, *stored]
-            rows = list(_rows(original, candidates, wanted, scorer, windows[0], floats, advance))
+            candidates: list[Candidate | StoredModel] = [*made, *stored]
+            build = partial(_built, original, wanted, calibrating)
+            rows = list(_rows(original, candidates, build, scorer, windows[0], floats, advance))
     except (RuntimeError, ValueError) as error:
         raise CommandError(f"cannot run '{model}': {first_line(error)}") from None
 
+    verdict = recommend(rows[0], rows[1:])
+    for candidate in made:
+        if str(candidate) == verdict.format:
+            verdict = replace(verdict, command=calibrating.command(model, candidate))
     result = report.Comparison(
         model=model,
         dtype=short(original.dtype),
@@ -115,7 +143,7 @@ def compare(
         scored_tokens=scorer.tokens,
         machine=describe(info),
         rows=rows,
-        recommendation=recommend(rows[0], rows[1:]),
+        recommendation=verdict,
     )
     (report.print_json if as_json else report.print_table)(result)
     if plot is not None:
@@ -132,19 +160,43 @@ def _parse_formats(text: str) -> list[str]:
     return names
 
 
+def _parse_bits(text: str) -> float:
+    try:
+        bits = float(text)
+    except ValueError:
+        bits = math.nan
+    if not 0 < bits < math.inf:
+        raise CommandError(f"--bits must hold positive numbers, got '{text}'")
+    return bits
+
+
 def _fits(name: str, model: Model) -> bool:
     """Whether every layer can be in that format or in its fallback."""
     widths = select_layers(model, Recipe("int8")).widths(model)
     return all(format_for(name.partition(":")[0], width) for width in widths.values())
 
 
-def _quantized(original: Model, name: str, activations: str | None) -> tuple[Model, str | None]:
+def _built(
+    original: Model,
+    activations: str | None,
+    calibrating: Calibrating,
+    candidate: Candidate | StoredModel,
+) -> tuple[Model, str | None]:
+    if isinstance(candidate, StoredModel):
+        return _loaded(original, candidate, activations), None
+    options = calibrating.options(candidate, original.device)
+    return _quantized(original, candidate.format, activations=activations, **options)
+
+
+def _quantized(original: Model, name: str, **options: Any) -> tuple[Model, str | None]:
     """The model in that format, and what `quantize_model` says about layers that fall back."""
     format, _, rule = name.partition(":")
     model = sharing_copy(original)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FallbackWarning)
-        quantize_model(model, format, scale_rule=rule or None, activations=activations)
+        warnings.simplefilter("always", CalibrationWarning)
+        quantize_model(model, format, scale_rule=rule or None, **options)
+    print_calibration_warnings(caught)
     said = (str(each.message) for each in caught if each.category is FallbackWarning)
     return optimize(model), next((text.partition(": ")[2] for text in said), None)
 
@@ -161,25 +213,23 @@ def _loaded(original: Model, stored: StoredModel, activations: str | None) -> Mo
 
 def _rows(
     original: Model,
-    candidates: list[str | StoredModel],
-    activations: str | None,
+    candidates: list[Candidate | StoredModel],
+    build: Callable[[Candidate | StoredModel], tuple[Model, str | None]],
     scorer: Scorer,
     prompt: torch.Tensor,
     stored_dtype: torch.dtype,
     advance: Advance,
 ) -> Iterator[Row]:
-    def measure(candidate: str | StoredModel) -> Row:
-        name = candidate if isinstance(candidate, str) else plain(candidate.location.name)
+    def measure(candidate: Candidate | StoredModel) -> Row:
+        name = (
+            str(candidate) if isinstance(candidate, Candidate) else plain(candidate.location.name)
+        )
 
         def step(what: str) -> None:
             advance(f"{name}: {what}")
 
         step("preparing")
-        model, fallback = original, None
-        if isinstance(candidate, StoredModel):
-            model = _loaded(original, candidate, activations)
-        elif name != ORIGINAL:
-            model, fallback = _quantized(original, name, activations)
+        model, fallback = (original, None) if candidate == unchanged else build(candidate)
         quality = scorer.score(model, step)
         if model is original and not math.isfinite(quality.perplexity):
             raise ValueError(f"its perplexity in {short(model.dtype)} is {quality.perplexity}")
@@ -187,7 +237,8 @@ def _rows(
         size = size_in_bytes(model, stored_dtype)
         return Row(name, _activations_of(model), size, *quality, *speed, fallback)
 
-    return map(measure, (ORIGINAL, *candidates))
+    unchanged = Candidate(ORIGINAL)
+    return map(measure, (unchanged, *candidates))
 
 
 def _activations_of(model: Model) -> list[str]:

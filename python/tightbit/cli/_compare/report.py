@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from tightbit.cli._compare.verdict import Row, Verdict
 from tightbit.cli._machine import Machine
@@ -10,6 +11,7 @@ from tightbit.cli._plot import new_figure, save_figure
 from tightbit.cli._terminal import new_table, show, show_json
 
 _MEGABYTE = 1e6
+_TRADE_INCHES = 3.5
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ def print_table(result: Comparison) -> None:
         "",
         result.recommendation.text,
     )
+    if result.recommendation.command is not None:
+        # On one line, however narrow the terminal, so that it can be copied.
+        print(result.recommendation.command)
 
 
 def print_json(result: Comparison) -> None:
@@ -79,8 +84,10 @@ def plot(result: Comparison, path: Path) -> None:
     }
     chosen = result.recommendation.format
     colors = ["gray", *("C2" if row.format == chosen else "C0" for row in rows[1:])]
-    figure = new_figure(f"{result.model}\n{result.machine}", 12, 1.6 + 0.35 * len(rows))
-    grid = figure.subplots(1, len(panels), sharey=True)
+    height = 1.6 + 0.35 * len(rows)
+    figure = new_figure(f"{result.model}\n{result.machine}", 12, height + _TRADE_INCHES)
+    above, below = figure.subfigures(2, 1, height_ratios=[height, _TRADE_INCHES])  # type: ignore[misc]
+    grid = above.subplots(1, len(panels), sharey=True)
     for axes, (title, values) in zip(grid, panels.items(), strict=True):
         lengths = [value if math.isfinite(value) else 0 for value in values]
         bars = axes.barh([row.format for row in rows], lengths, color=colors)
@@ -90,8 +97,28 @@ def plot(result: Comparison, path: Path) -> None:
         axes.set_title(title, loc="left", fontsize=10)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     grid[0].invert_yaxis()
+    _plot_trade(below.subplots(), rows[1:], colors[1:])
     figure.supxlabel(result.recommendation.text, fontsize=10)
     save_figure(figure, path)
+
+
+def _plot_trade(axes: Any, rows: list[Row], colors: list[str]) -> None:
+    """Quality against size. A line joins the rows that no smaller one beats."""
+    best: list[tuple[float, float]] = []
+    for row, color in sorted(zip(rows, colors, strict=True), key=lambda pair: pair[0].size_bytes):
+        if 0 < row.kl_divergence < math.inf:
+            point = (row.size_bytes / _MEGABYTE, row.kl_divergence)
+            axes.scatter(*point, color=color, zorder=2)
+            label = {"xytext": (5, 3), "textcoords": "offset points", "parse_math": False}
+            axes.annotate(row.format, point, fontsize=9, **label)
+            if not best or point[1] < best[-1][1]:
+                best = [*(each for each in best if each[0] < point[0]), point]
+    if best:
+        axes.plot(*zip(*best, strict=True), color="lightgray", zorder=1)
+        axes.set_yscale("log")
+    axes.set(xlabel="Size, MB", ylabel="KL divergence")
+    axes.margins(0.1)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _figure(value: float) -> str:

@@ -29,6 +29,8 @@ class Row:
 class Verdict:
     format: str
     text: str
+    command: str | None = None
+    """The `tightbit quantize` that writes it."""
 
 
 def recommend(original: Row, rows: Sequence[Row]) -> Verdict:

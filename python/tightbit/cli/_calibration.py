@@ -2,6 +2,7 @@
 
 import re
 import sys
+import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from tightbit._core.file_errors import blaming, quote
 from tightbit._models.calibration.run import CalibrationWarning
 from tightbit._models.recipe import BUDGET_FORMAT, LEAST_TOKENS, Recipe
 from tightbit._models.selection import Selection
@@ -52,6 +54,13 @@ def format_or_default(format: str | None, bits: float | None, output: Path) -> s
     if bits is None:
         raise typer.BadParameter("give --format, or --bits")
     return "q4_k" if output.name.lower().endswith(GGUF) else BUDGET_FORMAT
+
+
+def check_writable(target: Path) -> None:
+    """So that a long calibration does not end in that refusal."""
+    folder = next(path for path in (target, *target.parents) if path.is_dir())
+    with blaming(f"cannot write {quote(str(target))}"):
+        tempfile.TemporaryFile(dir=folder).close()
 
 
 def count_formats(selection: Selection) -> dict[str, int]:

@@ -23,6 +23,7 @@ from tightbit.checkpoints._output import new_output
 from tightbit.cli._calibration import (
     CalibrationOption,
     CalibrationTokensOption,
+    check_writable,
     count_formats,
     format_or_default,
     warnings_as_lines,
@@ -138,8 +139,10 @@ def quantize(
     conversion = Conversion(Location(model), recipe, quantizes)
 
     start = time.perf_counter()
-    with warnings_as_lines():
-        conversion.calibrate()
+    if recipe.is_calibrated():
+        check_writable(target)
+        with warnings_as_lines():
+            conversion.calibrate()
     with (
         _unwinding_on_termination(),
         new_output(target, force, math.inf) as files,

@@ -87,7 +87,7 @@ class _Names:
     def __init__(self, model: Any) -> None:
         import gguf
 
-        config = getattr(model, "config", None)
+        config: Any = getattr(model, "config", None)
         config = config.get_text_config() if hasattr(config, "get_text_config") else config
         kind = getattr(config, "model_type", "")
         known = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}

@@ -26,6 +26,8 @@ Decoded = tuple[Module, str, Callable[[torch.dtype], Tensor]]
 """A module, the name of its parameter, and the values that this has once it is quantized."""
 
 _SEPARATE_EXPERT = re.compile(r"experts?[._]\d+\b")
+_EXPERTS_BYTES = 2**30
+"""A guess at the tokens that a module of experts keeps."""
 _LEAST_SHARED = 4
 """An expert's Hessian starts from the diagonal of all tokens', with the weight of so many."""
 
@@ -81,9 +83,12 @@ class Layers:
         """Whether it is a layer of one expert."""
         return _SEPARATE_EXPERT.search(self.modules[module]) is not None
 
+    def is_stack(self, module: Module) -> bool:
+        return self.modules[module] in self._job.selection.experts
+
     def moments_bytes(self, module: Module) -> int:
-        if self.modules[module] in self._job.selection.experts:
-            return 2**30
+        if self.is_stack(module):
+            return _EXPERTS_BYTES
         return 8 * shape_of_layer(module)[1] ** 2
 
     def collector(self, group: Sequence[Module]) -> LinearInputs | ExpertInputs:

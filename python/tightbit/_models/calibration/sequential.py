@@ -74,7 +74,7 @@ def quantize_in_order(twin: Twin, layers: Layers, batches: list[Batch], progress
         is_skipped = ends and module in chain.blocks
         return chain.as_output(module, ends[stream][batch].clone()) if is_skipped else None
 
-    groups = _groups(pending, chain)
+    groups = _groups(pending, chain, layers)
     for stage in _within_memory(groups, layers):
         replay = _Replay(twin, layers, run_whole, set(), skip, has_reference=bool(ends))
         replay.quantize(stage, batches, advance, substitutes=False)
@@ -182,19 +182,21 @@ def _memorable(block: Module, own: Sequence[Module], chain: Chain) -> set[Module
     return {module for module in (*own, *parents) if chain.calls[module] == 1}
 
 
-def _groups(modules: Iterable[Module], chain: Chain) -> list[list[Module]]:
+def _groups(modules: Iterable[Module], chain: Chain, layers: Layers) -> list[list[Module]]:
     """In the order in which they ran, and then those that did not."""
     left = dict.fromkeys(modules)
     groups = []
     for stage in chain.stages:
         own = [module for module in stage if module in left]
-        shared = [module for module in own if chain.calls[module] == 1]
+        shared = [
+            module for module in own if chain.calls[module] == 1 and not layers.is_stack(module)
+        ]
         groups += [shared, *([module] for module in own if module not in shared)]
     return [*filter(None, groups), *([module] for module in left if not chain.calls[module])]
 
 
 def _stages(own: Sequence[Module], chain: Chain, layers: Layers) -> Iterator[_Stage]:
-    groups = _groups(own, chain)
+    groups = _groups(own, chain, layers)
     for _ in range(_MOST_STAGES):
         if not groups or chain.calls[groups[0][0]] != 1 or layers.is_routed(groups[0][0]):
             break

@@ -41,9 +41,10 @@ class Twin:
         self.dtype = torch.float32 if device.type == "cpu" else None
         self._configs: dict[int, Any] = {}
         self.model: Any = self._copied(original, {}).eval()
-        if getattr(self.model, "_supports_sdpa", False):
+        choose_attention = getattr(self.model, "set_attn_implementation", None)
+        if choose_attention and getattr(self.model, "_supports_sdpa", False):
             # So that the bytes do not depend on how the model was loaded.
-            self.model.set_attn_implementation("sdpa")
+            choose_attention("sdpa")
         self.names = {module: name for name, module in self.model.named_modules()}
         self.stacks = list(_stacks(self.model))
         self.fetch: Callable[[str], Tensor] = lambda key: self.place(read(key))
@@ -117,7 +118,8 @@ class Twin:
         for module in modules:
             if isinstance(module, QuantizedModule):
                 continue
-            for registry in (module._parameters, module._buffers):
+            registries: Any = (module._parameters, module._buffers)
+            for registry in registries:
                 for name, tensor in registry.items():
                     if tensor is not None:
                         values = self.fetch(f"{self.names[module]}.{name}".lstrip("."))

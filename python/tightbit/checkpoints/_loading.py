@@ -85,6 +85,7 @@ class Loading:
             placement.layer_of(key, placement.entry_of(at))
         if self._recipe is not None and not (self._keys or self._experts):
             self._quantizing = Quantizing(placement, self._recipe)
+            self._quantizing.choose_formats()
             chosen = (f"{name}.weight" for name in self._quantizing.selection.formats)
             self._keys = {key: sources[key] or key for key in chosen}
             self._experts = self._quantizing.selection.experts
@@ -226,10 +227,11 @@ class Loading:
     ) -> Linear | Embedding:
         name, source = key.removesuffix(".weight"), self._keys[key]
         if self._quantizing is not None:
-            shared = None if source == key else replacements.share(name, self._options, device)
+            options = {**self._options, **self._quantizing.static_options(name)}
+            shared = None if source == key else replacements.share(name, options, device)
             if shared is not None:
                 return shared
-            return replacements.add(name, self._quantizing.quantize(name, device)[0], self._options)
+            return replacements.add(name, self._quantizing.quantize(name, device)[0], options)
         layer, stored = self._placement.read(source), quote(self._placement.entry_of(source).name)
         assert isinstance(layer, Layer)
         weight, options = layer.weight, layer_options(layer, self._options)

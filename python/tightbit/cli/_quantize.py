@@ -22,6 +22,15 @@ from tightbit.checkpoints._errors import require_extra
 from tightbit.checkpoints._gguf_output import names_gguf
 from tightbit.checkpoints._location import Location
 from tightbit.checkpoints._output import new_output
+from tightbit.cli._calibration import (
+    CalibrationOption,
+    CalibrationTokensOption,
+    check_writable,
+    count_formats,
+    format_or_default,
+    warnings_as_lines,
+    with_calibration,
+)
 from tightbit.cli._models import quiet_transformers
 from tightbit.cli._options import (
     BlockOption,
@@ -55,12 +64,13 @@ _DYNAMIC_WITHOUT_CALIBRATION = ("fp8_e4m3", "int8", "mxfp4", "mxfp8")
 
 def quantize(
     model: ModelArgument,
+    *,
     format: Annotated[
-        str,
+        str | None,
         typer.Option(
             "--format", metavar="NAME", help="As in nvfp4, or with a scale rule: nvfp4:absmax."
         ),
-    ],
+    ] = None,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="PATH", help="A new folder, or FILE.gguf.")
     ],
@@ -81,6 +91,16 @@ def quantize(
     include_embeddings: Annotated[
         bool, typer.Option("--include-embeddings", help="Also quantize the token embeddings.")
     ] = False,
+    bits: Annotated[
+        float | None,
+        typer.Option(metavar="B", help="Mix formats, for so many bits a weight. It calibrates."),
+    ] = None,
+    calibration: CalibrationOption = None,
+    calibration_tokens: CalibrationTokensOption = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Of --calibration auto.")] = 0,
+    static_activations: Annotated[
+        bool, typer.Option("--static-activations", help="Calibrate one scale for each input.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint at PATH.")] = False,
     device: DeviceOption = None,
     as_json: JsonOption = False,
@@ -89,9 +109,10 @@ def quantize(
 
     Works one file at a time, so the model need not fit in memory.
     """
-    name, rule = parse_format("--format", format, BY_NAME)
+    name, rule = parse_format("--format", format_or_default(format, bits, output), BY_NAME)
     check_zero_points(zero_points, name)
-    allowed = ("none", name) if name in _DYNAMIC_WITHOUT_CALIBRATION else ("none",)
+    has_inputs = name in _DYNAMIC_WITHOUT_CALIBRATION or (name == "nvfp4" and (calibration or bits))
+    allowed = ("none", name) if has_inputs else ("none",)
     quantizes = choose_one(f"with {name}, --activations", activations, allowed) == name
     recipe = Recipe(
         format=name,
@@ -105,6 +126,15 @@ def quantize(
     if (is_gguf := names_gguf(output)) and quantizes:
         raise CommandError("a GGUF file cannot hold --activations: llama.cpp chooses its own")
     where = torch.device(select_device(device).device)
+    recipe = with_calibration(
+        recipe._replace(activations=name if quantizes else "auto"),
+        where,
+        calibration=calibration,
+        calibration_tokens=calibration_tokens,
+        bits=bits,
+        seed=seed,
+        static_activations=static_activations,
+    )
     if output.expanduser().resolve() == Path(model).expanduser().resolve():
         raise CommandError(f"--output must not be the model's own folder, got '{output}'")
     target = (check_file_target if is_gguf else check_target)(output, force, "--force")
@@ -113,6 +143,10 @@ def quantize(
     conversion = (GgufConversion if is_gguf else Conversion)(Location(model), recipe, quantizes)
 
     start = time.perf_counter()
+    if recipe.is_calibrated():
+        check_writable(target)
+        with warnings_as_lines():
+            conversion.calibrate()
     with _unwinding_on_termination(), progress(conversion.steps) as advance:
         written = _write(conversion, target, force, where, lambda key: advance(plain(key)))
     report = {
@@ -121,6 +155,9 @@ def quantize(
         "format": name,
         "block": conversion.block,
         "scale_rule": choose_scale_rule(BY_NAME[name], rule),
+        "calibration": recipe.calibration,
+        "bits": bits,
+        "layers": count_formats(conversion.selection),
         "weights": sum(map(math.prod, conversion.shapes.values())),
         "fallbacks": conversion.selection.fallbacks,
         "floats": [kept._asdict() for kept in conversion.kept],
@@ -171,13 +208,16 @@ def _print_report(report: dict[str, Any]) -> None:
         table.add_row(plain(name), f"{errors[name]:.2%}")
     table.add_row(f"Mean of {len(errors)}", f"{sum(errors.values()) / len(errors):.2%}")
     readers = _READERS.get(report["container"], "readers of compressed-tensors")
+    mixture = ", ".join(f"{count} in {name}" for name, count in report["layers"].items())
+    rule = "calibrated" if report["calibration"] else report["scale_rule"]
     show(
         f"Wrote {plain(report['output'])} in {report['seconds']:.1f} s: {report['format']} "
-        f"(block {block_name(report['block'])}, {report['scale_rule']}), for "
+        f"(block {block_name(report['block'])}, {rule}), for "
         f"{readers}",
         f"Size: {size(report['bytes'])}, from {size(report['source_bytes'])} "
         f"({report['bytes'] / report['source_bytes']:.0%})",
         *([] if report["has_tokenizer"] else ["The model has no tokenizer to copy."]),
+        *([] if report["bits"] is None else [f"Layers at {report['bits']:g} bits: {mixture}"]),
         *([] if report["fallbacks"] is None else [plain(report["fallbacks"])]),
         "",
         table,

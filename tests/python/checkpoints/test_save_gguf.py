@@ -120,6 +120,15 @@ def test_the_command_and_save_write_one_file(tmp_path, path, tokenizer, kind, fo
     assert_same_logits(tb.load(path, activations=None), model)
 
 
+def test_a_budget_of_bits_goes_into_the_file(tmp_path, path, tokenizer):
+    folder = stored(tmp_path / "floats", model_of(tie_word_embeddings=False), tokenizer)
+    flags = ["--bits", "5", "--calibration-tokens", "256", "--device", "cpu"]
+    report = run_json("quantize", folder, "--output", path, *flags)
+    assert set(types_in(path).values()) - {"f32"} == report["layers"].keys()
+    assert len(report["layers"]) > 1
+    assert_runs_in_llama_cpp(tb.load(path, activations=None), path)
+
+
 def test_a_mixture_of_formats_keeps_its_bytes(path, tokenizer):
     model = model_of("qwen3").bfloat16()
     formats = ["q4_k", "q6_k", "q8_0", "iq4_nl", "q4_1", "q5_0", "q2_k", "q3_k", "q5_k", "iq4_xs"]

@@ -53,6 +53,19 @@ def test_every_format_matches_its_values(backend, format, dtype):
         assert_block(out, experts.block(x, *values, *chosen), tokens)
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_e4m3"])
+def test_skewed_routing_over_many_experts(backend, format):
+    device, count, tokens = backend.device, 70, 500
+    shapes = (count, 2 * WIDTH, H), (count, H, WIDTH)
+    weights = [tb.quantize(torch.randn(shape, device=device) / 16, format) for shape in shapes]
+    chances = 1 / (torch.randperm(count) + 1)
+    ids = torch.multinomial(chances.expand(tokens, -1), 4).to(device)
+    x, factors = torch.randn(tokens, H).to(device, torch.bfloat16), torch.rand(tokens, 4).to(device)
+    with poison.new_memory(device):
+        out = tb.moe(x, *map(tb.pack, weights), ids, factors)
+    assert_block(out, experts.block(x, *map(values_of, weights), ids, factors))
+
+
 def halves(function):
     return lambda projected: function(*projected.chunk(2, -1))
 

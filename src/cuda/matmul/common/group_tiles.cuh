@@ -43,6 +43,12 @@ class GroupScan {
     end_tile_ = scan(tiles_, [](int a, int b) { return a + b; });
   }
 
+  /// Leaves these groups no tiles, but for those with more than `rows` rows, or for the others.
+  TB_DEVICE void keep(bool larger, int rows) {
+    if ((end_ - start_ > rows) != larger) tiles_ = 0;
+    end_tile_ = scan(tiles_, [](int a, int b) { return a + b; });
+  }
+
   /// Of these 32 groups.
   [[nodiscard]] TB_DEVICE int tiles() const { return of_lane(end_tile_, kWarpSize - 1); }
   [[nodiscard]] TB_DEVICE int end() const { return of_lane(end_, kWarpSize - 1); }

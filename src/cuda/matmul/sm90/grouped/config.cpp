@@ -24,6 +24,14 @@ bool fills_gpu(const Matmul& product, const Target& target) {
   return likely.large_group() > decode::kMaxGroupedTokens || 4 * tiles >= 3 * target.processors;
 }
 
+/// With 8-bit codes, small groups are bound by the memory, and gain from running beside large ones.
+int usual_rows(Scheme scheme, const Matmul& product) {
+  const int64_t rows = LikelyGroups(product.groups).large_group();
+  const bool sorts =
+      has_narrow_kernel(scheme) && product.groups.tile_counter != nullptr && rows < kMaxTokens;
+  return sorts ? static_cast<int>(rows) : 0;
+}
+
 /// Room for tokens costs the weight its stages, but a popular expert may have several times the
 /// usual rows.
 MatmulConfig choose(Scheme scheme, const Matmul& product) {

@@ -56,6 +56,8 @@ bool is_narrow(Scheme scheme, int tokens);
 /// Whether the groups are large enough, or many enough, to do without the decode kernel's split-K.
 /// Under batch invariance they must.
 bool fills_gpu(const Matmul& product, const Target& target);
+/// Zero where the order of the groups does not matter: see Params.
+int usual_rows(Scheme scheme, const Matmul& product);
 MatmulConfig choose(Scheme scheme, const Matmul& product);
 
 }  // namespace tightbit::cuda::grouped

@@ -144,6 +144,7 @@ void launch_grouped(const Matmul& product, const MatmulConfig& config, std::byte
       .block_step = has_halves ? width : kBlockChannels,
       .k_tiles = k_tiles,
       .claiming_k_tile = max_of(k_tiles - kClaimingLead, 0),
+      .usual_rows = usual_rows(S, product),
       .scaled = scales_accumulators(product),
       .stores_quads = can_store_quads(product.out, product.n),
   };

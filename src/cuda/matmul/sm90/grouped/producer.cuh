@@ -27,7 +27,9 @@ TB_DEVICE void fetch_operands(const Params& p, const Work& work, Slot& slot) {
   const Matmul& product = p.product;
   const Operand& w = product.w;
   const int64_t bytes = work.group * product.groups.weight_bytes;
-  const auto moved = [&](const float* data) { return data + bytes / sizeof(float); };
+  const auto moved = [&](const float* data) {
+    return reinterpret_cast<const float*>(reinterpret_cast<const uint8_t*>(data) + bytes);
+  };
   const int lane = lane_index();
   const int last = static_cast<int>(product.n) - 1;
   const auto channel = [&](int i) {
@@ -98,14 +100,26 @@ TB_DEVICE void schedule(const Params& p, Slot (&slots)[kSlots]) {
     return slot;
   };
   [[maybe_unused]] uint32_t own = blockIdx.x;
+  bool takes_large = MayClaim && p.usual_rows > 0;
+  // Most CTAs go through all the ends before they find a tile.
+  if (takes_large)
+    ptx::prefetch_to_l1(static_cast<const int32_t*>(groups.ends.data) +
+                        min(lane_index() * kWarpSize, groups.count - 1));
   GroupScan scan(groups.rows(p.product.m));
   // This CTA's next tile: its row of tiles among those of these 32 groups, and its place there.
   int token_tile = static_cast<int>(blockIdx.x) / p.channel_tiles;
   int place = static_cast<int>(blockIdx.x) - token_tile * p.channel_tiles;
 #pragma unroll 1
-  for (int first = 0; first < groups.count; first += kWarpSize) {
+  for (int first = 0;; first += kWarpSize) {
+    if (first >= groups.count) {
+      if (!takes_large) break;
+      takes_large = false;
+      first = 0;
+      scan = GroupScan(groups.rows(p.product.m));
+    }
     const int last = groups.count - 1;
     scan.next(groups.ends.at(min(first + lane_index(), last)), p.tokens);
+    if (MayClaim && p.usual_rows > 0) scan.keep(takes_large, p.usual_rows);
 #pragma unroll 1
     while (token_tile < scan.tiles()) {
       const GroupScan::Found found = scan.find(token_tile);

@@ -48,6 +48,8 @@ struct Params {
   int k_tiles;
   /// The K tile at whose load the CTA claims its next tile.
   int claiming_k_tile;
+  /// Unless it is zero, groups with more rows go first, so that the last tiles are short ones.
+  int usual_rows;
   /// Whether fp32 block scales multiply each K tile's accumulators.
   bool scaled;
   /// Whether one store takes four 16-bit outputs.

@@ -38,11 +38,12 @@ void for_each_config(Scheme scheme, const Matmul& product, const Target& target,
   if (fixed && scheme == Scheme::w8a16 && scales_accumulators(product) &&
       product.x.dtype != DType::float16)
     return;
-  if (fixed > 1) {
+  if (const int split_k = fixed.value_or(1); split_k > 1) {
     if (!has_serial_split_k(scheme, product.w.format, scales_accumulators(product))) return;
     static_assert(kSerialColumns == kRows);
     for (const int cluster : {kMaxCluster, 1})
-      body(MatmulConfig{.tokens = kRows, .channels = kRows, .split_k = *fixed, .cluster = cluster});
+      body(
+          MatmulConfig{.tokens = kRows, .channels = kRows, .split_k = split_k, .cluster = cluster});
     return;
   }
   for_each_width(scheme, product, [&](int columns) {

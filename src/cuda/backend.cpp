@@ -31,13 +31,24 @@ constexpr CodeOrder in_fragments(Fragments kind) {
 
 /// A K tile of a row that straddles two lines wastes bandwidth.
 constexpr int kCacheLineBytes = 128;
-static_assert(kCacheLineBytes % kTensorMapAlignment == 0);
 
-/// Indexed by Fragments, and then the one for GGUF. TMA tiles and swizzles plain rows
-/// by itself, so for 8-bit codes packing only aligns them.
-constexpr std::array kOrders{
-    CodeOrder{.row_multiple = kCacheLineBytes}, in_fragments(Fragments::w4a16_e2m1),
-    in_fragments(Fragments::w4a16_uint4), in_fragments(Fragments::w4a8_e2m1), kGgufTileOrder};
+/// Indexed by Fragments, and then the two below. TMA tiles and swizzles plain rows by itself, so
+/// for 8-bit codes packing only aligns them.
+constexpr std::array kOrders{CodeOrder{.row_multiple = kTensorMapAlignment},
+                             in_fragments(Fragments::w4a16_e2m1),
+                             in_fragments(Fragments::w4a16_uint4),
+                             in_fragments(Fragments::w4a8_e2m1),
+                             kGgufTileOrder,
+                             CodeOrder{.row_multiple = kCacheLineBytes}};
+constexpr int kGgufOrder = kOrders.size() - 2;
+constexpr int kWholeLinesOrder = kOrders.size() - 1;
+
+bool has_room_for_lines(const PackedLayout& weight) {
+  constexpr int kBytesPerPadding = 16;
+  const int64_t padding = round_up(weight.columns, kCacheLineBytes) - weight.columns;
+  return code_bits(weight.format->id) == 8 && padding > 0 &&
+         kBytesPerPadding * padding <= weight.columns;
+}
 
 Fragments choose_fragments(const PackedLayout& weight, const Format* activations,
                            SafeType safe_type) {
@@ -194,7 +205,8 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::span<const CodeOrder> packed_orders() const override { return kOrders; }
   [[nodiscard]] int choose_order(const PackedLayout& weight, const Format* activations,
                                  SafeType safe_type) const override {
-    if (weight.format->has_inline_scales) return kOrders.size() - 1;
+    if (weight.format->has_inline_scales) return kGgufOrder;
+    if (has_room_for_lines(weight)) return kWholeLinesOrder;
     return static_cast<int>(choose_fragments(weight, activations, safe_type));
   }
   [[nodiscard]] bool analyzes_ranges() const override { return true; }

@@ -154,7 +154,7 @@ def test_low_bit_packing_is_lossless(backend, kind):
 
 def test_packing_adds_at_most_a_tenth(device):
     formats = ["int8", "fp8_e4m3", "int4", "int4+zp", *oracle.FIXED_BLOCKS]
-    for kind, shape in itertools.product(formats, [(192, 576), (576, 1536)]):
+    for kind, shape in itertools.product(formats, [(192, 576), (576, 1536), (64, 2880)]):
         q = samples.operand(kind, shape, (1, 128) if "int4" in kind else "row", device=device)
         for activations in (None, "int8", "fp8_e4m3"):
             assert tb.pack(q, activations=activations).nbytes <= 1.1 * q.nbytes, (

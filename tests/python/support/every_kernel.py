@@ -121,12 +121,24 @@ def partial_waves():
     for format in ("int8", FP8, "nvfp4"):
         w = tb.pack(tb.quantize(torch.randn(3000, 4096, device=DEVICE), format))
         run_each_kernel(x, w, activations="auto")
-        with tb.batch_invariant():
-            wide = tb.pack(tb.quantize(torch.randn(5900, 4096, device=DEVICE), format))
-            tb.linear(x[:19], wide, activations="auto")
-            narrow = tb.pack(tb.quantize(torch.randn(300, 4096, device=DEVICE), format))
-            for rows in (x[:3], x.repeat(8, 1)):
-                tb.linear(rows, narrow, activations=FP8 if format == FP8 else None)
+
+
+def invariant():
+    """Serial split-K, and two limbs of few tokens."""
+    x = torch.randn(2400, 2048, device=DEVICE).bfloat16()
+    with tb.batch_invariant():
+        for format, activations in (("nvfp4", None), (FP8, FP8)):
+            w = tb.pack(tb.quantize(torch.randn(300, 2048, device=DEVICE), format))
+            for rows in (x[:3], x):
+                tb.linear(rows, w, activations=activations)
+        w = tb.pack(tb.quantize(torch.randn(11800, 2048, device=DEVICE), "int8"))
+        tb.linear(x[:19], w, activations="auto")
+
+
+def calibration():
+    for format in ("nvfp4", "int4", "q4_k"):
+        model = torch.nn.Sequential(torch.nn.Linear(256, 72, device=DEVICE))
+        tb.quantize_model(model, format, calibration=[torch.randn(300, 256, device=DEVICE)])
 
 
 def fp4_gemm():
@@ -150,7 +162,7 @@ def fused_ops():
     tables = x[None, :, :40], x[None, :, 1:41]
     tb.rotary_embedding(x[None], *tables, keys, values, key_norm_weight=x[0, :86])
     tb.rotary_embedding(x[None], *tables, keys, values, first_row=torch.tensor([7], device=DEVICE))
-    tb.topk_softmax(x, 5)
+    tb.topk_softmax(x[:, :1000], 5)
     heads = x[None, :, :1024]
     tb.rotary_embedding(heads, heads[..., :64], heads[..., :64], *x.new_empty(2, 1, 2, 5, 64))
     torch.ops.tightbit.merge_attention(x.view(5, 8, -1), x[:, :8].float(), x[0, :4])
@@ -192,9 +204,8 @@ def experts():
 
 
 def main(parts):
-    others = {
-        part.__name__: part for part in (conversions, fused_ops, partial_waves, fp4_gemm, experts)
-    }
+    functions = (conversions, fused_ops, partial_waves, invariant, calibration, fp4_gemm, experts)
+    others = {part.__name__: part for part in functions}
     for part in parts or [*PRODUCTS, *others]:
         kernels = set()
         if part in PRODUCTS:

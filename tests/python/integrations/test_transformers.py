@@ -139,7 +139,7 @@ def test_a_fused_matrix_of_another_writer_is_cut_into_its_layers(tmp_path):
     [
         (["fp7"], {}, "'fp7'"),
         (["nvfp4"], {"block": "row"}, "'row'"),
-        (["int8"], {"bits": 4}, "the options are block, .* got bits"),
+        (["int8"], {"group_size": 4}, "the options are block, .* got group_size"),
         ([], {"skip": ["mlp"]}, "skip needs a format"),
         ([], {"activations": "q4_0"}, "q4_0"),
     ],

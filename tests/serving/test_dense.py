@@ -146,6 +146,10 @@ def test_the_scales_of_the_cache_reach_attention(tmp_path, monkeypatch, family):
 def test_vllms_switch_makes_the_layers_batch_invariant(tmp_path, monkeypatch, request):
     request.addfinalizer(lambda: torch.ops.tightbit._set_process_invariance(False))
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    # vLLM would replace torch's own ops, for the whole process, with kernels that need a GPU.
+    monkeypatch.setattr(
+        "vllm.model_executor.determinism.batch_invariant.init_batch_invariance", lambda: None
+    )
     with engine(written(tmp_path, "nvfp4"), tightbit=EXACT) as llm:
         layer = model_of(llm).model.layers[1].mlp.down_proj
         x = torch.randn(40, layer.input_size)

@@ -33,6 +33,13 @@ GEMMA_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
 }
+GRANITE = {
+    "attention_bias": True,
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.05,
+    "logits_scaling": 6.0,
+}
 KINDS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA_3},
     "mistral": {"head_dim": 128},
@@ -48,9 +55,8 @@ KINDS = {
     "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32},
     "mixtral": EXPERTS,
     "qwen3_moe": EXPERTS | {"moe_intermediate_size": 512, "norm_topk_prob": True},
-    "granitemoe": EXPERTS
-    | {"attention_bias": True, "embedding_multiplier": 12, "residual_multiplier": 0.22}
-    | {"attention_multiplier": 0.05, "logits_scaling": 6.0},
+    "granite": GRANITE | {"mlp_bias": True},
+    "granitemoe": GRANITE | EXPERTS,
     "gpt_oss": EXPERTS | {"sliding_window": 16, "rope_parameters": YARN},
 }
 
@@ -101,7 +107,12 @@ def test_floats_give_the_models_logits(path, tokenizer, kind):
     ("kind", "format"),
     [
         *zip(KINDS, ["q4_k", "q2_k", "q3_k", "iq4_xs", "q4_0", "q5_k"], strict=False),
-        *[("mixtral", "iq4_nl"), ("qwen3_moe", "q6_k"), ("granitemoe", "q5_1")],
+        *[
+            ("mixtral", "iq4_nl"),
+            ("qwen3_moe", "q6_k"),
+            ("granitemoe", "q5_1"),
+            ("granite", "q4_1"),
+        ],
         *[("gpt_oss", "mxfp4"), ("mistral", "nvfp4"), ("qwen3", "nvfp4")],
         *[("mixtral", "nvfp4"), ("qwen3_moe", "nvfp4")],
     ],

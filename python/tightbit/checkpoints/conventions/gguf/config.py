@@ -8,6 +8,11 @@ from tightbit._core.file_errors import FileError, quote
 from tightbit._core.settings import Settings
 from tightbit.checkpoints.conventions.gguf.file import GgufArray, GgufTensor, read_array
 from tightbit.checkpoints.conventions.gguf.gemma3 import GEMMA3_KEYS, gemma3_config
+from tightbit.checkpoints.conventions.gguf.granite import (
+    GRANITE_FAMILIES,
+    GRANITE_KEYS,
+    granite_config,
+)
 from tightbit.checkpoints.conventions.gguf.mixtures import (
     MODEL_TYPES,
     is_mixture,
@@ -23,7 +28,9 @@ from tightbit.checkpoints.conventions.gguf.rope import (
 )
 from tightbit.checkpoints.conventions.gguf.vocabulary import Vocabulary
 
-_ARCHITECTURES = tuple(dict.fromkeys(("llama", "qwen2", "qwen3", "gemma3", "phi3", *MODEL_TYPES)))
+_ARCHITECTURES = tuple(
+    dict.fromkeys(("llama", "qwen2", "qwen3", "gemma3", "phi3", "granite", *MODEL_TYPES))
+)
 _WIDEST_HEAD = 2**16
 _QKV = ("attn_q", "attn_k", "attn_v")
 _BIASES = {
@@ -42,7 +49,7 @@ _APPLIED = {
     "attention.key_length",
     "attention.layer_norm_rms_epsilon",
 }
-_OWN_KEYS = {"gemma3": GEMMA3_KEYS, "phi3": ("rope.dimension_count",)}
+_OWN_KEYS = {"gemma3": GEMMA3_KEYS, "phi3": ("rope.dimension_count",), "granite": GRANITE_KEYS}
 _EXPERT_COUNTS = ("expert_count", "expert_used_count", "expert_group_count")
 _HARMLESS = {
     "vocab_size",
@@ -100,6 +107,8 @@ def model_config(keys: Settings, tensors: Mapping[str, GgufTensor]) -> dict[str,
         config["rope_parameters"] = rope_parameters(keys, family, head_dim, factors)
     if family == "gemma3":
         config |= gemma3_config(keys, config)
+    if family in GRANITE_FAMILIES:
+        config |= granite_config(keys, family, head_dim)
     biased = {name.split(".")[-2] for name in tensors if name.endswith(".bias")}
     config |= {flag: not biased.isdisjoint(modules) for flag, modules in _BIASES.items()}
     # In any other dtype, matrices of 16-bit floats would grow or be rounded.
@@ -115,7 +124,7 @@ def optional_biases(config: Mapping[str, Any]) -> tuple[str, ...]:
         return _QKV
     if config["model_type"] in ("mixtral", "phi3"):
         return ()
-    flags = _BIASES if config["model_type"] == "llama" else ["attention_bias"]
+    flags = _BIASES if config["model_type"] in ("llama", "granite") else ["attention_bias"]
     return tuple(module for flag in flags if config[flag] for module in _BIASES[flag])
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from tightbit._core.file_errors import FileError, quote
 from tightbit._core.settings import Settings
 from tightbit.checkpoints._layer import Entry, check_shape
+from tightbit.checkpoints.conventions.gguf.granite import GRANITE_KEYS
 
 MODEL_TYPES = {
     "llama": "mixtral",
@@ -30,10 +31,7 @@ _BLOCKS = {
 _OWN_KEYS = {
     "llama": (),
     "qwen3moe": ("expert_feed_forward_length", "expert_shared_feed_forward_length"),
-    "granitemoe": (
-        *("embedding_scale", "residual_scale", "logit_scale", "attention.scale"),
-        "expert_shared_feed_forward_length",
-    ),
+    "granitemoe": GRANITE_KEYS,
     "gpt-oss": ("expert_feed_forward_length",),
 }
 _OF_ONE_EXPERT = {"gate": "w1", "up": "w3", "down": "w2"}
@@ -70,25 +68,7 @@ def mixture_config(keys: Settings, family: str, dense: Mapping[str, Any]) -> dic
     if family == "qwen3moe":
         key, share = f"{family}.expert_feed_forward_length", dense["intermediate_size"] // used
         return config | {"moe_intermediate_size": keys.count(key, share), "norm_topk_prob": True}
-    if family == "granitemoe":
-        return config | _granite(keys, dense["head_dim"])
     return config | (_gpt_oss(keys, dense) if family == "gpt-oss" else {})
-
-
-def _granite(keys: Settings, head_dim: int) -> dict[str, Any]:
-    def scale(name: str, default: float = 1.0) -> float:
-        """A scale of 0 stands for none."""
-        return float(keys.get(f"granitemoe.{name}", float, 0.0) or default)
-
-    keys.choice("granitemoe.expert_shared_feed_forward_length", [0], 0)
-    # Here it says whether positions are rotated at all.
-    keys.choice("granitemoe.rope.scaling.finetuned", [True], True)
-    return {
-        "embedding_multiplier": scale("embedding_scale"),
-        "residual_multiplier": scale("residual_scale"),
-        "logits_scaling": scale("logit_scale"),
-        "attention_multiplier": scale("attention.scale", head_dim**-0.5),
-    }
 
 
 def _gpt_oss(keys: Settings, dense: Mapping[str, Any]) -> dict[str, Any]:

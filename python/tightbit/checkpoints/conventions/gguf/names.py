@@ -29,7 +29,7 @@ _OWN_MODULES = {
     },
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
 }
-_PERMUTED = ("llama", "mixtral", "granitemoe")
+_PERMUTED = ("llama", "mixtral", "granite", "granitemoe")
 _HEADS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
 
 

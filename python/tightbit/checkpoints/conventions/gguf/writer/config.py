@@ -7,11 +7,12 @@ from torch import Tensor
 
 from tightbit._core.file_errors import FileError, quote
 from tightbit.checkpoints.conventions.gguf.gemma3 import FULL, SLIDING, layer_types, query_scalar
+from tightbit.checkpoints.conventions.gguf.granite import GRANITE_FAMILIES, MULTIPLIERS
 from tightbit.checkpoints.conventions.gguf.mixtures import MODEL_TYPES
 from tightbit.checkpoints.conventions.gguf.writer.rope import rope_keys
 
 _FAMILIES = {
-    **{name: name for name in ("llama", "qwen2", "qwen3", "phi3")},
+    **{name: name for name in ("llama", "qwen2", "qwen3", "phi3", "granite")},
     "mistral": "llama",
     "gemma3_text": "gemma3",
     **{model_type: family for family, model_type in MODEL_TYPES.items()},
@@ -37,12 +38,6 @@ _FIXED: dict[str, dict[str, Any]] = {
     },
 }
 """Settings for which llama.cpp has no key, with the values that it assumes."""
-_GRANITE_SCALES = {
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "attention.scale": "attention_multiplier",
-    "logit_scale": "logits_scaling",
-}
 
 
 class Architecture(NamedTuple):
@@ -96,6 +91,8 @@ def architecture_of(config: Any, is_tied: bool) -> Architecture:
     keys |= rope | _window_keys(sizes, family)
     if model_type in MODEL_TYPES.values():
         keys |= _mixture_keys(config, family)
+    if family in GRANITE_FAMILIES:
+        keys |= {key: float(getattr(config, name)) for key, name in MULTIPLIERS.items()}
     if family == "gemma3" and config.final_logit_softcapping:
         keys["final_logit_softcapping"] = float(config.final_logit_softcapping)
     prefixed = {f"{family}.{name}": value for name, value in keys.items()}
@@ -138,9 +135,7 @@ def _mixture_keys(config: Any, family: str) -> dict[str, Any]:
         "expert_count": config.num_local_experts,
         "expert_used_count": config.num_experts_per_tok,
     }
-    if family == "granitemoe":
-        keys |= {key: float(getattr(config, name)) for key, name in _GRANITE_SCALES.items()}
-    elif family != "llama":
+    if family in ("gpt-oss", "qwen3moe"):
         width = config.intermediate_size if family == "gpt-oss" else config.moe_intermediate_size
         keys["expert_feed_forward_length"] = width
     return keys

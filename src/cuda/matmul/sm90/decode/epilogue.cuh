@@ -236,13 +236,18 @@ class Epilogue {
   TB_DEVICE void weight(typename Cta::Accumulators& acc, int row, int k_slice) const {
     auto& control = cta_.control();
     control.operands_ready.wait(0);
+    // With no K tile, no barrier has ordered the quantizer's writes of the token's factor.
+    if (cta_.work.k_tiles.count <= 0) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) acc[i] = 0.0F;
+      return;
+    }
     const ChannelOperands of_channels(control.operands, row,
                                       /*with_bias=*/cta_.work.split == 0 && k_slice == 0);
     const Quad<float> values =
         of_channels.apply({acc[0], acc[1], acc[2], acc[3]}, control.operands.token_factor);
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      acc[i] = cta_.work.k_tiles.count > 0 ? values.acc[i] * control.part_weight : 0.0F;
+    for (int i = 0; i < 4; ++i) acc[i] = values.acc[i] * control.part_weight;
   }
 
   TB_DEVICE void write_activated(const Inbox<Cta>& inbox, const Share& share) const {

@@ -31,7 +31,7 @@ from tightbit.cli._bench.products import Reference, sample_channels
 from tightbit.cli._terminal import MICROSECONDS, block_name, first_line
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-ACTIVATIONS = (*DTYPES, *(format.name for format in REGISTRY if not format.has_inline_scales))
+ACTIVATIONS = (*DTYPES, *(format.name for format in REGISTRY if not format.is_weight_only))
 ODD_BLOCK = (1, 48)
 MORE_BLOCKS: tuple[Block, ...] = ((1, 32), ODD_BLOCK, (128, 128), "tensor")
 TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}

@@ -33,6 +33,7 @@ std::string formats_query() {
          {"has_fixed_block", format.has_fixed_block},
          {"has_global_scale", format.has_global_scale},
          {"has_inline_scales", format.has_inline_scales},
+         {"is_weight_only", format.is_weight_only},
          {"zero_point_dtype", format.zero_point_dtype ? name_of(*format.zero_point_dtype) : ""},
          {"default_block", Json::array(block, std::identity{})}});
   };

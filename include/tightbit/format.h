@@ -47,6 +47,8 @@ struct Format {
   bool has_global_scale = false;
   /// Whether its scales lie within `data`, as in GGUF's blocks. It then has no `scale`.
   bool has_inline_scales = false;
+  /// Whether `linear` refuses to quantize activations to it.
+  bool is_weight_only = false;
 };
 
 std::span<const Format> formats();

@@ -37,6 +37,7 @@ constexpr int kCacheLineBytes = 128;
 constexpr std::array kOrders{CodeOrder{.row_multiple = kTensorMapAlignment},
                              in_fragments(Fragments::w4a16_e2m1),
                              in_fragments(Fragments::w4a16_uint4),
+                             in_fragments(Fragments::w4a16_nf4),
                              in_fragments(Fragments::w4a8_e2m1),
                              kGgufTileOrder,
                              CodeOrder{.row_multiple = kCacheLineBytes}};
@@ -60,6 +61,11 @@ Fragments choose_fragments(const PackedLayout& weight, const Format* activations
   if (format == kFormatId<Int4>) {
     const bool suits = is_tuned_group(block.columns) && weight.scale_dtype != DType::float32;
     return suits ? Fragments::w4a16_uint4 : Fragments::none;
+  }
+  if (format == kFormatId<Nf4>) {
+    // A stage has no room for the scales of narrower blocks.
+    const bool suits = is_tuned_group(block.columns) && block.columns >= kFragmentK;
+    return suits ? Fragments::w4a16_nf4 : Fragments::none;
   }
   const bool meets_fp8 = activations != nullptr && activations->id == kFormatId<Fp8E4m3>;
   return meets_fp8 && safe_type == SafeType::fp8 ? Fragments::w4a8_e2m1 : Fragments::w4a16_e2m1;

@@ -14,6 +14,7 @@ enum class Fragments : uint8_t {
   /// For 16-bit instructions. A word covers 16 columns, and slots 2j and 2j + 1 are register j.
   w4a16_e2m1,
   w4a16_uint4,
+  w4a16_nf4,
   /// For 8-bit instructions. Two words, one for each row, cover 32 columns. Slots 4j to 4j + 3 are
   /// one register.
   w4a8_e2m1,
@@ -62,6 +63,7 @@ TB_HD constexpr int bit_of(Fragments kind, int index, int bit) {
   const int pair = index / 2;
   const int half = index % 2;
   if (kind == Fragments::w4a16_uint4) return 16 * half + 4 * pair + bit;
+  if (kind == Fragments::w4a16_nf4) return 4 * index + bit;
   // Magnitudes are selectors for a byte lookup, and signs lie 0 or 4 bits below their byte's top.
   if (kind == Fragments::w4a8_e2m1)
     return bit < 3 ? 4 * index + bit : 8 * (index % 4) + 7 - index / 4 * 4;

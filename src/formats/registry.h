@@ -11,6 +11,7 @@
 #include "formats/int4.h"
 #include "formats/int8.h"
 #include "formats/mx.h"
+#include "formats/nf4.h"
 #include "formats/nvfp4.h"
 
 namespace tightbit {
@@ -20,7 +21,8 @@ namespace tightbit {
 ///   kQMax                         the code value that a block's largest magnitude maps to
 ///   kIsInteger                    whether codes are integers, from kMinCode to kMaxCode
 ///   encode(quotient, zero_point)  the code for a value that has been divided by its scale
-///   decode(code)                  the value of a code. It must be exact in float16 and bfloat16
+///   decode(code)                  the value of a code. Kernels take it to be exact in float16 and
+///                                 bfloat16, unless they know the format to be Nf4
 ///   kCodeBits                     8, or 4 for two codes to a byte with the even element low
 ///   kScaleCoding                  how a scale of the format's `scale_dtype` is stored
 template <class F>
@@ -50,6 +52,7 @@ using Registry = FormatList<  //
     Nvfp4,                    //
     Mxfp4,                    //
     Mxfp8,                    //
+    Nf4,                      //
     gguf::Q4Symmetric,        //
     gguf::Q4WithMin,          //
     gguf::Q5Symmetric,        //

@@ -21,7 +21,7 @@ Shape take_activations(const LinearArguments& arguments, const Validator& check,
     reject(kLinear, "activations applies only to a float x, got activations='",
            wanted->format->name, "' with x in ", q.format->name);
   }
-  if (q.format->has_inline_scales) {
+  if (q.format->is_weight_only) {
     call.x_blocks = q;
     return q.shape();
   }
@@ -70,7 +70,7 @@ Block default_block(const ActivationRounding& quantization, const Operand& w) {
 void take_quantization(ActivationRounding quantization, const Validator& check, LinearCall& call) {
   check.format("activations.", quantization.format);
   const Format& format = *quantization.format;
-  check.require(!format.has_inline_scales, "activations cannot be quantized to ", format.name,
+  check.require(!format.is_weight_only, "activations cannot be quantized to ", format.name,
                 ", which is a format for weights: use int8");
   const Block block = quantization.block.value_or(default_block(quantization, call.product.w));
   check.whole_blocks(format, call.x.shape);

@@ -9,7 +9,7 @@ namespace {
 /// What a layout id packs, a hexadecimal digit to each field.
 struct Id {
   /// Raise it whenever the meaning of an id changes.
-  static constexpr int kRevision = 2;
+  static constexpr int kRevision = 3;
   static constexpr int kRadix = 16;
 
   Device::Kind kind = Device::Kind::cpu;
@@ -109,7 +109,7 @@ PackedSections lay_out(const char* op, const PackedLayout& layout, const void* b
     sections.sums = static_cast<int32_t*>(next(DType::int32, {1, layout.rows, 1}).data);
   }
   const bool has_folded_scales =
-      format.has_inline_scales || (format.scale_dtype != DType::float32 && blocks.columns > 1);
+      format.has_inline_scales || (!is_among(format.id, ByteFormats{}) && blocks.columns > 1);
   if (backend.analyzes_ranges() && has_folded_scales) {
     sections.normalizers = static_cast<float*>(next(DType::float32, {1, layout.rows + 1, 1}).data);
   }

@@ -33,7 +33,12 @@ class ElementGrid {
   TB_HD static float nearest(float steps) {
     const float inside = gguf::OneLane::bounded(steps, kLowest, kHighest);
     float rounder = kRounder;
-    if constexpr (!F::kIsInteger) {
+    if constexpr (std::is_same_v<F, Nf4>) {
+      float found = kLowest;
+      F::for_each_boundary(
+          [&](float boundary, float level) { found = inside > boundary ? level : found; });
+      return found;
+    } else if constexpr (!F::kIsInteger) {
       using Element = typename F::Element;
       constexpr float kMinNormal = float_of(Element::kMinNormalBits);
       constexpr float kPerBinade = kRounder * power_of_two(-Element::kMantissaBits);

@@ -73,11 +73,12 @@ void check(const Kind& x, const Kind& w, std::initializer_list<Sizes> all_sizes,
   for (const Sizes& sizes : all_sizes) check_every_kernel(random_product(x, w, sizes, random));
 }
 
-constexpr std::array<std::array<Kind, 2>, 7> kOnePairForEachArithmetic{{{kInt8, kInt8},
+constexpr std::array<std::array<Kind, 2>, 8> kOnePairForEachArithmetic{{{kInt8, kInt8},
                                                                         {kBf16, kFp8},
                                                                         {kFp32, kInt8},
                                                                         {kInt8, kInt4},
                                                                         {kInt8, kNvfp4},
+                                                                        {kInt8, {"nf4", {1, 64}}},
                                                                         {kBf16, kMxfp4},
                                                                         {kFp32, kInt4}}};
 

@@ -39,6 +39,23 @@ Layout layout_of(DType dtype) {
 
 bool is_integer(DType dtype) { return dtype == DType::int8 || dtype == DType::int32; }
 
+/// Appendix E of the QLoRA paper. Each is a float32.
+constexpr std::array kNf4{-1.0,
+                          -0.6961928009986877,
+                          -0.5250730514526367,
+                          -0.39491748809814453,
+                          -0.28444138169288635,
+                          -0.18477343022823334,
+                          -0.09105003625154495,
+                          0.0,
+                          0.07958029955625534,
+                          0.16093020141124725,
+                          0.24611230194568634,
+                          0.33791524171829224,
+                          0.44070982933044434,
+                          0.5626170039176941,
+                          0.7229568362236023,
+                          1.0};
 constexpr std::array kE2m1{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
 
 }  // namespace
@@ -90,11 +107,19 @@ std::uint32_t nearest(DType dtype, double value) {
 double value_of(const Format& format, std::uint32_t code) {
   if (!has_nibbles(format)) return value_of(format.data_dtype, code);
   if (is_integer(format)) return code - 8.0;
+  if (format.name == "nf4") return kNf4.at(code);
   return code < 8 ? kE2m1.at(code) : -kE2m1.at(code - 8);
 }
 
 std::uint32_t nearest(const Format& format, double value) {
   if (!has_nibbles(format)) return nearest(format.data_dtype, value);
+  if (format.name == "nf4") {
+    const double number = std::isnan(value) ? 0 : value;
+    std::uint32_t code = 0;
+    while (code < 15 && number > static_cast<float>((kNf4.at(code) + kNf4.at(code + 1)) / 2))
+      ++code;
+    return code;
+  }
   if (std::isnan(value)) return is_integer(format) ? 8 : 0;
   if (is_integer(format)) return nearest(DType::uint8, std::min(std::nearbyint(value), 7.0) + 8);
   std::uint32_t code = 0;

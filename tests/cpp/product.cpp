@@ -64,6 +64,11 @@ class Answer {
     const Expansion x = std::visit([](const auto& part) { return Expansion(part); }, product.x);
     const Expansion w(product.w);
     const int64_t k = product.w.shape.columns;
+    const auto* codes = std::get_if<Quantized>(&product.x);
+    const bool rounds_levels =
+        product.w.format->name == "nf4" && codes != nullptr && codes->format->name == "int8";
+    const double share =
+        static_cast<double>(k + kOtherRoundings) * 0x1p-24 + (rounds_levels ? 0x1p-12 : 0.0);
     const auto rounded = [&](double value) {
       return value_of(product.out_dtype, nearest(product.out_dtype, value));
     };
@@ -78,9 +83,7 @@ class Answer {
         const double bias = product.bias ? product.bias->value(channel) : 0.0;
         const double factor = double{x.factors[token]} * w.factors[channel];
         double value = sum * factor + bias;
-        double error =
-            static_cast<double>(k + kOtherRoundings) * 0x1p-24 * magnitude * std::abs(factor) +
-            0x1p-24 * std::abs(bias);
+        double error = share * magnitude * std::abs(factor) + 0x1p-24 * std::abs(bias);
         if (x.is_integer && w.is_integer) {
           value = static_cast<float>(sum) * x.factors[token] * w.factors[channel] +
                   static_cast<float>(bias);

@@ -146,7 +146,9 @@ def test_the_scales_of_the_cache_reach_attention(tmp_path, monkeypatch, family):
 def test_vllms_switch_makes_the_layers_batch_invariant(tmp_path, monkeypatch, request):
     request.addfinalizer(lambda: torch.ops.tightbit._set_process_invariance(False))
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    # vLLM would replace torch's own ops, for the whole process, with kernels that need a GPU.
+    # vLLM's own share in it needs a GPU: its attention, and kernels in the place of torch's ops.
+    attention = "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend"
+    monkeypatch.setattr(f"{attention}.supports_batch_invariance", lambda: True)
     monkeypatch.setattr(
         "vllm.model_executor.determinism.batch_invariant.init_batch_invariance", lambda: None
     )

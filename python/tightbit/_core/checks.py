@@ -135,9 +135,9 @@ def check_no_tables(op: str, format: Format, scale: object, zero_point: object) 
 def find_activations(op: str, name: object, argument: str = "activations") -> Format:
     """A format that activations can be quantized to."""
     if not isinstance(name, str) or name not in BY_NAME:
-        names = ", ".join(info.name for info in REGISTRY if not info.has_inline_scales)
+        names = ", ".join(info.name for info in REGISTRY if not info.is_weight_only)
         raise ValueError(f"tightbit.{op}: {argument} must be one of {names}, got {name!r}")
-    if BY_NAME[name].has_inline_scales:
+    if BY_NAME[name].is_weight_only:
         raise ValueError(
             f"tightbit.{op}: activations cannot be quantized to {name}, which is a format for "
             "weights: use int8"

@@ -36,6 +36,8 @@ class Format(NamedTuple):
     """Whether `quantize` makes one. Any format can carry one."""
     has_inline_scales: bool
     """Whether its scales lie within `data`, as in GGUF's blocks."""
+    is_weight_only: bool
+    """Whether `linear` refuses to quantize activations to it."""
     code_bits: int
     """Rounded down. Inline scales count."""
 

@@ -24,6 +24,7 @@ from tightbit.checkpoints._parallel import Plan
 from tightbit.checkpoints._placement import Placement
 from tightbit.checkpoints._quantizing import Quantizing
 from tightbit.checkpoints._skeleton import Model, drop_absent_poolers
+from tightbit.checkpoints.conventions import bitsandbytes
 from tightbit.nn import Embedding, Experts, GroupedLinear, Linear
 from tightbit.nn._linear import LAYER_OPTIONS
 from tightbit.nn._module import QuantizedModule
@@ -97,6 +98,8 @@ class Loading:
         is_stack = path in self._experts and part in self._experts[path].shapes
         if key not in self._keys and not is_stack:
             return None
+        if self._checkpoint.method == bitsandbytes.METHOD:
+            return bitsandbytes.BYTES_PER_VALUE
         if self._quantizing is None and is_stack:
             values = sum(map(math.prod, self._experts[path].shapes.values()))
             return self._placement.experts[path].nbytes / values

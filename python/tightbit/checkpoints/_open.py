@@ -18,6 +18,7 @@ from tightbit.checkpoints._shards import NAMED_WEIGHTS, Stored, open_shards
 from tightbit.checkpoints.conventions import (
     auto_round,
     awq,
+    bitsandbytes,
     block_fp8,
     compressed_tensors,
     gate_and_up,
@@ -40,6 +41,7 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
     "gptq": gptq.reader,
     "auto-round": auto_round.reader,
     "mxfp4": mxfp4.reader,
+    bitsandbytes.METHOD: bitsandbytes.reader,
 }
 _METHODS = (*_READERS, own.METHOD)
 _PACKED_CODES = ("weight_packed", "qweight")
@@ -76,6 +78,8 @@ def sort_tensors(
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
     for name, stored in tensors.items():
         module, _, part = name.rpartition(".")
+        if method == bitsandbytes.METHOD:
+            module, part = bitsandbytes.split_name(name)
         if cache.settings and part in _CACHE_SCALES:
             cache.scales[name] = stored.read()
         else:
@@ -127,12 +131,13 @@ def _entries(module: str, tensors: dict[str, Stored], reader: Reader | None) -> 
     """The tensors show whether a layer is quantized, since skip lists often misname layers."""
     codes = next((tensors[part] for part in _PACKED_CODES if part in tensors), None)
     weight = tensors.get("weight")
-    if codes is None and weight and weight.dtype.itemsize == 1 and weight.dtype != torch.bool:
+    is_bytes = weight and weight.dtype.itemsize == 1 and weight.dtype != torch.bool
+    if codes is None and (is_bytes or bitsandbytes.STATE in tensors):
         codes = weight
     if codes is None:
         for part, stored in tensors.items():
             # Without settings, it may be a parameter of the model's own.
-            if reader is not None and part.startswith(LAYER_PARTS):
+            if reader is not None and part.startswith((*LAYER_PARTS, bitsandbytes.PREFIX)):
                 why = "holds floats" if "weight" in tensors else "is missing"
                 raise FileError(f"{quote(stored.name)} is unused: its layer's weight {why}")
         return {stored.name: _float_entry(stored) for stored in tensors.values()}

@@ -115,7 +115,7 @@ def check_zero_points(wanted: bool, format: str) -> None:
 
 def parse_activations(text: str) -> str | None:
     """As `nn.Linear` takes them."""
-    formats = [name for name, info in BY_NAME.items() if not info.has_inline_scales]
+    formats = [name for name, info in BY_NAME.items() if not info.is_weight_only]
     name = choose_one("--activations", text, ("auto", "none", *formats))
     return None if name == "none" else name
 

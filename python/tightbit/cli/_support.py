@@ -75,11 +75,11 @@ def _rows(targets: list[str]) -> Iterator[_Row]:
 
 def _activations(format: Format, x: torch.Tensor) -> dict[str, Activations]:
     floats = {str(dtype).removeprefix("torch."): x.to(dtype) for dtype in FLOAT_DTYPES}
-    takes_any_block = format.scale_dtype == torch.float32
+    takes_any_block = format.code_bits == 8 and format.scale_dtype == torch.float32
     blocks = _ACTIVATION_BLOCKS if takes_any_block else (format.default_block,)
     operands = (Operand(format.name, block) for block in blocks)
     codes: dict[str, QuantizedTensor] = {f"own {o.block_name}": o.quantize(x) for o in operands}
-    if format.has_inline_scales:
+    if format.is_weight_only:
         codes = {}
     if not takes_any_block:
         codes |= {str(operand): operand.quantize(x) for operand in _EIGHT_BIT_ACTIVATIONS}

@@ -1,5 +1,5 @@
-// The driver's plan for a weight of codes whose scales are in tables: FP8, INT8, INT4, NVFP4 and
-// MX.
+// The driver's plan for a weight of codes whose scales are in tables: FP8, INT8, INT4, NF4, NVFP4
+// and MX.
 #pragma once
 
 #include "cpu/matmul/group_table.h"

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "cpu/simd/nf4.h"
 #include "cpu/simd/nibble_tables.h"
 #include "cpu/simd/vector.h"
 #include "formats/registry.h"
@@ -12,7 +13,11 @@ namespace tightbit::cpu {
 
 /// The formats that the code in this folder handles. Any other runs on the reference kernels.
 using VectorFormats =
-    FormatList<Fp8E4m3, Fp8E4m3Fnuz, Fp8E5m2, Fp8E5m2Fnuz, Int8, Int4, Nvfp4, Mxfp4, Mxfp8>;
+    FormatList<Fp8E4m3, Fp8E4m3Fnuz, Fp8E5m2, Fp8E5m2Fnuz, Int8, Int4, Nvfp4, Mxfp4, Mxfp8, Nf4>;
+
+/// Whether the codes name levels of float32's precision, which rules out all that is done in bf16.
+template <class F>
+inline constexpr bool kIsNf4 = std::is_same_v<F, Nf4>;
 
 /// Formats with the same codes share the kernels of one of them.
 template <class F>
@@ -215,6 +220,8 @@ TB_INLINE typename Isa::Floats decode_nibbles(typename Isa::Ints nibbles) {
   using Uints = typename Isa::Uints;
   if constexpr (F::kIsInteger) {
     return to_floats<Isa>((nibbles & 0xF) - kNibbleOrigin);
+  } else if constexpr (kIsNf4<F>) {
+    return Nf4Codec<Isa>::decode(as<Uints>(nibbles));
   } else {
     static_assert(std::is_same_v<typename F::Element, E2m1>);
     const auto codes = as<Uints>(nibbles);
@@ -269,7 +276,7 @@ template <class Isa, class F>
 TB_INLINE Pairs<typename Isa::Floats> load_code_pairs(const uint8_t* codes) {
   using Ints = typename Isa::Ints;
   using Uints = typename Isa::Uints;
-  if constexpr (F::kCodeBits == 4 && Isa::kHasByteLookup && !F::kIsInteger) {
+  if constexpr (F::kCodeBits == 4 && Isa::kHasByteLookup && !F::kIsInteger && !kIsNf4<F>) {
     // A nibble to each word. The high bytes are zero, and so is what they look up.
     static constexpr NibbleTables<Isa, F> kTables{};
     const auto bytes = as<Uints>(Isa::load_bytes(codes));

@@ -72,9 +72,13 @@ consteval void add_product_kernels(Kernels& kernels) {
   add_products<ForNibbles>(kernels.int8, FormatList<Int4, Nvfp4, Mxfp4>{});
   if constexpr (kHasFastBytes<Isa>) add_fp4_products<ForNibbles, Nvfp4, Mxfp4>(kernels.int8);
   add_products_with_zero_points<ForNibbles, Int4>(kernels.int8);
+  add_products<WideWordDot<Isa>>(kernels.int8, FormatList<Nf4>{});
   add_products<Fp32Dot<Isa>>(kernels.fp32, VectorFormats{});
   add_products_with_zero_points<Fp32Dot<Isa>, Int8, Int4>(kernels.fp32);
-  if constexpr (Isa::kHasBf16Dot) add_products<Bf16Dot<Isa>>(kernels.bf16, VectorFormats{});
+  if constexpr (Isa::kHasBf16Dot) {
+    add_products<Bf16Dot<Isa>>(kernels.bf16, ByteFormats{});
+    add_products<Bf16Dot<Isa>>(kernels.bf16, FormatList<Int4, Nvfp4, Mxfp4, Mxfp8>{});
+  }
 }
 
 template <class Isa, class T, class... Fs>

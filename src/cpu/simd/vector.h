@@ -53,6 +53,7 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   pack_words, pack_bytes           if kPacks, with the rest that *_words.h call
 ///   fold                             if that, and 32 bytes wide
 ///   every_other, load_to_halves      if that, and 64 bytes wide
+///   dot_wide_words                   optionally: `dot_words` for products that need 32 bits
 ///   look_up(table, nibbles)          if kHasByteLookup
 ///   look_up_lanes, look_up_words     if kHasWideLookup: by the low nibble of each lane or word
 template <int Bytes>

@@ -198,7 +198,7 @@ struct Encoder {
 };
 
 /// The formats whose blocks may have any shape.
-using FreeFormats = FormatList<Fp8E4m3, Int8, Int4, Fp8E5m2, Fp8E4m3Fnuz, Fp8E5m2Fnuz>;
+using FreeFormats = FormatList<Fp8E4m3, Int8, Int4, Fp8E5m2, Fp8E4m3Fnuz, Fp8E5m2Fnuz, Nf4>;
 /// Those of fixed_blocks.cu.
 using FixedFormats = FormatList<Nvfp4, Mxfp4, Mxfp8>;
 static_assert(count_of(FreeFormats{}) + count_of(FixedFormats{}) == count_of(ElementFormats{}),

@@ -1,5 +1,5 @@
-// Codes and narrow scales to floats, two at a time. Every code of every format is exact in both
-// float16 and bfloat16.
+// Codes and narrow scales to floats, two at a time. Every code but NF4's is exact in both float16
+// and bfloat16.
 #pragma once
 
 #include "cuda/ptx/arithmetic.cuh"
@@ -144,10 +144,12 @@ TB_DEVICE uint32_t look_up_levels(uint32_t nibbles) {
                             ptx::mask_and_set(nibbles >> 1, 0x4444U, 0x3210U));
 }
 
-/// Two narrow scales, from their bits.
+/// Two scales, from their bits.
 template <ScaleCoding Coding>
 TB_DEVICE float2 widen_scales(uint32_t first, uint32_t second) {
-  if constexpr (Coding == ScaleCoding::e8m0) {
+  if constexpr (Coding == ScaleCoding::float32) {
+    return {float_of(first), float_of(second)};
+  } else if constexpr (Coding == ScaleCoding::e8m0) {
     return {E8m0::decode(first), E8m0::decode(second)};
   } else if constexpr (Coding == ScaleCoding::e4m3) {
     return ptx::widen_pair<Float16>(decode_pair<Fp8E4m3, Float16>(second << 8 | first, 0));

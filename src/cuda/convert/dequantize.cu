@@ -23,6 +23,9 @@ TB_DEVICE void decode(const CodeChunk& codes, float (&values)[kChunk]) {
           decode_pair<F, Float16>(codes.words[i / 2] >> (i % 2 * 16), kInt8Origin));
       values[2 * i] = pair.x;
       values[2 * i + 1] = pair.y;
+    } else if constexpr (std::is_same_v<F, Nf4>) {
+      values[i] = F::decode(codes.words[0] >> (4 * i));
+      values[i + kChunk / 2] = F::decode(codes.words[0] >> (4 * i + 16));
     } else {
       const float2 pair =
           ptx::widen_pair<BFloat16>(decode_nibbles<F, BFloat16>(codes.words[0] >> (4 * i)));

@@ -68,6 +68,8 @@ void pack_fragments(const Reorder& job, const Queue& queue) {
       return launch_tiles<scatter_tiles<Fragments::w4a16_e2m1>>(job, queue);
     case Fragments::w4a16_uint4:
       return launch_tiles<scatter_tiles<Fragments::w4a16_uint4>>(job, queue);
+    case Fragments::w4a16_nf4:
+      return launch_tiles<scatter_tiles<Fragments::w4a16_nf4>>(job, queue);
     default:
       return launch_tiles<scatter_tiles<Fragments::w4a8_e2m1>>(job, queue);
   }

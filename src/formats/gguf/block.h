@@ -69,7 +69,8 @@ struct Blocks {
             .scale_dtype = DType::float16,
             .default_block = {1, Values},
             .has_fixed_block = true,
-            .has_inline_scales = true};
+            .has_inline_scales = true,
+            .is_weight_only = true};
   }
 };
 

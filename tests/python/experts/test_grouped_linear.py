@@ -33,7 +33,7 @@ def assert_groups(out, x, w, sizes, bias=None, target=None):
 @pytest.mark.parametrize("kind", [*tb.formats(), "int8+zp", "int4+zp"])
 def test_every_format_is_within_the_dense_bounds(backend, kind, dtype):
     device = backend.device
-    block = (1, 128) if kind.startswith("int4") else "row"
+    block = (1, 128) if kind.startswith("int4") else (1, 64) if kind == "nf4" else "row"
     w = stack_of(kind, (len(SIZES), 136, 512), block, device=device)
     x = samples.operand(dtype, (sum(SIZES) + 5, 512), device=device)
     bias = torch.randn(w.shape[:2], device=device)

@@ -11,7 +11,7 @@ from support.comparisons import assert_same_bits
 from tightbit._functional import explain
 from tightbit._functional.operands import op_arguments
 
-FORMATS = [format for format in tb.formats() if format not in oracle.GGUF]
+FORMATS = [format for format in tb.formats() if format not in oracle.WEIGHT_ONLY]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 

@@ -237,7 +237,7 @@ def test_gradients_follow_the_column_order(device):
 def default_choices(format, device, n, k, token_counts):
     """M, whether the weight is packed, the choice, and a description."""
     w = samples.operand(format, (n, k), (1, 128), device=device)
-    for activations in (None, "int8", "fp8_e4m3", format):
+    for activations in (None, "int8", "fp8_e4m3", *{format}.difference(oracle.WEIGHT_ONLY)):
         for weight, m in itertools.product(forms(w, activations), token_counts):
             x = torch.empty(m, k, dtype=torch.bfloat16, device=device)
             choice = tb.explain(x, weight, activations=activations)

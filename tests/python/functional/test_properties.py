@@ -175,7 +175,7 @@ def draw_activations(draw, x_format, shape):
     if x_format is None:
         x = draw_floats(draw, shape, strategies.ORDINARY)
         return x, {}, x
-    if x_format in oracle.GGUF or draw(st.booleans(), "quantized beforehand"):
+    if x_format in oracle.WEIGHT_ONLY or draw(st.booleans(), "quantized beforehand"):
         x = draw_quantized(draw, x_format, shape)
         return x, {}, x
     x, block = draw_floats(draw, shape, strategies.ORDINARY), draw(strategies.blocks(x_format))
@@ -200,7 +200,7 @@ def test_linear_is_within_its_bound_of_float64(device, for_examples, format):
         bias_dtype = draw(st.none() | strategies.float_dtypes, "bias")
         bias = bias_dtype and torch.randn(n).to(bias_dtype)
         dtype = draw(strategies.float_dtypes, "out_dtype")
-        suited = None if x_format in oracle.GGUF else x_format
+        suited = None if x_format in oracle.WEIGHT_ONLY else x_format
         packing = draw(st.sampled_from([suited, suited, "unpacked", "int8", None]), "packed for")
         choice = draw(st.integers(0, 255), "choice")
 

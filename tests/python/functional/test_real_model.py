@@ -58,7 +58,7 @@ def test_real_layers_in_4_bits(backend, layers, format):
             weight, inputs = weight[:40], inputs[:20]
         weight, inputs = weight[:192].to(backend.device), inputs.to(backend.device)
         w = tb.quantize(weight, format, scale_rule="mse")
-        assert_same_quantized(w, samples.rounded(weight, format, (1, 128), rule="mse"), name)
+        assert_same_quantized(w, samples.rounded(weight, format, w.block, rule="mse"), name)
         for x in (inputs[:1], inputs):
             context = f"{name} M={len(x)}"
             assert_product(tb.linear(x, tb.pack(w)), x, w, None, backend.target, context)

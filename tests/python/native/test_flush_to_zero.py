@@ -43,7 +43,7 @@ def test_zeros_in_mxfp8(backend):
 @pytest.mark.parametrize("format", tb.formats())
 def test_conversions_and_products(backend, format):
     ordinary = torch.randn(6, 256).to(backend.device)
-    activations = "int8" if format in oracle.GGUF else format
+    activations = "int8" if format in oracle.WEIGHT_ONLY else format
 
     def run(x):
         q = tb.quantize(x, format)

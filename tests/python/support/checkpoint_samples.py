@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import tightbit as tb
+from support import oracle
 from support.comparisons import (
     FLOAT32_STEP,
     assert_everywhere,
@@ -186,6 +187,23 @@ def gptq8(n, k):
     return packed | {"scales": scale.T, "g_idx": groups.int()}, values
 
 
+def nf4(n, k):
+    """With nested scales."""
+    codes, levels = torch.randint(16, (n, k), dtype=torch.uint8), oracle.code_values("nf4").float()
+    count, table = n * k // 64, torch.linspace(-1, 1, 256)
+    absmax = torch.randint(256, (count,), dtype=torch.uint8)
+    nested = random_scales(0.01, -(-count // 256))
+    state = {"quant_type": "nf4", "blocksize": 64, "dtype": "bfloat16", "shape": [n, k]}
+    state |= {"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": 0.0625}
+    parts = {"absmax": absmax, "quant_map": levels, "nested_absmax": nested}
+    parts |= {"nested_quant_map": table}
+    parts["quant_state.bitsandbytes__nf4"] = torch.tensor([*json.dumps(state).encode()]).byte()
+    tensors = {"weight": (codes[:, 0::2] << 4 | codes[:, 1::2]).reshape(-1, 1)}
+    scales = table[absmax.long()] * nested[torch.arange(count) // 256] + 0.0625
+    values = levels[codes.long()].view(-1, 64).double() * scales[:, None]
+    return tensors | {f"weight.{part}": t for part, t in parts.items()}, values.view(n, k)
+
+
 def args(kind, bits, strategy, **more):
     return {"type": kind, "num_bits": bits, "strategy": strategy, "symmetric": True} | more
 
@@ -260,6 +278,10 @@ CONVENTIONS = {
     ),
     "auto-round": (partial(gptq, symmetric=True), GPTQ | AUTO_ROUND),
     "gptq-v2": (partial(gptq, offset=0), GPTQ | {"checkpoint_format": "gptq_v2"}),
+    "nf4": (
+        nf4,
+        {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    ),
 }
 
 

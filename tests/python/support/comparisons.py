@@ -16,6 +16,9 @@ FLOAT16_ROUNDING = 2.0**-11
 HOPPER_FP8_ERROR = 2.0**-6
 EPILOGUE_STEPS = 8
 GGUF_ROUNDINGS = 1.02
+NF4_ROUNDINGS = 3.02
+"""On a GPU: of the level, of the scale, and of their product."""
+NF4_IN_WORDS = 2.0**-12
 OFFSET_ROUNDINGS = 3
 
 
@@ -83,6 +86,14 @@ def _weight_rounding(x, w):
     return BFLOAT16_ROUNDING
 
 
+def _nf4_rounding(x, w):
+    if not w.data.is_cuda:
+        return NF4_IN_WORDS if getattr(x, "format", None) == "int8" else 0
+    kind = x.dtype if isinstance(x, torch.Tensor) else torch.bfloat16
+    roundings = {torch.bfloat16: BFLOAT16_ROUNDING, torch.float16: FLOAT16_ROUNDING}
+    return NF4_ROUNDINGS * roundings.get(kind, 0)
+
+
 def _magnitudes(w):
     """What each weight's error is in proportion to."""
     if w.format not in gguf_oracle.WITH_OFFSETS:
@@ -96,6 +107,8 @@ def relative_bound(x, w, target):
     bound = (w.shape[-1] + EPILOGUE_STEPS) * FLOAT32_STEP
     is_widened = w.format not in oracle.EIGHT_BIT and getattr(x, "zero_point", None) is not None
     bound += BFLOAT16_ROUNDING * (_may_round(x) or is_widened)
+    if w.format == "nf4":
+        return bound + _nf4_rounding(x, w)
     bound += _weight_rounding(x, w) * (GGUF_ROUNDINGS if w.format in oracle.GGUF else _may_round(w))
     x_format = getattr(x, "format", None)
     both_fp8 = x_format in oracle.FP8 and w.format in oracle.FP8

@@ -70,7 +70,7 @@ def check_case(backend, draw, pair, layout, shape, exact, packed=None):
     bias = bias_dtype and samples.operand(bias_dtype, (n,), exact=exact, device=backend.device)
     expected, is_right = judge(x, w, bias, dtype, backend.target, exact)
 
-    suited = None if isinstance(x, torch.Tensor) or x.scale is None else x.format
+    suited = None if isinstance(x, torch.Tensor) or x.format in oracle.WEIGHT_ONLY else x.format
     other = w.format if w.format in oracle.EIGHT_BIT else draw.choice(["int8", "fp8_e4m3"])
     weights = {
         "standard": lambda: w,

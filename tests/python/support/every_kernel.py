@@ -41,6 +41,7 @@ PRODUCTS = {
     "blockwise": [(FP8, (1, 128), FP8, (128, 128)), (torch.bfloat16, None, FP8, (128, 128))],
     "w8a16": [(torch.bfloat16, None, "int8", "row"), (torch.float16, None, "mxfp8", None)],
     "w4a16": [(torch.bfloat16, None, "nvfp4", None), (torch.float16, None, "int4+zp", (1, 128))],
+    "nf4": [(torch.bfloat16, None, "nf4", (1, 64)), (torch.float32, None, "nf4", (1, 64))],
     "w4a8": [(FP8, "row", "mxfp4", None), (FP8, "row", "nvfp4", None)],
     "float32": [(torch.float32, None, "nvfp4", None), (torch.float32, None, "int4", (1, 128))],
     "expanded": [(torch.float16, None, "int8", (1, 32)), (torch.bfloat16, None, FP8, (1, 32))],

@@ -18,11 +18,11 @@ FP8 = {
     "fp8_e5m2fnuz": "float8_e5m2fnuz",
 }
 EIGHT_BIT = (*FP8, "int8")
-"""The formats with float32 scales."""
-FOUR_BIT = ("int4", "nvfp4", "mxfp4")
+FOUR_BIT = ("int4", "nvfp4", "mxfp4", "nf4")
 FIXED_BLOCKS = {"nvfp4": (1, 16), "mxfp4": (1, 32), "mxfp8": (1, 32)}
-FORMATS = (*EIGHT_BIT, "int4", *FIXED_BLOCKS)
+FORMATS = (*EIGHT_BIT, "int4", *FIXED_BLOCKS, "nf4")
 GGUF = tuple(gguf_oracle.LAYOUTS)
+WEIGHT_ONLY = ("nf4", *GGUF)
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 SMALLEST_SCALE = np.float32(2.0**-126)
 
@@ -30,6 +30,16 @@ _ELEMENTS = {**FP8, "nvfp4": "float4_e2m1fn", "mxfp4": "float4_e2m1fn", "mxfp8":
 _INTEGERS = {"int8": (-128, 127), "int4": (0, 15)}
 """The least and the greatest code."""
 _INT4_ZERO = 8
+_NF4 = np.array(
+    [
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ],
+    np.float32,
+)
+"""Appendix E of the QLoRA paper."""
 _E4M3, _E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 _SCALE_BYTES = {"nvfp4": _E4M3, "mxfp4": _E8M0, "mxfp8": _E8M0}
 
@@ -42,6 +52,8 @@ def code_dtype(format):
 
 
 def top(format):
+    if format == "nf4":
+        return 1.0
     if format in _INTEGERS:
         return 127.0 if format == "int8" else 7.5
     return float(ml_dtypes.finfo(_element(format)).max)
@@ -56,6 +68,8 @@ def epsilon(format):
 @_quietly
 def code_values(format):
     """The value of each byte or nibble, in float64. INT4's still count their zero point."""
+    if format == "nf4":
+        return torch.from_numpy(_NF4).double()
     kind = np.int8 if format in _INTEGERS else _element(format)
     codes = np.arange(16 if format in FOUR_BIT else 256, dtype=np.uint8)
     return torch.from_numpy(codes.view(kind).astype(np.float64))
@@ -235,6 +249,9 @@ def _round(quotient, format, zeros=0):
     """A uint8 for each code. Where the format has no NaN, it becomes zero."""
     if format in _INTEGERS or format in FOUR_BIT:
         quotient = np.where(np.isnan(quotient), np.float32(0), quotient)
+    if format == "nf4":
+        codes = np.searchsorted((_NF4[:-1] + _NF4[1:]) / 2, quotient)
+        return torch.from_numpy(codes.astype(np.uint8))
     if format in _INTEGERS:
         codes = np.clip(np.rint(quotient).astype(np.float64) + zeros, *_INTEGERS[format])
         return torch.from_numpy(codes.astype(np.int8).view(np.uint8))

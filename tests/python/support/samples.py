@@ -94,8 +94,9 @@ def operand(kind, shape, block="row", *, exact=False, global_scale=False, device
 
 
 def nibbles_of(integers, format):
-    """The `data` of integers from -4 to 4."""
-    table = range(4, 13) if format == "int4" else [14, 13, 12, 10, 0, 2, 4, 5, 6]
+    """The `data` of integers from -4 to 4. NF4 has only their signs."""
+    tables = {"int4": range(4, 13), "nf4": [0] * 4 + [7] + [15] * 4}
+    table = tables.get(format, [14, 13, 12, 10, 0, 2, 4, 5, 6])
     return oracle.to_data(torch.tensor(table, dtype=torch.uint8)[integers.long() + 4], format)
 
 

@@ -89,7 +89,7 @@ def unit_of(format):
     """The values of which a row holds a whole number."""
     if format in oracle.GGUF:
         return gguf_oracle.LAYOUTS[format].values
-    return oracle.FIXED_BLOCKS.get(format, (1, 2 if format == "int4" else 1))[1]
+    return oracle.FIXED_BLOCKS.get(format, (1, 2 if format in oracle.FOUR_BIT else 1))[1]
 
 
 def extents(most):
@@ -109,7 +109,7 @@ def shapes(format):
 
 def blocks(format):
     """None for GGUF."""
-    if format not in (*oracle.EIGHT_BIT, "int4"):
+    if format not in (*oracle.EIGHT_BIT, "int4", "nf4"):
         return st.just(oracle.FIXED_BLOCKS.get(format))
     usual = st.sampled_from(["row", (1, 128), "tensor", (128, 128), (1, 32), (1, 64), (1, 256)])
     return usual | st.tuples(st.integers(1, 9), st.integers(1, 80))

@@ -195,6 +195,7 @@ struct Avx2 : Register<32> {
   TB_INLINE static Ints word_products(Ints a, Ints b) {
     return as<Ints>(_mm256_madd_epi16(raw(a), raw(b)));
   }
+  TB_INLINE static Ints dot_wide_words(Ints sum, Ints a, Ints b) { return dot_words(sum, a, b); }
   TB_INLINE static Ints dot_words(Ints sum, Ints a, Ints b) { return sum + word_products(a, b); }
   TB_INLINE static Ints add_word_products(Ints sum, Words a, Ints b) {
     return dot_words(sum, as<Ints>(a), b);

@@ -196,6 +196,9 @@ struct Avx512Vnni : Register<64> {
   TB_INLINE static Ints word_products(Ints a, Ints b) {
     return as<Ints>(_mm512_madd_epi16(raw(a), raw(b)));
   }
+  TB_INLINE static Ints dot_wide_words(Ints sum, Ints a, Ints b) {
+    return as<Ints>(_mm512_dpwssd_epi32(raw(sum), raw(a), raw(b)));
+  }
   TB_INLINE static Ints dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) {
     return as<Ints>(_mm512_dpbusd_epi32(raw(sum), raw(unsigned_bytes), raw(signed_bytes)));
   }

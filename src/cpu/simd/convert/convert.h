@@ -50,6 +50,8 @@ TB_INLINE typename Isa::Ints encode_vector(typename Isa::Floats values, Scaling 
     constexpr int kOrigin = F::kCodeBits == 4 ? kNibbleOrigin : 0;
     const auto rounded = round_to_code<Isa, F>(numbers_of(quotients), scaling.zero_point);
     return as<typename Isa::Ints>(rounded) + (scaling.zero_point + kOrigin);
+  } else if constexpr (kIsNf4<F>) {
+    return Nf4Codec<Isa>::encode(numbers_of(quotients));
   } else if constexpr (F::kCodeBits == 4) {
     return encode_e2m1<Isa>(quotients);
   } else {
@@ -111,7 +113,7 @@ void encode(const void* values, RowSegment segment, const Scalings& scalings, ui
   const auto* x = static_cast<const typename T::Storage*>(values);
   int64_t i = 0;
   if constexpr (sizeof(*x) == 2) {
-    if constexpr (Isa::kPacks) {
+    if constexpr (Isa::kPacks && !kIsNf4<F>) {
       if constexpr (kGainsByCells<Isa, F, T>)
         i = encode_long_blocks<Isa, F>(x, segment, scalings, codes);
       if (i == 0) i = encode_words<Isa, F, T>(x, segment, scalings, codes);
@@ -175,7 +177,7 @@ void dequantize(const uint8_t* codes, RowSegment segment, const Scalings& scalin
     return write_blocks(0, [&](Floats code, Scaling scaling) TB_INLINE_LAMBDA {
       Floats limit =
           is_finite(scaling.scale) && is_finite(global_scale) ? splat<Floats>(T::kMax) : infinity;
-      if constexpr (!F::kIsInteger) {
+      if constexpr (!F::kIsInteger && !kIsNf4<F>) {
         if constexpr (F::Element::kSpecials == Specials::ieee)
           limit = code * code == infinity ? infinity : limit;
       }
@@ -183,7 +185,7 @@ void dequantize(const uint8_t* codes, RowSegment segment, const Scalings& scalin
     });
   }
   int64_t paired = 0;
-  if constexpr (Isa::kPacks && T::kDType == DType::bfloat16) {
+  if constexpr (Isa::kPacks && T::kDType == DType::bfloat16 && !kIsNf4<F>) {
     paired = dequantize_words<Isa, F>(codes, segment, scalings, global_scale, out);
   }
   if constexpr (sizeof(Storage) == 2) {

@@ -59,6 +59,8 @@ TB_INLINE typename Isa::Ints squared_errors(typename Isa::Floats values, float d
   Floats code;
   if constexpr (F::kIsInteger) {
     code = round_to_code<Isa, F>(values / divisor, zero_point) - kRounder;
+  } else if constexpr (kIsNf4<F>) {
+    code = Nf4Codec<Isa>::nearest(numbers_of(values / divisor));
   } else {
     values = as<Floats>(magnitudes_of<Isa>(values));
     divisor = __builtin_fabsf(divisor);

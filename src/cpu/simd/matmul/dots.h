@@ -85,13 +85,30 @@ struct WordDot : DotBase<Isa, typename Isa::Ints, 2> {
     return as<Ints>(as<typename Isa::Shorts>(step == 0 ? words << 8 : words) >> 8);
   }
 
+  /// A run of nibbles has the steps of two runs of bytes.
   template <int RunValues>
-    requires(RunValues == kRunBytes)
   static void prepare(const void* x, DType /*dtype*/, int count, uint8_t* out) {
     for (int i = 0; i < count; i += Isa::kBytes) {
       const auto runs = load_up_to<Ints>(static_cast<const int8_t*>(x) + i, count - i);
       store(out + 2 * i, Isa::zip_low(extend(runs, 0), extend(runs, 1)));
       store(out + 2 * i + Isa::kBytes, Isa::zip_high(extend(runs, 0), extend(runs, 1)));
+    }
+  }
+};
+
+/// The same for weights that fill their words.
+template <class Isa>
+struct WideWordDot : WordDot<Isa> {
+  using Ints = typename Isa::Ints;
+
+  TB_INLINE static Ints add(Ints sum, Ints w, Ints x) {
+    if constexpr (requires { Isa::dot_wide_words(sum, w, x); }) {
+      return Isa::dot_wide_words(sum, w, x);
+    } else {
+      const auto low = [](Ints words) TB_INLINE_LAMBDA {
+        return as<Ints>(as<typename Isa::Uints>(words) << 16) >> 16;
+      };
+      return sum + low(w) * low(x) + (w >> 16) * (x >> 16);
     }
   }
 };

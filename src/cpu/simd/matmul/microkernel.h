@@ -11,6 +11,7 @@
 //   token 1  x   [acc][acc][acc][acc]      changes; then scaled, and added to those in memory
 #pragma once
 
+#include "cpu/simd/matmul/nf4_decoders.h"
 #include "cpu/simd/matmul/nibble_decoders.h"
 
 namespace tightbit::cpu {

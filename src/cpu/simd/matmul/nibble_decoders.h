@@ -65,7 +65,7 @@ struct Decoder<Bf16Dot<Isa>, F> : NibbleDecoder<Bf16Dot<Isa>, F> {
 };
 
 template <class Isa, class F>
-  requires(F::kCodeBits == 4)
+  requires(F::kCodeBits == 4 && !kIsNf4<F>)
 struct Decoder<Fp32Dot<Isa>, F> : NibbleDecoder<Fp32Dot<Isa>, F> {
   using Ints = typename Isa::Ints;
   using Tables = NibbleTables<Isa, F>;

@@ -59,7 +59,7 @@ bool scheme_accepts(Scheme scheme, const Matmul& product) {
       // A float16 scale, times any sub-scale and level, is well within bfloat16's range.
       return x.dtype != DType::float16 || w.safe_type >= SafeType::float16;
     case Scheme::w4a16:
-      return (fragments == Fragments::w4a16_e2m1 || fragments == Fragments::w4a16_uint4) &&
+      return fragments != Fragments::none && fragments != Fragments::w4a8_e2m1 &&
              holds_weight(product);
     case Scheme::w4a8:
       return fragments == Fragments::w4a8_e2m1 && x.is<Fp8E4m3>();

@@ -24,8 +24,8 @@ inline bool is_tuned_group(int64_t columns) {
   return columns == 32 || columns == 64 || columns % kTileK == 0;
 }
 
-/// Narrower scales, and all of INT4's, are folded into one operand or the other before the tensor
-/// cores see it.
+/// Narrower scales, and all of INT4's and NF4's, are folded into one operand or the other before
+/// the tensor cores see it.
 TB_HD bool applies_to_accumulators(const ScaleTable& block_scale) {
   return block_scale.present() && block_scale.entries.coding == ScaleCoding::float32;
 }

@@ -172,6 +172,9 @@ class TileExpander {
             decode_pair<F, Float16>(codes.words[i / 2] >> (i % 2 * 16), kInt8Origin));
         values[2 * i] = pair.x;
         values[2 * i + 1] = pair.y;
+      } else if constexpr (std::is_same_v<F, Nf4>) {
+        values[i] = F::decode(codes.words[0] >> (4 * i));
+        values[i + 4] = F::decode(codes.words[0] >> (4 * i + 16));
       } else {
         const float2 pair =
             ptx::widen_pair<Float16>(decode_nibbles<F, Float16>(codes.words[0] >> (4 * i)));
@@ -249,9 +252,11 @@ class TileExpander {
     return &out_[lane_ / 2][warp_ * kFragmentK + lane_ % 2 * kHalfRow];
   }
 
+  TB_DEVICE void put_pair(int row, int column, float2 pair) const {
+    *reinterpret_cast<float2*>(&out_[row][warp_ * kFragmentK + column]) = pair;
+  }
   TB_DEVICE void put_pair(int row, int column, uint32_t float16_pair) const {
-    *reinterpret_cast<float2*>(&out_[row][warp_ * kFragmentK + column]) =
-        ptx::widen_pair<Float16>(float16_pair);
+    put_pair(row, column, ptx::widen_pair<Float16>(float16_pair));
   }
 
   /// Replaces each value of the half row, in groups of `Width`, by `function(group, value)`.
@@ -278,6 +283,7 @@ class TileExpander {
       affines_at(lane_ / 2, [&](int i) { return own + i * kFinest; }, affines);
       if (w_.order.fragments == Fragments::w4a16_uint4)
         put_codes<Int4, Fragments::w4a16_uint4>(words);
+      if (w_.order.fragments == Fragments::w4a16_nf4) put_codes<Nf4, Fragments::w4a16_nf4>(words);
       if (w_.order.fragments == Fragments::w4a16_e2m1)
         put_codes<Nvfp4, Fragments::w4a16_e2m1>(words);
       if (w_.order.fragments == Fragments::w4a8_e2m1) put_codes<Nvfp4, Fragments::w4a8_e2m1>(words);
@@ -295,7 +301,11 @@ class TileExpander {
       const uint32_t codes = fragments::gather(Kind, slot, words[i / 4]) |
                              fragments::gather(Kind, slot + 1, words[i / 4]) << 16;
       const fragments::Cell cell = fragments::cell_of(Kind, {lane_ * 4 + i / 4, slot});
-      put_pair(cell.row, cell.column, decode_nibbles<F, Float16>(codes));
+      if constexpr (std::is_same_v<F, Nf4>) {
+        put_pair(cell.row, cell.column, float2{F::decode(codes), F::decode(codes >> 16)});
+      } else {
+        put_pair(cell.row, cell.column, decode_nibbles<F, Float16>(codes));
+      }
     }
   }
 

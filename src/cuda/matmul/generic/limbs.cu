@@ -133,10 +133,10 @@ void multiply_each_limb(const Matmul& product, const MatmulConfig& config, Steps
                           SumParams{parts, rows, product.n, inner.out.stride, {}, product.out});
 }
 
-/// INT4's and GGUF's values are rounded for the tensor cores, and so are codes less a distant zero
-/// point. The prefill kernel also rounds 8-bit codes times their block scales.
+/// INT4's, NF4's and GGUF's values are rounded for the tensor cores, and so are codes less a
+/// distant zero point. The prefill kernel also rounds 8-bit codes times their block scales.
 bool is_exact_in_bfloat16(const Operand& w) {
-  return !w.is_gguf() && !w.is<Int4>() && !w.zero_point.present();
+  return !w.is_gguf() && !w.is<Int4>() && !w.is<Nf4>() && !w.zero_point.present();
 }
 
 template <const MatmulKernel& Inner>

@@ -42,7 +42,7 @@ enum class Scheme : uint8_t {
 /// What two of the decoders know. W8A16's has ByteFormats. A format on no list runs on the generic
 /// kernel.
 using WNA16Formats = FormatList<Nvfp4, Mxfp4, Int4, Mxfp8>;
-using W4A16Formats = FormatList<Nvfp4, Mxfp4, Int4>;
+using W4A16Formats = FormatList<Nvfp4, Mxfp4, Int4, Nf4>;
 
 TB_HD constexpr bool is_in_fragments(Scheme scheme) {
   return scheme == Scheme::w4a16 || scheme == Scheme::w4a8;

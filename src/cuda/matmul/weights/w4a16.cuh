@@ -1,6 +1,6 @@
 // Scheme::w4a16: packed 4-bit codes to scaled 16-bit operands. One load fetches a lane's share of a
-// fragment. A word of E2M1 then takes 8 integer operations and 4 products, and one of INT4 takes 5
-// and 8, or in the commonest case 5 and 4.
+// fragment. A word of E2M1 then takes 8 integer operations and 4 products, one of INT4 takes 5 and
+// 8, or in the commonest case 5 and 4, and one of NF4 21 and 4.
 #pragma once
 
 #include "cuda/matmul/weights/multipliers.cuh"
@@ -40,11 +40,50 @@ TB_DEVICE void spread_uint4(uint32_t word, uint32_t (&pairs)[4]) {
     pairs[i] = ptx::mask_and_set(word >> (i / 2 * 8), 0xFU * kBothHalves << (i % 2 * 4), kFirst);
 }
 
+/// One byte of each of eight of NF4's levels, once they are rounded to `Half`.
+template <class Half>
+consteval uint64_t nf4_bytes(int first_code, int byte) {
+  constexpr int kDropped = kFloatMantissaBits - Nibbles<Half>::kMantissaBits;
+  constexpr uint32_t kRebias = uint32_t{kFloatBias - Nibbles<Half>::kBias} << kFloatMantissaBits;
+  uint64_t bytes = 0;
+  for (int i = 0; i < 8; ++i) {
+    // Each level is zero or normal, and none is a tie.
+    const float level = Nf4::level(first_code + i);
+    const uint32_t rounded = bits_of(level < 0 ? -level : level) - kRebias + (1U << (kDropped - 1));
+    const uint32_t half = level == 0 ? 0 : rounded >> kDropped | (level < 0 ? 0x8000U : 0);
+    bytes |= uint64_t{half >> (8 * byte) & 0xFFU} << (8 * i);
+  }
+  return bytes;
+}
+
+/// The four registers in a word of Fragments::w4a16_nf4. A lookup takes eight bytes, so each byte
+/// of a level is looked up in both halves of its table, and a code's top bit chooses.
+template <class Half>
+TB_DEVICE void spread_nf4(uint32_t word, uint32_t (&pairs)[4]) {
+  constexpr uint64_t kTables[2][2] = {{nf4_bytes<Half>(0, 0), nf4_bytes<Half>(8, 0)},
+                                      {nf4_bytes<Half>(0, 1), nf4_bytes<Half>(8, 1)}};
+  const uint32_t entries = word & 0x77777777U;
+  const uint32_t choices = ptx::mask_and_set(word >> 1, 0x44444444U, 0x32103210U);
+#pragma unroll
+  for (int four = 0; four < 2; ++four) {
+    const auto among = [&](uint64_t table) {
+      return ptx::look_up_bytes(static_cast<uint32_t>(table), static_cast<uint32_t>(table >> 32),
+                                entries >> (16 * four));
+    };
+    const uint32_t choice = choices >> (16 * four);
+    const uint32_t low = ptx::look_up_bytes(among(kTables[0][0]), among(kTables[0][1]), choice);
+    const uint32_t high = ptx::look_up_bytes(among(kTables[1][0]), among(kTables[1][1]), choice);
+    pairs[2 * four] = __byte_perm(low, high, 0x5140);
+    pairs[2 * four + 1] = __byte_perm(low, high, 0x7362);
+  }
+}
+
 template <class Half, int StageK>
 class W4A16Decoder {
  public:
-  /// `Steps` MMAs share a scale. `OneFma` is for INT4 with no zero points, all in
-  /// bfloat16: 8 times a scale is exact, so one multiply-add takes out the origin and scales.
+  /// The coding tells the format: float32 is NF4's. `Steps` MMAs share a scale. `OneFma` is for
+  /// INT4 with no zero points, all in bfloat16: 8 times a scale is exact, so one multiply-add takes
+  /// out the origin and scales.
   template <ScaleCoding Coding, int Steps, bool OneFma = false>
   struct Variant {};
 
@@ -64,8 +103,9 @@ class W4A16Decoder {
     scales_ = stage.scales() + entry * product.w.block_scale.entries.bytes();
     zero_points_ = stage.zero_points() + entry;
 
-    // Codes that are far too small get multipliers at the top of the type's range.
-    const bool are_small = is_e2m1() || is_one_fma();
+    // Codes that are far too small get multipliers at the top of the type's range. So do NF4's
+    // levels in float16, where the least would otherwise end among the subnormals.
+    const bool are_small = is_e2m1() || is_one_fma() || (kIsFloat16 && is_nf4());
     factors_ = RowFactors(are_small || kIsFloat16 ? product.w.normalizers : nullptr, product.n,
                           place, are_small ? Nibbles<Half>::kE2m1Factor : 2 * kFloat16Normalizer,
                           kIsFloat16 ? 0.0F : 1.0F);
@@ -76,6 +116,7 @@ class W4A16Decoder {
     using enum ScaleCoding;
     if (coding_ == e4m3) return visitor(Variant<e4m3, 1>{});
     if (coding_ == e8m0) return visitor(Variant<e8m0, 2>{});
+    if (is_nf4()) return visitor(Variant<float32, kSteps>{});
     if constexpr (!kIsFloat16) {
       if (is_one_fma()) {
         return block_ < kFragmentK ? visitor(Variant<bfloat16, 2, true>{})
@@ -99,15 +140,16 @@ class W4A16Decoder {
   template <ScaleCoding Coding, int Steps, bool OneFma>
   [[nodiscard]] TB_DEVICE Raw load(Variant<Coding, Steps, OneFma> /*variant*/, SharedAddress stage,
                                    int part) const {
-    constexpr bool kIsE2m1 = Coding >= ScaleCoding::e4m3;
-    using Scale = std::conditional_t<kIsE2m1, uint8_t, uint16_t>;
+    using Scale =
+        std::conditional_t<kIsInt4<Coding>, uint16_t,
+                           std::conditional_t<Coding == ScaleCoding::float32, uint32_t, uint8_t>>;
     const int entries = part * (Steps == kSteps ? fragment_entries_ : kSteps / Steps * kTableGroup);
     Raw raw;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int entry = entries + 8 * half;
       raw.scales[half] = ptx::load_shared<Scale>(stage + scales_ + entry * sizeof(Scale));
-      if (!kIsE2m1 && !OneFma && has_zero_points_)
+      if (kIsInt4<Coding> && !OneFma && has_zero_points_)
         raw.zero_points[half] = ptx::load_shared<uint8_t>(stage + zero_points_ + entry);
     }
     ptx::load_shared_words(raw.words, stage + codes_ + part * fragments::kTileBytes);
@@ -117,7 +159,6 @@ class W4A16Decoder {
   template <ScaleCoding Coding, int Steps, bool OneFma>
   TB_DEVICE void decode(Variant<Coding, Steps, OneFma> /*variant*/, const Raw& raw,
                         int /*next_fragment*/, uint32_t (&a)[kSteps][4]) const {
-    constexpr bool kIsE2m1 = Coding >= ScaleCoding::e4m3;
     const auto own = Multipliers<Half, Coding>::of(
         factors_.apply(widen_scales<Coding>(raw.scales[0], raw.scales[1])));
     const uint32_t own_origins = origins_of(raw.zero_points[0] | raw.zero_points[1] << 16);
@@ -130,17 +171,22 @@ class W4A16Decoder {
         constexpr uint32_t kNegatedOrigins =
             0x8000U * kBothHalves | kNibbleOrigin | kNibbleOrigin << 20;
         origins = ptx::multiply_pairs<Half>(multipliers.leading, kNegatedOrigins);
-      } else if constexpr (!kIsE2m1 && Steps != kSteps) {
+      } else if constexpr (kIsInt4<Coding> && Steps != kSteps) {
         origins = from_quad(own_origins, block);
       }
 #pragma unroll
       for (int step = block * Steps; step < (block + 1) * Steps; ++step) {
-        kIsE2m1 ? spread_e2m1<Half>(raw.words[step], a[step])
-                : spread_uint4<Half>(raw.words[step], a[step]);
+        if constexpr (kIsInt4<Coding>) {
+          spread_uint4<Half>(raw.words[step], a[step]);
+        } else if constexpr (Coding == ScaleCoding::float32) {
+          spread_nf4<Half>(raw.words[step], a[step]);
+        } else {
+          spread_e2m1<Half>(raw.words[step], a[step]);
+        }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           uint32_t& pair = a[step][i];
-          if constexpr (!kIsE2m1) {
+          if constexpr (kIsInt4<Coding>) {
             pair = ptx::multiply_add_pairs<Half>(
                 pair, ptx::repeat_half(OneFma ? multipliers.leading : kPlaces, i % 2),
                 ptx::repeat_half(origins, i % 2));
@@ -155,7 +201,7 @@ class W4A16Decoder {
   TB_DEVICE void restore(float (&acc)[Count]) const {
     constexpr float kSmall = Nibbles<Half>::kE2m1Factor;
     factors_.restore(acc, is_e2m1() || is_one_fma() ? kSmall : 1.0F);
-    if (kIsFloat16 || is_e2m1()) return;
+    if (kIsFloat16 || is_e2m1() || is_nf4()) return;
     // What is left of the 2^133.
     const float rests[2] = {is_one_fma() ? 0x1p7F : 0x1p6F, is_one_fma() ? 0x1p3F : 0x1p6F};
 #pragma unroll
@@ -168,6 +214,10 @@ class W4A16Decoder {
   /// bfloat16.
   static constexpr uint32_t kPlaces = kIsFloat16 ? 0x2C003C00U : 0x7D007F00U;
 
+  template <ScaleCoding Coding>
+  static constexpr bool kIsInt4 = Coding == ScaleCoding::float16 || Coding == ScaleCoding::bfloat16;
+
+  [[nodiscard]] TB_DEVICE bool is_nf4() const { return coding_ == ScaleCoding::float32; }
   [[nodiscard]] TB_DEVICE bool is_e2m1() const { return coding_ >= ScaleCoding::e4m3; }
   [[nodiscard]] TB_DEVICE bool is_one_fma() const {
     return !kIsFloat16 && coding_ == ScaleCoding::bfloat16 && !has_zero_points_;

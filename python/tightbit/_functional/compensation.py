@@ -72,9 +72,8 @@ class Compensator:
         order, feedback, importance = self._factors[in_turn]
 
         target = _working_copy(values)
-        if corrects and (drift := self._moments.drift) is not None:
-            shift = (target @ drift)[:, order] @ feedback.T / importance @ feedback
-            target.index_add_(1, order, shift)
+        if corrects and (drift := self._drift(target)) is not None:
+            target.index_add_(1, order, drift[:, order] @ feedback.T / importance @ feedback)
         has_sub_scales = BY_NAME[sample.format].block_size > _GGUF_GROUP and searches
         start = target * _SUB_SCALE_ROOM if has_sub_scales else target
         start = start.to(values.dtype).nan_to_num()
@@ -91,6 +90,13 @@ class Compensator:
             _encode_panel(w, panel, order[own], importance[own], feedback[own, own], in_turn)
             target[:, later].addmm_(panel, feedback[own, later], alpha=-1)
         return w
+
+    def _drift(self, values: Tensor) -> Tensor | None:
+        """The error that these weights would leave in the outputs, times the inputs."""
+        of_inputs, of_outputs = self._moments.drift, self._moments.output_drift
+        if of_inputs is None:
+            return of_outputs
+        return values @ of_inputs if of_outputs is None else of_outputs.addmm(values, of_inputs)
 
 
 def _working_copy(values: Tensor) -> Tensor:

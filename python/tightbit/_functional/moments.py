@@ -15,23 +15,30 @@ class Moments:
 
     Attributes:
         drift: `(reference - x).T @ x`, or None if no reference was given.
+        output_drift: Likewise, `shortfall.T @ x`.
     """
 
     def __init__(self, width: int, device: torch.device) -> None:
         self._upper = torch.zeros(width, width, dtype=torch.float32, device=device)
         self._amax = self._upper.new_zeros(())
         self.drift: Tensor | None = None
+        self.output_drift: Tensor | None = None
         self.tokens = 0
 
-    def add(self, x: Tensor, reference: Tensor | None = None) -> None:
-        """`x` is `[tokens, K]`, and `reference` is what the float model has in its place."""
+    def add(
+        self, x: Tensor, reference: Tensor | None = None, shortfall: Tensor | None = None
+    ) -> None:
+        """`x` is `[tokens, K]`.
+
+        Args:
+            reference: What the float model has in its place.
+            shortfall: What the layer's output for `x` lacks, `[tokens, N]`.
+        """
         if len(x) == 0:
             return
         self.tokens += len(x)
         self._amax = torch.maximum(self._amax, torch.stack(x.aminmax()).abs().max())
-        norms = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
-        limit = _LARGEST_TOKEN * norms.where(norms > 0, torch.nan).nanmedian()
-        weights = torch.where(norms > limit, limit / norms, 1.0).to(x.dtype)
+        weights = token_weights(x)
         difference = None if reference is None else (reference - x).mul_(weights)
         x = x * weights
         step = -(-x.shape[1] // (8 * _STRIPS)) * 8
@@ -42,6 +49,10 @@ class Moments:
             if self.drift is None:
                 self.drift = torch.zeros_like(self._upper)
             _add_product(self.drift, difference, x)
+        if shortfall is not None:
+            if self.output_drift is None:
+                self.output_drift = self._upper.new_zeros(shortfall.shape[1], x.shape[1])
+            _add_product(self.output_drift, shortfall * weights, x)
 
     def add_prior(self, squares: Tensor) -> None:
         """Adds to the Hessian's diagonal."""
@@ -56,8 +67,16 @@ class Moments:
         return float(self._amax)
 
     def is_finite(self) -> bool:
-        sums = [self._amax, self._upper.diagonal(), *([] if self.drift is None else [self.drift])]
-        return all(bool(each.isfinite().all()) for each in sums)
+        sums = (self._amax, self._upper.diagonal(), self.drift, self.output_drift)
+        return all(each is None or bool(each.isfinite().all()) for each in sums)
+
+
+def token_weights(x: Tensor) -> Tensor:
+    """`[tokens, 1]`: one, but for the largest tokens."""
+    norms = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
+    limit = _LARGEST_TOKEN * norms.where(norms > 0, torch.nan).nanmedian()
+    weights: Tensor = torch.where(norms > limit, limit / norms, 1.0).to(x.dtype)
+    return weights
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

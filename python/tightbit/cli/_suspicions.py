@@ -13,8 +13,8 @@ from tightbit._native.formats import BY_NAME
 _PLAUSIBLE_AMAX = (1e-5, 1e3)
 """Trained weights lie well within this, and those read under a scale's reciprocal far outside."""
 _SIGNED_SCALES = ("int4", "int8", "nf4")
-"""AutoRound gives a scale the sign that puts the largest value on the lowest code, and bitsandbytes'
-nested scales may be rounded to below zero."""
+"""AutoRound gives a scale the sign that puts the largest value on the lowest code, and
+bitsandbytes' nested scales may be rounded to below zero."""
 _NOT_FINITE = "it holds values that are not finite"
 
 

@@ -71,7 +71,8 @@ def test_each_layer_sees_the_inputs_of_both_models(monkeypatch):
     monkeypatch.setattr(
         Compensator, "quantize", lambda c, *a: seen.append(c._moments) or quantize(c, *a)
     )
-    calibrated = quantized(model, calibration=windows(3), calibration_device="cpu")
+    options = {"calibration": windows(3), "calibration_device": "cpu", "activations": "auto"}
+    calibrated = quantized(model, **options)
     inputs = {model: [], calibrated: []}
     for each, found in inputs.items():
         for name in layers_of(calibrated):
@@ -83,6 +84,44 @@ def test_each_layer_sees_the_inputs_of_both_models(monkeypatch):
         close = {"rtol": 0, "atol": 1e-4 * float((x.T @ x).max())}
         torch.testing.assert_close(moments.hessian(), x.T @ x, **close)
         torch.testing.assert_close(moments.drift, (reference - x).T @ x, **close)
+
+
+class Block(torch.nn.Module):
+    def __init__(self, join):
+        super().__init__()
+        self.up, self.down, self.join = torch.nn.Linear(64, 96), torch.nn.Linear(96, 64), join
+
+    def forward(self, x):
+        return self.join(x, self.down(self.up(x).relu()))
+
+
+@pytest.mark.parametrize(
+    ("join", "factor"),
+    [
+        (lambda x, y: x + y, 1),
+        (lambda x, y: torch.nn.functional.dropout(y, training=False).add_(x), 1),
+        (lambda x, y: (x.flatten() + 0.25 * y.view(y.numel()).to(x.dtype)).view(x.shape), 0.25),
+        (lambda x, y: x + y.tanh(), None),
+        (lambda x, y: x + y.flip(-1), None),
+        (lambda x, y: torch.add(x, y, alpha=3), None),
+        (lambda x, y: x * y, None),
+        (lambda x, y: y, None),
+    ],
+)
+def test_a_layer_makes_up_for_the_stream_that_it_is_added_to(monkeypatch, join, factor):
+    model, x, seen = torch.nn.Sequential(Block(join), Block(join)), torch.randn(200, 64), []
+    quantize = Compensator.quantize
+    monkeypatch.setattr(
+        Compensator, "quantize", lambda c, *a: seen.append(c._moments) or quantize(c, *a)
+    )
+    calibrated = quantized(model, calibration=[x], calibration_device="cpu", activations="auto")
+    assert [moments.output_drift is not None for moments in seen] == [False, bool(factor)] * 2
+    if factor:
+        with torch.no_grad():
+            stream = calibrated[0](x)
+            hidden = calibrated[1].up(stream).relu()
+            shortfall = (model(x) - join(stream, model[1].down(hidden))) / factor
+        torch.testing.assert_close(seen[3].output_drift, shortfall.T @ hidden, rtol=0, atol=1e-3)
 
 
 def test_text_in_each_form_gives_the_bytes_of_its_tokens(folder, tmp_path):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +13,14 @@ from torch.nn.functional import linear
 from tightbit._core.stacks import stack
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._functional.compensation import Compensator
-from tightbit._functional.moments import Moments
+from tightbit._functional.moments import Moments, token_weights
 from tightbit._models.calibration.batches import Batch, CalibrationError
 from tightbit._models.calibration.job import Job
 from tightbit._models.calibration.twin import Twin
+from tightbit.nn import Linear
 from tightbit.nn._float_experts import BIAS, DOWN, FloatExperts
 from tightbit.nn._float_layers import is_conv1d
 
-Call = list[Any]
-"""A module's arguments."""
 Decoded = tuple[Module, str, Callable[[torch.dtype], Tensor]]
 """A module, the name of its parameter, and the values that this has once it is quantized."""
 
@@ -32,16 +31,36 @@ _LEAST_SHARED = 4
 """An expert's Hessian starts from the diagonal of all tokens', with the weight of so many."""
 
 
+class Call(NamedTuple):
+    """Of a module."""
+
+    arguments: list[Any]
+    residual: Tensor | None = None
+    """What the model adds to its output, if that is known."""
+
+
 class LinearInputs:
-    def __init__(self, width: int, device: torch.device, is_routed: bool) -> None:
-        self.moments, self._is_routed = Moments(width, device), is_routed
+    def __init__(self, layer: Any, device: torch.device, is_routed: bool) -> None:
+        self.moments = Moments(shape_of_layer(layer)[1], device)
+        self._layer, self._is_routed = layer, is_routed
 
     def add(self, batch: Batch, call: Call, reference: Call | None) -> None:
+        x = batch.rows(call.arguments[0])
         # The two streams send different tokens to an expert.
-        if reference is None or self._is_routed or reference[0].shape != call[0].shape:
-            self.moments.add(batch.rows(call[0]))
+        if (
+            reference is None
+            or self._is_routed
+            or reference.arguments[0].shape != call.arguments[0].shape
+        ):
+            self.moments.add(x)
+        elif call.residual is None or reference.residual is None:
+            self.moments.add(x, batch.rows(reference.arguments[0]))
         else:
-            self.moments.add(batch.rows(call[0]), batch.rows(reference[0]))
+            residual, weight = batch.rows(call.residual), self._layer.weight
+            lost = (batch.rows(reference.residual) - residual).mul_(token_weights(residual))
+            difference = batch.rows(reference.arguments[0]) - x
+            shortfall = difference @ (weight if is_conv1d(self._layer) else weight.T).to(x.dtype)
+            self.moments.add(x, shortfall=shortfall.add_(lost))
 
 
 class ExpertInputs:
@@ -52,13 +71,13 @@ class ExpertInputs:
         self._calls: list[tuple[Tensor, Tensor]] = []
 
     def add(self, batch: Batch, call: Call, reference: Call | None) -> None:
-        x = call[0].reshape(-1, call[0].shape[-1])
+        x = call.arguments[0].reshape(-1, call.arguments[0].shape[-1])
         if self._floats.is_batched:
             ids = torch.arange(self._floats.num_experts, device=x.device)
             ids, live = ids.repeat_interleave(len(x) // len(ids)), x.any(-1)
             self._calls.append((x[live], ids[live, None]))
         else:
-            self._calls.append((x.clone(), call[1].reshape(len(x), -1).clone()))
+            self._calls.append((x.clone(), call.arguments[1].reshape(len(x), -1).clone()))
 
     def tokens(self) -> tuple[Tensor, Tensor] | None:
         """Their inputs, and the experts that each went to."""
@@ -94,8 +113,7 @@ class Layers:
     def collector(self, group: Sequence[Module]) -> LinearInputs | ExpertInputs:
         if (floats := self._job.selection.experts.get(self.modules[group[0]])) is not None:
             return ExpertInputs(floats)
-        width = shape_of_layer(group[0])[1]
-        return LinearInputs(width, self._twin.device, self.is_routed(group[0]))
+        return LinearInputs(group[0], self._twin.device, self.is_routed(group[0]))
 
     def quantize(
         self, group: Sequence[Module], inputs: LinearInputs | ExpertInputs
@@ -116,7 +134,7 @@ class Layers:
                 corrects = not job.is_tied(name)
                 w = compensator.quantize(values, job.encoder(name), job.searches, corrects)
                 job.keep(name, w)
-            yield module, "weight", partial(_decoded, w.to(self._twin.device), is_conv1d(module))
+            yield module, "weight", partial(_operand, w.to(self._twin.device), is_conv1d(module))
 
     def _compensator(self, name: str, moments: Moments) -> Compensator:
         if not moments.is_finite():
@@ -166,6 +184,14 @@ def shape_of_layer(module: Any) -> tuple[int, int]:
 
 def _decoded(w: QuantizedTensor, is_transposed: bool, dtype: torch.dtype) -> Tensor:
     return w.dequantize(dtype).mT if is_transposed else w.dequantize(dtype)
+
+
+def _operand(w: QuantizedTensor, is_transposed: bool, dtype: torch.dtype) -> Tensor:
+    """A CPU multiplies the codes several times as fast as their floats."""
+    if w.device.type != "cpu":
+        return _decoded(w, is_transposed, dtype)
+    weight: Tensor = Linear(w, dtype=dtype).weight
+    return weight.mT if is_transposed else weight
 
 
 def _decoded_stack(

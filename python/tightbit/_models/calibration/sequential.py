@@ -2,7 +2,7 @@
 
 Two streams of hidden states go through the blocks: the float model's, and that of the model as it
 has been quantized so far. Each layer learns to turn the second into what it would have made of the
-first.
+first. One whose output is added to the residual stream also makes up for that stream's error.
 """
 
 from collections import Counter
@@ -18,7 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tightbit._models.calibration.batches import Batch
 from tightbit._models.calibration.chain import Chain, Stop
-from tightbit._models.calibration.layers import Call, Layers
+from tightbit._models.calibration.layers import Call, Layers, shape_of_layer
+from tightbit._models.calibration.residual import Residual
 from tightbit._models.calibration.twin import Twin
 from tightbit._models.progress import Progress
 
@@ -112,6 +113,7 @@ class _Replay:
     ) -> None:
         layers = self._layers
         collectors = {group[0]: layers.collector(group) for group in stage.groups}
+        is_alone = len(stage.groups[0]) == 1 and not layers.is_stack(stage.groups[0][0])
         for index, batch in enumerate(batches):
             references: dict[Module, list[Call]] = {module: [] for module in collectors}
 
@@ -123,8 +125,8 @@ class _Replay:
                 collectors[module].add(at, call, kept[module].pop(0) if kept[module] else None)
 
             if self._has_reference:
-                self._pass(self._FLOATS, index, collectors, keep, stage.stops)
-            self._pass(self._QUANTIZED, index, collectors, add, stage.stops)
+                self._pass(self._FLOATS, index, collectors, keep, stage.stops, is_alone)
+            self._pass(self._QUANTIZED, index, collectors, add, stage.stops, is_alone)
         for group in stage.groups:
             for module, part, values in layers.quantize(group, collectors.pop(group[0])):
                 if substitutes:
@@ -143,16 +145,28 @@ class _Replay:
         wanted: Any,
         see: Callable[[Module, Call], None],
         stops: bool,
+        finds_residual: bool = False,
     ) -> Any:
         calls: Counter[Module] = Counter()
+        residual = Residual()
+        last: tuple[Module, list[Any]] | None = None
 
         def around(module: Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            nonlocal last
             if (given := self._skip(stream, batch, module)) is not None:
                 return given
             if module in wanted:
-                see(module, [*args, *kwargs.values()])
-                if stops:
+                arguments = [*args, *kwargs.values()]
+                if not stops:
+                    see(module, Call(arguments))
+                elif finds_residual:
+                    last = module, _cloned(arguments)
+                    return residual.stand_in(arguments[0], shape_of_layer(module)[0])
+                else:
+                    last = module, arguments
                     raise Stop
+            elif last is not None and module in self._layers.modules:
+                raise Stop
             if module not in self._memorable:
                 return forward(*args, **kwargs)
             calls[module] += 1
@@ -160,6 +174,8 @@ class _Replay:
             if key in self._memo:
                 return _cloned(self._memo[key])
             output = forward(*args, **kwargs)
+            if last is not None:
+                return output
             # Whatever ends before the stop depends only on layers that are finished.
             size = sum(x.nbytes for x in tree_leaves(output) if isinstance(x, Tensor))
             if stops and size <= self._room:
@@ -169,8 +185,12 @@ class _Replay:
 
         for module, part, weights in self._weights:
             module._parameters[part] = weights[stream]  # type: ignore[assignment]
+        output = None
         with suppress(Stop), self._twin.intercepting(around):
-            return self._run(stream, batch)
+            output = self._run(stream, batch)
+        if last is not None:
+            see(last[0], Call(last[1], residual.values))
+        return output
 
 
 _cloned: Callable[[Any], Any] = partial(tree_map_only, Tensor, torch.clone)

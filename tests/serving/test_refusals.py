@@ -48,6 +48,12 @@ def test_a_bad_tensor_is_named(tmp_path, change, words):
     assert words in refusal(tmp_path)
 
 
+def test_calibration_is_refused(tmp_path):
+    dense().save_pretrained(tmp_path)
+    options = {"format": "int4", "calibration": "auto"}
+    assert "cannot calibrate as it loads" in refusal(tmp_path, tightbit=options)
+
+
 def test_a_bad_expert_is_named(tmp_path):
     name = "model.layers.1.mlp.experts.2.up_proj.weight_scale"
     samples.edit_tensors(separate_experts(tmp_path, "w8a8"), {name: lambda t: t * torch.inf})

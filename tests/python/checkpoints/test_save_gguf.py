@@ -140,6 +140,26 @@ def test_a_budget_of_bits_goes_into_the_file(tmp_path, path, tokenizer):
     assert_runs_in_llama_cpp(tb.load(path, activations=None), path)
 
 
+@pytest.mark.filterwarnings("error::tightbit._models.calibration.run.CalibrationWarning")
+@pytest.mark.parametrize("kind", ["llama", "phi3", "qwen3_moe"])
+def test_the_importance_matrix_of_llama_cpp_reaches_every_layer(path, tokenizer, kind):
+    model = model_of(kind)
+    for name, norm in model.named_parameters():
+        if name.endswith("layernorm.weight"):
+            norm.mul_(torch.randn_like(norm).exp())
+    tb.save(model, path, tokenizer=tokenizer)
+    matrix = llama_programs.importance_matrix(path, PROMPT * 8)
+    tokens = torch.tensor([tokenizer(PROMPT).input_ids])
+    layer = next(name for name, _ in model.named_modules() if name.endswith(("q_proj", "qkv_proj")))
+    x = model.model.layers[0].input_layernorm(model.model.embed_tokens(tokens))
+    errors = []
+    for calibration in (matrix, None):
+        options = {"calibration": calibration, "activations": None}
+        copied = tb.quantize_model(copy.deepcopy(model), "iq4_nl", **options)
+        errors.append((copied.get_submodule(layer)(x) - model.get_submodule(layer)(x)).norm())
+    assert errors[0] < 0.8 * errors[1]
+
+
 def test_a_mixture_of_formats_keeps_its_bytes(path, tokenizer):
     model = model_of("qwen3").bfloat16()
     formats = ["q4_k", "q6_k", "q8_0", "iq4_nl", "q4_1", "q5_0", "q2_k", "q3_k", "q5_k", "iq4_xs"]

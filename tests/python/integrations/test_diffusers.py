@@ -110,6 +110,12 @@ def test_without_tightbit_the_method_is_refused(source, tmp_path, monkeypatch):
         UNet.from_pretrained(tmp_path)
 
 
+def test_calibration_is_refused_as_a_model_loads(source):
+    config = tb.TightbitConfig("int4", calibration="auto")
+    with pytest.raises(ValueError, match="diffusers cannot calibrate a model as it loads it"):
+        UNet.from_pretrained(source / "unet", quantization_config=config)
+
+
 def test_the_original_floats_are_never_overwritten(source, tmp_path):
     folder = shutil.copytree(source, tmp_path / "copy")
     for model in (

@@ -43,6 +43,15 @@ def quantize(path, recipe):
     return output
 
 
+def importance_matrix(path, text):
+    """The new file."""
+    source, output = path.with_name("text.txt"), path.with_name("imatrix.gguf")
+    source.write_text(text)
+    sizes = ("--ctx-size", 64, "--batch-size", 64, "--threads", 1)
+    _run("llama-imatrix", "-m", path, "-f", source, "-o", output, "--no-ppl", *sizes)
+    return output
+
+
 def last_logits(path, text):
     """The tokens of the text, and the logits after them, with attention in float32."""
     folder = path.with_suffix("")

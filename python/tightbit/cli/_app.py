@@ -10,6 +10,7 @@ import typer
 from tightbit import __version__
 from tightbit._core.file_errors import FileError
 from tightbit.cli._bench.command import bench
+from tightbit.cli._check.command import check
 from tightbit.cli._compare.command import compare
 from tightbit.cli._generate import generate
 from tightbit.cli._info import info
@@ -18,7 +19,7 @@ from tightbit.cli._quantize import quantize
 from tightbit.cli._terminal import CommandError, first_line, plain
 from tightbit.cli._tune.command import tune
 
-_COMMANDS = (compare, quantize, inspect, generate, bench, tune, info)
+_COMMANDS = (compare, quantize, inspect, generate, bench, tune, info, check)
 _app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -9,6 +9,7 @@ import torch
 import tightbit as tb
 from support import checkpoint_samples as samples
 from support import oracle
+from support.architectures import inputs_of, output_of, tiny
 from support.checkpoint_samples import FIRST, TOKENS, logits_of, refused
 from support.comparisons import assert_same_bits
 from support.round_trip import assert_near
@@ -75,6 +76,13 @@ def test_conv1d_layers(tmp_path):
     model = tb.load(folder, **EXACT)
     assert len(samples.layers_of(model)) == 4
     assert_near(logits_of(model), logits_of(expected), 1e-5, "load")
+
+
+def test_a_weight_norm_is_no_part_of_a_quantized_weight(tmp_path):
+    folder, expected = written(tmp_path, tiny("wav2vec2"), NESTED)
+    model, inputs = tb.load(folder, **EXACT), inputs_of(expected)
+    assert samples.layers_of(model)
+    assert_near(output_of(model, inputs), output_of(expected, inputs), 1e-5, "load")
 
 
 def test_qlora_has_the_gradients_of_the_same_floats(tmp_path, device):

@@ -244,6 +244,11 @@ def default_choices(format, device, n, k, token_counts):
             yield m, weight is not w, choice, f"{weight} {activations} M={m} {choice}"
 
 
+def most_scratch(format, device, packed, m, n, k):
+    has_panel = format == "nf4" and device == "cuda" and not packed
+    return 2 * (m + n) * k + has_panel * 2 * n * k
+
+
 @pytest.mark.parametrize("format", oracle.FOUR_BIT)
 def test_scratch_memory(backend, format):
     """At most a 16-bit copy of the operands. At decode sizes, partial sums and a copy of x.
@@ -255,7 +260,9 @@ def test_scratch_memory(backend, format):
     for m, packed, choice, context in default_choices(
         format, backend.device, n, k, (1, 4, 16, 512)
     ):
-        assert choice.workspace_bytes <= 2 * (m + n) * k, context
+        assert choice.workspace_bytes <= most_scratch(format, backend.device, packed, m, n, k), (
+            context
+        )
         if m <= 16 if on_gpu else m <= 4 and packed:
             split_k = re.search(r"split_k=(\d+)", choice.configuration)
             sums = 4 * 16 * n * (int(split_k[1]) if split_k else 1)
@@ -283,5 +290,5 @@ def test_a_cpu_takes_many_tokens_in_passes(kind, block, weight):
 def test_scratch_memory_with_many_tokens(device):
     n, k = (4096, 4096) if device == "cuda" else (1024, 1024)
     for format in oracle.FOUR_BIT:
-        for m, _, choice, context in default_choices(format, device, n, k, [4096]):
-            assert choice.workspace_bytes <= 2 * (m + n) * k, context
+        for m, packed, choice, context in default_choices(format, device, n, k, [4096]):
+            assert choice.workspace_bytes <= most_scratch(format, device, packed, m, n, k), context

@@ -101,6 +101,7 @@ class Block(torch.nn.Module):
         (lambda x, y: x + y, 1),
         (lambda x, y: torch.nn.functional.dropout(y, training=False).add_(x), 1),
         (lambda x, y: (x.flatten() + 0.25 * y.view(y.numel()).to(x.dtype)).view(x.shape), 0.25),
+        (lambda x, y: x + [y.mul_(2), y][1], 2),
         (lambda x, y: x + y.tanh(), None),
         (lambda x, y: x + y.flip(-1), None),
         (lambda x, y: torch.add(x, y, alpha=3), None),

@@ -10,7 +10,8 @@ from torch import Tensor
 from tightbit._models.calibration.chain import Stop
 
 _SUMS = ("add", "add_", "__radd__", "__iadd__")
-_PRODUCTS = ("mul", "mul_", "__rmul__", "__imul__")
+_IN_PLACE = ("mul_", "__imul__")
+_PRODUCTS = ("mul", "__rmul__", *_IN_PLACE)
 _COPIES = ("view", "reshape", "contiguous", "clone", "to", "float", "type_as", "dropout")
 """They keep the values in their order. A model that is calibrated drops nothing out."""
 _QUERIES = ("__get__", "size", "dim", "numel")
@@ -20,7 +21,7 @@ class Residual:
     """Hands out the stand-in. Any op on that but a copy or a scaling stops the pass.
 
     Attributes:
-        values: If that op was a sum, its other term, in the shape and the units of the output.
+        values: If that op was a sum, its other term in float32, in the output's shape and units.
     """
 
     def __init__(self) -> None:
@@ -53,13 +54,15 @@ class _Output(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if name in _SUMS and not kwargs and isinstance(other, Tensor):
                 if other.shape == own[0].shape and residual.shape is not None:
-                    residual.values = other.reshape(residual.shape) / factor
+                    residual.values = other.reshape(residual.shape).float() / factor
                 raise Stop
             if name in _PRODUCTS and isinstance(other, (int, float)) and other != 0:
-                return cls.of(own[0].clone(), residual, factor * other)
+                scaled = own[0] if name in _IN_PLACE else cls.of(own[0].clone(), residual, factor)
+                scaled._factor *= other
+                return scaled
             if name in (*_COPIES, *_QUERIES) and args[0] is own[0]:
                 result = func(*args, **(kwargs or {}))
-                if not isinstance(result, Tensor):
+                if result is own[0] or not isinstance(result, Tensor):
                     return result
                 if name in _COPIES:
                     return cls.of(result, residual, factor)

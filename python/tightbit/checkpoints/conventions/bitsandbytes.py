@@ -5,6 +5,7 @@ The names of a weight's other tensors go on from its own. One holds JSON, which 
 
 import functools
 import math
+import re
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ STATE = f"{PREFIX}quant_state.bitsandbytes__nf4"
 BYTES_PER_VALUE = 1 / 2 + 4 / 64
 """Once it is loaded, with a float32 for each scale."""
 
+_OF_A_WEIGHT = re.compile(r"(.+)\.(weight\.(?:(?:nested_)?(?:absmax|quant_map)|quant_state\.\w+))")
 _STORAGE = (torch.uint8, torch.int8, *FLOAT_DTYPES)
 """For FSDP, the bytes may be labelled as the floats beside them."""
 _HARMLESS = (
@@ -40,10 +42,10 @@ def reader(settings: Settings) -> Reader:
 
 def split_name(name: str) -> tuple[str, str]:
     """A tensor's module, and its part."""
-    module, dot, part = name.rpartition(f".{PREFIX}")
-    if not dot:
-        module, _, part = name.rpartition(".")
-    return module, dot[1:] + part
+    if match := _OF_A_WEIGHT.fullmatch(name):
+        return match[1], match[2]
+    module, _, part = name.rpartition(".")
+    return module, part
 
 
 def _read_layer(parts: Parts) -> Layer:
@@ -65,7 +67,7 @@ def _read_layer(parts: Parts) -> Layer:
     scales = _scales(parts, state, -(-rows * columns // block))
     state.finish("dtype")
     if width != block:
-        scales = scales[torch.arange(0, rows * columns, width) // block]
+        scales = scales[torch.arange(0, rows * columns, width, device="cpu") // block]
     data = codes << 4 | codes >> 4
     return Layer(
         QuantizedTensor("nf4", (rows, columns), data, scales.view(rows, -1), block=(1, width))
@@ -85,7 +87,9 @@ def _scales(parts: Parts, state: Settings, count: int) -> Tensor:
     state.choice("nested_dtype", ["float32"])
     block = state.count("nested_blocksize")
     codes = parts.take(f"{PREFIX}absmax", (count,), [torch.uint8])
-    factors = floats("nested_absmax", -(-count // block))[torch.arange(count) // block]
+    factors = floats("nested_absmax", -(-count // block))[
+        torch.arange(count, device="cpu") // block
+    ]
     scales = floats("nested_quant_map", 256)[codes.long()] * factors
     scales += state.get("nested_offset", float)
     if not scales.isfinite().all():

@@ -226,7 +226,7 @@ def _column_order(parts: Parts, part: str, columns: int, block: Block) -> Tensor
     """The order that brings each group's columns together, or None if they are already."""
     groups = parts.take(part, (columns,), (torch.int32, torch.int64)).long()
     size = extents_of(block)[1] or columns
-    plain = torch.arange(columns) // size
+    plain = torch.arange(columns, device=groups.device) // size
     if torch.equal(groups, plain):
         return None
     ordered, order = groups.sort(stable=True)

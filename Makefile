@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_FLAGS ?=
+SWEEPS ?= OFF
 VLLM_VENV ?= $(VENV)/vllm
 WITH_CUDA = ON
 export PATH := $(BIN):$(PATH)
@@ -50,9 +51,11 @@ test-old-x86: test-build
 	scripts/system-packages qemu
 	qemu-x86_64 -cpu qemu64 build/tests/cpp/tightbit_tests --gtest_brief=1 $(ARGS)
 
+# As a Cortex-A53, a Neoverse N1 and QEMU's newest processor. SWEEPS=ON leaves no test out.
 test-aarch64: $(VENV)/tools
 	scripts/system-packages qemu aarch64
-	$(call test-variant,--toolchain cmake/aarch64-linux-gnu.cmake -DTIGHTBIT_GTEST_SOURCE=/usr/src/googletest)
+	$(call test-variant,--toolchain cmake/aarch64-linux-gnu.cmake -DTIGHTBIT_GTEST_SOURCE=/usr/src/googletest \
+	    -DTIGHTBIT_SWEEPS=$(SWEEPS) -Wno-deprecated)
 
 example: build
 	rm -rf build/example

@@ -17,6 +17,11 @@ enum class Feature : uint8_t {
   avx512_vnni,
   /// With VBMI.
   avx512_bf16,
+  neon,
+  /// Arm's `sdot`.
+  dotprod,
+  /// Arm's `smmla`.
+  i8mm,
   /// With the conversions to FP8.
   fp8_mma,
   wgmma,
@@ -27,8 +32,8 @@ enum class Feature : uint8_t {
 };
 
 /// By Feature.
-inline constexpr std::array kFeatureNames{"avx2",  "avx512_vnni", "avx512_bf16", "fp8_mma",
-                                          "wgmma", "tma",         "pdl"};
+inline constexpr std::array kFeatureNames{"avx2", "avx512_vnni", "avx512_bf16", "neon", "dotprod",
+                                          "i8mm", "fp8_mma",     "wgmma",       "tma",  "pdl"};
 static_assert(kFeatureNames.size() == static_cast<int>(Feature::pdl) + 1);
 
 /// What a device has, or what a kernel needs.

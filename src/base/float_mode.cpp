@@ -13,8 +13,8 @@ constexpr uint64_t kModes = 1U << 15 | 3U << 13 | 1U << 6;
 uint64_t read_control() { return __builtin_ia32_stmxcsr(); }
 void write_control(uint64_t bits) { __builtin_ia32_ldmxcsr(static_cast<unsigned>(bits)); }
 #elif defined(__aarch64__)
-/// FPCR's FZ, RMode, FZ16, AH and FIZ.
-constexpr uint64_t kModes = 1U << 24 | 3U << 22 | 1U << 19 | 1U << 1 | 1U;
+/// FPCR's AHP, DN, FZ, RMode, FZ16, AH and FIZ. Under AHP, fp16 has no infinity and no NaN.
+constexpr uint64_t kModes = 7U << 24 | 3U << 22 | 1U << 19 | 1U << 1 | 1U;
 
 uint64_t read_control() {
   uint64_t bits = 0;

@@ -14,9 +14,15 @@ target_include_directories(tightbit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 set_source_files_properties(version_test.cpp PROPERTIES
   COMPILE_DEFINITIONS TIGHTBIT_PACKAGE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tightbit_tests PRIVATE tightbit tightbit_options GTest::gtest_main)
-gtest_discover_tests(tightbit_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+if(CMAKE_CROSSCOMPILING_EMULATOR MATCHES "qemu-aarch64")
+  include(emulated.cmake)
+else()
+  gtest_discover_tests(tightbit_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+endif()
 
-if(tightbit_has_avx)
-  add_test(NAME Baseline.CannotReachAvxCode
-    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-baseline $<TARGET_FILE:tightbit>)
+if(NOT tightbit_cpu_family STREQUAL "portable")
+  add_test(NAME Baseline.CannotReachNewerCode
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-baseline ${tightbit_cpu_family} $<TARGET_FILE:tightbit>)
+  set_tests_properties(Baseline.CannotReachNewerCode PROPERTIES
+    ENVIRONMENT "NM=${CMAKE_NM};OBJDUMP=${CMAKE_OBJDUMP}")
 endif()

@@ -18,7 +18,8 @@ class OtherModes {
 #ifdef __x86_64__
     flushing.__mxcsr |= 1U << 15 | 1U << 6;
 #else
-    flushing.__fpcr |= 1U << 24;
+    // Also default NaNs, and the alternative fp16 that has no infinity.
+    flushing.__fpcr |= 7U << 24;
 #endif
     std::fesetenv(&flushing);
     std::fesetround(FE_UPWARD);

@@ -96,6 +96,24 @@ TEST_P(Linear, EveryTileAndTail) {
   }
 }
 
+// Short enough for an emulator. K makes an even and an odd number of steps, and with blocks of 4 so
+// does each segment.
+TEST_P(Linear, EachMicroTileOnce) {
+  Random random(1);
+  const Kind blocks{"int8", {1, 32}};
+  const auto check_tiles = [&](const Kind& x, const Kind& w, int64_t k) {
+    for (int64_t m = 1; m <= cpu::kMaxTileTokens; ++m) check(x, w, {{m, 65, k}}, random);
+  };
+  for (const auto& [x, w] : kOnePairForEachArithmetic) check_tiles(x, w, 40);
+  check_tiles(kInt8, kInt8, 36);
+  check_tiles(blocks, blocks, 72);
+  check_tiles(blocks, {"int8", {1, 4}}, 40);
+  check_tiles(blocks, {"int4", {1, 32}, true}, 72);
+  check_tiles(kInt8, {"int4", Block::row()}, 40);
+  check_tiles(blocks, {"nf4"}, 72);
+  check(kInt8, kInt8, {{7, 17, 1028}}, random);
+}
+
 TEST_P(Linear, EmptyProducts) {
   Random random(2);
   for (const auto& [x, w] : kOnePairForEachArithmetic) {
@@ -440,6 +458,7 @@ TEST_P(Linear, TheUsualPairsRunOnTunedKernels) {
   const std::string bf16 =
       has_bf16 && !cpu::processor().has_slow_bf16_dots ? "cpu_bf16" : "cpu_fp32";
   const bool uses_limbs = GetParam() != "portable";
+  const bool has_byte_dot = GetParam() != "avx2" && GetParam() != "neon";
   const std::string one_token = uses_limbs ? "cpu_limb_decode" : bf16 + "_decode";
   EXPECT_EQ(kernel(kInt8, kInt8, 1), "cpu_int8_decode");
   EXPECT_EQ(kernel({"int8", {1, 32}}, {"int8", {1, 32}}, 64), "cpu_int8_prefill");
@@ -458,8 +477,7 @@ TEST_P(Linear, TheUsualPairsRunOnTunedKernels) {
     EXPECT_EQ(kernel(kInt8, w, 1), "cpu_int8_decode");
     EXPECT_EQ(kernel({"int8", {1, 32}}, w, 64), "cpu_int8_prefill");
     const bool has_small_levels = format.name != "q8_0" && !format.name.starts_with("iq4");
-    EXPECT_EQ(kernel(kBf16, w, 1),
-              has_small_levels || GetParam() != "avx2" ? one_token : bf16 + "_decode");
+    EXPECT_EQ(kernel(kBf16, w, 1), has_small_levels || has_byte_dot ? one_token : bf16 + "_decode");
     EXPECT_EQ(kernel(kBf16, w, 2), bf16 + "_decode");
     EXPECT_EQ(kernel(kFp8, w, 64), bf16 + "_prefill");
     EXPECT_EQ(kernel({"int8", {1, 7}, true}, w, 1), "cpu_fp32_decode");

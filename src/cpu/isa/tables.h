@@ -13,10 +13,15 @@ extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512VnniKernels;
 extern const Kernels kAvx512Kernels;
+extern const Kernels kNeonKernels;
+
+extern const Arithmetic kNeonDotprodInt8;
+extern const Arithmetic kNeonI8mmInt8;
 
 extern const GgufConversions kPortableGgufConversions;
 extern const GgufConversions kAvx2GgufConversions;
 extern const GgufConversions kAvx512VnniGgufConversions;
+extern const GgufConversions kNeonGgufConversions;
 
 extern const GgufArithmetic kPortableInt8Gguf;
 extern const GgufArithmetic kPortableFp32Gguf;
@@ -25,9 +30,14 @@ extern const GgufArithmetic kAvx2Fp32Gguf;
 extern const GgufArithmetic kAvx512VnniInt8Gguf;
 extern const GgufArithmetic kAvx512VnniFp32Gguf;
 extern const GgufArithmetic kAvx512Bf16Gguf;
+extern const GgufArithmetic kNeonInt8Gguf;
+extern const GgufArithmetic kNeonFp32Gguf;
+extern const GgufArithmetic kNeonDotprodInt8Gguf;
+extern const GgufArithmetic kNeonI8mmInt8Gguf;
 
 extern const FusedKernels kPortableFused;
 extern const FusedKernels kAvx2Fused;
 extern const FusedKernels kAvx512VnniFused;
+extern const FusedKernels kNeonFused;
 
 }  // namespace tightbit::cpu

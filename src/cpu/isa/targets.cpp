@@ -2,14 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "cpu/backend.h"
+#include "cpu/isa/detect.h"
 #include "cpu/isa/tables.h"
-
-#ifdef TIGHTBIT_WITH_AVX
-#include <cpuid.h>
-#endif
 
 namespace tightbit::cpu {
 namespace {
@@ -41,6 +37,25 @@ constexpr std::array kInstructionSets{
                    &kAvx512VnniGgufConversions,
                    &kAvx512VnniFused},
 #endif
+#ifdef TIGHTBIT_WITH_NEON
+    InstructionSet{{"neon", {neon}},
+                   &kNeonKernels,
+                   GgufProducts{&kNeonInt8Gguf, &kNeonFp32Gguf},
+                   &kNeonGgufConversions,
+                   &kNeonFused},
+    InstructionSet{{"neon_dotprod", {neon, dotprod}},
+                   &kNeonKernels,
+                   GgufProducts{&kNeonDotprodInt8Gguf, &kNeonFp32Gguf},
+                   &kNeonGgufConversions,
+                   &kNeonFused,
+                   &kNeonDotprodInt8},
+    InstructionSet{{"neon_i8mm", {neon, dotprod, i8mm}},
+                   &kNeonKernels,
+                   GgufProducts{&kNeonI8mmInt8Gguf, &kNeonFp32Gguf},
+                   &kNeonGgufConversions,
+                   &kNeonFused,
+                   &kNeonI8mmInt8},
+#endif
 };
 
 constexpr auto kArchitectures = [] {
@@ -49,49 +64,6 @@ constexpr auto kArchitectures = [] {
   return all;
 }();
 
-#ifdef TIGHTBIT_WITH_AVX
-
-/// eax, ebx, ecx and edx. All are zero for a leaf that the processor lacks.
-std::array<unsigned, 4> cpuid(unsigned leaf) {
-  std::array<unsigned, 4> registers{};
-  auto& [a, b, c, d] = registers;
-  __get_cpuid(leaf, &a, &b, &c, &d);
-  return registers;
-}
-
-/// The builtin also checks that the operating system saves the wider registers.
-Processor detect() {
-  constexpr unsigned kCacheLeaf = 0x80000006;
-  __builtin_cpu_init();
-  const bool f16c = (cpuid(1)[2] & bit_F16C) != 0;
-  Features found;
-  found.add(avx2, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c);
-  found.add(avx512_vnni, __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                             __builtin_cpu_supports("avx512vl") &&
-                             __builtin_cpu_supports("avx512dq") &&
-                             __builtin_cpu_supports("avx512vnni"));
-  found.add(avx512_bf16,
-            __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi"));
-  return {.features = found,
-          .has_slow_bf16_dots = __builtin_cpu_is("intel") != 0,
-          .second_level_cache_bytes = int64_t{cpuid(kCacheLeaf)[2] >> 16} * 1024};
-}
-
-std::string brand_string() {
-  constexpr unsigned kFirstLeaf = 0x80000002;
-  const std::array registers{cpuid(kFirstLeaf), cpuid(kFirstLeaf + 1), cpuid(kFirstLeaf + 2)};
-  std::array<char, sizeof(registers) + 1> text{};
-  std::memcpy(text.data(), registers.data(), sizeof(registers));
-  return text.data();
-}
-
-#else
-
-Processor detect() { return {}; }
-std::string brand_string() { return {}; }
-
-#endif
-
 }  // namespace
 
 const InstructionSet& instruction_set(const Target& target) {
@@ -99,7 +71,7 @@ const InstructionSet& instruction_set(const Target& target) {
 }
 
 const Processor& processor() {
-  static const Processor found = detect();
+  static const Processor found = detect_processor();
   return found;
 }
 
@@ -108,7 +80,7 @@ std::span<const Architecture> CpuBackend::architectures() const { return kArchit
 Features CpuBackend::features(int /*index*/) const { return processor().features; }
 
 std::string CpuBackend::device_name(int /*index*/) const {
-  const std::string brand = brand_string();
+  const std::string brand = processor_name();
   const std::size_t first = brand.find_first_not_of(' ');
   if (first == std::string::npos) return "CPU";
   return brand.substr(first, brand.find_last_not_of(' ') + 1 - first);

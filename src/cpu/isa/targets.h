@@ -14,6 +14,8 @@ struct InstructionSet {
   GgufProducts gguf_products;
   const GgufConversions* gguf_conversions;
   const FusedKernels* fused;
+  /// A target that adds only integer products shares the rest of `kernels` with an older one.
+  const Arithmetic* int8 = &kernels->int8;
 };
 
 const InstructionSet& instruction_set(const Target& target);

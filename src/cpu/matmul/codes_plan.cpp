@@ -55,7 +55,8 @@ CodesPlan::Activations::Activations(const CodesPlan& plan, Arena& arena)
 CodesPlan::Tables::Tables(const CodesPlan& plan, Arena& arena) {
   const Matmul& product = plan.product;
   const int entries = plan.chunk_segments * kGroupChannels;
-  const bool converts = plan.loops.quantum != 1.0F;
+  const bool converts = plan.loops.quantum != 1.0F ||
+                        (plan.loops.start_segments != nullptr && !product.has_integer_sums());
   if (plan.reads_scale_codes) {
     scale_codes = arena.take<uint8_t>(entries);
   } else if (product.has_block_scales() || converts) {

@@ -106,6 +106,8 @@ struct ProductKernels {
   int max_segment_columns = 0;
   /// The code value that a decoded weight of one stands for.
   float quantum = 1.0F;
+  /// The most `direct` micro-tiles that beat expanding the chunk.
+  int direct_tiles = 1;
 
   /// Writes one token's values in one chunk as steps, padded with zeros to a whole run.
   void (*prepare)(const void* x, DType dtype, int count, uint8_t* out) = nullptr;

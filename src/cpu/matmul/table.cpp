@@ -54,7 +54,7 @@ int64_t pass_tokens(const Matmul& product, const MatmulConfig& config, const Tar
 }
 
 struct Int8Products {
-  static constexpr Arithmetic Kernels::* kArithmetic = &Kernels::int8;
+  static const Arithmetic& arithmetic(const InstructionSet& set) { return *set.int8; }
   static constexpr auto kGguf = &GgufProducts::int8;
   static constexpr std::optional<DType> kWidenTo{};
 
@@ -65,7 +65,7 @@ struct Int8Products {
 };
 
 struct Fp32Products {
-  static constexpr Arithmetic Kernels::* kArithmetic = &Kernels::fp32;
+  static const Arithmetic& arithmetic(const InstructionSet& set) { return set.kernels->fp32; }
   static constexpr auto kGguf = &GgufProducts::fp32;
   static constexpr std::optional<DType> kWidenTo = DType::bfloat16;
 
@@ -79,7 +79,7 @@ struct Fp32Products {
 };
 
 struct Bf16Products {
-  static constexpr Arithmetic Kernels::* kArithmetic = &Kernels::bf16;
+  static const Arithmetic& arithmetic(const InstructionSet& set) { return set.kernels->bf16; }
   static constexpr auto kGguf = &GgufProducts::bf16;
   static constexpr std::optional<DType> kWidenTo = DType::bfloat16;
 
@@ -93,7 +93,7 @@ struct Bf16Products {
 template <class Products, Form kForm>
 struct Entry {
   static const ProductKernels& loops(const Matmul& product, const Target& target) {
-    const Arithmetic& table = kernels_for(target).*Products::kArithmetic;
+    const Arithmetic& table = Products::arithmetic(instruction_set(target));
     return (microkernels_take_zero_points(product) ? table.with_zero_points
                                                    : table.symmetric)[product.w.format];
   }
@@ -115,8 +115,7 @@ struct Entry {
     const ProductKernels& kernels = loops(product, target);
     if (kernels.expand == nullptr) return 0;
     if (segment_columns(product, kernels.run_values) != kernels.run_values) return 0;
-    // Each further tile decodes the weights again, which only one step to a run makes cheap.
-    return (kernels.step_values == kernels.run_values ? 6 : 1) * kernels.direct.max_tokens;
+    return kernels.direct_tiles * kernels.direct.max_tokens;
   }
 
   static bool accepts(const Matmul& product, const Target& target) {

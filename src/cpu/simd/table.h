@@ -8,6 +8,8 @@
 #include "cpu/simd/matmul/epilogue.h"
 #include "cpu/simd/matmul/fp4_microkernel.h"
 #include "cpu/simd/matmul/limbs.h"
+#include "cpu/simd/matmul/signed/dot.h"
+#include "cpu/simd/matmul/signed/mmla_microkernel.h"
 #include "cpu/simd/pack.h"
 #include "cpu/simd/scale_entries.h"
 
@@ -38,6 +40,13 @@ consteval ProductKernels product_kernels() {
                          .direct = microkernels<Decode, kDirectTokens>(),
                          .expand = expand<Decode>,
                          .expanded = microkernels<Reread, kMaxTileTokens>()};
+  if constexpr (Dot::Isa::kHasMmla && Dot::kStepValues == kStepBytes) {
+    kernels.expand = expand_to_pairs<Decode>;
+    kernels.expanded = mmla_microkernels<Reread, kMaxTileTokens>();
+  } else if constexpr (Decode::kSteps == 1) {
+    // Each further tile decodes the weights again, which only one step to a run makes cheap.
+    kernels.direct_tiles = 6;
+  }
   if constexpr (Dot::kIsUnsigned) kernels.start_segments = start_segments<Decode>;
   if constexpr (kHasFastBytes<typename Dot::Isa> && Dot::kIsUnsigned &&
                 Decode::kRunValues == kRunNibbles)
@@ -65,14 +74,25 @@ consteval void add_fp4_products(Arithmetic& table) {
 }
 
 template <class Isa>
+consteval Arithmetic integer_products() {
+  using ForBytes =
+      std::conditional_t<Isa::kHasSignedDot, SignedDot<Isa, false>,
+                         std::conditional_t<Isa::kHasByteDot, ByteDot<Isa>, WordDot<Isa>>>;
+  using ForNibbles =
+      std::conditional_t<Isa::kHasSignedDot, SignedDot<Isa, true>,
+                         std::conditional_t<Isa::kHasByteDot, ByteDot<Isa>, PairDot<Isa>>>;
+  Arithmetic table;
+  add_products<ForBytes>(table, FormatList<Int8>{});
+  add_products<ForNibbles>(table, FormatList<Int4, Nvfp4, Mxfp4>{});
+  if constexpr (kHasFastBytes<Isa>) add_fp4_products<ForNibbles, Nvfp4, Mxfp4>(table);
+  add_products_with_zero_points<ForNibbles, Int4>(table);
+  add_products<WideWordDot<Isa>>(table, FormatList<Nf4>{});
+  return table;
+}
+
+template <class Isa>
 consteval void add_product_kernels(Kernels& kernels) {
-  using ForBytes = std::conditional_t<Isa::kHasByteDot, ByteDot<Isa>, WordDot<Isa>>;
-  using ForNibbles = std::conditional_t<Isa::kHasByteDot, ByteDot<Isa>, PairDot<Isa>>;
-  add_products<ForBytes>(kernels.int8, FormatList<Int8>{});
-  add_products<ForNibbles>(kernels.int8, FormatList<Int4, Nvfp4, Mxfp4>{});
-  if constexpr (kHasFastBytes<Isa>) add_fp4_products<ForNibbles, Nvfp4, Mxfp4>(kernels.int8);
-  add_products_with_zero_points<ForNibbles, Int4>(kernels.int8);
-  add_products<WideWordDot<Isa>>(kernels.int8, FormatList<Nf4>{});
+  kernels.int8 = integer_products<Isa>();
   add_products<Fp32Dot<Isa>>(kernels.fp32, VectorFormats{});
   add_products_with_zero_points<Fp32Dot<Isa>, Int8, Int4>(kernels.fp32);
   if constexpr (Isa::kHasBf16Dot) {

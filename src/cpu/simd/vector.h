@@ -39,7 +39,7 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   widen_fp16(h), narrow_fp16(f)    NaN stays some NaN
 ///   dot_bytes                        if kHasByteDot: adds each lane's u8 x s8 products to its sum
 ///   dot_words                        if not: the same for its 16-bit products
-///   dot_byte_pairs(u8, s8)           if not: each word's two products, whose sum must fit it
+///   add_byte_pairs(sum, u8, s8)      if not: adds each word's two products, whose sum must fit it
 ///   add_word_pairs(words)            if not: the sum of each lane's two signed words
 ///   add_word_products(sum, words, b) if not: adds that sum times b, which has one number twice
 ///   repeat_word(ints, word)          if not: each lane's low or high word, twice
@@ -56,20 +56,29 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 ///   dot_wide_words                   optionally: `dot_words` for products that need 32 bits
 ///   look_up(table, nibbles)          if kHasByteLookup
 ///   look_up_lanes, look_up_words     if kHasWideLookup: by the low nibble of each lane or word
+///   load_first(p), fma_by_first      if kMultipliesByLane: four bytes in lane 0, and a * b[0] + c
+///   dot_by_lane                      if kHasSignedDot
+///   mmla, join_halves                if kHasMmla
 template <int Bytes>
 struct Register {
   static constexpr int kBytes = Bytes;
   static constexpr int kLanes = Bytes / 4;
   static constexpr bool kHasByteDot = false;
+  static constexpr bool kHasSignedDot = false;
+  static constexpr bool kHasMmla = false;
   static constexpr bool kHasBf16Dot = false;
   static constexpr bool kHasByteLookup = false;
   static constexpr bool kHasWideLookup = false;
-  /// Whether `dot_byte_pairs` is one instruction.
+  /// Whether `add_byte_pairs` is two instructions.
   static constexpr bool kHasPairDot = false;
   /// Whether floats are best built from bytes that are looked up.
   static constexpr bool kDecodesByBytes = false;
   /// Whether lanes narrow with saturation, and move fastest, within each 16 bytes.
   static constexpr bool kPacks = false;
+  /// Whether a shift of each byte is one instruction.
+  static constexpr bool kShiftsBytes = false;
+  /// Whether a product can take an operand from one lane, which saves broadcasting it.
+  static constexpr bool kMultipliesByLane = false;
 
   using Floats = Vector<float, Bytes>;
   using Ints = Vector<int32_t, Bytes>;

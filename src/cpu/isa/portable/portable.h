@@ -80,11 +80,11 @@ struct Portable : Register<16> {
     const Uints low = as<Uints>(lanes) >> (16 * word) & 0xFFFF;
     return as<Ints>(low | low << 16);
   }
-  TB_INLINE static Words dot_byte_pairs(Ints unsigned_bytes, Ints signed_bytes) {
+  TB_INLINE static Words add_byte_pairs(Words sum, Ints unsigned_bytes, Ints signed_bytes) {
     const auto a = as<Words>(unsigned_bytes);
     const auto b = as<Words>(signed_bytes);
-    return (a & 0xFF) * as<Words>(as<Shorts>(b << 8) >> 8) +
-           (a >> 8) * as<Words>(as<Shorts>(b) >> 8);
+    return sum + ((a & 0xFF) * as<Words>(as<Shorts>(b << 8) >> 8) +
+                  (a >> 8) * as<Words>(as<Shorts>(b) >> 8));
   }
   TB_INLINE static Ints add_word_pairs(Words words) {
     return (as<Ints>(as<Uints>(words) << 16) >> 16) + (as<Ints>(words) >> 16);

@@ -216,8 +216,8 @@ struct Avx2 : Register<32> {
     asm("" : "+x"(sum));
     return sum;
   }
-  TB_INLINE static Words dot_byte_pairs(Ints unsigned_bytes, Ints signed_bytes) {
-    return as<Words>(_mm256_maddubs_epi16(raw(unsigned_bytes), raw(signed_bytes)));
+  TB_INLINE static Words add_byte_pairs(Words sum, Ints unsigned_bytes, Ints signed_bytes) {
+    return sum + as<Words>(_mm256_maddubs_epi16(raw(unsigned_bytes), raw(signed_bytes)));
   }
   TB_INLINE static Ints add_word_pairs(Words words) {
     return as<Ints>(_mm256_madd_epi16(raw(words), _mm256_set1_epi16(1)));

@@ -27,6 +27,8 @@ struct DotBase {
   /// If so, `scaled(weights, scales)` multiplies a step, given that the products fit its type.
   static constexpr bool kHasFloatWeights = false;
 
+  /// A token's step, as `add` takes it.
+  TB_INLINE static Ints load_step(const uint8_t* x) { return splat<Ints>(load<int32_t>(x)); }
   TB_INLINE static Floats value(Acc sum) { return __builtin_convertvector(sum, Floats); }
 
   /// For activations that have the instruction's type already.
@@ -69,7 +71,7 @@ struct PairDot : DotBase<Isa, typename Isa::Words, 4> {
   static constexpr bool kIsUnsigned = true;
   static constexpr bool kIsShort = true;
 
-  TB_INLINE static Words add(Words sum, Ints w, Ints x) { return sum + Isa::dot_byte_pairs(w, x); }
+  TB_INLINE static Words add(Words sum, Ints w, Ints x) { return Isa::add_byte_pairs(sum, w, x); }
   TB_INLINE static auto value(Words sum) { return to_floats<Isa>(Isa::add_word_pairs(sum)); }
 };
 
@@ -138,7 +140,13 @@ struct Fp32Dot : DotBase<Isa, typename Isa::Floats, 1> {
   using Floats = typename Isa::Floats;
   static constexpr bool kHasFloatWeights = true;
 
+  TB_INLINE static Ints load_step(const uint8_t* x) {
+    if constexpr (Isa::kMultipliesByLane) return Isa::load_first(x);
+    return splat<Ints>(load<int32_t>(x));
+  }
   TB_INLINE static Floats add(Floats sum, Ints w, Ints x) {
+    if constexpr (Isa::kMultipliesByLane)
+      return Isa::fma_by_first(as<Floats>(w), as<Floats>(x), sum);
     return Isa::fma(as<Floats>(w), as<Floats>(x), sum);
   }
   TB_INLINE static Ints scaled(Ints w, Floats scales) { return as<Ints>(as<Floats>(w) * scales); }

@@ -158,11 +158,16 @@ class DirectSubBlock {
       auto bits = load<Uints>(from);
       const auto mask = [count](int at) { return (((1U << count) - 1) << at) * kEachByte; };
       const auto moved = [&] { return shift >= to ? bits >> (shift - to) : bits << (to - shift); };
-      // Left to itself, the compiler negates with an instruction of its own.
-      if constexpr (Rules::kNegates) bits = Isa::in_order(bits);
+      // Left to itself, the compiler negates with an instruction of its own, and loads again what
+      // it shifts as bytes.
+      if constexpr (Rules::kNegates || Isa::kShiftsBytes) bits = Isa::in_order(bits);
       if (!kPlaces.sub_blocks_shift || __builtin_constant_p(slab_shift)) {
         if (kPlaces.sub_blocks_shift) shift += slab_shift;
-        if constexpr (Isa::kHasPairDot && !Rules::kNegates) {
+        if constexpr (Isa::kShiftsBytes) {
+          // A byte's top bits need no mask.
+          if (shift + count == 8 && to == 0)
+            return as<Uints>(as<typename Isa::Uchars>(Rules::kNegates ? ~bits : bits) >> shift);
+        } else if constexpr (Isa::kHasPairDot && !Rules::kNegates) {
           // A mask can read its operand from memory, and a shift cannot.
           bits = Isa::in_order(bits & mask(shift));
           return moved();

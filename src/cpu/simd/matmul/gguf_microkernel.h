@@ -13,12 +13,14 @@ namespace tightbit::cpu {
 
 /// A group is multiplied in strips of this many vectors of channels. One token's float accumulators
 /// need four, to hide the latency of their additions, unless steps and offsets need the registers.
-/// Its short accumulators take four to share each step of activations.
+/// Its short accumulators take four to share each step of activations. GCC spills four vectors
+/// that are half decoded on NEON.
 template <class Traits, int Tokens>
 inline constexpr int kGgufStripVectors =
-    Tokens == 1 && (Traits::Dot::kHasFloatWeights
-                        ? Traits::kScaled != Scaled::in_weights || Traits::Isa::kRegisters >= 32
-                        : Traits::Dot::kIsShort && Traits::Isa::kHasPairDot)
+    Tokens == 1 && !Traits::Isa::kMultipliesByLane &&
+            (Traits::Dot::kHasFloatWeights
+                 ? Traits::kScaled != Scaled::in_weights || Traits::Isa::kRegisters >= 32
+                 : Traits::Dot::kIsShort && Traits::Isa::kHasPairDot)
         ? 4
         : 2;
 

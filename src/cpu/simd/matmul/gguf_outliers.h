@@ -12,7 +12,7 @@ void add_gguf_outlier(const GgufChunk& chunk, Outlier outlier, float* acc) {
   using Floats = typename Isa::Floats;
   using Ints = typename Isa::Ints;
   using Rules = GgufRules<Dot, F>;
-  static_assert(Dot::kIsUnsigned);
+  static_assert(Dot::kStepValues == kRunBytes);
   const GgufChunk w = chunk;
   const DirectSubBlock<Dot, F> sub_block(outlier.column / kSubBlockColumns);
   const int run = outlier.column % kSubBlockColumns / kRunBytes;
@@ -21,7 +21,8 @@ void add_gguf_outlier(const GgufChunk& chunk, Outlier outlier, float* acc) {
   for (int channel = 0; channel < kGroupChannels; channel += Isa::kLanes) {
     const Ints raised = Isa::unsigned_byte(sub_block.run(first_run(w.panels, channel), run),
                                            outlier.column % kRunBytes);
-    const Ints levels = (raised - Rules::kOrigin) * Rules::kQuantum;
+    const Ints levels =
+        Dot::kIsUnsigned ? (raised - Rules::kOrigin) * Rules::kQuantum : (raised ^ 0x80) - 0x80;
     Floats weights;
     if constexpr (Rules::kScaled == Scaled::by_sub_scales) {
       const Ints steps = Isa::word_products(levels & 0xFFFF, load<Ints>(multipliers + channel));

@@ -20,7 +20,8 @@ consteval GgufKernels gguf_kernels() {
   using Rules = GgufRules<Dot, F>;
   using Traits = typename Rules::Expanded;
   // A slice's accumulators and a segment's each take a register, unless the weights are complete.
-  constexpr int kTokens = Rules::kIsFp32 || Isa::kRegisters >= 32 ? kMaxTileTokens : 4;
+  constexpr int kTokens =
+      Rules::kIsFp32 || (Isa::kRegisters >= 32 && !Dot::kIsShort) ? kMaxTileTokens : 4;
   constexpr int kDirectTokens = 2;
   GgufKernels kernels{.token_bytes = Traits::kTokenBytes,
                       .expanded_panel_bytes = Traits::kExpandedPanelBytes,

@@ -21,10 +21,17 @@ namespace tightbit::cpu {
 template <class Isa, int Tokens>
 inline constexpr int kStripVectors = Isa::kRegisters >= 32 || Tokens <= 2 ? 4 : 2;
 
+/// Whether floats that are half decoded would crowd the accumulators out of 32 registers.
+template <class Decode, int Tokens>
+inline constexpr bool kCrowdsRegisters =
+    Decode::Isa::kRegisters >= 32 && Decode::Isa::kDecodesByBytes && !Decode::kIsExpanded &&
+    Decode::Dot::kHasFloatWeights && Tokens * Decode::kSteps > 12;
+
 /// One token reads fastest from all the panels at once, unless decoding takes longer than reading.
 template <class Decode, int Tokens>
 inline constexpr int kTileVectors =
     Tokens == 1 && Decode::kSteps <= kRunBytes ? min_of(8, kGroupChannels / Decode::Isa::kLanes)
+    : kCrowdsRegisters<Decode, Tokens>         ? 2
                                                : kStripVectors<typename Decode::Isa, Tokens>;
 
 /// The step of a run that is added in each iteration, in micro-tiles of any size. Eight steps come
@@ -49,7 +56,7 @@ TB_INLINE void add_steps(typename Dot::Acc (&acc)[Tokens][Vectors], const Weight
     for (int v = 0; v < Vectors; ++v) decoded[v] = Isa::in_order(weights(v, step));
     TB_UNROLL
     for (int t = 0; t < Tokens; ++t) {
-      const auto values = splat<Ints>(load<int32_t>(x + t * TokenBytes + step * kStepBytes));
+      const auto values = Dot::load_step(x + t * TokenBytes + step * kStepBytes);
       TB_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         acc[t][v] = Dot::add(acc[t][v], decoded[v], values);
@@ -75,7 +82,7 @@ TB_INLINE void add_steps_by_vector(typename Dot::Acc (&acc)[Vectors], const Weig
       TB_UNROLL
       for (int index = 0; index < kBatch; ++index) {
         const int step = step_in<Steps>(first + index);
-        const auto values = splat<typename Isa::Ints>(load<int32_t>(x + step * kStepBytes));
+        const auto values = Dot::load_step(x + step * kStepBytes);
         acc[v] = Isa::in_order(Dot::add(acc[v], weights(v, step), values));
       }
     }
@@ -122,7 +129,7 @@ TB_INLINE void add_run(const Decode& decode, Acc (&acc)[Tokens][Vectors],
     const int line = Decode::kIsExpanded ? step : 0;
     return weights_of(decode, runs(v) + line * kLineBytes, step, w, entry + v * Isa::kLanes);
   };
-  if constexpr (Tokens == 1 && Isa::kRegisters < 32) {
+  if constexpr (Tokens == 1 && (Isa::kRegisters < 32 || (Vectors > 4 && Decode::kSteps > 1))) {
     add_steps_by_vector<Dot, Decode::kSteps>(acc[0], weights, x);
   } else {
     add_steps<Dot, Decode::kSteps, kChunkRowBytes>(acc, weights, x);

@@ -15,6 +15,8 @@ struct NibbleDecoder : DecoderBase<Dot, kRunNibbles> {
   /// The low nibble of each byte, or the high one.
   template <class Runs>
   TB_INLINE static Bytes nibbles(Runs runs, int half) {
+    if constexpr (Isa::kShiftsBytes)
+      return half == 0 ? as<Bytes>(runs) & 0x0F : as<Bytes>(runs) >> 4;
     return as<Bytes>(as<typename Isa::Words>(runs) >> (4 * half)) & 0x0F;
   }
 

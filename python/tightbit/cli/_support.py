@@ -36,6 +36,17 @@ the scales
 named. For any other call, ask `tb.explain`.
 
 `tightbit info --support > docs/support.md` writes this page, from an x86-64 build with CUDA.
+An aarch64 build tunes the same pairs on `neon`, `neon_dotprod` and `neon_i8mm`.
+
+## Where each target has run
+
+| Target | Has run | Speed |
+| --- | --- | --- |
+| `avx512`, `avx512_vnni`, `avx2`, `portable` | On x86-64 hardware | \
+See [performance.md](performance.md) |
+| `neon` | By a stand-in: QEMU, as a Cortex-A53 | None is claimed |
+| `neon_dotprod` | By a stand-in: QEMU, as a Neoverse N1 | None is claimed |
+| `neon_i8mm` | By a stand-in: QEMU, as its `max` processor | None is claimed |
 """
 
 _Row = tuple[str, ...]

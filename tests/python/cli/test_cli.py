@@ -83,7 +83,11 @@ def test_info_names_the_kernel_that_runs():
 def test_the_support_page_is_current(kind):
     if len(targets.built_targets(kind)) < 2:
         pytest.skip(f"the page is for a build with all the {kind} instruction sets")
-    assert _support.section(kind) in SUPPORT_PAGE.read_text(), (
+    section = _support.section(kind)
+    if "neon" in targets.built_targets(kind):
+        # The page names x86-64's four targets, and says that Arm's four tune the same pairs.
+        section = section.partition("`portable` |\n")[2]
+    assert section and section in SUPPORT_PAGE.read_text(), (
         "run: tightbit info --support > docs/support.md"
     )
 

@@ -12,6 +12,9 @@ def test_a_device_has_the_features_of_its_target(backend):
         "avx2": {"avx2"},
         "avx512_vnni": {"avx2", "avx512_vnni"},
         "avx512": {"avx2", "avx512_vnni", "avx512_bf16"},
+        "neon": {"neon"},
+        "neon_dotprod": {"neon", "dotprod"},
+        "neon_i8mm": {"neon", "dotprod", "i8mm"},
         "sm_80": set(),
         "sm_90a": {"fp8_mma", "wgmma", "tma", "pdl"},
     }

@@ -38,7 +38,14 @@ _TYPES = {
     "q6_k": 14,
     "mxfp4": 39,
 }
-_FEATURES = {"avx2": "avx2", "avx512_vnni": "avx512_vnni", "avx512": "avx512_vnni"}
+_FEATURES = {
+    "avx2": "avx2",
+    "avx512_vnni": "avx512_vnni",
+    "avx512": "avx512_vnni",
+    "neon": "neon",
+    "neon_dotprod": "dotprod",
+    "neon_i8mm": "matmul_int8",
+}
 """What ggml must be built for, to be a fair baseline of each of our instruction sets."""
 _GRAPH_NODES = 128
 

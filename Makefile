@@ -51,7 +51,7 @@ test-old-x86: test-build
 	scripts/system-packages qemu
 	qemu-x86_64 -cpu qemu64 build/tests/cpp/tightbit_tests --gtest_brief=1 $(ARGS)
 
-# As a Cortex-A53, a Neoverse N1 and QEMU's newest processor. SWEEPS=ON leaves no test out.
+# As a Cortex-A53, a Neoverse N1 and QEMU's newest processor. SWEEPS=ON adds the longest tests.
 test-aarch64: $(VENV)/tools
 	scripts/system-packages qemu aarch64
 	$(call test-variant,--toolchain cmake/aarch64-linux-gnu.cmake -DTIGHTBIT_GTEST_SOURCE=/usr/src/googletest \

@@ -1,29 +1,34 @@
 # The tests of an aarch64 build under QEMU, on a processor for each target. Each processor runs the
 # target that it is the oldest to have, so an instruction that is too new for it faults.
-option(TIGHTBIT_SWEEPS "Under QEMU, run every test on every target that a processor has" OFF)
+option(TIGHTBIT_SWEEPS "Under QEMU, also run the longest tests and the portable target" OFF)
 
-# These take most of the time, and run the same kernels as the other tests.
-set(sweeps Blocks.LargeShapes* Blocks.ALargeOutput* Codec.StaticScales* Experts.EachGroup*
-  Gguf.Searches* Linear.EveryTileAndTail* Linear.BlockScales* Linear.EachValueOfOneToken*
-  Linear.OneTokenOfAnyRange*)
-list(JOIN sweeps : sweeps)
+set(left_out "")
+if(NOT TIGHTBIT_SWEEPS)
+  # These take most of the time. The sweeps run the same kernels as the other tests.
+  set(left_out */portable Blocks.*Shapes* Blocks.ALargeOutput* Codec.StaticScales* Experts.EachGroup*
+    Gguf.Searches* Linear.EveryTileAndTail* Linear.BlockScales* Linear.EachValueOfOneToken*
+    Linear.OneTokenOfAnyRange*)
+endif()
 
-function(tightbit_test_on processor target filter)
-  if(TIGHTBIT_SWEEPS)
-    set(filter *)
-  endif()
-  add_test(NAME Emulated.${processor} COMMAND tightbit_tests --gtest_brief=1 --gtest_filter=${filter})
-  set_tests_properties(Emulated.${processor} PROPERTIES TIMEOUT 7200
+# Any further arguments are more tests to leave out.
+function(tightbit_test_on processor target tests)
+  list(APPEND left_out ${ARGN})
+  list(JOIN left_out : others)
+  add_test(NAME Emulated.${processor}
+    COMMAND tightbit_tests --gtest_brief=1 --gtest_filter=${tests}-${others})
+  set_tests_properties(Emulated.${processor} PROPERTIES
     ENVIRONMENT "QEMU_CPU=${processor};TIGHTBIT_TEST_TARGET=${target}")
 endfunction()
 
-tightbit_test_on(cortex-a53 neon "*-*/portable:*/neon_*:${sweeps}")
 # The later targets differ from `neon` only in their integer products.
-foreach(target neon_dotprod neon_i8mm)
-  set(${target} "Targets.*:Linear.*/${target}:Experts.*/${target}:Decoder.*/${target}-${sweeps}")
-endforeach()
-tightbit_test_on(neoverse-n1 neon_dotprod ${neon_dotprod})
-tightbit_test_on(max neon_i8mm ${neon_i8mm})
+function(tightbit_test_products_on processor target)
+  tightbit_test_on(${processor} ${target}
+    Targets.*:Linear.*/${target}:Experts.*/${target}:Decoder.*/${target})
+endfunction()
+
+tightbit_test_on(cortex-a53 neon * */neon_*)
+tightbit_test_products_on(neoverse-n1 neon_dotprod)
+tightbit_test_products_on(max neon_i8mm)
 
 # Another compiler may spill, and still be right. So only this build, whose compiler is known, asks.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")

@@ -21,11 +21,14 @@ namespace tightbit::cpu {
 template <class Isa, int Tokens>
 inline constexpr int kStripVectors = Isa::kRegisters >= 32 || Tokens <= 2 ? 4 : 2;
 
-/// Whether floats that are half decoded would crowd the accumulators out of 32 registers.
-template <class Decode, int Tokens>
+/// Whether floats that are half decoded, or the products of full words, would crowd the
+/// accumulators out of 32 registers.
+template <class Decode, int Tokens, class Isa = typename Decode::Isa>
 inline constexpr bool kCrowdsRegisters =
-    Decode::Isa::kRegisters >= 32 && Decode::Isa::kDecodesByBytes && !Decode::kIsExpanded &&
-    Decode::Dot::kHasFloatWeights && Tokens * Decode::kSteps > 12;
+    Isa::kRegisters >= 32 && Isa::kDecodesByBytes &&
+    (Decode::Dot::kHasFloatWeights
+         ? !Decode::kIsExpanded && Tokens * Decode::kSteps > 12
+         : std::is_same_v<typename Decode::Dot, WideWordDot<Isa>>&& Tokens > 1);
 
 /// One token reads fastest from all the panels at once, unless decoding takes longer than reading.
 template <class Decode, int Tokens>
@@ -129,7 +132,8 @@ TB_INLINE void add_run(const Decode& decode, Acc (&acc)[Tokens][Vectors],
     const int line = Decode::kIsExpanded ? step : 0;
     return weights_of(decode, runs(v) + line * kLineBytes, step, w, entry + v * Isa::kLanes);
   };
-  if constexpr (Tokens == 1 && (Isa::kRegisters < 32 || (Vectors > 4 && Decode::kSteps > 1))) {
+  if constexpr (Tokens == 1 &&
+                (Isa::kRegisters < 32 || (Isa::kDecodesByBytes && Decode::kSteps > 1))) {
     add_steps_by_vector<Dot, Decode::kSteps>(acc[0], weights, x);
   } else {
     add_steps<Dot, Decode::kSteps, kChunkRowBytes>(acc, weights, x);

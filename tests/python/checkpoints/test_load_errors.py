@@ -95,7 +95,7 @@ def group_with(**changes):
         (None, "config.json has no quantization_config"),
         ("awq", "'quantization_config' in 'config.json' must be an object"),
         ({"bits": 4}, "quant_method' in 'config.json' must be one of"),
-        ({"quant_method": "bitsandbytes"}, "got 'bitsandbytes'"),
+        ({"quant_method": "hqq"}, "got 'hqq'"),
         ({"quant_method": "mxfp4"}, "_proj.blocks' is missing"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "got 'W4A8_AWQ'"),
         (samples.GPTQ | {"bits": 3}, "bits' in 'config.json' must be one of 4, 8, got 3"),

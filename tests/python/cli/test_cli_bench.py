@@ -88,7 +88,7 @@ def test_the_compiled_peers_are_right(monkeypatch):
 
 def test_default_formats_that_cannot_hold_a_shape_are_left_out():
     cases = run_json(*TINY[:3], "--shapes", "8x48", "--groups", "dequantize")["cases"]
-    assert {case["format"] for case in cases} == {"fp8_e4m3", "int8", "int4", "nvfp4"}
+    assert {case["format"] for case in cases} == {"fp8_e4m3", "int8", "int4", "nf4", "nvfp4"}
 
 
 def test_odd_shapes_and_other_formats():

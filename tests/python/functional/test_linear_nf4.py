@@ -33,7 +33,8 @@ def test_each_code_has_its_level_in_each_place(backend, x_kind):
     w, eye = w.to(backend.device), torch.eye(128, device=backend.device)
     x = tb.quantize(eye, "int8", scale=1.0) if x_kind == "int8" else eye.to(x_kind)
     expected = oracle.exact_values(w).T
-    allowed = 0 if x_kind == torch.float32 and not w.data.is_cuda else relative_bound(x, w, "")
+    target = "sm_80" if w.data.is_cuda else ""
+    allowed = 0 if x_kind == torch.float32 and not target else relative_bound(x, w, target)
     for weight in forms(w):
         choices, outputs = run_choices(x, weight, None, torch.float32)
         for choice, out in zip(choices, outputs[0], strict=True):

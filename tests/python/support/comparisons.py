@@ -86,8 +86,8 @@ def _weight_rounding(x, w):
     return BFLOAT16_ROUNDING
 
 
-def _nf4_rounding(x, w):
-    if not w.data.is_cuda:
+def _nf4_rounding(x, target):
+    if not target.startswith("sm_"):
         return NF4_IN_WORDS if getattr(x, "format", None) == "int8" else 0
     kind = x.dtype if isinstance(x, torch.Tensor) else torch.bfloat16
     roundings = {torch.bfloat16: BFLOAT16_ROUNDING, torch.float16: FLOAT16_ROUNDING}
@@ -108,7 +108,7 @@ def relative_bound(x, w, target):
     is_widened = w.format not in oracle.EIGHT_BIT and getattr(x, "zero_point", None) is not None
     bound += BFLOAT16_ROUNDING * (_may_round(x) or is_widened)
     if w.format == "nf4":
-        return bound + _nf4_rounding(x, w)
+        return bound + _nf4_rounding(x, target)
     bound += _weight_rounding(x, w) * (GGUF_ROUNDINGS if w.format in oracle.GGUF else _may_round(w))
     x_format = getattr(x, "format", None)
     both_fp8 = x_format in oracle.FP8 and w.format in oracle.FP8

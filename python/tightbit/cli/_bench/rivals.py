@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from tightbit import QuantizedTensor
 from tightbit._core.stacks import INT4_ZERO, matrices_of
+from tightbit._native.targets import features_of
 from tightbit._tuning.timing import Contender, rotation
 from tightbit.checkpoints.conventions.compressed_tensors_writer import (
     scheme_of,
@@ -90,8 +91,17 @@ def _reason(what: str, error: Exception) -> str:
     return f"{what}: {first_line(error)}"
 
 
+def _limit_humming_to_mma_sync() -> None:
+    """For a Hopper that is made to take our sm_80 kernels: Humming then takes its own."""
+    tune: Any = importlib.import_module("humming.tune")
+    tune.heuristics_map[90] = tune.Sm80Heuristics
+    tune.get_default_mma_type = lambda _: tune.MmaType.MMA
+
+
 def _humming_layer(w: QuantizedTensor, pair: Pair) -> Any:
     """It reads compressed-tensors: one matrix, or a stack of experts."""
+    if "wgmma" not in features_of(w.device) and torch.cuda.get_device_capability(w.device)[0] == 9:
+        _limit_humming_to_mma_sync()
     *experts, n, k = w.shape
     matrices = matrices_of(w) if experts else [w]
     scheme = scheme_of(w.format, w.block, k, w.zero_point is None, None)

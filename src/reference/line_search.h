@@ -26,7 +26,7 @@ namespace tightbit::reference {
 #ifdef __CUDACC__
 using LanePack = float;
 #else
-using LanePack = float __attribute__((vector_size(16)));
+using LanePack = float __attribute__((vector_size(32)));
 #endif
 
 template <class Grid, int Lanes>
@@ -151,7 +151,7 @@ class LineSearch {
     const bool feeds_back = job_.feedback != nullptr;
     for (int64_t j = 0; j < count_; ++j) {
       LanePack packs[kPacks];
-      for (LanePack& pack : packs) pack = gguf::all<LanePack>(row_[first_ + j]);
+      for (LanePack& pack : packs) pack = row_[first_ + j] - LanePack{};
       for (int64_t i = 0; feeds_back && i < j; ++i) {
         const float share = job_.feedback[(first_ + i) * job_.feedback_stride + first_ + j];
         TB_UNROLL_GROUP

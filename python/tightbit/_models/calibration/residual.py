@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tightbit._models.calibration.chain import Stop
 
@@ -31,6 +33,18 @@ class Residual:
     def stand_in(self, x: Tensor, channels: int) -> Tensor:
         self.shape = (*x.shape[:-1], channels)
         return _Output.of(x.new_zeros(self.shape), self, 1.0)
+
+
+def rebuilder(output: Any) -> Callable[[Tensor], Any] | None:
+    """If a stand-in is the only tensor in `output`: what makes that from the layer's own output."""
+    leaves, structure = tree_flatten(output)
+    present = [leaf for leaf in leaves if leaf is not None]
+    if len(present) != 1 or not isinstance(present[0], _Output) or present[0]._factor != 1:
+        return None
+    shape, dtype, holes = present[0].shape, present[0].dtype, [leaf is None for leaf in leaves]
+    return lambda values: tree_unflatten(
+        [None if is_hole else values.reshape(shape).to(dtype) for is_hole in holes], structure
+    )
 
 
 class _Output(Tensor):

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tightbit._models.calibration.batches import Batch
 from tightbit._models.calibration.chain import Chain, Stop
 from tightbit._models.calibration.layers import Call, Layers, shape_of_layer
-from tightbit._models.calibration.residual import Residual
+from tightbit._models.calibration.residual import Residual, rebuilder
 from tightbit._models.calibration.twin import Twin
 from tightbit._models.progress import Progress
 
@@ -84,7 +84,8 @@ def quantize_in_order(twin: Twin, layers: Layers, batches: list[Batch], progress
 class _Replay:
     """Runs a block, or the whole model, on either stream, and as far as a stage needs.
 
-    It remembers the outputs that can no longer change, so most products are computed once.
+    It remembers the outputs that can no longer change, and of a module that ends in the layer
+    being quantized, that layer's input. So most products, and attention, are computed once.
     """
 
     _FLOATS, _QUANTIZED = 0, 1
@@ -100,7 +101,7 @@ class _Replay:
     ) -> None:
         self._twin, self._layers, self._run, self._skip = twin, layers, run, skip
         self._memorable, self._has_reference = memorable, has_reference
-        self._memo: dict[tuple[int, int, Module, int], Any] = {}
+        self._memo: dict[tuple[int, int, Module, int], Callable[[], Any]] = {}
         self._room = _MEMO_BYTES
         self._weights: list[tuple[Module, str, tuple[Tensor, Tensor]]] = []
 
@@ -172,15 +173,16 @@ class _Replay:
             calls[module] += 1
             key = (stream, batch, module, calls[module])
             if key in self._memo:
-                return _cloned(self._memo[key])
+                return self._memo[key]()
             output = forward(*args, **kwargs)
-            if last is not None:
-                return output
-            # Whatever ends before the stop depends only on layers that are finished.
-            size = sum(x.nbytes for x in tree_leaves(output) if isinstance(x, Tensor))
-            if stops and size <= self._room:
-                self._room -= size
-                self._memo[key] = _cloned(output)
+            if last is None:
+                # Whatever ends before the stop depends only on layers that are finished.
+                if stops and self._reserve(output):
+                    self._memo[key] = partial(_cloned, _cloned(output))
+            elif (rebuild := rebuilder(output)) is not None and self._reserve(last[1]):
+                layer, inputs = last
+                self._memo[key] = lambda: rebuild(layer.forward(*inputs))
+                self._memorable -= {*module.modules()} - {module, layer}
             return output
 
         for module, part, weights in self._weights:
@@ -191,6 +193,12 @@ class _Replay:
         if last is not None:
             see(last[0], Call(last[1], residual.values))
         return output
+
+    def _reserve(self, values: Any) -> bool:
+        size = sum(x.nbytes for x in tree_leaves(values) if isinstance(x, Tensor))
+        if fits := size <= self._room:
+            self._room -= size
+        return fits
 
 
 _cloned: Callable[[Any], Any] = partial(tree_map_only, Tensor, torch.clone)

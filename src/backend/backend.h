@@ -123,7 +123,8 @@ class Backend {
   /// Throws DeviceError for a device that is not usable.
   [[nodiscard]] virtual Features features(int index) const = 0;
   [[nodiscard]] virtual int processors(int index, const Executor* executor) const = 0;
-  [[nodiscard]] virtual float bandwidth(int /*index*/) const { return 0.0F; }
+  /// Fills in those properties of the target that only a GPU has.
+  virtual void describe(int /*index*/, Target& /*target*/) const {}
 
   /// Between two views of one shape and element size.
   virtual void copy(const View& from, const MutableView& to, const Queue& queue) const = 0;

@@ -74,6 +74,10 @@ struct Target {
   int processors = 1;
   /// The peak of the memory, in bytes for each microsecond. Zero if it is not known.
   float bandwidth = 0.0F;
+  /// A GPU's compute capability, as 89 for 8.9, and the shared memory that one of its CTAs may
+  /// have. No cap lowers them. Zero if they are not known.
+  int capability = 0;
+  int shared_bytes = 0;
   /// If set, whatever kernels are chosen for a weight must give a row the same bits at every M.
   bool batch_invariant = false;
 };

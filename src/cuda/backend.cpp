@@ -16,9 +16,12 @@ namespace tightbit::cuda {
 namespace {
 
 /// A GPU gets the last whose features it has, so a row with fewer goes earlier. sources.cmake
-/// compiles for each, and a GPU with no row of its own runs sm_80's PTX.
+/// compiles for each, and a GPU that is newer than all of them runs PTX.
 constexpr std::array kArchitectures{
     Architecture{"sm_80", {{}, kSm80SharedBytes}},
+    Architecture{"sm_89", {{Feature::fp8_mma}, kSm80SharedBytes}},
+    Architecture{"sm_100", {{Feature::pdl}, kSm80SharedBytes}},
+    Architecture{"sm_120", {{Feature::fp8_mma, Feature::pdl}, kSm80SharedBytes}},
     Architecture{
         "sm_90a",
         {{Feature::fp8_mma, Feature::wgmma, Feature::tma, Feature::pdl}, kSm90SharedBytes}},
@@ -74,18 +77,18 @@ Fragments choose_fragments(const PackedLayout& weight, const Format* activations
 /// A product gets the first that it can use.
 std::vector<const MatmulKernel*> list_kernels() {
   std::vector kernels{
-      &kHopperDecodeOutliers, &kHopperPrefillOutliers,              //
-      &kHopperPrefillW8A8,    &kHopperDecodeW8A8,      &kMmaW8A8,   //
-      &kHopperPrefillW4A8,    &kHopperDecodeW4A8,                   //
-      &kHopperPrefillW4A4,    &kHopperDecodeW4A4,                   //
-      &kHopperPrefillW8A16,   &kHopperDecodeW8A16,     &kMmaW8A16,  //
-      &kHopperPrefillW4A16,   &kHopperDecodeW4A16,     &kMmaW4A16,  //
-      &kHopperPrefillWNA16,   &kHopperDecodeWNA16,     &kMmaWNA16,  //
+      &kHopperDecodeOutliers, &kHopperPrefillOutliers, &kMmaOutliers,            //
+      &kHopperPrefillW8A8,    &kHopperDecodeW8A8,      &kMmaW8A8,     &kMmaFp8,  //
+      &kHopperPrefillW4A8,    &kHopperDecodeW4A8,                                //
+      &kHopperPrefillW4A4,    &kHopperDecodeW4A4,                                //
+      &kHopperPrefillW8A16,   &kHopperDecodeW8A16,     &kMmaW8A16,               //
+      &kHopperPrefillW4A16,   &kHopperDecodeW4A16,     &kMmaW4A16,               //
+      &kHopperPrefillWNA16,   &kHopperDecodeWNA16,     &kMmaWNA16,               //
       &kHopperPrefillGguf,    &kHopperDecodeGguf,      &kMmaGguf,
   };
   for (const MatmulKernel& kernel : float32_kernels()) kernels.push_back(&kernel);
-  kernels.insert(kernels.end(),
-                 {&kGgufRowsMatmul, &kHopperExpanded, &kGemvMatmul, &kGenericMatmul});
+  kernels.insert(kernels.end(), {&kMmaBlockScaled, &kGgufRowsMatmul, &kHopperExpanded, &kGemvMatmul,
+                                 &kGenericMatmul});
   return kernels;
 }
 
@@ -97,15 +100,7 @@ struct Gpu {
   int memory_kilohertz = 0;
   int memory_bus_bits = 0;
 
-  [[nodiscard]] Features features() const {
-    const int capability = 10 * major + minor;
-    Features found({}, shared_bytes);
-    found.add(Feature::fp8_mma, capability >= 89);
-    found.add(Feature::wgmma, capability == 90);
-    found.add(Feature::tma, capability >= 90);
-    found.add(Feature::pdl, capability >= 90);
-    return found;
-  }
+  [[nodiscard]] int capability() const { return 10 * major + minor; }
 };
 
 struct Inventory {
@@ -168,16 +163,18 @@ class CudaBackend final : public Backend {
       throw DeviceError(join("tightbit: a GPU needs compute capability 8.0 or later, cuda:", index,
                              " has ", gpu.major, '.', gpu.minor));
     }
-    return gpu.features();
+    return features_of({gpu.capability(), gpu.shared_bytes});
   }
   [[nodiscard]] int processors(int index, const Executor* /*executor*/) const override {
     return inventory().gpus[index].sms;
   }
-  [[nodiscard]] float bandwidth(int index) const override {
+  void describe(int index, Target& target) const override {
     const Gpu& gpu = inventory().gpus[index];
     // Two transfers to a clock.
-    return 2e-3F * static_cast<float>(gpu.memory_kilohertz) *
-           static_cast<float>(gpu.memory_bus_bits) / 8;
+    target.bandwidth = 2e-3F * static_cast<float>(gpu.memory_kilohertz) *
+                       static_cast<float>(gpu.memory_bus_bits) / 8;
+    target.capability = gpu.capability();
+    target.shared_bytes = gpu.shared_bytes;
   }
 
   void copy(const View& from, const MutableView& to, const Queue& queue) const override {
@@ -250,7 +247,7 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] const Format* activation_format(const Matmul& product,
                                                 const Target& target) const override {
-    const bool has_kernels = target.features.include(kHopperDecodeW8A8.needs);
+    const bool has_kernels = target.features.has(Feature::fp8_mma);
     return has_kernels && fp8_activations_pay(product, target) ? &formats()[kFormatId<Fp8E4m3>]
                                                                : nullptr;
   }
@@ -263,6 +260,17 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
+
+Features features_of(const Generation& gpu) {
+  const int capability = gpu.capability;
+  Features found({}, gpu.shared_bytes);
+  // The GPUs with `tcgen05` only emulate the FP8 `mma.sync`.
+  found.add(Feature::fp8_mma, capability == 89 || capability == 90 || capability >= 120);
+  found.add(Feature::wgmma, capability == 90);
+  found.add(Feature::tma, capability >= 90);
+  found.add(Feature::pdl, capability >= 90);
+  return found;
+}
 
 const Backend& backend() {
   static const CudaBackend instance;

@@ -14,6 +14,8 @@ void dequantize_gguf(const Dequantize& job, const Queue& queue);
 
 /// Fills with zeros any columns that `to` has beyond those of `from`.
 void copy(const View& from, const MutableView& to, const Queue& queue);
+/// Unlike a memset, it leaves PDL unbroken.
+void clear_counters(std::span<uint32_t> counters, const Queue& queue);
 void sum_rows(const View& codes, int32_t* sums, const Queue& queue);
 void propagate_nans(const View& x, const MutableView& out, const Queue& queue);
 void pack_fragments(const Reorder& job, const Queue& queue);
@@ -38,6 +40,7 @@ extern const MatmulKernel kHopperDecodeW4A16;
 extern const MatmulKernel kHopperDecodeGguf;
 extern const MatmulKernel kHopperDecodeWNA16;
 extern const MatmulKernel kMmaW8A8;
+extern const MatmulKernel kMmaFp8;
 extern const MatmulKernel kMmaW8A16;
 extern const MatmulKernel kMmaW4A16;
 extern const MatmulKernel kMmaGguf;
@@ -55,6 +58,7 @@ extern const MatmulKernel kHopperGroupedDecodeW8A16;
 extern const MatmulKernel kHopperGroupedDecodeW4A16;
 extern const MatmulKernel kHopperGroupedDecodeGguf;
 extern const MatmulKernel kMmaGroupedW8A8;
+extern const MatmulKernel kMmaGroupedFp8;
 extern const MatmulKernel kMmaGroupedW8A16;
 extern const MatmulKernel kMmaGroupedW4A16;
 extern const MatmulKernel kMmaGroupedGguf;
@@ -62,6 +66,8 @@ extern const MatmulKernel kMmaGroupedWNA16;
 
 extern const MatmulKernel kHopperPrefillOutliers;
 extern const MatmulKernel kHopperDecodeOutliers;
+extern const MatmulKernel kMmaOutliers;
+extern const MatmulKernel kMmaBlockScaled;
 extern const MatmulKernel kGgufRowsMatmul;
 extern const MatmulKernel kHopperExpanded;
 extern const MatmulKernel kGemvMatmul;

@@ -8,14 +8,14 @@
 namespace tightbit::cuda {
 namespace {
 
-void allow_all_shared_memory(const void* kernel, std::atomic<uint64_t>& prepared, int device) {
-  const uint64_t bit = device < std::numeric_limits<uint64_t>::digits ? uint64_t{1} << device : 0;
-  if ((prepared.load(std::memory_order_acquire) & bit) != 0) return;
+uint64_t bit_of(int device) {
+  return device < std::numeric_limits<uint64_t>::digits ? uint64_t{1} << device : 0;
+}
+
+void allow_all_shared_memory(const void* kernel, const cudaFuncAttributes& attributes, int device) {
   int limit = 0;
   check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
         "read the GPU's shared memory size");
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel), "read a kernel's attributes");
   limit -= static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
         "raise a kernel's shared memory limit");
@@ -23,7 +23,26 @@ void allow_all_shared_memory(const void* kernel, std::atomic<uint64_t>& prepared
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "set a kernel's shared memory carve-out");
-  prepared.fetch_or(bit, std::memory_order_release);
+}
+
+/// Returns whether the kernel's code on that device has PDL.
+bool prepare(const void* kernel, KernelState& state, const Grid& grid, int device) {
+  const uint64_t bit = bit_of(device);
+  const auto has = [&](const std::atomic<uint64_t>& bits) {
+    return (bits.load(std::memory_order_acquire) & bit) != 0;
+  };
+  if (has(grid.shared_bytes > 0 ? state.has_all_shared_memory : state.is_known))
+    return has(state.has_pdl);
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "read a kernel's attributes");
+  const bool has_pdl = attributes.ptxVersion >= 90;
+  if (has_pdl) state.has_pdl |= bit;
+  state.is_known |= bit;
+  if (grid.shared_bytes > 0) {
+    allow_all_shared_memory(kernel, attributes, device);
+    state.has_all_shared_memory |= bit;
+  }
+  return has_pdl;
 }
 
 }  // namespace
@@ -44,13 +63,13 @@ DeviceScope::~DeviceScope() {
   if (previous_ != index_) cudaSetDevice(previous_);
 }
 
-void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Grid& grid,
-                   const void* params, const Queue& queue) {
+void launch_kernel(const void* kernel, KernelState& state, const Grid& grid, const void* params,
+                   const Queue& queue) {
   if (grid.blocks > kMaxBlocks) {
     throw DeviceError(join("tightbit: ", grid.blocks, " thread blocks are more than a grid holds"));
   }
   const DeviceScope scope(queue.device.index);
-  if (grid.shared_bytes > 0) allow_all_shared_memory(kernel, prepared, queue.device.index);
+  const bool has_pdl = prepare(kernel, state, grid, queue.device.index);
 
   std::array<cudaLaunchAttribute, 3> attributes{};
   unsigned count = 0;
@@ -60,7 +79,7 @@ void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Gr
     attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
     attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }
-  if (grid.uses_pdl && queue.target.features.has(Feature::pdl)) {
+  if (grid.uses_pdl && has_pdl && queue.target.features.has(Feature::pdl)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

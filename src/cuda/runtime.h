@@ -45,15 +45,22 @@ struct Grid {
   bool uses_pdl = true;
 };
 
-/// `prepared` has a bit for each device on which the kernel's attributes have been set.
-void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Grid& grid,
-                   const void* params, const Queue& queue);
+/// What is known of one kernel, with a bit for each device.
+struct KernelState {
+  std::atomic<uint64_t> is_known{0};
+  std::atomic<uint64_t> has_all_shared_memory{0};
+  /// Whether its code there can wait for a primary grid. That made from sm_80's PTX cannot.
+  std::atomic<uint64_t> has_pdl{0};
+};
+
+void launch_kernel(const void* kernel, KernelState& state, const Grid& grid, const void* params,
+                   const Queue& queue);
 
 template <auto Kernel, class Params>
 void launch(const Grid& grid, const Params& params, const Queue& queue) {
-  static std::atomic<uint64_t> prepared{0};
+  static KernelState state;
   void (*const kernel)(Params) = Kernel;
-  launch_kernel(reinterpret_cast<const void*>(kernel), prepared, grid, &params, queue);
+  launch_kernel(reinterpret_cast<const void*>(kernel), state, grid, &params, queue);
 }
 
 /// For work that may need more blocks than a grid holds. Each launch is told its `first_block`.

@@ -33,13 +33,35 @@ file(GLOB common_kernels CONFIGURE_DEPENDS ${folder}/*/*.cu ${folder}/matmul/gen
 file(GLOB sm80_kernels CONFIGURE_DEPENDS ${folder}/matmul/sm80/*.cu)
 file(GLOB_RECURSE sm90_kernels CONFIGURE_DEPENDS ${folder}/matmul/sm90/*.cu)
 
-set(sm80 "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
-set(sm90 "-gencode=arch=compute_90a,code=sm_90a")
-# When Hopper is made to take the sm_80 path, it runs machine code made from that very PTX.
-set(sm80_on_sm90 "-gencode=arch=compute_80,code=sm_90")
-set_source_files_properties(${common_kernels} PROPERTIES COMPILE_OPTIONS "${sm80};${sm90}")
-set_source_files_properties(${sm80_kernels} PROPERTIES COMPILE_OPTIONS "${sm80};${sm80_on_sm90}")
-set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS "${sm90}")
+# Each virtual architecture is a pass of the front end, so Blackwell's code is made from Hopper's PTX.
+function(tightbit_compile_for)
+  cmake_parse_arguments(PARSE_ARGV 0 given "" "" "TARGETS;FILES")
+  set(options)
+  foreach(pair ${given_TARGETS})
+    string(REPLACE ":" ",code=" pair ${pair})
+    list(APPEND options -gencode=arch=compute_${pair})
+  endforeach()
+  set_source_files_properties(${given_FILES} PROPERTIES COMPILE_OPTIONS "${options}")
+endfunction()
+
+set(ampere 80:sm_80 80:compute_80)
+set(blackwell 90:sm_100 90:sm_120)
+set(sm80 ${folder}/matmul/sm80)
+tightbit_compile_for(TARGETS 90a:sm_90a FILES ${sm90_kernels})
+tightbit_compile_for(TARGETS ${ampere} 90:sm_90 ${blackwell} FILES ${common_kernels} ${sm80_kernels})
+# Ada runs sm_80's machine code. It has its own where FP8 conversions make a difference.
+set(fp8_encoders convert/encode.cu convert/fixed_blocks.cu convert/read_once.cu convert/read_twice.cu
+  convert/whole_tensor.cu fused/codes.cu)
+list(TRANSFORM fp8_encoders PREPEND ${folder}/)
+tightbit_compile_for(TARGETS ${ampere} 89:sm_89 90:sm_90 ${blackwell} FILES ${fp8_encoders})
+# Made to take these kernels, Hopper tests the FP8 decoder of GPUs that have no such conversions.
+tightbit_compile_for(TARGETS ${ampere} 89:sm_89 80:sm_90 ${blackwell} FILES ${sm80}/mma_w8a16.cu)
+tightbit_compile_for(TARGETS 89:sm_89 89:compute_89 90:sm_90 90:sm_120 FILES ${sm80}/mma_w8a8_fp8.cu)
+tightbit_compile_for(TARGETS 90:sm_90 120f:sm_120f FILES ${sm80}/mma_block_scaled.cu)
+list(REMOVE_ITEM sm80_kernels ${sm80}/mma_w8a16.cu) # DEV
+tightbit_compile_for(TARGETS 90:sm_90 FILES ${sm80_kernels}) # DEV
+list(APPEND sm80_kernels ${sm80}/mma_w8a16.cu) # DEV
+tightbit_compile_for(TARGETS 80:sm_90 FILES ${sm80}/mma_w8a16.cu) # DEV
 
 target_sources(tightbit PRIVATE ${host_sources} ${common_kernels} ${sm80_kernels} ${sm90_kernels})
 target_compile_definitions(tightbit PRIVATE TIGHTBIT_WITH_CUDA)

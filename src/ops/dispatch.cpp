@@ -95,7 +95,7 @@ Queue ops::queue_for(const char* op, const Device& device, const Context& contex
   const int architecture = best_architecture(op, backend, device);
   Target target =
       target_of(backend, architecture, backend.processors(device.index, context.executor));
-  target.bandwidth = backend.bandwidth(device.index);
+  backend.describe(device.index, target);
   target.batch_invariant = context.batch_invariant;
   require(target.processors > 0, op, "the executor must have at least one thread, got ",
           target.processors);

@@ -9,6 +9,11 @@ endif()
 include(GoogleTest)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+if(tightbit_has_cuda)
+  set_source_files_properties(mma_config_test.cpp PROPERTIES INCLUDE_DIRECTORIES "${CUDAToolkit_INCLUDE_DIRS}")
+else()
+  list(FILTER test_sources EXCLUDE REGEX mma_config_test)
+endif()
 add_executable(tightbit_tests ${test_sources})
 target_include_directories(tightbit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 set_source_files_properties(version_test.cpp PROPERTIES

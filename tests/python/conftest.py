@@ -13,7 +13,8 @@ from tightbit._native import targets
 from tightbit._tuning import timing
 
 CUDA_TARGETS = ("sm_80", "sm_90a")
-"""Named here, so that a build without CUDA shows their tests as skipped."""
+"""Named here, so that a build without CUDA shows their tests as skipped. The other targets share
+sm_80's kernels, and test_linear_mma.py has what they add."""
 
 
 class Backend(NamedTuple):
@@ -94,6 +95,9 @@ def short_timings(monkeypatch):
 
 
 def _capped(backend):
+    backend = Backend(*backend)
+    if backend.target not in targets.usable_targets(backend.device):
+        pytest.skip(f"this machine cannot run {backend.target}")
     with targets.capped(*backend):
         yield backend
 

@@ -253,11 +253,11 @@ void launch_elements(const Job& job, const Queue& queue) {
 /// A product gets the first that it can use.
 std::vector<const MatmulKernel*> list_kernels() {
   std::vector kernels{
-      &kHopperGroupedW8A8,  &kHopperGroupedDecodeW8A8,  &kMmaGroupedW8A8,   //
-      &kHopperGroupedW4A8,  &kHopperGroupedDecodeW4A8,                      //
-      &kHopperGroupedW8A16, &kHopperGroupedDecodeW8A16, &kMmaGroupedW8A16,  //
-      &kHopperGroupedW4A16, &kHopperGroupedDecodeW4A16, &kMmaGroupedW4A16,  //
-      &kHopperGroupedGguf,  &kHopperGroupedDecodeGguf,  &kMmaGroupedGguf,   //
+      &kHopperGroupedW8A8,  &kHopperGroupedDecodeW8A8,  &kMmaGroupedW8A8,  &kMmaGroupedFp8,  //
+      &kHopperGroupedW4A8,  &kHopperGroupedDecodeW4A8,                                       //
+      &kHopperGroupedW8A16, &kHopperGroupedDecodeW8A16, &kMmaGroupedW8A16,                   //
+      &kHopperGroupedW4A16, &kHopperGroupedDecodeW4A16, &kMmaGroupedW4A16,                   //
+      &kHopperGroupedGguf,  &kHopperGroupedDecodeGguf,  &kMmaGroupedGguf,                    //
       &kMmaGroupedWNA16,
   };
   for (const MatmulKernel& kernel : grouped_float32_kernels()) kernels.push_back(&kernel);

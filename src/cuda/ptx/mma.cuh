@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/control.cuh"
-#include "formats/int8.h"
+#include "formats/registry.h"
 #include "numeric/floats.h"
 
 namespace tightbit::cuda::ptx {
@@ -28,6 +28,9 @@ TB_MMA(Tf32, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
 TB_MMA(Int8, int32_t, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 TB_MMA(Float16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
 TB_MMA(BFloat16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+// From sm_89 on. Hopper emulates them in float16.
+TB_MMA(Fp8E4m3, float, "+f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")
+TB_MMA(Fp8E5m2, float, "+f", "m16n8k32.row.col.f32.e5m2.e5m2.f32")
 
 #undef TB_MMA
 

@@ -32,6 +32,12 @@ TB_DEVICE int fresh(int value) {
   return value;
 }
 
+/// An address that is held whole, and not as a base and an offset that each use must add.
+TB_DEVICE const uint8_t* held(const uint8_t* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
 /// A move that stays in its branch. The compiler would rather select an address, which takes an
 /// array out of registers.
 TB_DEVICE float copy_register(float value) {

@@ -177,10 +177,10 @@ def test_a_new_device_repacks_and_chooses_again():
     layer, x = make_layer("fp8_e4m3", activation_scale=0.01), torch.randn(5, K)
     w, on_cpu = layer.weight.unpack(), layer(x)
     layer.cuda()
-    hopper = targets.usable_targets("cuda")[-1] == "sm_90a"
-    assert layer.activations == ("fp8_e4m3" if hopper else None)
+    rounds = "fp8_mma" in targets.features_of(torch.device("cuda", 0))
+    assert layer.activations == ("fp8_e4m3" if rounds else None)
     assert all(tensor.is_cuda for tensor in layer.state_dict().values())
-    seen = tb.quantize(x.cuda(), "fp8_e4m3", scale=0.01) if hopper else x.cuda()
+    seen = tb.quantize(x.cuda(), "fp8_e4m3", scale=0.01) if rounds else x.cuda()
     assert_product(layer(x.cuda()), seen, w.to("cuda"), layer.bias)
 
     stream = io.BytesIO()

@@ -14,6 +14,7 @@ FLOAT32_STEP = 2.0**-23
 BFLOAT16_ROUNDING = 2.0**-8
 FLOAT16_ROUNDING = 2.0**-11
 HOPPER_FP8_ERROR = 2.0**-6
+FP8_MMA_TARGETS = ("sm_89", "sm_90a", "sm_120")
 EPILOGUE_STEPS = 8
 GGUF_ROUNDINGS = 1.02
 NF4_ROUNDINGS = 3.02
@@ -113,7 +114,7 @@ def relative_bound(x, w, target):
     x_format = getattr(x, "format", None)
     both_fp8 = x_format in oracle.FP8 and w.format in oracle.FP8
     both_fp8 |= x_format == "fp8_e4m3" and w.format in ("mxfp4", "nvfp4")
-    return max(bound, HOPPER_FP8_ERROR) if both_fp8 and target == "sm_90a" else bound
+    return max(bound, HOPPER_FP8_ERROR) if both_fp8 and target in FP8_MMA_TARGETS else bound
 
 
 def product_limits(x, w, bias, dtype, target):

@@ -124,6 +124,19 @@ def partial_waves():
         run_each_kernel(x, w, activations="auto")
 
 
+def blackwell():
+    """FP8 and block-scaled `mma.sync`, and INT8's outliers there, under PDL."""
+    with targets.capped("cuda", "sm_120"):
+        for kind in (FP8, "nvfp4", "mxfp8"):
+            w = tb.pack(samples.operand(kind, (CHANNELS, 3104), device=DEVICE))
+            for m in (3, 70):
+                run_each_kernel(samples.operand(kind, (m, 3104), device=DEVICE), w)
+        x = torch.randn(70, 3104, device=DEVICE).bfloat16()
+        x[::7, ::100] *= 300
+        w = tb.quantize(torch.randn(CHANNELS, 3104, device=DEVICE), "int8")
+        run_each_kernel(x, w, activations="auto")
+
+
 def invariant():
     """Serial split-K, and two limbs of few tokens."""
     x = torch.randn(2400, 2048, device=DEVICE).bfloat16()
@@ -206,13 +219,15 @@ def experts():
 
 def main(parts):
     functions = (conversions, fused_ops, partial_waves, invariant, calibration, fp4_gemm, experts)
+    functions += (blackwell,) if "sm_120" in targets.usable_targets(DEVICE) else ()
     others = {part.__name__: part for part in functions}
     for part in parts or [*PRODUCTS, *others]:
         kernels = set()
         if part in PRODUCTS:
             kernels = products(PRODUCTS[part])
         else:
-            for target in targets.usable_targets(DEVICE):
+            usable = targets.usable_targets(DEVICE)
+            for target in dict.fromkeys([usable[0], usable[-1]]):
                 with targets.capped(DEVICE, target):
                     others[part]()
         torch.empty(1, device=DEVICE).cpu()

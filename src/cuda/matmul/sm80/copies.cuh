@@ -1,98 +1,293 @@
-// Filling a stage with `cp.async`, in the layout that TMA would give it.
+// Filling a stage with `cp.async`, in the layout that TMA would give it. A warp copies its own
+// channels of the weight, and the warps of a slice share x. Each lane works out its addresses once,
+// and moves them on after each copy: so a copier must be given its slice's steps in order.
 #pragma once
 
-#include "cuda/matmul/common/fragments.cuh"
-#include "cuda/matmul/common/scheme.h"
+#include "cuda/matmul/sm80/params.cuh"
+#include "cuda/ptx/predicated.cuh"
+#include "cuda/ptx/schedule.cuh"
 
 namespace tightbit::cuda::mma {
 
-inline constexpr int kPieceBytes = 16;
+/// A step whose stage lies within K, and whether to copy it at all.
+struct WholeStep {
+  uint32_t index;
+  bool exists;
 
-/// Starts copying [Rows x RowBytes] from `first_byte` on, swizzled, with zeros outside the operand.
-template <int Rows, int Threads, int RowBytes = kRowBytes>
-TB_DEVICE void copy_tile(SharedAddress to, const Operand& operand, int first_row, int64_t rows,
-                         int first_byte, int row_bytes) {
-  constexpr int kRowPieces = RowBytes / kPieceBytes;
-  const int piece = threadIdx.x % kRowPieces;
-  const int byte = first_byte + piece * kPieceBytes;
-  const int valid_bytes = clamped(row_bytes - byte, 0, kPieceBytes);
-#pragma unroll
-  for (int first = 0; first < Rows; first += Threads / kRowPieces) {
-    const int row = first + threadIdx.x / kRowPieces;
-    const bool inside = first_row + row < rows && valid_bytes > 0;
-    ptx::cp_async(to + swizzled<RowBytes>(row, piece),
-                  operand.data + (inside ? (first_row + row) * operand.stride + byte : 0),
-                  inside ? valid_bytes : 0);
+  TB_DEVICE void copy(bool wanted, SharedAddress to, const uint8_t* from, int /*valid*/) const {
+    ptx::cp_async_if(exists && wanted, to, from);
   }
-}
+};
 
-/// Starts copying the weight's part of one K tile, as weights/stage.h lays it out.
-template <Scheme S, int Channels, int Threads>
-TB_DEVICE void copy_weights(SharedAddress to, const Matmul& product, int first_channel,
-                            int k_tile) {
-  const Operand& w = product.w;
-  const int first = k_tile * kTileK;
-  if constexpr (S == Scheme::gguf) {
-    const GgufStage stage{gguf_tile_sizes(w.format), Channels / gguf::kTileRows, kTileK};
-    const int64_t headers = stage.sizes.headers_start(product.k);
-    // That many bytes of a panel, which are zeros from `end` on.
-    const auto copy_run = [&](int offset, int channel, int64_t from, int bytes, int64_t end) {
-      for (int byte = threadIdx.x * kPieceBytes; byte < bytes; byte += Threads * kPieceBytes) {
-        const bool inside = channel < product.n && from + byte < end;
-        ptx::cp_async(to + offset + byte,
-                      w.data + (inside ? channel / gguf::kTileRows * w.stride + from + byte : 0),
-                      inside ? kPieceBytes : 0);
+/// Any step. Zeros follow the `valid` bytes.
+struct EdgeStep {
+  uint32_t index;
+
+  TB_DEVICE static void copy(bool wanted, SharedAddress to, const uint8_t* from, int valid) {
+    if (wanted) ptx::cp_async(to, from, clamped(valid, 0, kPieceBytes));
+  }
+};
+
+/// A slice's boxes of [tokens x 128 bytes], swizzled, in passes of four rows for each warp. Rows
+/// that do not exist are left as they are: nothing reads their accumulators.
+template <int Boxes>
+class TokenCopier {
+ public:
+  TB_DEVICE TokenCopier(const Params& p, const Rows& x, const Work& work, const WarpRole& role,
+                        int first_step)
+      : p_(p), bytes_(x.bytes), tokens_(work.tokens) {
+    const int row = (role.rank * kWarpSize + lane_index()) / kRowPieces;
+    rows_left_ = work.tokens - row;
+    from_ = ptx::held(x.data + (work.tile.first_token + row) * x.stride +
+                      first_step * Boxes * kRowBytes + own_byte());
+    to_ = ptx::fresh(p.layout.x_offset + role.slice * Boxes * p.layout.box_bytes +
+                     swizzled(row, lane_index() % kRowPieces));
+  }
+
+  /// With no branch.
+  template <int Passes, class Step>
+  TB_DEVICE void copy_first(SharedAddress stage, Step step) const {
+    const uint8_t* from = from_;
+#pragma unroll
+    for (int pass = 0; pass < Passes; ++pass, from += p_.pass_stride)
+      copy_pass(stage, step, pass * p_.layout.pass_rows, from);
+  }
+
+  template <class Step>
+  TB_DEVICE void copy_rest(SharedAddress stage, Step step, int first_pass) const {
+    const uint8_t* from = from_ + first_pass * p_.pass_stride;
+#pragma unroll 1
+    for (int row = first_pass * p_.layout.pass_rows; row < tokens_; row += p_.layout.pass_rows) {
+      copy_pass(stage, step, row, from);
+      from += p_.pass_stride;
+    }
+  }
+
+  TB_DEVICE void advance() {
+    from_ += static_cast<uint32_t>(p_.layout.k_slices * Boxes * kRowBytes);
+  }
+
+ private:
+  static constexpr int kRowPieces = kRowBytes / kPieceBytes;
+
+  TB_DEVICE static int own_byte() { return lane_index() % kRowPieces * kPieceBytes; }
+
+  template <class Step>
+  TB_DEVICE void copy_pass(SharedAddress stage, Step step, int row, const uint8_t* from) const {
+    // Four rows on, the swizzle differs in one bit.
+    const SharedAddress to = stage + row * kRowBytes + (to_ ^ (row & 4) * kPieceBytes);
+#pragma unroll
+    for (int box = 0; box < Boxes; ++box) {
+      step.copy(row < rows_left_, to + box * p_.layout.box_bytes, from + box * kRowBytes,
+                bytes_ - (step.index * Boxes + box) * kRowBytes - own_byte());
+    }
+  }
+
+  const Params& p_;
+  int bytes_;
+  int tokens_;
+  int rows_left_;
+  const uint8_t* from_;
+  uint32_t to_;
+};
+
+/// Where a warp's channels start: in the weight, and among those of the stage.
+struct ChannelPlace {
+  int channel;
+  int stage_row;
+};
+
+/// A warp's rows of a row-major weight, swizzled.
+template <int Channels, int RowBytes>
+class RowCopier {
+ public:
+  TB_DEVICE RowCopier(const Rows& w, int channels, const ChannelPlace& place)
+      : w_(w), byte_(lane_index() % kRowPieces * kPieceBytes) {
+    const int row = lane_index() / kRowPieces;
+    rows_left_ = channels - place.channel - row;
+    from_ = ptx::held(w.data + (place.channel + row) * w.stride + byte_);
+    to_ = place.stage_row * RowBytes + swizzled<RowBytes>(row, lane_index() % kRowPieces);
+  }
+
+  template <class Step>
+  TB_DEVICE void copy(SharedAddress stage, Step step) const {
+    const int valid = w_.bytes - step.index * RowBytes - byte_;
+    const uint8_t* from = from_ + uint64_t{step.index} * RowBytes;
+#pragma unroll
+    for (int row = 0; row < Channels; row += kPassRows, from += kPassRows * w_.stride) {
+      const uint32_t flip = swizzled<RowBytes>(row, 0) - row * RowBytes;
+      step.copy(row < rows_left_, ((stage + to_) ^ flip) + row * RowBytes, from, valid);
+    }
+  }
+
+ private:
+  static constexpr int kRowPieces = RowBytes / kPieceBytes;
+  static constexpr int kPassRows = kWarpSize / kRowPieces;
+
+  Rows w_;
+  int byte_;
+  int rows_left_;
+  const uint8_t* from_;
+  uint32_t to_;
+};
+
+/// One lane's piece of a plane. A warp has two fragments in a stage: of two strips, or else of one
+/// strip and twice the columns.
+template <int Strips>
+struct Piece {
+  /// The fragments along K by which it follows the stage's first.
+  int ahead;
+  bool exists;
+  const uint8_t* from;
+  uint32_t to;
+
+  struct Which {
+    int fragment;
+    int index;
+  };
+
+  /// `offset` is in bytes, from the plane to the unit of the first copy.
+  TB_DEVICE Piece(const Plane& plane, const ChannelPlace& place, int64_t offset, Which which)
+      : ahead(Strips == 1 ? which.fragment : 0) {
+    const int run = which.index >> plane.piece_bits;
+    const int within = which.index - (run << plane.piece_bits);
+    const auto byte_of = [&](unsigned row) {
+      const int strip = row / kStripChannels % kPanelStrips + which.fragment - ahead;
+      return (((run * kPanelStrips + strip) << plane.piece_bits) + within) * kPieceBytes;
+    };
+    const auto panel_of = [](unsigned row) { return row / fragments::kTileRows; };
+    exists = run < plane.runs && (ahead == 0 || plane.fragment_pitch != 0);
+    from = ptx::held(plane.data + offset + panel_of(place.channel) * plane.panel_stride +
+                     (ahead * plane.unit_stride + byte_of(place.channel)));
+    to = ptx::fresh(plane.offset + panel_of(place.stage_row) * plane.panel_pitch +
+                    ahead * plane.fragment_pitch + byte_of(place.stage_row));
+  }
+};
+
+/// A warp's channels of a packed weight.
+template <int Strips, bool IsGguf>
+class PlaneCopier {
+ public:
+  TB_DEVICE PlaneCopier(const Params& p, const ChannelPlace& place, int64_t offset, int first_step)
+      : p_(p),
+        codes_(p.planes.codes, place, at_step(offset, first_step), {0, lane_index()}),
+        high_bits_(p.planes.high_bits, place, at_step(offset, first_step),
+                   {lane_index() / 16, lane_index() % 16}),
+        table_(own_table(), place, offset, {lane_index() / 8 % 2, lane_index() % 8}),
+        table_stride_(own_table().unit_stride),
+        table_fragments_(own_table().unit_fragments) {}
+
+  template <class Step>
+  TB_DEVICE void copy(SharedAddress stage, Step step) {
+    const Plane& plane = p_.planes.codes;
+    const uint32_t first = step.index * kStepFragments;
+    const auto valid = [&](int ahead) {
+      return (first + ahead) * kFragmentK < static_cast<uint32_t>(p_.product.k) ? kPieceBytes : 0;
+    };
+    // From the first fragment's codes to the second's, which is the same in a stage.
+    const uint32_t fragment_bytes = IsGguf ? plane.unit_stride : fragments::kTileBytes;
+    const uint32_t strip_bytes = IsGguf ? kPieceBytes << plane.piece_bits : kWarpBytes;
+    const auto copy_codes = [&](bool wanted, int byte) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t moved = i * (Strips == 1 ? fragment_bytes : strip_bytes);
+        step.copy(wanted, stage + codes_.to + moved + byte, codes_.from + moved + byte,
+                  valid(Strips == 1 ? i : 0));
       }
     };
-#pragma unroll
-    for (int i = 0; i < Channels / gguf::kTileRows; ++i) {
-      const int channel = first_channel + i * gguf::kTileRows;
-      const int header_bytes = stage.sizes.header_bytes;
-      copy_run(stage.tiles(i), channel, int64_t{k_tile} * stage.tiles(1), stage.tiles(1), headers);
-      copy_run(stage.header(i), channel,
-               headers + int64_t{first / gguf::kHeaderColumns} * header_bytes, header_bytes,
-               w.stride);
+    copy_codes(!IsGguf || codes_.exists, 0);
+    step.copy(table_.exists, stage + table_.to,
+              table_.from + uint64_t{table_fragments_.divide(first)} * table_stride_,
+              valid(table_.ahead));
+    if constexpr (IsGguf) {
+      copy_codes(strip_bytes > kWarpBytes, kWarpBytes);
+      step.copy(high_bits_.exists, stage + high_bits_.to, high_bits_.from, valid(high_bits_.ahead));
+      high_bits_.from += p_.planes.step_stride;
     }
-  } else if constexpr (S != Scheme::w4a16) {
-    if (S == Scheme::wna16 && !w.is<Mxfp8>()) {
-      copy_tile<Channels, Threads, kRowBytes / 2>(to, w, first_channel, product.n, first / 2,
-                                                  product.k / 2);
-    } else {
-      copy_tile<Channels, Threads>(to, w, first_channel, product.n, first, product.k);
-    }
-  } else {
-    constexpr FragmentStage kStage{Channels / fragments::kTileRows, kTileK};
-    // `bytes` from each of the tile's panels, which lie `stride` apart, and land `pitch` apart.
-    const auto copy_panels = [&](int offset, int pitch, const void* data, int64_t stride,
-                                 int64_t from, int bytes) {
-#pragma unroll
-      for (int i = 0; i < kStage.panels; ++i) {
-        const int channel = first_channel + i * fragments::kTileRows;
-        const bool inside = channel < product.n && from < stride;
-        const int byte = threadIdx.x * kPieceBytes;
-        if (byte >= bytes) continue;
-        ptx::cp_async(to + offset + i * pitch + byte,
-                      static_cast<const uint8_t*>(data) +
-                          (inside ? channel / fragments::kTileRows * stride + from + byte : 0),
-                      inside ? kPieceBytes : 0);
-      }
-    };
-    static_assert(Threads * kPieceBytes >= fragments::kTileBytes);
-#pragma unroll
-    for (int fragment = 0; fragment < kTileK / kFragmentK; ++fragment) {
-      copy_panels(fragment * fragments::kTileBytes, kStage.codes(1), w.data, w.stride,
-                  (first / kFragmentK + fragment) * int64_t{fragments::kTileBytes},
-                  fragments::kTileBytes);
-    }
-    const int size = w.block_scale.entries.bytes();
-    const int entries = kStage.panel_entries(w);
-    const int64_t entry = w.block_scale.block_column(first) * kTableGroup;
-    copy_panels(kStage.scales(), entries * size, w.block_scale.data,
-                w.block_scale.strides.row * size, entry * size, entries * size);
-    if (w.zero_point.present())
-      copy_panels(kStage.zero_points(), entries, w.zero_point.data, w.zero_point.strides.row, entry,
-                  entries);
+    codes_.from += p_.planes.step_stride;
   }
-}
+
+ private:
+  static constexpr int kStepFragments = 2 / Strips;
+  static constexpr int kWarpBytes = kWarpSize * kPieceBytes;
+
+  [[nodiscard]] TB_DEVICE int64_t at_step(int64_t offset, int step) const {
+    return offset + int64_t{step * kStepFragments} * p_.planes.codes.unit_stride;
+  }
+  [[nodiscard]] TB_DEVICE const Plane& own_table() const {
+    return p_.planes.tables[lane_index() / 16];
+  }
+
+  const Params& p_;
+  Piece<Strips> codes_;
+  Piece<Strips> high_bits_;
+  Piece<Strips> table_;
+  uint32_t table_stride_;
+  FastDivisor table_fragments_;
+};
+
+/// For the block-scaled MMA: the words of a warp's 32 channels, and those of its slice's tokens.
+class ScaleWordStage {
+ public:
+  TB_DEVICE ScaleWordStage(const Params& p, const WarpRole& role)
+      : p_(p),
+        role_(role),
+        channels_(p.layout.scales_offset + role.warp * kWarpSize * kScaleWordBytes),
+        tokens_(p.layout.scales_offset +
+                (p.layout.warps() * kWarpSize + role.slice * p.config.tokens) * kScaleWordBytes) {}
+
+  TB_DEVICE void copy(SharedAddress stage, int step, const Work& work, int channel) const {
+    const int64_t n = p_.product.n;
+    ptx::cp_async(
+        stage + channels_ + lane_index() * kScaleWordBytes,
+        p_.scale_words.w + (step * n + min_of<int64_t>(channel + lane_index(), n - 1)) * kSteps);
+    const uint32_t* of_x =
+        p_.scale_words.x + (step * p_.product.m + work.tile.first_token) * kSteps;
+#pragma unroll 1
+    for (int token = role_.rank * kWarpSize + lane_index(); token < work.tokens;
+         token += static_cast<int>(p_.layout.channel_warps.value()) * kWarpSize)
+      ptx::cp_async(stage + tokens_ + token * kScaleWordBytes, of_x + token * kSteps);
+  }
+
+  /// Where the words lie that this lane gives the MMA.
+  [[nodiscard]] TB_DEVICE uint32_t of_strip(int strip) const {
+    return channels_ +
+           (strip * kStripChannels + lane_index() / 4 + lane_index() % 2 * 8) * kScaleWordBytes;
+  }
+  [[nodiscard]] TB_DEVICE uint32_t of_fragment(int fragment) const {
+    return tokens_ + (fragment * kFragmentTokens + lane_index() / 4) * kScaleWordBytes;
+  }
+
+ private:
+  const Params& p_;
+  const WarpRole& role_;
+  uint32_t channels_;
+  uint32_t tokens_;
+};
+
+/// For Scheme::wna16, whose codes have 4 bits or 8.
+template <int Channels, int StageK>
+class NibbleOrByteCopier {
+ public:
+  TB_DEVICE NibbleOrByteCopier(const Params& p, const ChannelPlace& place, int64_t offset)
+      : p_(p), place_(place), offset_(offset) {}
+
+  template <class Step>
+  TB_DEVICE void copy(SharedAddress stage, Step step) const {
+    const Operand& w = p_.product.w;
+    const auto n = static_cast<int>(p_.product.n);
+    const auto k = static_cast<int>(p_.product.k);
+    if (w.is<Mxfp8>())
+      return RowCopier<Channels, StageK>({w.data + offset_, w.stride, k}, n, place_)
+          .copy(stage, step);
+    RowCopier<Channels, StageK / 2>({w.data + offset_, w.stride, k / 2}, n, place_)
+        .copy(stage, step);
+  }
+
+ private:
+  const Params& p_;
+  ChannelPlace place_;
+  int64_t offset_;
+};
 
 }  // namespace tightbit::cuda::mma

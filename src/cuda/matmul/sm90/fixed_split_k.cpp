@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "cuda/matmul/sm90/cached.h"
+#include "cuda/matmul/common/cached.h"
 #include "cuda/matmul/sm90/decode/config.h"
 #include "cuda/matmul/sm90/prefill/config.h"
 

@@ -1,9 +1,10 @@
 // Scheme::w4a16: packed 4-bit codes to scaled 16-bit operands. One load fetches a lane's share of a
 // fragment. A word of E2M1 then takes 8 integer operations and 4 products, one of INT4 takes 5 and
-// 8, or in the commonest case 5 and 4, and one of NF4 21 and 4.
+// 8, or in the commonest case 5 and 4, and one of NF4 21 and 4, or with a table 4, 4 loads and 4.
 #pragma once
 
 #include "cuda/matmul/weights/multipliers.cuh"
+#include "cuda/matmul/weights/nf4_table.h"
 
 namespace tightbit::cuda {
 
@@ -78,7 +79,35 @@ TB_DEVICE void spread_nf4(uint32_t word, uint32_t (&pairs)[4]) {
   }
 }
 
-template <class Half, int StageK>
+/// See kNf4TableBytes.
+template <class Half>
+struct Nf4Table {
+  static constexpr uint32_t kRowBytes = kNf4TableBytes / 256;
+
+  /// For `threads` threads, in whole warps.
+  TB_DEVICE static void fill(uint8_t* table, int threads) {
+    constexpr int kRowPieces = kRowBytes / sizeof(uint4);
+    uint32_t pairs[4];
+    spread_nf4<Half>(lane_index() % 16, pairs);
+    const uint32_t level = pairs[0] & 0xFFFFU;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < 256 * kRowPieces; i += threads) {
+      const uint32_t pair = __shfl_sync(kAllLanes, level, i / kRowPieces % 16) |
+                            __shfl_sync(kAllLanes, level, i / kRowPieces / 16) << 16;
+      reinterpret_cast<uint4*>(table)[i] = {pair, pair, pair, pair};
+    }
+  }
+
+  /// `own` is the lane's place in the first row. One dot product makes each address.
+  TB_DEVICE static void spread(uint32_t word, SharedAddress own, uint32_t (&pairs)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = ptx::load_shared<uint32_t>(__dp4a(word, kRowBytes << (8 * i), own));
+  }
+};
+
+/// With `HasTable`, an NF4 weight needs `use_table`.
+template <class Half, int StageK, bool HasTable = false>
 class W4A16Decoder {
  public:
   /// The coding tells the format: float32 is NF4's. `Steps` MMAs share a scale. `OneFma` is for
@@ -109,6 +138,10 @@ class W4A16Decoder {
     factors_ = RowFactors(are_small || kIsFloat16 ? product.w.normalizers : nullptr, product.n,
                           place, are_small ? Nibbles<Half>::kE2m1Factor : 2 * kFloat16Normalizer,
                           kIsFloat16 ? 0.0F : 1.0F);
+  }
+
+  TB_DEVICE void use_table(SharedAddress table) {
+    zero_points_ = table + lane_index() * sizeof(uint32_t);
   }
 
   template <class Visitor>
@@ -178,6 +211,8 @@ class W4A16Decoder {
       for (int step = block * Steps; step < (block + 1) * Steps; ++step) {
         if constexpr (kIsInt4<Coding>) {
           spread_uint4<Half>(raw.words[step], a[step]);
+        } else if constexpr (Coding == ScaleCoding::float32 && HasTable) {
+          Nf4Table<Half>::spread(raw.words[step], zero_points_, a[step]);
         } else if constexpr (Coding == ScaleCoding::float32) {
           spread_nf4<Half>(raw.words[step], a[step]);
         } else {
@@ -240,6 +275,7 @@ class W4A16Decoder {
   // This lane's places in a stage.
   int codes_;
   int scales_;
+  /// NF4 has none, and keeps its place in the table here.
   int zero_points_;
   RowFactors factors_;
 };

@@ -5,8 +5,9 @@
 #include <bit>
 #include <cmath>
 
+#include "cuda/matmul/common/cached.h"
 #include "cuda/matmul/common/groups.h"
-#include "cuda/matmul/sm90/cached.h"
+#include "cuda/matmul/weights/nf4_table.h"
 #include "cuda/runtime.h"
 
 namespace tightbit::cuda::decode {
@@ -52,8 +53,8 @@ MatmulConfig with_stages(MatmulConfig config, Scheme scheme, const Matmul& produ
                       ctas_with_registers(config, scheme, product));
   const int64_t useful = ceil_div(ceil_div(product.k, kTileK), config.split_k * k_slices);
   config.stages = kMaxStages;
-  const auto [w, x] = pipelines_of(config, scheme, product);
-  const int64_t room = budget / neighbours;
+  const auto [w, x, table_bytes] = pipelines_of(config, scheme, product);
+  const int64_t room = budget / neighbours - table_bytes;
   const int64_t fitting =
       max_of(room / (w.stage_bytes + x.stage_bytes), (room - x.bytes()) / w.stage_bytes);
   config.stages =
@@ -214,7 +215,8 @@ Pipelines pipelines_of(const MatmulConfig& config, Scheme scheme, const Matmul& 
   return {
       .w = {config.stages, round_up(weight_stage_bytes(scheme, product.w, config.channels, kTileK),
                                     is_swizzled ? kTileAlignment : kPlainAlignment)},
-      .x = {min_of(x_stages, config.stages), config.tokens * kTileK * activation_bytes(scheme)}};
+      .x = {min_of(x_stages, config.stages), config.tokens * kTileK * activation_bytes(scheme)},
+      .table_bytes = product.w.is<Nf4>() ? kNf4TableBytes : 0};
 }
 
 QuantizerLayout quantizer_layout(const Matmul& product, const MatmulConfig& config,

@@ -111,7 +111,11 @@ struct Pipelines {
   Pipeline w;
   Pipeline x;
 
-  [[nodiscard]] int bytes() const { return w.bytes() + x.bytes(); }
+  /// For NF4's table, which follows the stages.
+  int table_bytes = 0;
+
+  [[nodiscard]] TB_HD int table_offset() const { return w.bytes() + x.bytes(); }
+  [[nodiscard]] int bytes() const { return table_offset() + table_bytes; }
 };
 
 Pipelines pipelines_of(const MatmulConfig& config, Scheme scheme, const Matmul& product);

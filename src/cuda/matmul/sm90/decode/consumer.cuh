@@ -72,7 +72,12 @@ class Consumer {
     } else if constexpr (std::is_same_v<Element, Int8>) {
       multiply_limbs(acc);
     } else {
-      DecoderOf<Traits, kTileK> decoder(product, place);
+      constexpr bool kHasTable = Traits::kScheme == Scheme::w4a16;
+      std::conditional_t<kHasTable, W4A16Decoder<Element, kTileK, true>, DecoderOf<Traits, kTileK>>
+          decoder(product, place);
+      if constexpr (kHasTable) {
+        if (product.w.is<Nf4>()) decoder.use_table(fill_nf4_table());
+      }
       if constexpr (Cta::kInput == Input::norm)
         normalized().template fill<Element>(cta_.p.norm, cta_.consumer_warps() * kWarpSize);
       decoder.visit([&](auto variant) {
@@ -109,6 +114,13 @@ class Consumer {
 
   [[nodiscard]] TB_DEVICE SharedAddress w_stage(int stage) const {
     return cta_.w_tile(stage).address();
+  }
+  /// For all consumers, while the first stage is on its way.
+  [[nodiscard]] TB_DEVICE SharedAddress fill_nf4_table() const {
+    uint8_t* table = cta_.memory + p_.pipelines.table_offset();
+    Nf4Table<Element>::fill(table, cta_.consumer_warps() * kWarpSize);
+    ptx::named_barrier_sync(1, cta_.consumer_warps() * kWarpSize);
+    return ptx::shared_address(table);
   }
   [[nodiscard]] TB_DEVICE NormalizedTokens normalized() const {
     return {cta_.product, cta_.memory + p_.own_x_offset};

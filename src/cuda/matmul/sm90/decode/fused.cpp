@@ -54,7 +54,8 @@ std::vector<int64_t> channels_of(const FusedProducts& job) {
 
 const Matmul& widest(Scheme scheme, const FusedProducts& job) {
   return *std::ranges::max_element(job.products, {}, [&](const Matmul& product) {
-    return weight_stage_bytes(scheme, product.w, kMaxChannels, kTileK);
+    return std::pair(weight_stage_bytes(scheme, product.w, kMaxChannels, kTileK),
+                     product.w.is<Nf4>());
   });
 }
 

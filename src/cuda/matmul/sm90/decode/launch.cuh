@@ -56,7 +56,7 @@ Launch lay_out(const Matmul& product, const MatmulConfig& config, const Shares& 
   if constexpr (I != Input::tma) {
     // x takes its room from the weight's pipeline only where there is no other.
     const int room =
-        pipelines.bytes() + shared_slack(pipelines.bytes() + control_bytes()) - own_x_bytes;
+        pipelines.table_offset() + shared_slack(pipelines.bytes() + control_bytes()) - own_x_bytes;
     pipelines.w.stages = k_slices * clamped(room / pipelines.w.stage_bytes / k_slices,
                                             kMinStagesPerSlice, config.stages / k_slices);
     pipelines.x = {.stages = pipelines.w.stages};

@@ -1,7 +1,7 @@
 // What the warps of a decode kernel share: its parameters, and its shared memory.
 //
-//   stages of x | stages of the weight | Control | block scales | inbox | tail | x, if the
-//   consumers quantize or normalize it
+//   stages of x | stages of the weight | NF4's table | Control | block scales | inbox | tail |
+//   x, if the consumers quantize or normalize it
 //
 // A large inbox lies over the stages instead. The tail is a TailStorage, or a residual's tile.
 #pragma once

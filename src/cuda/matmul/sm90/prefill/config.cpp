@@ -1,5 +1,6 @@
 #include "cuda/matmul/sm90/prefill/config.h"
 
+#include "cuda/matmul/generic/outliers.h"
 #include "cuda/matmul/sm90/decode/config.h"
 
 namespace tightbit::cuda::prefill {
@@ -112,15 +113,8 @@ bool outruns_decode(Scheme scheme, const Matmul& product, const Target& target) 
 }
 
 bool outliers_pay(const Matmul& floats, const Matmul& codes, const Target& target) {
-  // The three kernels before it, and for each million values of x.
-  constexpr float kLaunches = 5.5F;
-  constexpr float kQuantizing = 0.8F;
-  // A model's outliers add K tiles, and to gather those reads part of the weight once more.
-  constexpr float kHighLimbs = 1.15F;
-  constexpr float kGathering = 0.3F;
-  const float time = kLaunches + kQuantizing * static_cast<float>(floats.m * floats.k) / 1e6F +
-                     kHighLimbs * fastest(Scheme::w8a8, codes, target, {}).time +
-                     kGathering * weight_time(Scheme::w8a8, codes, target);
+  const float time = time_with_outliers(floats, {fastest(Scheme::w8a8, codes, target, {}).time,
+                                                 weight_time(Scheme::w8a8, codes, target)});
   return time < fastest(Scheme::w8a16, floats, target, {}).time &&
          time < least_decode_time(Scheme::w8a16, floats, target, {});
 }

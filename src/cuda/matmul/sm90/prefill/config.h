@@ -62,8 +62,6 @@ struct StreamKWorkspace {
   void* parts = nullptr;
 };
 
-/// A memset would keep the next kernel from starting early.
-void clear_counters(std::span<uint32_t> counters, const Queue& queue);
 /// Enough for a product of any size, as one configuration may serve several.
 int64_t stream_k_bytes(const MatmulConfig& config, const Target& target);
 /// Clears the counters, if any tile is streamed.

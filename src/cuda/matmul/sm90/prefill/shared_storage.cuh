@@ -59,7 +59,7 @@ TB_DEVICE int2 oriented(int row, int column) {
   return Shape::kTokensAreRows ? int2{row, column} : int2{column, row};
 }
 
-/// The high limbs of an INT8 x, and the columns of the weight that they meet: see outliers.cu.
+/// The high limbs of an INT8 x, and the columns of the weight that they meet: see outliers.h.
 struct HighLimbs {
   CUtensorMap x;
   CUtensorMap w;

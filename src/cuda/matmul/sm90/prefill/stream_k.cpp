@@ -1,6 +1,6 @@
-// The host's side of stream-K: its workspace, and the kernel that clears its counters.
+// The host's side of stream-K: its workspace.
+#include "cuda/kernels.h"
 #include "cuda/matmul/sm90/prefill/config.h"
-#include "cuda/ptx/control.cuh"
 
 namespace tightbit::cuda::prefill {
 namespace {
@@ -9,16 +9,7 @@ int64_t counter_bytes(const Target& target) {
   return round_up<int64_t>(target.processors * sizeof(uint32_t), Arena::kAlignment);
 }
 
-__global__ void clear_words(const std::span<uint32_t> counters) {
-  ptx::launch_dependents_and_wait();
-  for (std::size_t i = threadIdx.x; i < counters.size(); i += kWarpSize) counters[i] = 0;
-}
-
 }  // namespace
-
-void clear_counters(std::span<uint32_t> counters, const Queue& queue) {
-  launch<clear_words>({.threads = kWarpSize}, counters, queue);
-}
 
 int64_t stream_k_bytes(const MatmulConfig& config, const Target& target) {
   if (config.stream_k == 0) return 0;

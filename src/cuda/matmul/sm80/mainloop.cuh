@@ -1,0 +1,386 @@
+// One warp's pass over K: copy a later stage, decode this one, and multiply.
+#pragma once
+
+#include "cuda/matmul/common/block_scales.cuh"
+#include "cuda/matmul/sm80/copies.cuh"
+#include "cuda/matmul/sm80/epilogue.cuh"
+#include "cuda/matmul/sm80/quantizer.cuh"
+#include "cuda/matmul/weights/decoders.cuh"
+#include "cuda/ptx/mma_block_scaled.cuh"
+
+namespace tightbit::cuda::mma {
+
+template <class Traits, int Width>
+class Mainloop {
+  static constexpr Scheme kScheme = Traits::kScheme;
+  static constexpr Variant kVariant = kVariantOf<Traits, Width>;
+  static constexpr bool kIsBlockScaled = kVariant.is_block_scaled;
+  static constexpr int kStrips = kVariant.strips();
+  static constexpr int kChannels = kVariant.warp_channels();
+  static constexpr int kStageK = kVariant.stage_k();
+  static constexpr int kBoxes = kVariant.boxes();
+
+ public:
+  using Accumulators = typename Traits::Accumulator[kStrips][Width / 2];
+
+  TB_DEVICE Mainloop(const Params& p, const Work& work, const WarpRole& role, uint8_t* memory)
+      : p_(p),
+        work_(work),
+        role_(role),
+        memory_(memory),
+        // A warp beyond the last channel repeats the last, which saves a test in each copy.
+        place_{min(work.tile.first_channel + role.rank * kChannels,
+                   (static_cast<int>(p.product.n) - 1) & -kChannels),
+               role.warp * kChannels} {
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      token_rows_[i] =
+          ptx::fresh(p.layout.x_offset + role.slice * kBoxes * p.layout.box_bytes + row_of(i));
+  }
+
+  TB_DEVICE void run(Accumulators& acc) {
+    const Matmul& product = p_.product;
+    const auto k = static_cast<int>(product.k);
+    const Rows x{product.x.data, product.x.stride, k * Traits::kActivationBytes};
+    const Rows w{product.w.data + work_.weight_offset, product.w.stride, k};
+    if constexpr (std::is_same_v<typename Traits::Accumulator, int32_t>) {
+      run_with_high_limbs(x, w, acc);
+    } else {
+      run_pipeline(x, w, work_.k_tiles, acc);
+    }
+    if constexpr (kScheme != Scheme::w8a8) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) decoders_[strip].restore(acc[strip]);
+    }
+  }
+
+ private:
+  /// A stage's columns do not tell whether block scales are folded here: they never are.
+  using Decoder = std::conditional_t<kScheme == Scheme::w8a16,
+                                     W8A16Decoder<typename Traits::Element, kStageK, false>,
+                                     DecoderOf<Traits, kStageK>>;
+  using MmaAccumulators = typename Traits::MmaAccumulator[kStrips][Width / 2];
+  using ScaleLoader = BlockScaleLoader<kWarpSize, kChannels + Width>;
+
+  /// The boxes whose weights are in registers at once.
+  static constexpr int kHeldBoxes = kStrips == 1 ? kBoxes : 1;
+  /// One `ldmatrix` fetches two steps of 8 tokens.
+  static constexpr int kLoads = kHeldBoxes * kSteps / 2;
+  static constexpr int kRunFragments = kVariant.run_fragments();
+  static constexpr int kPasses = kVariant.usual_passes();
+
+  /// Calls `body` with the product that has this CTA's weight.
+  template <class Body>
+  TB_DEVICE void with_product(const Body& body) const {
+    if (p_.is_grouped()) return body(reinterpret_cast<const Control*>(memory_)->product);
+    body(p_.product);
+  }
+
+  [[nodiscard]] TB_DEVICE auto weight_copier(const Rows& w, int first_step) const {
+    if constexpr (kScheme == Scheme::w4a16 || kScheme == Scheme::gguf) {
+      return PlaneCopier<kStrips, kScheme == Scheme::gguf>(p_, place_, work_.weight_offset,
+                                                           first_step);
+    } else if constexpr (kScheme == Scheme::wna16) {
+      return NibbleOrByteCopier<kChannels, kStageK>(p_, place_, work_.weight_offset);
+    } else {
+      return RowCopier<kChannels, kStageK>(w, static_cast<int>(p_.product.n), place_);
+    }
+  }
+
+  /// The high limbs go first, and their sums are shifted. A part of K has a like part of them.
+  TB_DEVICE void run_with_high_limbs(const Rows& x, const Rows& w, Accumulators& acc) {
+    const HighLimbs& high = p_.high;
+    const int64_t all = ceil_div(x.bytes, kTileK);
+    int count = 0;
+    if (high.k_tiles != nullptr) {
+      ptx::wait_for_primary_grid();
+      count = *static_cast<const volatile int*>(high.k_tiles);
+    }
+#pragma unroll 1
+    for (bool is_high = count > 0;; is_high = false) {
+      KTileRange k_tiles = work_.k_tiles;
+      if (is_high) {
+        const auto scaled = [&](int64_t k_tile) {
+          return static_cast<int>(min(k_tile, all) * count / all);
+        };
+        k_tiles = {scaled(k_tiles.first), scaled(k_tiles.end()) - scaled(k_tiles.first)};
+      }
+      run_pipeline(is_high ? high.x : x, is_high && count < all ? high.w : w, k_tiles, acc);
+      if (!is_high) return;
+      sync_slice();
+#pragma unroll
+      for (int i = 0; i < kStrips * Width / 2; ++i) acc[i / (Width / 2)][i % (Width / 2)] <<= 8;
+    }
+  }
+
+  TB_DEVICE void run_pipeline(const Rows x, const Rows w, KTileRange k_tiles, Accumulators& acc) {
+    const Layout& layout = p_.layout;
+    const int first = k_tiles.first * (kTileK / kStageK) + role_.slice;
+    const int end = min(k_tiles.end() * (kTileK / kStageK),
+                        static_cast<int>(ceil_div(static_cast<uint32_t>(p_.product.k), kStageK)));
+    const SharedAddress stages =
+        __shfl_sync(kAllLanes, ptx::shared_address(memory_) + kControlBytes, 0);
+    const int whole_end = min(end, static_cast<int>(static_cast<uint32_t>(p_.product.k) / kStageK));
+
+    auto weight = weight_copier(w, first);
+    Work copied = work_;
+    if (quantizes()) copied.tokens = 0;
+    TokenCopier<kBoxes> tokens(p_, x, copied, role_, first);
+    if constexpr (Traits::kPromotes) start_scales();
+    const auto copy_scales = [&](SharedAddress stage, int step) {
+      if constexpr (kIsBlockScaled) {
+        if (step < end) ScaleWordStage(p_, role_).copy(stage, step, work_, place_.channel);
+      } else if constexpr (Traits::kPromotes) {
+        if (step < end) scale_loader_.start_copies(p_.product, step, scales(stage - stages));
+      }
+    };
+#pragma unroll 1
+    for (bool is_early = p_.loads_early;; is_early = false) {
+      if (!is_early) ptx::wait_and_launch_dependents();
+      SharedAddress stage = stages;
+#pragma unroll 1
+      for (int step = first; step < first + layout.steps_ahead; step += layout.k_slices) {
+        const EdgeStep edge{static_cast<uint32_t>(step)};
+        if (step < end && is_early == p_.loads_early) weight.copy(stage, edge);
+        if (step < end && !is_early) {
+          tokens.copy_rest(stage, edge, 0);
+          tokens.advance();
+          copy_scales(stage, step);
+        }
+        ptx::cp_async_commit();
+        stage += layout.stage_bytes;
+      }
+      if (!is_early) break;
+    }
+    start_tables(first);
+    if constexpr (kVariant.may_quantize()) {
+ if (quantizes()) quantize();
+}
+
+    const SharedAddress last = stages + (layout.stages - 1) * layout.stage_bytes;
+    SharedAddress stage = stages;
+    SharedAddress free = last;
+    const int first_rare =
+        __shfl_sync(kAllLanes, kPasses * layout.pass_rows < work_.tokens ? 0 : whole_end, 0);
+#pragma unroll 1
+    for (int step = first; step < end; step += layout.k_slices) {
+      const int later = step + layout.steps_ahead;
+      const WholeStep whole{static_cast<uint32_t>(later), later < whole_end};
+      const auto copy_rare = [&] {
+        copy_scales(free, later);
+        if (later < first_rare) return;
+        if (later == whole_end && later < end) {
+          weight.copy(free, EdgeStep{whole.index});
+          tokens.copy_rest(free, EdgeStep{whole.index}, 0);
+        } else {
+          tokens.copy_rest(free, whole, kPasses);
+        }
+      };
+      const auto copy_usual = [&] {
+        weight.copy(free, whole);
+        tokens.template copy_first<kPasses>(free, whole);
+        tokens.advance();
+        ptx::cp_async_commit();
+      };
+      ptx::cp_async_wait<kMaxStages - 2>();
+      if (layout.stages == kMinStages) ptx::cp_async_wait<kMinStages - 2>();
+      if constexpr (Traits::kPromotes) {
+        MmaAccumulators tile_acc = {};
+        multiply_stage(stage, step, tile_acc, copy_rare, copy_usual);
+        const float* own = scales(stage - stages);
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip)
+          add_scaled(acc[strip], tile_acc[strip], own + strip * kStripChannels, own + kChannels);
+      } else {
+        multiply_stage(stage, step, acc, copy_rare, copy_usual);
+      }
+      free = stage;
+      stage = stage == last ? stages : stage + layout.stage_bytes;
+    }
+  }
+
+  [[nodiscard]] TB_DEVICE bool quantizes() const { return kVariant.may_quantize() && p_.quantized_bytes > 0; }
+
+  TB_DEVICE void quantize() const {
+    using Element = typename Traits::Element;
+    uint8_t* boxes = memory_ + p_.layout.bytes;
+    float* factors = reinterpret_cast<Control*>(memory_)->operands.token_factor;
+    if (p_.product.quantization.dtype == DType::bfloat16) return quantize_tokens<Element, BFloat16>(p_, boxes, factors);
+    quantize_tokens<Element, Float16>(p_, boxes, factors);
+  }
+
+  /// The warp's block scales in the stage at that offset: its channels', and then the tokens'.
+  [[nodiscard]] TB_DEVICE float* scales(uint32_t stage_offset) const {
+    return reinterpret_cast<float*>(memory_ + kControlBytes + stage_offset +
+                                    p_.layout.scales_offset) +
+           role_.warp * (kChannels + Width);
+  }
+
+  TB_DEVICE void start_scales() {
+    with_product([&](const Matmul& product) {
+      scale_loader_ = {product, {work_.tile.first_token, place_.channel, Width, kChannels}};
+    });
+#pragma unroll 1
+    for (int stage = 0; stage < p_.layout.stages; ++stage)
+      scale_loader_.fill_absent(scales(stage * p_.layout.stage_bytes));
+  }
+
+  /// What the decoders and the epilogue need of the weight comes while the first stage does.
+  TB_DEVICE void start_tables(int first_step) {
+    with_product([&](const Matmul& product) {
+      if (work_.part < 0)
+        start_operands(product, work_.tile, reinterpret_cast<Control*>(memory_)->operands);
+      if constexpr (kScheme != Scheme::w8a8) {
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) {
+          decoders_[strip] = {product,
+                              {place_.channel - place_.stage_row, p_.layout.stage_channels,
+                               place_.stage_row + strip * kStripChannels, first_step * kBoxes}};
+        }
+      }
+    });
+  }
+
+  /// After this the slice's x has landed, and every warp is done with the stage before.
+  TB_DEVICE void sync_slice() const {
+    ptx::named_barrier_sync(1 + role_.slice,
+                            static_cast<int>(p_.layout.channel_warps.value()) * kWarpSize);
+  }
+
+  /// Where this lane points `ldmatrix` for a fragment's first two steps. A box of few tokens has no
+  /// rows beyond the last.
+  [[nodiscard]] TB_DEVICE uint32_t row_of(int fragment) const {
+    const int row = lane_index() % kFragmentTokens;
+    const int piece = lane_index() / kFragmentTokens;
+    if constexpr (kStrips == 1)
+      return swizzled(min(fragment * kFragmentTokens + row, work_.tokens - 1), piece);
+    return swizzled(row, piece);
+  }
+
+  /// Two steps of a fragment of x.
+  struct Tokens {
+    uint32_t codes[4];
+    uint32_t scale_words[2];
+  };
+
+  [[nodiscard]] TB_DEVICE Tokens load_tokens(SharedAddress stage, int box, int fragment,
+                                             int load) const {
+    const SharedAddress x = stage + (box + load / 2) * p_.layout.box_bytes;
+    const uint32_t rows = kStrips == 1 ? 0 : fragment * kFragmentTokens * kRowBytes;
+    Tokens tokens;
+    ptx::ldmatrix(
+        tokens.codes,
+        x + (token_rows_[kStrips == 1 ? fragment : 0] ^ load % 2 * 2 * kStepBytes) + rows);
+    if constexpr (kIsBlockScaled) {
+      ptx::load_shared_words(tokens.scale_words,
+                             stage + ScaleWordStage(p_, role_).of_fragment(fragment) +
+                                 load * sizeof(tokens.scale_words));
+    }
+    return tokens;
+  }
+
+  TB_DEVICE void load_weights(uint32_t (&weights)[kStrips][kHeldBoxes][kSteps][4],
+                              SharedAddress stage, int step, int first_box) {
+    if constexpr (kScheme == Scheme::w8a8) {
+      const int lane = lane_index();
+#pragma unroll
+      for (int i = 0; i < kStrips * kSteps; ++i) {
+        ptx::ldmatrix(weights[i / kSteps][0][i % kSteps],
+                      stage + (place_.stage_row + i / kSteps * kStripChannels) * kRowBytes +
+                          swizzled(lane % 16, i % kSteps * 2 + lane / 16));
+      }
+    } else {
+      const int next_stage = (step + p_.layout.k_slices) * kBoxes;
+      decoders_[0].visit([&](auto variant) {
+        constexpr int kLast = kStrips - 1;
+        const auto first = decoders_[0].load(variant, stage, first_box);
+        const auto second = decoders_[kLast].load(variant, stage, first_box + kHeldBoxes - 1);
+        decoders_[0].decode(variant, first, kStrips == 1 ? step * kBoxes + 1 : next_stage,
+                            weights[0][0]);
+        decoders_[kLast].decode(variant, second, next_stage, weights[kLast][kHeldBoxes - 1]);
+      });
+    }
+  }
+
+  /// acc += w * x.T. Each run of tokens is loaded while the last is multiplied. `copy_usual` has no
+  /// branch, so its instructions go between the first MMAs.
+  template <class CopyRare, class CopyUsual>
+  TB_DEVICE void multiply_stage(SharedAddress stage, int step, MmaAccumulators& acc,
+                                const CopyRare& copy_rare, const CopyUsual& copy_usual) {
+    using Four = typename Traits::MmaAccumulator[4];
+    constexpr int kFragments = Width / kFragmentTokens;
+    // A warp needs no barrier to decode its own weights. Where a scheduler has only two warps, the
+    // second waits for it all the same, and so decodes while the first multiplies.
+    const bool decodes_late = kVariant.max_warps() == 8 && role_.warp / 4 != 0;
+    decodes_late ? sync_slice() : __syncwarp();
+#pragma unroll
+    for (int box = 0; box < kBoxes; box += kHeldBoxes) {
+      uint32_t weights[kStrips][kHeldBoxes][kSteps][4];
+      load_weights(weights, stage, step, box);
+      if (box == 0) {
+        if (!decodes_late) sync_slice();
+        copy_rare();
+      }
+      const SharedAddress of_x = quantizes() ? ptx::shared_address(memory_) + p_.layout.bytes - p_.layout.x_offset + (step - role_.slice) * p_.layout.box_bytes : stage;
+      Tokens tokens[kLoads][kRunFragments];
+#pragma unroll
+      for (int i = 0; i < kLoads * kRunFragments; ++i)
+        tokens[i / kRunFragments][i % kRunFragments] =
+            load_tokens(of_x, box, i % kRunFragments, i / kRunFragments);
+      if (box == 0) copy_usual();
+      [[maybe_unused]] uint32_t scale_words[kStrips][kSteps];
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        if constexpr (kIsBlockScaled)
+          ptx::load_shared_words(scale_words[strip],
+                                 stage + ScaleWordStage(p_, role_).of_strip(strip));
+      }
+#pragma unroll
+      for (int run = 0; run < kFragments; run += kRunFragments) {
+        const int next = run + kRunFragments;
+        const bool goes_on = next < kFragments && next * kFragmentTokens < work_.tokens;
+#pragma unroll
+        for (int load = 0; load < kLoads; ++load) {
+#pragma unroll
+          for (int i = 0; i < 2 * kRunFragments * kStrips; ++i) {
+            const int strip = i % kStrips;
+            const int fragment = i / kStrips % kRunFragments;
+            const int half = i / (kRunFragments * kStrips);
+            Four& sums = reinterpret_cast<Four*>(acc[strip])[run + fragment];
+            const uint32_t (&a)[4] = weights[strip][load / 2][load % 2 * 2 + half];
+            const Tokens& own = tokens[load][fragment];
+            const uint32_t b[2] = {own.codes[2 * half], own.codes[2 * half + 1]};
+            if constexpr (kIsBlockScaled) {
+              ptx::mma_block_scaled<typename Traits::Element>(
+                  sums, a, b, {scale_words[strip][2 * load + half], own.scale_words[half]});
+            } else {
+              ptx::mma(typename Traits::Element{}, sums, a, b[0], b[1]);
+            }
+          }
+#pragma unroll
+          for (int fragment = 0; fragment < kRunFragments; ++fragment) {
+            if (goes_on && kStrips > 1)
+              tokens[load][fragment] = load_tokens(of_x, box, next + fragment, load);
+          }
+        }
+        if (!goes_on) break;
+        // For up to 8 tokens, even loads that are skipped would take too long.
+#pragma unroll
+        for (int load = 0; load < kLoads && kStrips == 1; ++load)
+          tokens[load][0] = load_tokens(of_x, box, next, load);
+      }
+    }
+  }
+
+  const Params& p_;
+  const Work& work_;
+  const WarpRole& role_;
+  uint8_t* memory_;
+  ChannelPlace place_;
+  /// `row_of` the first two fragments, from the start of a stage.
+  uint32_t token_rows_[2];
+  Decoder decoders_[kStrips];
+  ScaleLoader scale_loader_;
+};
+
+}  // namespace tightbit::cuda::mma

@@ -58,10 +58,6 @@ tightbit_compile_for(TARGETS ${ampere} 89:sm_89 90:sm_90 ${blackwell} FILES ${fp
 tightbit_compile_for(TARGETS ${ampere} 89:sm_89 80:sm_90 ${blackwell} FILES ${sm80}/mma_w8a16.cu)
 tightbit_compile_for(TARGETS 89:sm_89 89:compute_89 90:sm_90 90:sm_120 FILES ${sm80}/mma_w8a8_fp8.cu)
 tightbit_compile_for(TARGETS 90:sm_90 120f:sm_120f FILES ${sm80}/mma_block_scaled.cu)
-list(REMOVE_ITEM sm80_kernels ${sm80}/mma_w8a16.cu) # DEV
-tightbit_compile_for(TARGETS 90:sm_90 FILES ${sm80_kernels}) # DEV
-list(APPEND sm80_kernels ${sm80}/mma_w8a16.cu) # DEV
-tightbit_compile_for(TARGETS 80:sm_90 FILES ${sm80}/mma_w8a16.cu) # DEV
 
 target_sources(tightbit PRIVATE ${host_sources} ${common_kernels} ${sm80_kernels} ${sm90_kernels})
 target_compile_definitions(tightbit PRIVATE TIGHTBIT_WITH_CUDA)

@@ -47,7 +47,9 @@ def test_auto_rounds_many_tokens_only_where_there_are_fp8_tensor_cores(gpu_backe
     w = tb.pack(tb.quantize(torch.randn(2048, 2048, device="cuda"), FP8))
     x = torch.randn(600, 2048, device="cuda").bfloat16()
     rounds = gpu_backend.target in ("sm_89", "sm_120")
-    assert tb.explain(x, w, activations="auto").kernel == ("mma_w8a8_fp8" if rounds else "mma_w8a16")
+    assert tb.explain(x, w, activations="auto").kernel == (
+        "mma_w8a8_fp8" if rounds else "mma_w8a16"
+    )
     assert tb.explain(x[:4], w, activations="auto").kernel == "mma_w8a16"
     expected = oracle.product(x, w.unpack())
     error = (tb.linear(x, w, activations="auto") - expected).norm() / expected.norm()

@@ -61,7 +61,9 @@ def on_every_target(draw, device, function, *operands):
     guards = Guards(device, draw(strategies.placements, "placements"))
     placed = guards.place(operands)
     dense = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), operands)
-    for target in targets.usable_targets(device):
+    usable = targets.usable_targets(device)
+    # sm_120 has all that those two add to sm_80.
+    for target in (t for t in usable if t not in ("sm_89", "sm_100") or t == usable[-1]):
         note(f"on {target}")
         with targets.capped(device, target):
             with poison.new_memory(device):

@@ -60,7 +60,9 @@ struct Variant {
   }
   /// Those in which the usual tiles copy x. Any more take a loop.
   [[nodiscard]] TB_HD constexpr int usual_passes() const { return min_of(width / 16, 4); }
-  [[nodiscard]] TB_HD constexpr bool may_quantize() const { return scheme == Scheme::w8a8 && strips() == 1; }
+  [[nodiscard]] TB_HD constexpr bool may_quantize() const {
+    return scheme == Scheme::w8a8 && strips() == 1;
+  }
   /// As many as an SM has registers for.
   [[nodiscard]] TB_HD constexpr int max_warps() const {
     const int accumulators = strips() * width / 2 * (promotes ? 2 : 1);

@@ -82,9 +82,11 @@ class Estimate {
     const LikelyGroups groups(product_.groups);
     const int64_t tiles = groups.token_tiles(config_.tokens);
     const double most = min_of<double>(static_cast<double>(groups.large_group()), config_.tokens);
-    const double mean = clamped(product_.groups.likely_rows / static_cast<double>(tiles), 1.0, most);
-    return kLaunch + of_ctas(tiles * ceil_div(product_.n, config_.channels), product_.k,
-                             {most, mean, max_of(1.0, static_cast<double>(tiles) / product_.groups.count)});
+    const double mean =
+        clamped(product_.groups.likely_rows / static_cast<double>(tiles), 1.0, most);
+    return kLaunch +
+           of_ctas(tiles * ceil_div(product_.n, config_.channels), product_.k,
+                   {most, mean, max_of(1.0, static_cast<double>(tiles) / product_.groups.count)});
   }
 
  private:
@@ -112,13 +114,17 @@ class Estimate {
     const int64_t full_wave = int64_t{resident_} * target_.processors;
     const double run = variant_.run_fragments() * kFragmentTokens;
     const double most = std::ceil(tokens.most / run) * run;
-    const double in_runs = per_sm > 1 ? min_of(most, tokens.mean + run / 2 / tokens.sharing_tiles) : most;
-    const auto steps = static_cast<double>(ceil_div(columns, variant_.stage_k() * layout_.k_slices));
+    const double in_runs =
+        per_sm > 1 ? min_of(most, tokens.mean + run / 2 / tokens.sharing_tiles) : most;
+    const auto steps =
+        static_cast<double>(ceil_div(columns, variant_.stage_k() * layout_.k_slices));
     const auto of = [&](int64_t count, int64_t together) {
       return of_wave({static_cast<double>(count), static_cast<double>(together), steps,
-                      tokens.sharing_tiles > 1 ? in_runs : most, tokens.most, tokens.sharing_tiles});
+                      tokens.sharing_tiles > 1 ? in_runs : most, tokens.most,
+                      tokens.sharing_tiles});
     };
-    const double rest = per_sm % resident_ == 0 ? 0 : of(ctas - full_waves * full_wave, per_sm % resident_);
+    const double rest =
+        per_sm % resident_ == 0 ? 0 : of(ctas - full_waves * full_wave, per_sm % resident_);
     return static_cast<double>(full_waves) * of(min_of(ctas, full_wave), resident_) + rest;
   }
 
@@ -127,7 +133,8 @@ class Estimate {
     constexpr int kSchedulers = 4;
     const double operands = variant_.strips() * variant_.boxes() * kBoxSteps;
     const double mmas = operands * wave.tokens / kFragmentTokens;
-    const double passes = max_of<double>(std::ceil(wave.rows / layout_.pass_rows), variant_.usual_passes());
+    const double passes =
+        max_of<double>(std::ceil(wave.rows / layout_.pass_rows), variant_.usual_passes());
     // A promotion takes about three instructions for each accumulator.
     const double promotion = variant_.promotes ? 3 * variant_.strips() * variant_.width / 2.0 : 0;
     const double issue = operands * decoding_issue(variant_.scheme) + mmas * kMmaIssue + promotion +
@@ -136,23 +143,27 @@ class Estimate {
     const double warps = std::lerp(mean_warps, std::ceil(mean_warps), kUnevenness);
     const double weight = layout_.k_slices * config_.channels * weight_row_bytes();
     const double x = layout_.k_slices * wave.rows * variant_.boxes() * kTileK;
-    const double dram = wave.ctas * weight / wave.sharing_tiles * kClocksPerMicrosecond / bandwidth_of(target_);
+    const double dram =
+        wave.ctas * weight / wave.sharing_tiles * kClocksPerMicrosecond / bandwidth_of(target_);
 
     // Where two bounds are near, they hold each other up.
     double squares = 0;
-    for (const double bound :
-         {warps * issue, warps * mmas * mma_clocks(variant_, target_), kSerialFactor * issue + kSerialStep,
-          kLatency / (layout_.stages - 1), kPerL2Byte * wave.per_sm * (weight + x), kDramFactor * dram})
+    for (const double bound : {warps * issue, warps * mmas * mma_clocks(variant_, target_),
+                               kSerialFactor * issue + kSerialStep, kLatency / (layout_.stages - 1),
+                               kPerL2Byte * wave.per_sm * (weight + x), kDramFactor * dram})
       squares += bound * bound;
     const double step = std::sqrt(squares) + kBarrier * std::log2(layout_.channel_warps.value());
     return wave.steps * step + kWave + kPerWarp * layout_.warps() +
-           wave.per_sm * wave.tokens * config_.channels * (kPerOutput + kPerTerm * layout_.k_slices);
+           wave.per_sm * wave.tokens * config_.channels *
+               (kPerOutput + kPerTerm * layout_.k_slices);
   }
 
   /// In one stage.
   [[nodiscard]] double weight_row_bytes() const {
     constexpr int kRows = fragments::kTileRows;
-    return static_cast<double>(weight_stage_bytes(variant_.scheme, product_.w, kRows, variant_.stage_k())) / kRows;
+    return static_cast<double>(
+               weight_stage_bytes(variant_.scheme, product_.w, kRows, variant_.stage_k())) /
+           kRows;
   }
 
   const Variant& variant_;

@@ -15,7 +15,7 @@ TB_DEVICE void start_operands(const Matmul& product, const Tile& tile, Operands&
   if (thread < tile.channels)
     operands.bias[thread] =
         product.bias.at(min_of<int64_t>(tile.first_channel + thread, product.n - 1));
-if (product.quantization.is_pending) return;
+  if (product.quantization.is_pending) return;
 #pragma unroll 1
   for (int i = thread; i < tile.tokens; i += blockDim.x)
     operands.token_factor[i] =

@@ -128,7 +128,8 @@ constexpr MatmulKernel describe(const char* name, const char* purpose, Features 
     return scratch_bytes(S, product, config, target);
   };
   if (S == Scheme::w8a8) {
-    kernel.quantizes_activations = [](const Matmul& product, const MatmulConfig& config, const Target& target) {
+    kernel.quantizes_activations = [](const Matmul& product, const MatmulConfig& config,
+                                      const Target& target) {
       return quantized_bytes(product, config, target) > 0;
     };
   }

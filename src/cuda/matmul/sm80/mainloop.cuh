@@ -154,8 +154,8 @@ class Mainloop {
     }
     start_tables(first);
     if constexpr (kVariant.may_quantize()) {
- if (quantizes()) quantize();
-}
+      if (quantizes()) quantize();
+    }
 
     const SharedAddress last = stages + (layout.stages - 1) * layout.stage_bytes;
     SharedAddress stage = stages;
@@ -199,13 +199,16 @@ class Mainloop {
     }
   }
 
-  [[nodiscard]] TB_DEVICE bool quantizes() const { return kVariant.may_quantize() && p_.quantized_bytes > 0; }
+  [[nodiscard]] TB_DEVICE bool quantizes() const {
+    return kVariant.may_quantize() && p_.quantized_bytes > 0;
+  }
 
   TB_DEVICE void quantize() const {
     using Element = typename Traits::Element;
     uint8_t* boxes = memory_ + p_.layout.bytes;
     float* factors = reinterpret_cast<Control*>(memory_)->operands.token_factor;
-    if (p_.product.quantization.dtype == DType::bfloat16) return quantize_tokens<Element, BFloat16>(p_, boxes, factors);
+    if (p_.product.quantization.dtype == DType::bfloat16)
+      return quantize_tokens<Element, BFloat16>(p_, boxes, factors);
     quantize_tokens<Element, Float16>(p_, boxes, factors);
   }
 
@@ -321,7 +324,10 @@ class Mainloop {
         if (!decodes_late) sync_slice();
         copy_rare();
       }
-      const SharedAddress of_x = quantizes() ? ptx::shared_address(memory_) + p_.layout.bytes - p_.layout.x_offset + (step - role_.slice) * p_.layout.box_bytes : stage;
+      const SharedAddress of_x = quantizes() ? ptx::shared_address(memory_) + p_.layout.bytes -
+                                                   p_.layout.x_offset +
+                                                   (step - role_.slice) * p_.layout.box_bytes
+                                             : stage;
       Tokens tokens[kLoads][kRunFragments];
 #pragma unroll
       for (int i = 0; i < kLoads * kRunFragments; ++i)

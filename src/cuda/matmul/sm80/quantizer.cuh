@@ -17,7 +17,8 @@ TB_DEVICE void quantize_tokens(const Params& p, uint8_t* boxes, float* factors) 
   const int padded = round_up(chunks, kRowChunks);
   // Calls `body(first, floats)` for this thread's chunks of a token, with zeros beyond its end.
   const auto for_each = [&](int token, const auto& body) {
-    const auto* row = reinterpret_cast<const FloatChunk<Float>*>(p.product.x.data + token * p.product.x.stride);
+    const auto* row =
+        reinterpret_cast<const FloatChunk<Float>*>(p.product.x.data + token * p.product.x.stride);
 #pragma unroll 1
     for (int first = threadIdx.x; first < padded; first += kAtOnce * blockDim.x) {
       FloatChunk<Float> floats[kAtOnce] = {};
@@ -38,19 +39,21 @@ TB_DEVICE void quantize_tokens(const Params& p, uint8_t* boxes, float* factors) 
     auto* of_warp = reinterpret_cast<uint32_t*>(factors) + kWarpSize + token * kMaxWarps;
     if (lane_index() == 0) of_warp[threadIdx.x / kWarpSize] = bits;
     __syncthreads();
-    const float largest = float_of(__reduce_max_sync(kAllLanes, lane_index() * kWarpSize < blockDim.x ? of_warp[lane_index()] : 0));
+    const float largest = float_of(__reduce_max_sync(
+        kAllLanes, lane_index() * kWarpSize < blockDim.x ? of_warp[lane_index()] : 0));
     const float scale = choose_scaling<F>({0.0F, largest}, {}).scale;
     if (threadIdx.x == 0) factors[token] = scale;
     for_each(token, [&](int first, const auto& floats) {
-      p.encoder.encode<Float>(FormatList<F>{}, floats, {scale}, largest, [&](int i, const CodeChunk& codes) {
-        const int chunk = first + i * blockDim.x;
-        if (chunk >= padded) return;
-        const int byte = chunk % kRowChunks * kChunk;
-        uint8_t* to = boxes + chunk / kRowChunks * p.layout.box_bytes +
-                      swizzled(token, byte / kPieceBytes) + byte % kPieceBytes;
-        // Under some scales, the zeros beyond K encode as NaN.
-        *reinterpret_cast<CodeChunk*>(to) = chunk < chunks ? codes : CodeChunk{};
-      });
+      p.encoder.encode<Float>(
+          FormatList<F>{}, floats, {scale}, largest, [&](int i, const CodeChunk& codes) {
+            const int chunk = first + i * blockDim.x;
+            if (chunk >= padded) return;
+            const int byte = chunk % kRowChunks * kChunk;
+            uint8_t* to = boxes + chunk / kRowChunks * p.layout.box_bytes +
+                          swizzled(token, byte / kPieceBytes) + byte % kPieceBytes;
+            // Under some scales, the zeros beyond K encode as NaN.
+            *reinterpret_cast<CodeChunk*>(to) = chunk < chunks ? codes : CodeChunk{};
+          });
     });
   }
   __syncthreads();

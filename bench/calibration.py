@@ -60,21 +60,25 @@ def llm_compressor(compensates: bool, is_weighted: bool) -> Method:
     return run
 
 
-def auto_round(model: Model, format: str, windows: Tensor) -> None:
-    from auto_round import AutoRound
+def auto_round(**recipe: Any) -> Method:
+    def run(model: Model, format: str, windows: Tensor) -> None:
+        from auto_round import AutoRound
 
-    AutoRound(
-        model,
-        transformers.AutoTokenizer.from_pretrained(model.name_or_path),
-        scheme="NVFP4" if format == "nvfp4" else "W4A16",
-        group_size=16 if format == "nvfp4" else GROUP,
-        act_bits=16,
-        dataset=list(windows.split(1)),
-        nsamples=len(windows),
-        seqlen=windows.shape[1],
-        device_map=str(model.device),
-        amp=model.device.type != "cpu",
-    ).quantize()
+        AutoRound(
+            model,
+            transformers.AutoTokenizer.from_pretrained(model.name_or_path),
+            scheme="NVFP4" if format == "nvfp4" else "W4A16",
+            group_size=16 if format == "nvfp4" else GROUP,
+            act_bits=16,
+            dataset=list(windows.split(1)),
+            nsamples=len(windows),
+            seqlen=windows.shape[1],
+            device_map=str(model.device),
+            amp=model.device.type != "cpu",
+            **recipe,
+        ).quantize()
+
+    return run
 
 
 METHODS: dict[str, Method] = {
@@ -84,7 +88,8 @@ METHODS: dict[str, Method] = {
     "llmc-gptq": llm_compressor(compensates=True, is_weighted=False),
     "llmc-imatrix": llm_compressor(compensates=False, is_weighted=True),
     "llmc-imatrix-gptq": llm_compressor(compensates=True, is_weighted=True),
-    "autoround": auto_round,
+    "autoround": auto_round(),
+    "autoround-light": auto_round(iters=50, lr=5e-3),
 }
 
 

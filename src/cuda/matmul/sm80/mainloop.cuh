@@ -162,8 +162,9 @@ class Mainloop {
     SharedAddress free = last;
     const int first_rare =
         __shfl_sync(kAllLanes, kPasses * layout.pass_rows < work_.tokens ? 0 : whole_end, 0);
+    int step = first;
 #pragma unroll 1
-    for (int step = first; step < end; step += layout.k_slices) {
+    for (; step < end; step += layout.k_slices) {
       const int later = step + layout.steps_ahead;
       const WholeStep whole{static_cast<uint32_t>(later), later < whole_end};
       const auto copy_rare = [&] {
@@ -197,6 +198,8 @@ class Mainloop {
       free = stage;
       stage = stage == last ? stages : stage + layout.stage_bytes;
     }
+    // `compute-sanitizer` reports races unless every slice passes as many barriers as the first.
+    if (step - role_.slice < end) sync_slice();
   }
 
   [[nodiscard]] TB_DEVICE bool quantizes() const {

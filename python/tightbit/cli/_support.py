@@ -47,10 +47,12 @@ See [performance.md](performance.md) |
 | `neon` | By a stand-in: QEMU, as a Cortex-A53 | None is claimed |
 | `neon_dotprod` | By a stand-in: QEMU, as a Neoverse N1 | None is claimed |
 | `neon_i8mm` | By a stand-in: QEMU, as its `max` processor | None is claimed |
-| `sm_90a` | On an H100 and an H200, but for `nf4`, which is only compiled | \
-See [performance.md](performance.md) |
-| `sm_80` | By a stand-in: its PTX on those GPUs, likewise. Every other GPU runs it | \
-None is claimed on its own hardware |
+| `sm_90a` | On an H100 and an H200 | See [performance.md](performance.md) |
+| `sm_80` | By a stand-in: the same source, on those GPUs | None is claimed on its own hardware |
+| `sm_89` | By the same stand-in, which emulates the FP8 MMA | None is claimed |
+| `sm_100` | By a stand-in: its PTX on those GPUs, but for `mma_w8a16`, which ran from `sm_80`'s | \
+None is claimed |
+| `sm_120` | Likewise. Its block-scaled MMA is only compiled: a twin ran in its place | None is claimed |
 
 [`tightbit check`](cli.md#check) tests the kernels on your own machine.
 """

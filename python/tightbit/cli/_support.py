@@ -52,7 +52,8 @@ See [performance.md](performance.md) |
 | `sm_89` | By the same stand-in, which emulates the FP8 MMA | None is claimed |
 | `sm_100` | By a stand-in: its PTX on those GPUs, but for `mma_w8a16`, which ran from `sm_80`'s | \
 None is claimed |
-| `sm_120` | Likewise. Its block-scaled MMA is only compiled: a twin ran in its place | None is claimed |
+| `sm_120` | Likewise. Its block-scaled MMA is only compiled: a twin ran in its place | \
+None is claimed |
 
 [`tightbit check`](cli.md#check) tests the kernels on your own machine.
 """

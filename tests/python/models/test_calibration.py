@@ -125,6 +125,39 @@ def test_a_layer_makes_up_for_the_stream_that_it_is_added_to(monkeypatch, join, 
         torch.testing.assert_close(seen[3].output_drift, shortfall.T @ hidden, rtol=0, atol=1e-3)
 
 
+class Branch(Block):
+    """Only batches of more than 100 tokens reach its third layer."""
+
+    def __init__(self, end):
+        super().__init__(end)
+        self.extra = torch.nn.Linear(96, 96)
+
+    def forward(self, x):
+        hidden = self.up(x).relu()
+        return self.join(self.down(self.extra(hidden) if len(x) > 100 else hidden))
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return x + self.inner(x)
+
+
+@pytest.mark.parametrize(
+    "end", [lambda y: y, lambda y: [y.view(-1).mul_(2), y][1], lambda y: y.bfloat16().float()]
+)
+@pytest.mark.parametrize("sizes", [(200, 150), (50, 200)])
+def test_a_module_that_ends_in_a_layer_is_remembered_only_if_that_is_exact(monkeypatch, end, sizes):
+    model = torch.nn.Sequential(Wrapped(Branch(end)), Wrapped(Branch(end)))
+    options = {"calibration": [torch.randn(m, 64) for m in sizes], "calibration_device": "cpu"}
+    expected = quantized(model, **options)
+    monkeypatch.setattr(sequential, "_MEMO_BYTES", 0)
+    assert_same_layers(quantized(model, **options), expected)
+
+
 def test_text_in_each_form_gives_the_bytes_of_its_tokens(folder, tmp_path):
     model, ids = from_pretrained(folder), windows(4)
     expected, text = quantized(model, calibration=ids), text_of(ids)

@@ -24,27 +24,28 @@ class Residual:
 
     Attributes:
         values: If that op was a sum, its other term in float32, in the output's shape and units.
+        is_altered: Whether any copy of the stand-in was scaled, or changed its dtype.
     """
 
     def __init__(self) -> None:
         self.values: Tensor | None = None
         self.shape: tuple[int, ...] | None = None
+        self.is_altered = False
 
     def stand_in(self, x: Tensor, channels: int) -> Tensor:
         self.shape = (*x.shape[:-1], channels)
         return _Output.of(x.new_zeros(self.shape), self, 1.0)
 
-
-def rebuilder(output: Any) -> Callable[[Tensor], Any] | None:
-    """If a stand-in is the only tensor in `output`: what makes that from the layer's own output."""
-    leaves, structure = tree_flatten(output)
-    present = [leaf for leaf in leaves if leaf is not None]
-    if len(present) != 1 or not isinstance(present[0], _Output) or present[0]._factor != 1:
-        return None
-    shape, dtype, holes = present[0].shape, present[0].dtype, [leaf is None for leaf in leaves]
-    return lambda values: tree_unflatten(
-        [None if is_hole else values.reshape(shape).to(dtype) for is_hole in holes], structure
-    )
+    def rebuilder(self, output: Any) -> Callable[[Tensor], Any] | None:
+        """If the stand-in is all there is in `output`: what makes that of the layer's own."""
+        leaves, structure = tree_flatten(output)
+        present = [leaf for leaf in leaves if leaf is not None]
+        if self.is_altered or len(present) != 1 or not isinstance(present[0], _Output):
+            return None
+        shape, holes = present[0].shape, [leaf is None for leaf in leaves]
+        return lambda values: tree_unflatten(
+            [None if is_hole else values.reshape(shape) for is_hole in holes], structure
+        )
 
 
 class _Output(Tensor):
@@ -73,11 +74,13 @@ class _Output(Tensor):
             if name in _PRODUCTS and isinstance(other, (int, float)) and other != 0:
                 scaled = own[0] if name in _IN_PLACE else cls.of(own[0].clone(), residual, factor)
                 scaled._factor *= other
+                residual.is_altered = True
                 return scaled
             if name in (*_COPIES, *_QUERIES) and args[0] is own[0]:
                 result = func(*args, **(kwargs or {}))
                 if result is own[0] or not isinstance(result, Tensor):
                     return result
                 if name in _COPIES:
+                    residual.is_altered |= result.dtype != own[0].dtype
                     return cls.of(result, residual, factor)
         raise Stop

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tightbit._models.calibration.batches import Batch
 from tightbit._models.calibration.chain import Chain, Stop
 from tightbit._models.calibration.layers import Call, Layers, shape_of_layer
-from tightbit._models.calibration.residual import Residual, rebuilder
+from tightbit._models.calibration.residual import Residual
 from tightbit._models.calibration.twin import Twin
 from tightbit._models.progress import Progress
 
@@ -179,7 +179,7 @@ class _Replay:
                 # Whatever ends before the stop depends only on layers that are finished.
                 if stops and self._reserve(output):
                     self._memo[key] = partial(_cloned, _cloned(output))
-            elif (rebuild := rebuilder(output)) is not None and self._reserve(last[1]):
+            elif (rebuild := residual.rebuilder(output)) is not None and self._reserve(last[1]):
                 layer, inputs = last
                 self._memo[key] = lambda: rebuild(layer.forward(*inputs))
                 self._memorable -= {*module.modules()} - {module, layer}
@@ -206,7 +206,10 @@ _cloned: Callable[[Any], Any] = partial(tree_map_only, Tensor, torch.clone)
 
 def _memorable(block: Module, own: Sequence[Module], chain: Chain) -> set[Module]:
     """Its layers, and those of its children that hold some."""
-    parents = (child for child in block.children() if not {*child.modules()}.isdisjoint(own))
+    # One that the first batch did not reach is quantized last, and others must still reach it.
+    unseen = {layer for layer in own if not chain.calls[layer]}
+    held = {child: {*child.modules()} for child in block.children()}
+    parents = (c for c, inner in held.items() if inner & {*own} and not inner & unseen)
     return {module for module in (*own, *parents) if chain.calls[module] == 1}
 
 

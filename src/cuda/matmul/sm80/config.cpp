@@ -182,6 +182,8 @@ int shared_bytes_of(const Target& target) { return max_of(target.shared_bytes, k
 
 int resident_ctas(const Variant& variant, const Layout& layout, const Target& target) {
   constexpr int kReservedBytes = 1024;
+  // A kernel that numbers its barriers at run time reserves all 16, and these SMs have 24.
+  if (target.capability >= 110) return 1;
   return min_of(variant.max_warps() / round_up(layout.warps(), kWarpgroupWarps),
                 (shared_bytes_of(target) + kReservedBytes) / (layout.bytes + kReservedBytes));
 }

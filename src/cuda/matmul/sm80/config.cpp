@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
-#include <random>
 #include <utility>
 
 #include "cuda/matmul/common/cached.h"
@@ -43,7 +41,9 @@ void for_each_cut(const Variant& variant, MatmulConfig config, const Matmul& pro
       min_of<int64_t>(k_tiles_of(product) / max_of(kLeastShare, layout.k_slices), kMaxSplitK);
   // The parts may take as much room as 16-bit copies of both operands would.
   const auto if_there_is_room = [&] {
-    if (scratch_bytes(variant.scheme, product, config, target) <= 2 * (product.m + product.n) * product.k) body(config);
+    if (scratch_bytes(variant.scheme, product, config, target) <=
+        2 * (product.m + product.n) * product.k)
+      body(config);
   };
   int64_t last = 1;
   for (const int64_t ctas : {int64_t{target.processors}, wave}) {
@@ -62,7 +62,8 @@ void for_each_config_of(int tokens, Scheme scheme, const Matmul& product, const 
   const Variant variant = variant_for(scheme, product, tokens);
   const int step = variant.warp_channels();
   const bool may_slice = !target.batch_invariant || product.has_integer_sums();
-  const int64_t most_slices = may_slice ? min_of<int64_t>(ceil_div(product.k, variant.stage_k()), kMaxSlices) : 1;
+  const int64_t most_slices =
+      may_slice ? min_of<int64_t>(ceil_div(product.k, variant.stage_k()), kMaxSlices) : 1;
   // Every CTA of a grouped product needs a few warps to find its group.
   const int most_channels = static_cast<int>(
       clamped<int64_t>(round_up(product.n, step), kWarpgroupWarps * step, kMaxChannels));
@@ -99,7 +100,8 @@ void for_each_config(Scheme scheme, const Matmul& product, const Target& target,
     const int tokens = round_up(even, variant.run_fragments() * kFragmentTokens);
     if (std::exchange(last, tokens) == tokens) continue;
     for_each_config_of(tokens, scheme, product, target, [&](const MatmulConfig& config) {
-      body(Ranked{config, estimate_time(variant_for(scheme, product, tokens), product, config, target)});
+      body(Ranked{config,
+                  estimate_time(variant_for(scheme, product, tokens), product, config, target)});
     });
   }
 }
@@ -116,12 +118,14 @@ auto key_of(Scheme scheme, const Matmul& product, const Target& target) {
 }  // namespace
 
 Variant variant_for(Scheme scheme, const Matmul& product, int tokens) {
-  const bool is_block_scaled = scheme == Scheme::w8a8 && is_among(product.w.format, BlockScaledFormats{});
+  const bool is_block_scaled =
+      scheme == Scheme::w8a8 && is_among(product.w.format, BlockScaledFormats{});
   const bool is_fp8 = scheme == Scheme::w8a8 && !product.w.is<Int8>() && !is_block_scaled;
   const bool promotes = is_fp8 || (!folds_scales(scheme) && scales_accumulators(product));
   Variant found{scheme, promotes, is_block_scaled, 0};
   for (const int width : kWidths) {
-    if (found.width < tokens && Variant{scheme, promotes, is_block_scaled, width}.exists()) found.width = width;
+    if (found.width < tokens && Variant{scheme, promotes, is_block_scaled, width}.exists())
+      found.width = width;
   }
   return found;
 }
@@ -144,7 +148,8 @@ Layout layout_of(const Variant& variant, const Matmul& product, const MatmulConf
   layout.box_bytes = static_cast<int>(rows) * kTileK;
   layout.scales_offset = layout.x_offset + layout.k_slices * variant.boxes() * layout.box_bytes;
   constexpr int kFloatBytes = sizeof(float);
-  int scales = variant.promotes ? warps * (variant.warp_channels() + variant.width) * kFloatBytes : 0;
+  int scales =
+      variant.promotes ? warps * (variant.warp_channels() + variant.width) * kFloatBytes : 0;
   if (variant.is_block_scaled)
     scales = (warps * variant.warp_channels() + layout.k_slices * config.tokens) * kScaleWordBytes;
   layout.stage_bytes = round_up(layout.scales_offset + scales, kTileK);
@@ -168,7 +173,8 @@ Schedule schedule_of(const Variant& variant, const Matmul& product, const Matmul
                          resident_ctas(variant, layout_of(variant, product, config), target);
     schedule.cut_tiles = static_cast<int>(tiles % wave);
     schedule.span = FastDivisor(k_tiles);
-    schedule.share = FastDivisor(max_of<int64_t>(ceil_div(tiles % wave * k_tiles, wave), kLeastShare));
+    schedule.share =
+        FastDivisor(max_of<int64_t>(ceil_div(tiles % wave * k_tiles, wave), kLeastShare));
   } else if (config.split_k > 1) {
     schedule.cut_tiles = static_cast<int>(tiles);
     schedule.share = FastDivisor(ceil_div(k_tiles, config.split_k));
@@ -206,14 +212,6 @@ std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const
     for_each_config(scheme, product, target, [&](const Ranked& each) { ranked.push_back(each); });
     std::ranges::stable_sort(ranked, {}, &Ranked::time);
     std::vector<MatmulConfig> configs;
-    if (const char* sweep = std::getenv("MMA_SWEEP")) {  // SWEEP
-      std::mt19937 random(1);  // SWEEP
-      const int top = std::atoi(sweep);  // SWEEP
-      for (int i = 0; i < std::ssize(ranked); ++i) {  // SWEEP
-        if (i < top || (random() % (i + 1) < top * 0.6 && ranked[i].time < 2 * ranked[0].time)) configs.push_back(ranked[i].config);  // SWEEP
-      }  // SWEEP
-      return configs;  // SWEEP
-    }  // SWEEP
     for (const Ranked& each : ranked) {
       const auto is_new = [&](const auto& trait) {
         return std::ranges::find(configs, trait(each.config), trait) == configs.end();
@@ -231,11 +229,12 @@ int quantized_bytes(const Matmul& product, const MatmulConfig& config, const Tar
   constexpr int64_t kMostValues = 16'384;
   const PendingQuantization& pending = product.quantization;
   const Operand& x = product.x;
-  const bool is_by_token = !x.block_scale.present() && (x.row_scale.block_rows == 1 || product.m == 1);
+  const bool is_by_token =
+      !x.block_scale.present() && (x.row_scale.block_rows == 1 || product.m == 1);
   const int64_t bytes = product.m * round_up(product.k, kTileK);
-  if (!pending.is_pending || !pending.is_dynamic || pending.dtype == DType::float32 || !is_by_token ||
-      product.has_zero_points() || product.k % kPieceBytes != 0 || product.m > (std::getenv("MMA_Q") ? std::atoi(std::getenv("MMA_Q")) : kMostTokens) ||
-      bytes > kMostValues || config.split_k > 1 || config.stream_k != 0)
+  if (!pending.is_pending || !pending.is_dynamic || pending.dtype == DType::float32 ||
+      !is_by_token || product.has_zero_points() || product.k % kPieceBytes != 0 ||
+      product.m > kMostTokens || bytes > kMostValues || config.split_k > 1 || config.stream_k != 0)
     return 0;
   const Variant variant = variant_for(Scheme::w8a8, product, config.tokens);
   const bool fits = layout_of(variant, product, config).bytes + bytes <= shared_bytes_of(target);

@@ -225,7 +225,8 @@ std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const
 }
 
 int quantized_bytes(const Matmul& product, const MatmulConfig& config, const Target& target) {
-  constexpr int64_t kMostTokens = 2;
+  // Each token takes two trips to L2, which for a second are as long as a launch.
+  constexpr int64_t kMostTokens = 1;
   constexpr int64_t kMostValues = 16'384;
   const PendingQuantization& pending = product.quantization;
   const Operand& x = product.x;

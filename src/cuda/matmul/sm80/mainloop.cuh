@@ -198,7 +198,7 @@ class Mainloop {
       free = stage;
       stage = stage == last ? stages : stage + layout.stage_bytes;
     }
-    // `compute-sanitizer` reports races unless every slice passes as many barriers as the first.
+    // Every slice passes as many barriers as the first, so that racecheck can pair them up.
     if (step - role_.slice < end) sync_slice();
   }
 

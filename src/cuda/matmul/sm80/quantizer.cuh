@@ -1,4 +1,4 @@
-// Fused activation quantization: for a few tokens, each CTA quantizes all of x for itself, which
+// Fused activation quantization: where x is small, each CTA quantizes all of x for itself, which
 // saves a launch. The codes and scales are those that `quantize` gives.
 #pragma once
 

@@ -206,10 +206,13 @@ _cloned: Callable[[Any], Any] = partial(tree_map_only, Tensor, torch.clone)
 
 def _memorable(block: Module, own: Sequence[Module], chain: Chain) -> set[Module]:
     """Its layers, and those of its children that hold some."""
-    # One that the first batch did not reach is quantized last, and others must still reach it.
-    unseen = {layer for layer in own if not chain.calls[layer]}
-    held = {child: {*child.modules()} for child in block.children()}
-    parents = (c for c, inner in held.items() if inner & {*own} and not inner & unseen)
+
+    def is_settled(child: Module) -> bool:
+        # A layer that the first batch did not reach is quantized last, so later ones must reach it.
+        layers = {*child.modules()}.intersection(own)
+        return bool(layers) and all(chain.calls[layer] for layer in layers)
+
+    parents = filter(is_settled, block.children())
     return {module for module in (*own, *parents) if chain.calls[module] == 1}
 
 

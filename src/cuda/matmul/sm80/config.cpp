@@ -64,7 +64,7 @@ void for_each_config_of(int tokens, Scheme scheme, const Matmul& product, const 
   const bool may_slice = !target.batch_invariant || product.has_integer_sums();
   const int64_t most_slices =
       may_slice ? min_of<int64_t>(ceil_div(product.k, variant.stage_k()), kMaxSlices) : 1;
-  // Every CTA of a grouped product needs a few warps to find its group.
+  // With a single slice, even the narrowest weight needs a tile for a whole warpgroup.
   const int most_channels = static_cast<int>(
       clamped<int64_t>(round_up(product.n, step), kWarpgroupWarps * step, kMaxChannels));
   for (int channels = step; channels <= most_channels; channels += step) {
@@ -225,17 +225,14 @@ std::vector<MatmulConfig> candidates(Scheme scheme, const Matmul& product, const
 }
 
 int quantized_bytes(const Matmul& product, const MatmulConfig& config, const Target& target) {
-  // Each token takes two trips to L2, which for a second are as long as a launch.
-  constexpr int64_t kMostTokens = 1;
   constexpr int64_t kMostValues = 16'384;
   const PendingQuantization& pending = product.quantization;
-  const Operand& x = product.x;
-  const bool is_by_token =
-      !x.block_scale.present() && (x.row_scale.block_rows == 1 || product.m == 1);
-  const int64_t bytes = product.m * round_up(product.k, kTileK);
-  if (!pending.is_pending || !pending.is_dynamic || pending.dtype == DType::float32 ||
-      !is_by_token || product.has_zero_points() || product.k % kPieceBytes != 0 ||
-      product.m > kMostTokens || bytes > kMostValues || config.split_k > 1 || config.stream_k != 0)
+  const int64_t bytes = round_up(product.k, kTileK);
+  // A token takes two trips to L2, so a second one would cost what the launch does.
+  if (product.m > 1 || !pending.is_pending || !pending.is_dynamic ||
+      pending.dtype == DType::float32 || product.x.block_scale.present() ||
+      product.has_zero_points() || product.k % kPieceBytes != 0 || bytes > kMostValues ||
+      config.split_k > 1 || config.stream_k != 0)
     return 0;
   const Variant variant = variant_for(Scheme::w8a8, product, config.tokens);
   const bool fits = layout_of(variant, product, config).bytes + bytes <= shared_bytes_of(target);

@@ -230,6 +230,10 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_prefill(const __grid_const
     if (!p.product.x.block_scale.present()) shared.scales.fill_with_ones(threadIdx.x, kThreads);
   }
   if constexpr (Shape::kScheme == Scheme::w4a8) shared.tables.fill(threadIdx.x, kThreads);
+  if constexpr (Shape::kHasNf4Table) {
+    if (p.product.w.is<Nf4>())
+      Nf4Table<typename Mainloop::Element>::fill(shared.nf4_table(), kThreads);
+  }
   p.cluster > 1 ? ptx::cluster_sync() : __syncthreads();
 
   if (warp < kWarpgroupWarps) {
@@ -288,8 +292,8 @@ void launch_prefill(const Matmul& product, const MatmulConfig& config, std::byte
       .product = product,
       .scheduler = scheduler,
       .stream_k = start_stream_k(scheduler, scratch, queue),
-      .stages = {tile_columns,
-                 weight_stage_bytes(Shape::kScheme, product.w, kRows, Shape::kStageK)},
+      .stages = {tile_columns, weight_stage_bytes(Shape::kScheme, product.w, kRows, Shape::kStageK),
+                 product.w.is<Nf4>() ? kNf4TableBytes : 0},
       .cluster = config.cluster,
       .k_steps = static_cast<int>(round_up(product.k, kTileK) / Shape::kStageK),
       .out_box_tokens = out_box_tokens,

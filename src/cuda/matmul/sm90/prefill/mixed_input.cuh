@@ -17,7 +17,9 @@ template <class Traits, int Tokens, bool HasAnyWidth = false>
 struct MixedInputMainloop {
   using Shape = TileShape<Traits::kScheme, Tokens, Traits::kPromotes, false, HasAnyWidth>;
   using Element = typename Traits::Element;
-  using Decoder = DecoderOf<Traits, Shape::kStageK>;
+  using Decoder =
+      std::conditional_t<Shape::kHasNf4Table, W4A16Decoder<Element, Shape::kStageK, true>,
+                         DecoderOf<Traits, Shape::kStageK>>;
   static constexpr int kAccumulators = Tokens / 2;
 
   TB_DEVICE static void run(Consumer<Shape>& consumer, const WorkTile& work) {
@@ -32,6 +34,10 @@ struct MixedInputMainloop {
       decoder.restore(values, place);
     } else {
       Decoder decoder(consumer.params.product, place);
+      if constexpr (Shape::kHasNf4Table) {
+        if (consumer.params.product.w.template is<Nf4>())
+          decoder.use_table(ptx::shared_address(consumer.shared.nf4_table()));
+      }
       if constexpr (Traits::kPromotes) {
         accumulate_promoted(consumer, work, decoder, values);
       } else {
@@ -214,8 +220,8 @@ void launch_mixed_input(const Matmul& product, const MatmulConfig& config, std::
         visit_size<kMaxColumns, kMaxPromotedTokens>(config.tokens, run);
       } else if constexpr (Traits::kPromotes) {
         run(std::integral_constant<int, kMaxPromotedTokens>{});
-      } else if (config.tokens == kMaxColumns) {
-        // The jump to a width's MMAs costs the heavier decoders 5%.
+      } else if (config.tokens == kMaxColumns && !product.w.is<Nf4>()) {
+        // The jump to a width's MMAs costs the heavier decoders 5%, but NF4 needs its table more.
         run(std::integral_constant<int, kMaxColumns>{});
       } else {
         launch_prefill<MixedInputMainloop<Traits, kMaxColumns, true>>(product, config, scratch,

@@ -8,6 +8,7 @@
 #include "cuda/matmul/sm90/prefill/scale_stages.cuh"
 #include "cuda/matmul/sm90/prefill/stream_k.cuh"
 #include "cuda/matmul/sm90/tensor_map.h"
+#include "cuda/matmul/weights/w4a16.cuh"
 #include "cuda/matmul/weights/w4a8.cuh"
 
 namespace tightbit::cuda::prefill {
@@ -27,6 +28,8 @@ struct TileShape {
   static constexpr bool kScaled = Scaled;
   /// Whether a tile may have fewer columns: any multiple of 16.
   static constexpr bool kHasAnyWidth = HasAnyWidth;
+  /// Whether an NF4 weight has its table, in the room of the last stages.
+  static constexpr bool kHasNf4Table = HasAnyWidth && S == Scheme::w4a16;
   static constexpr bool kMayHaveHighLimbs = S == Scheme::w8a8 && !Promotes;
   static constexpr bool kHasStreamK = has_stream_k(S, Scaled);
   /// Promotion needs a second set of accumulators, so wide W8A8 tiles go in two parts.
@@ -46,11 +49,11 @@ struct StageLayout {
   int bytes;
   int count;
 
-  TB_HD constexpr StageLayout(int tile_columns, int weight_bytes)
+  TB_HD constexpr StageLayout(int tile_columns, int weight_bytes, int table_bytes = 0)
       : columns(tile_columns),
         rows_bytes(round_up(weight_bytes, kTileAlignment)),
         bytes(rows_bytes + columns * kRowBytes),
-        count(min_of(kPipelineBytes / bytes, kMaxStages)) {}
+        count(min_of((kPipelineBytes - table_bytes) / bytes, kMaxStages)) {}
 };
 
 /// A row and a column of a tile as a token and a channel.
@@ -118,6 +121,8 @@ struct SharedStorage {
   ptx::Mbarrier subtile_empty[kSubtiles];
   ptx::Mbarrier operands_full;
   ptx::Mbarrier operands_empty;
+
+  TB_DEVICE uint8_t* nf4_table() { return stages + sizeof(stages) - kNf4TableBytes; }
 
   /// A cluster has at most one part of a tile that starts at its first K tile, and one that does
   /// not.

@@ -108,13 +108,18 @@ TB_DEVICE float largest_magnitude(const FloatChunk<Float> (&chunks)[Count]) {
 
 /// The largest of the threads' magnitudes, in a block of one dimension. The bits of magnitudes, NaN
 /// among them, are in the order of their values, so one instruction does the work of `merge_lanes`.
-TB_DEVICE float largest_in_block(float magnitude) {
-  __shared__ uint32_t of_warp[kWarpSize];
+/// `of_warp` is shared memory for a word from each warp.
+TB_DEVICE float largest_in_block(float magnitude, uint32_t* of_warp) {
   const unsigned lane = threadIdx.x % kWarpSize;
   const uint32_t largest = __reduce_max_sync(kAllLanes, bits_of(magnitude));
   if (lane == 0) of_warp[threadIdx.x / kWarpSize] = largest;
   __syncthreads();
   return float_of(__reduce_max_sync(kAllLanes, lane < blockDim.x / kWarpSize ? of_warp[lane] : 0U));
+}
+
+TB_DEVICE float largest_in_block(float magnitude) {
+  __shared__ uint32_t of_warp[kWarpSize];
+  return largest_in_block(magnitude, of_warp);
 }
 
 }  // namespace tightbit::cuda

@@ -114,16 +114,21 @@ class QuadStores {
     first_ = static_cast<uint16_t*>(to.out.data) + token * stride_ + channel;
   }
 
-  /// For the fragment that is so many tokens after the corner.
-  TB_DEVICE void store(const Quad<float>& values, int token) const {
+  /// For the whole warp: this lane's four outputs.
+  [[nodiscard]] TB_DEVICE uint2 transposed(const Quad<float>& values) const {
     const uint32_t upper = ptx::movmatrix(narrow_pair(dtype_, values.acc[0], values.acc[1]));
     const uint32_t lower = ptx::movmatrix(narrow_pair(dtype_, values.acc[2], values.acc[3]));
     const bool is_odd = lane_index() % 2 != 0;
     const uint32_t swapped = __shfl_xor_sync(kAllLanes, is_odd ? upper : lower, 1);
-    if (token < tokens_) {
-      *reinterpret_cast<uint2*>(first_ + token * stride_) = {is_odd ? swapped : upper,
-                                                             is_odd ? lower : swapped};
-    }
+    return {is_odd ? swapped : upper, is_odd ? lower : swapped};
+  }
+
+  /// For the fragment that is so many tokens after the corner.
+  TB_DEVICE void store(uint2 outputs, int token) const {
+    if (token < tokens_) *reinterpret_cast<uint2*>(first_ + token * stride_) = outputs;
+  }
+  TB_DEVICE void store(const Quad<float>& values, int token) const {
+    store(transposed(values), token);
   }
 
  private:

@@ -51,6 +51,7 @@ void for_each_cut(const Variant& variant, MatmulConfig config, const Matmul& pro
     if (config.split_k > last) if_there_is_room();
     last = max_of<int64_t>(last, config.split_k);
   }
+  if (!variant.has_stream_k()) return;
   config.split_k = config.stream_k = 1;
   const bool leaves_many_idle = tiles % wave != 0 && 5 * (tiles % wave) < 4 * wave;
   if (most > 1 && leaves_many_idle && 3 * tiles > wave && tiles < 8 * wave) if_there_is_room();
@@ -92,12 +93,12 @@ void for_each_config(Scheme scheme, const Matmul& product, const Target& target,
   const int64_t rows =
       product.groups.count > 0 ? LikelyGroups(product.groups).large_group() : product.m;
   int last = 0;
-  for (const int most : {16, 24, 32, 48, 64, 96, 128}) {
+  for (const int most : {8, 16, 24, 32, 48, 64, 96, 128}) {
     const Variant variant = variant_for(scheme, product, most);
     // Many tokens gain nothing from the narrowest tiles.
-    if (variant.width < most || (most < 64 && rows > 32 * most)) continue;
+    if (variant.width < most || (most < 64 && rows > (most > 8 ? 32 : 8) * most)) continue;
     const auto even = static_cast<int>(ceil_div(rows, ceil_div(rows, most)));
-    const int tokens = round_up(even, variant.run_fragments() * kFragmentTokens);
+    const int tokens = round_up(even, kFragmentTokens);
     if (std::exchange(last, tokens) == tokens) continue;
     for_each_config_of(tokens, scheme, product, target, [&](const MatmulConfig& config) {
       body(Ranked{config,
@@ -135,25 +136,31 @@ Layout layout_of(const Variant& variant, const Matmul& product, const MatmulConf
   Layout layout{.channel_warps = FastDivisor(channel_warps),
                 .k_slices = config.warpgroups * kWarpgroupWarps / channel_warps,
                 .stages = config.stages};
-  constexpr int kWarpRowsAtOnce = 4;
+
   layout.pass_rows = kWarpRowsAtOnce * channel_warps;
   layout.steps_ahead = (layout.stages - 1) * layout.k_slices;
+  layout.steps = static_cast<int>(ceil_div(product.k, variant.stage_k()));
+  layout.whole_steps = static_cast<int>(product.k / variant.stage_k());
   const int warps = layout.warps();
   layout.stage_channels = round_up(warps * variant.warp_channels(), fragments::kTileRows);
   layout.x_offset = round_up(
       weight_stage_bytes(variant.scheme, product.w, layout.stage_channels, variant.stage_k()),
       kTileK);
   const bool has_spare_rows = variant.strips() == 1 && product.groups.count == 0;
-  const int64_t rows = has_spare_rows ? min_of<int64_t>(product.m, config.tokens) : config.tokens;
-  layout.box_bytes = static_cast<int>(rows) * kTileK;
+  const int rows = has_spare_rows
+                       ? static_cast<int>(min_of<int64_t>(product.m, config.tokens))
+                       : round_up(config.tokens, variant.run_fragments() * kFragmentTokens);
+  layout.box_bytes = rows * kTileK;
   layout.scales_offset = layout.x_offset + layout.k_slices * variant.boxes() * layout.box_bytes;
   constexpr int kFloatBytes = sizeof(float);
   int scales =
       variant.promotes ? warps * (variant.warp_channels() + variant.width) * kFloatBytes : 0;
   if (variant.is_block_scaled)
-    scales = (warps * variant.warp_channels() + layout.k_slices * config.tokens) * kScaleWordBytes;
+    scales = (warps * variant.warp_channels() + layout.k_slices * rows) * kScaleWordBytes;
   layout.stage_bytes = round_up(layout.scales_offset + scales, kTileK);
-  const int epilogue_bytes = warps * kStripChannels * config.tokens * kFloatBytes;
+  layout.last_stage = (layout.stages - 1) * layout.stage_bytes;
+  const int epilogue_bytes =
+      warps * variant.warp_channels() * min_of(config.tokens, kStagedTokens) * kFloatBytes;
   layout.bytes = kControlBytes + max_of(layout.stages * layout.stage_bytes, epilogue_bytes);
   return layout;
 }
@@ -166,6 +173,8 @@ Schedule schedule_of(const Variant& variant, const Matmul& product, const Matmul
     return {walk, static_cast<int>(walk.tiles())};
   }
   Schedule schedule{TileScheduler(product, config, {.band_rows = kBandTokens})};
+  schedule.token_tiles = FastDivisor(ceil_div(product.m, config.tokens));
+  schedule.has_one_band = schedule.walk.has_one_band();
   const int64_t tiles = schedule.walk.tiles();
   const int64_t k_tiles = k_tiles_of(product);
   if (config.stream_k != 0) {

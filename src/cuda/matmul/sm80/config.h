@@ -23,9 +23,13 @@ inline constexpr int kMaxSlices = 15;
 inline constexpr int kControlBytes = 3840;
 /// What one `cp.async` copies.
 inline constexpr int kPieceBytes = 16;
+/// The rows of x that a warp copies at once.
+inline constexpr int kWarpRowsAtOnce = 4;
 /// The rows of an MMA's first operand, and the rows of its second.
 inline constexpr int kStripChannels = 16;
 inline constexpr int kFragmentTokens = 8;
+/// The most tokens whose accumulators are in shared memory at once.
+inline constexpr int kStagedTokens = 64;
 
 /// In these, W8A8 stands for the block-scaled MMA, and K counts bytes.
 using BlockScaledFormats = FormatList<Nvfp4, Mxfp4, Mxfp8>;
@@ -47,9 +51,15 @@ struct Variant {
   /// The strips of 16 channels that one warp has. Two halve the loads of x.
   [[nodiscard]] TB_HD constexpr int strips() const { return width <= 16 ? 1 : 2; }
   [[nodiscard]] TB_HD constexpr int warp_channels() const { return strips() * kStripChannels; }
-  /// A warp stops after the first run of so many fragments that reaches the tile's last token. With
-  /// few warps, one fragment would leave each MMA waiting for the last.
-  [[nodiscard]] TB_HD constexpr int run_fragments() const { return width > 64 ? 2 : 1; }
+  /// A warp takes so many fragments at a time, and stops at the tile's last token. With few warps,
+  /// one fragment would leave each MMA waiting for the last. The others have no registers for two.
+  [[nodiscard]] TB_HD constexpr int run_fragments() const {
+    return width > 32 && !promotes ? 2 : 1;
+  }
+  /// A loop over parts costs the mainloop registers, so only the widest kernel has stream-K.
+  [[nodiscard]] TB_HD constexpr bool has_stream_k() const {
+    return width == (promotes || scheme == Scheme::wna16 ? 64 : 128);
+  }
   /// The columns of one stage.
   [[nodiscard]] TB_HD constexpr int stage_k() const {
     return strips() == 1 || promotes || activation_bytes(scheme) == 1 ? kTileK : kFragmentK;
@@ -102,6 +112,11 @@ struct Layout {
   /// steps from the one that it multiplies to the one that it copies.
   int pass_rows;
   int steps_ahead;
+  /// From the first.
+  int last_stage;
+  /// The steps of K, and those of them that lie within it.
+  int steps;
+  int whole_steps;
 
   [[nodiscard]] TB_HD int warps() const {
     return static_cast<int>(channel_warps.value()) * k_slices;
@@ -122,6 +137,17 @@ struct Schedule {
   /// From one tile to the next. Under split-K it is padded, so that all tiles are cut alike.
   FastDivisor span{1};
   FastDivisor share{1};
+  /// If the walk has one band, its tiles of tokens.
+  FastDivisor token_tiles{1};
+  bool has_one_band = false;
+
+  /// Short kernels have one band, and no time for the whole walk.
+  [[nodiscard]] TB_HD Tile tile(const MatmulConfig& config, uint32_t index) const {
+    if (__builtin_expect(!has_one_band, 0)) return walk.tile(config.tokens, config.channels, index);
+    const uint32_t column = token_tiles.divide(index);
+    return {static_cast<int>(index - column * token_tiles.value()) * config.tokens,
+            static_cast<int>(column) * config.channels, config.tokens, config.channels};
+  }
 
   [[nodiscard]] int64_t sharing_ctas() const {
     return ceil_div(int64_t{cut_tiles} * span.value(), share.value());

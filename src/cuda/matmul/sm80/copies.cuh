@@ -33,33 +33,36 @@ struct EdgeStep {
 template <int Boxes>
 class TokenCopier {
  public:
-  TB_DEVICE TokenCopier(const Params& p, const Rows& x, const Work& work, const WarpRole& role,
-                        int first_step)
-      : p_(p), bytes_(x.bytes), tokens_(work.tokens) {
-    const int row = (role.rank * kWarpSize + lane_index()) / kRowPieces;
-    rows_left_ = work.tokens - row;
-    from_ = ptx::held(x.data + (work.tile.first_token + row) * x.stride +
-                      first_step * Boxes * kRowBytes + own_byte());
-    to_ = ptx::fresh(p.layout.x_offset + role.slice * Boxes * p.layout.box_bytes +
-                     swizzled(row, lane_index() % kRowPieces));
+  TB_DEVICE TokenCopier(const Params& p, const Rows& x, int first_token, int tokens,
+                        const WarpRole& role, int first_step)
+      : p_(p), bytes_(x.bytes), tokens_(tokens) {
+    const Layout& layout = p.layout;
+    const int row = role.rank * kWarpRowsAtOnce + lane_index() / kRowPieces;
+    passes_ = static_cast<int>(layout.channel_warps.divide(
+        static_cast<uint32_t>(tokens - row + layout.pass_rows - 1) / kWarpRowsAtOnce));
+    from_ = ptx::held(x.data + static_cast<uint32_t>(first_token + row) * x.stride +
+                      static_cast<uint32_t>(first_step * Boxes * kRowBytes + own_byte()));
+#pragma unroll
+    for (int pass = 0; pass < 2; ++pass) {
+      to_[pass] = ptx::fresh(layout.x_offset + role.slice * Boxes * layout.box_bytes +
+                             swizzled(row + pass * layout.pass_rows, lane_index() % kRowPieces));
+    }
   }
 
   /// With no branch.
   template <int Passes, class Step>
   TB_DEVICE void copy_first(SharedAddress stage, Step step) const {
-    const uint8_t* from = from_;
-#pragma unroll
-    for (int pass = 0; pass < Passes; ++pass, from += p_.pass_stride)
-      copy_pass(stage, step, pass * p_.layout.pass_rows, from);
+    copy_passes<0, Passes>(stage, step, passes_, from_);
   }
 
-  template <class Step>
-  TB_DEVICE void copy_rest(SharedAddress stage, Step step, int first_pass) const {
-    const uint8_t* from = from_ + first_pass * p_.pass_stride;
+  template <int First, class Step>
+  TB_DEVICE void copy_rest(SharedAddress stage, Step step) const {
+    const uint8_t* from = from_ + First * p_.pass_stride;
 #pragma unroll 1
-    for (int row = first_pass * p_.layout.pass_rows; row < tokens_; row += p_.layout.pass_rows) {
-      copy_pass(stage, step, row, from);
-      from += p_.pass_stride;
+    for (int done = 0; (First + done) * p_.layout.pass_rows < tokens_; done += 2) {
+      copy_passes<First, 2>(stage + done * p_.layout.pass_rows * kRowBytes, step, passes_ - done,
+                            from);
+      from += 2 * p_.pass_stride;
     }
   }
 
@@ -72,23 +75,29 @@ class TokenCopier {
 
   TB_DEVICE static int own_byte() { return lane_index() % kRowPieces * kPieceBytes; }
 
-  template <class Step>
-  TB_DEVICE void copy_pass(SharedAddress stage, Step step, int row, const uint8_t* from) const {
-    // Four rows on, the swizzle differs in one bit.
-    const SharedAddress to = stage + row * kRowBytes + (to_ ^ (row & 4) * kPieceBytes);
+  template <int First, int Count, class Step>
+  TB_DEVICE void copy_passes(SharedAddress stage, Step step, int passes,
+                             const uint8_t* from) const {
 #pragma unroll
-    for (int box = 0; box < Boxes; ++box) {
-      step.copy(row < rows_left_, to + box * p_.layout.box_bytes, from + box * kRowBytes,
-                bytes_ - (step.index * Boxes + box) * kRowBytes - own_byte());
+    for (int pass = First; pass < First + Count; ++pass, from += p_.pass_stride) {
+      const SharedAddress to =
+          stage + to_[pass % 2] + pass / 2 * 2 * p_.layout.pass_rows * kRowBytes;
+#pragma unroll
+      for (int box = 0; box < Boxes; ++box) {
+        step.copy(pass < passes, to + box * p_.layout.box_bytes, from + box * kRowBytes,
+                  bytes_ - (step.index * Boxes + box) * kRowBytes - own_byte());
+      }
     }
   }
 
   const Params& p_;
   int bytes_;
   int tokens_;
-  int rows_left_;
+  /// Those in which this lane has a row.
+  int passes_;
   const uint8_t* from_;
-  uint32_t to_;
+  /// Of the first two passes. The swizzle repeats after them.
+  uint32_t to_[2];
 };
 
 /// Where a warp's channels start: in the weight, and among those of the stage.
@@ -170,37 +179,35 @@ class PlaneCopier {
  public:
   TB_DEVICE PlaneCopier(const Params& p, const ChannelPlace& place, int64_t offset, int first_step)
       : p_(p),
-        codes_(p.planes.codes, place, at_step(offset, first_step), {0, lane_index()}),
+        codes_(codes_of(p), place, at_step(offset, first_step), {0, lane_index()}),
         high_bits_(p.planes.high_bits, place, at_step(offset, first_step),
                    {lane_index() / 16, lane_index() % 16}),
         table_(own_table(), place, offset, {lane_index() / 8 % 2, lane_index() % 8}),
         table_stride_(own_table().unit_stride),
         table_fragments_(own_table().unit_fragments) {}
 
-  template <class Step>
+  /// `Format` is a GGUF weight's, where the compiler knows it.
+  template <class Format = void, class Step>
   TB_DEVICE void copy(SharedAddress stage, Step step) {
-    const Plane& plane = p_.planes.codes;
     const uint32_t first = step.index * kStepFragments;
     const auto valid = [&](int ahead) {
       return (first + ahead) * kFragmentK < static_cast<uint32_t>(p_.product.k) ? kPieceBytes : 0;
     };
-    // From the first fragment's codes to the second's, which is the same in a stage.
-    const uint32_t fragment_bytes = IsGguf ? plane.unit_stride : fragments::kTileBytes;
-    const uint32_t strip_bytes = IsGguf ? kPieceBytes << plane.piece_bits : kWarpBytes;
+    const CodeSizes sizes = code_sizes<Format>();
     const auto copy_codes = [&](bool wanted, int byte) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const uint32_t moved = i * (Strips == 1 ? fragment_bytes : strip_bytes);
+        const uint32_t moved = i * (Strips == 1 ? sizes.fragment_bytes : sizes.strip_bytes);
         step.copy(wanted, stage + codes_.to + moved + byte, codes_.from + moved + byte,
                   valid(Strips == 1 ? i : 0));
       }
     };
-    copy_codes(!IsGguf || codes_.exists, 0);
+    copy_codes(lane_index() * kPieceBytes < sizes.strip_bytes, 0);
     step.copy(table_.exists, stage + table_.to,
               table_.from + uint64_t{table_fragments_.divide(first)} * table_stride_,
               valid(table_.ahead));
-    if constexpr (IsGguf) {
-      copy_codes(strip_bytes > kWarpBytes, kWarpBytes);
+    if (sizes.may_be_bytes) copy_codes(sizes.strip_bytes > kWarpBytes, kWarpBytes);
+    if (sizes.may_have_high_bits) {
       step.copy(high_bits_.exists, stage + high_bits_.to, high_bits_.from, valid(high_bits_.ahead));
       high_bits_.from += p_.planes.step_stride;
     }
@@ -210,7 +217,44 @@ class PlaneCopier {
  private:
   static constexpr int kStepFragments = 2 / Strips;
   static constexpr int kWarpBytes = kWarpSize * kPieceBytes;
+  static constexpr int kStripBits = 5;
+  static_assert(kPieceBytes << kStripBits == fragments::kTileBytes / kPanelStrips);
 
+  struct CodeSizes {
+    /// To the codes of the next fragment and of the next strip, which is the same in a stage.
+    uint32_t fragment_bytes = fragments::kTileBytes;
+    uint32_t strip_bytes = kWarpBytes;
+    bool may_be_bytes = false;
+    bool may_have_high_bits = false;
+  };
+
+  template <class Format>
+  [[nodiscard]] TB_DEVICE CodeSizes code_sizes() const {
+    if constexpr (!IsGguf) {
+      return {};
+    } else if constexpr (std::is_void_v<Format>) {
+      const Plane& plane = p_.planes.codes;
+      return {static_cast<uint32_t>(plane.unit_stride),
+              static_cast<uint32_t>(kPieceBytes << plane.piece_bits), true, true};
+    } else {
+      using PackedTile = gguf::PackedTile<Format>;
+      constexpr uint32_t kTileBytes = PackedTile::kSizes.tile_bytes;
+      return {kTileBytes, PackedTile::kExtraStart / kPanelStrips, PackedTile::kMainBits == 8,
+              PackedTile::kExtraBits > 0};
+    }
+  }
+
+  /// With what the compiler may know of it.
+  TB_DEVICE static Plane codes_of(const Params& p) {
+    Plane plane = p.planes.codes;
+    if constexpr (!IsGguf) {
+      plane.unit_stride = plane.fragment_pitch = fragments::kTileBytes;
+      plane.piece_bits = kStripBits;
+      plane.offset = 0;
+      plane.panel_pitch = kStepFragments * fragments::kTileBytes;
+    }
+    return plane;
+  }
   [[nodiscard]] TB_DEVICE int64_t at_step(int64_t offset, int step) const {
     return offset + int64_t{step * kStepFragments} * p_.planes.codes.unit_stride;
   }
@@ -234,7 +278,8 @@ class ScaleWordStage {
         role_(role),
         channels_(p.layout.scales_offset + role.warp * kWarpSize * kScaleWordBytes),
         tokens_(p.layout.scales_offset +
-                (p.layout.warps() * kWarpSize + role.slice * p.config.tokens) * kScaleWordBytes) {}
+                (p.layout.warps() * kWarpSize + role.slice * p.layout.box_bytes / kRowBytes) *
+                    kScaleWordBytes) {}
 
   TB_DEVICE void copy(SharedAddress stage, int step, const Work& work, int channel) const {
     const int64_t n = p_.product.n;

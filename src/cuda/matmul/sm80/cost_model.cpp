@@ -1,4 +1,4 @@
-// Times here are in clocks. The constants are fitted to an H100, on the model shapes that are not
+// Times here are in clocks. The constants are fitted to an H200, on the model shapes that are not
 // held out. The SMs, their shared memory, the bandwidth and the tensor cores' rate are the GPU's.
 #include "cuda/matmul/sm80/cost_model.h"
 
@@ -10,37 +10,37 @@ namespace {
 constexpr double kClocksPerMicrosecond = 1755;
 
 // What a warp takes of its scheduler: for an MMA, for a stage, and for a pass over a box of x.
-constexpr double kMmaIssue = 4.83;
-constexpr double kStepIssue = 54.9;
-constexpr double kPassIssue = 19.3;
+constexpr double kMmaIssue = 5.68;
+constexpr double kStepIssue = 37.2;
+constexpr double kPassIssue = 9.21;
 /// How much a scheduler with one warp more than the others holds them up.
-constexpr double kUnevenness = 0.385;
+constexpr double kUnevenness = 0.484;
 /// A stage takes a warp that has the SM to itself so many times its issue, and so much more.
-constexpr double kSerialFactor = 1.79;
-constexpr double kSerialStep = 134;
+constexpr double kSerialFactor = 1.72;
+constexpr double kSerialStep = 21.4;
 /// For each stage, and each doubling of the warps that meet at its barrier.
-constexpr double kBarrier = 79.8;
-constexpr double kLatency = 328;
-constexpr double kPerL2Byte = 0.011;
-constexpr double kDramFactor = 0.833;
+constexpr double kBarrier = 30.6;
+constexpr double kLatency = 797;
+constexpr double kPerL2Byte = 0.0138;
+constexpr double kDramFactor = 0.792;
 
-constexpr double kLaunch = 3950;
+constexpr double kLaunch = 3900;
 // A wave's prologue and epilogue: a constant, and for each warp, each output, and each slice of it.
-constexpr double kWave = 2950;
-constexpr double kPerWarp = 19.8;
-constexpr double kPerOutput = 0.0742;
-constexpr double kPerTerm = 0.149;
+constexpr double kWave = 2580;
+constexpr double kPerWarp = 24;
+constexpr double kPerOutput = 0.113;
+constexpr double kPerTerm = 0.0522;
 // The kernel that adds parts, each of their accumulators, and a CTA's second part under stream-K.
-constexpr double kAddingLaunch = 5360;
-constexpr double kPerPartOutput = 0.00141;
-constexpr double kSecondPart = 3840;
+constexpr double kAddingLaunch = 3700;
+constexpr double kPerPartOutput = 0.00136;
+constexpr double kSecondPart = 7410;
 
 /// To get the four registers of one MMA.
 double decoding_issue(Scheme scheme) {
-  constexpr double kPacked = 12.6;
-  constexpr double kGguf = 24.8;
-  constexpr double kBytes = 13.1;
-  constexpr double kLoaded = 1.88;
+  constexpr double kPacked = 9.46;
+  constexpr double kGguf = 22.8;
+  constexpr double kBytes = 9.36;
+  constexpr double kLoaded = 1.84;
   if (scheme == Scheme::w4a16) return kPacked;
   if (scheme == Scheme::w8a16) return kBytes;
   return scheme == Scheme::w8a8 ? kLoaded : kGguf;
@@ -112,7 +112,7 @@ class Estimate {
     const int64_t per_sm = ceil_div(ctas, target_.processors);
     const int64_t full_waves = per_sm / resident_;
     const int64_t full_wave = int64_t{resident_} * target_.processors;
-    const double run = variant_.run_fragments() * kFragmentTokens;
+    const double run = kFragmentTokens;
     const double most = std::ceil(tokens.most / run) * run;
     const double in_runs =
         per_sm > 1 ? min_of(most, tokens.mean + run / 2 / tokens.sharing_tiles) : most;

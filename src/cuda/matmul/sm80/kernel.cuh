@@ -7,8 +7,7 @@
 //
 //                          channels
 //                 warp 0   warp 1   warp 2
-//   slice 0     | stages 0, 2, 4 ... of K  |     Each slice has a pipeline and a barrier of its
-//   own.
+//   slice 0     | stages 0, 2, 4 ... of K  |     Each slice has its own pipeline and barrier.
 //                 warp 3   warp 4   warp 5
 //   slice 1     | stages 1, 3, 5 ... of K  |     epilogue.cuh adds them up in order.
 //
@@ -28,9 +27,10 @@ namespace tightbit::cuda::mma {
 /// `unit` is where the CTA has come to in its share of the tiles that are cut. It moves on.
 TB_DEVICE Work next_work(const Params& p, Control& control, uint32_t& unit, uint32_t end) {
   const Schedule& schedule = p.schedule;
-  const auto all_of_k = static_cast<int>(ceil_div(static_cast<uint32_t>(p.product.k), kTileK));
+  const auto all_of_k =
+      static_cast<int>((static_cast<uint32_t>(p.product.k) + kTileK - 1) / kTileK);
   Work work{.k_tiles = {0, all_of_k}, .part = -1};
-  if (p.is_grouped()) {
+  if (__builtin_expect(p.is_grouped(), 0)) {
     const GroupWork found =
         start_group(p.product, schedule.walk, p.config.tokens, p.config.channels, control.product);
     work.tile = found.tile;
@@ -48,7 +48,7 @@ TB_DEVICE Work next_work(const Params& p, Control& control, uint32_t& unit, uint
     work.part = static_cast<int>(blockIdx.x - schedule.whole_tiles + cut);
     unit += count;
   }
-  work.tile = schedule.walk.tile(p.config.tokens, p.config.channels, index);
+  work.tile = schedule.tile(p.config, index);
   work.tokens = min(p.config.tokens, static_cast<int>(p.product.m) - work.tile.first_token);
   return work;
 }
@@ -71,9 +71,10 @@ __global__ void __launch_bounds__(kVariantOf<Traits, Width>.max_warps() * kWarpS
     const Work work = next_work(p, control, unit, end);
     if (work.tokens <= 0) return;
     typename Mainloop<Traits, Width>::Accumulators acc = {};
-    Mainloop<Traits, Width>(p, work, role, memory).run(acc);
-    finish_tile(p, work, role, memory, acc);
-    if (unit >= end) return;
+    Mainloop<Traits, Width> mainloop(p, work, role, memory);
+    mainloop.run(acc);
+    finish_tile(p, work, role, memory, acc, [&](auto& sums) { mainloop.restore(sums); });
+    if (!kVariantOf<Traits, Width>.has_stream_k() || unit >= end) return;
   }
 }
 

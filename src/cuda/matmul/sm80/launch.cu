@@ -4,36 +4,45 @@
 namespace tightbit::cuda::mma {
 namespace {
 
-constexpr int kAddingWarps = 4;
-
-/// One CTA for each strip of each tile.
-template <class Acc>
-__global__ void __launch_bounds__(kAddingWarps* kWarpSize)
+/// One CTA for so many strips of each tile, and in it one warp for each fragment.
+template <class Acc, int Strips>
+__global__ void __launch_bounds__(kWidths.back() / kFragmentTokens * kWarpSize)
     add_strip_parts(const __grid_constant__ Params p) {
-  __shared__ EpilogueOperands<kWidths.back(), kStripChannels> operands;
+  constexpr int kChannels = Strips * kStripChannels;
+  __shared__ EpilogueOperands<kWidths.back(), kChannels> operands;
   const Schedule& schedule = p.schedule;
-  const uint32_t strips = p.config.channels / kStripChannels;
-  const uint32_t cut = blockIdx.x / strips;
-  const auto strip = static_cast<int>(blockIdx.x % strips);
-  Tile tile = schedule.walk.tile(p.config.tokens, p.config.channels, schedule.whole_tiles + cut);
-  tile.first_channel += strip * kStripChannels;
-  tile.channels = kStripChannels;
-  const int tokens = min(tile.tokens, static_cast<int>(p.product.m) - tile.first_token);
+  const uint32_t cut = p.layout.channel_warps.divide(blockIdx.x);
+  const auto strip = static_cast<int>(blockIdx.x - cut * p.layout.channel_warps.value()) * Strips;
+  Work work{.tile = schedule.tile(p.config, schedule.whole_tiles + cut)};
+  work.tile.first_channel += strip * kStripChannels;
+  work.tile.channels = kChannels;
+  work.tokens = min(p.config.tokens, static_cast<int>(p.product.m) - work.tile.first_token);
   const uint32_t first_cta = schedule.share.divide(cut * schedule.span.value());
   const uint32_t last_cta = schedule.share.divide((cut + 1) * schedule.span.value() - 1);
-  const Quad<Acc>* terms = part_of<Acc>(p, static_cast<int>(first_cta + cut), strip);
-  const FragmentSums<Acc> sums{static_cast<int>(threadIdx.x) / kWarpSize,
-                               kAddingWarps,
-                               static_cast<int>(ceil_div(tokens, kFragmentTokens)),
-                               terms,
-                               static_cast<int>(last_cta - first_cta + 1),
-                               p.config.tokens * p.config.channels / kQuadChannels};
+  const FragmentSums<Acc, Strips> parts{
+      .terms = part_of<Acc>(p, static_cast<int>(first_cta + cut), strip),
+      .count = static_cast<int>(last_cta - first_cta + 1),
+      .term_stride = p.config.tokens * p.config.channels / kQuadChannels,
+      .fragment_stride = part_fragment_quads(p)};
+  const auto fragment = static_cast<int>(threadIdx.x / kWarpSize);
+  const bool exists = fragment * kFragmentTokens < work.tokens;
+
   ptx::wait_and_launch_dependents();
-  operands.fetch(p.product, tile, threadIdx.x, blockDim.x);
+  start_operands(p, p.product, work, operands);
+  ptx::cp_async_commit();
+  Quad<Acc> sums[Strips];
+  if (exists) parts.template add_up<8 / Strips>(fragment, sums);
+  ptx::cp_async_wait<0>();
   __syncthreads();
-  write_strip<4, 4>(sums, p.product,
-                    {p.product.out, tile.first_token + tokens, static_cast<int>(p.product.n)},
-                    {tile.first_token, tile.first_channel}, operands, 0, p.stores_quads);
+  if (!exists) return;
+  const StripOutputs<decltype(operands)> outputs{
+      p.product,
+      {p.product.out, work.tile.first_token + work.tokens, static_cast<int>(p.product.n)},
+      {work.tile.first_token, work.tile.first_channel},
+      operands,
+      0,
+      p.stores_quads};
+  outputs.template write<Acc, Strips>([&](const auto& use) { use(fragment, sums); });
 }
 
 }  // namespace
@@ -53,7 +62,9 @@ Params params_of(Scheme scheme, const Matmul& product, const MatmulConfig& confi
           .quantized_bytes = quantized_bytes(product, config, target),
           .loads_early = product.weight_is_packed && target.features.has(Feature::pdl),
           .stores_quads = can_store_quads(product.out, product.n) &&
-                          !(product.has_integer_sums() && product.has_zero_points())};
+                          !(product.has_integer_sums() && product.has_zero_points()),
+          .w_factors = FactorTable(product.w),
+          .x_factors = FactorTable(product.x)};
 }
 
 Grid grid_of(const Params& params) {
@@ -62,11 +73,14 @@ Grid grid_of(const Params& params) {
 }
 
 void add_parts(const Params& params, bool are_integers, const Queue& queue) {
-  const Grid grid{int64_t{params.schedule.cut_tiles} * (params.config.channels / kStripChannels),
-                  kAddingWarps * kWarpSize};
+  const uint32_t channel_warps = params.layout.channel_warps.value();
+  const Grid grid{int64_t{params.schedule.cut_tiles} * channel_warps,
+                  static_cast<unsigned>(params.config.tokens / kFragmentTokens * kWarpSize)};
   if (grid.blocks == 0) return;
-  if (are_integers) return launch<add_strip_parts<int32_t>>(grid, params, queue);
-  launch<add_strip_parts<float>>(grid, params, queue);
+  visit_size<1, 2>(params.config.channels / kStripChannels / channel_warps, [&](auto strips) {
+    if (are_integers) return launch<add_strip_parts<int32_t, strips.value>>(grid, params, queue);
+    launch<add_strip_parts<float, strips.value>>(grid, params, queue);
+  });
 }
 
 }  // namespace tightbit::cuda::mma

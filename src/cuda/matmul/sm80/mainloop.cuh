@@ -1,9 +1,8 @@
 // One warp's pass over K: copy a later stage, decode this one, and multiply.
 #pragma once
 
-#include "cuda/matmul/common/block_scales.cuh"
-#include "cuda/matmul/sm80/copies.cuh"
 #include "cuda/matmul/sm80/epilogue.cuh"
+#include "cuda/matmul/sm80/pipeline.cuh"
 #include "cuda/matmul/sm80/quantizer.cuh"
 #include "cuda/matmul/weights/decoders.cuh"
 #include "cuda/ptx/mma_block_scaled.cuh"
@@ -43,14 +42,22 @@ class Mainloop {
     const auto k = static_cast<int>(product.k);
     const Rows x{product.x.data, product.x.stride, k * Traits::kActivationBytes};
     const Rows w{product.w.data + work_.weight_offset, product.w.stride, k};
+    if (kScheme != Scheme::w8a8 && product.w.normalizers != nullptr) {
+      ptx::prefetch_to_l2(product.w.normalizers + work_.weight_offset / sizeof(float) +
+                          min(place_.channel + lane_index(), static_cast<int>(product.n) - 1));
+    }
     if constexpr (std::is_same_v<typename Traits::Accumulator, int32_t>) {
       run_with_high_limbs(x, w, acc);
     } else {
       run_pipeline(x, w, work_.k_tiles, acc);
     }
+  }
+
+  /// Undoes any factor that decoding left in a fragment's sums, which all slices have alike.
+  TB_DEVICE void restore(Quad<typename Traits::Accumulator> (&sums)[kStrips]) const {
     if constexpr (kScheme != Scheme::w8a8) {
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) decoders_[strip].restore(acc[strip]);
+      for (int strip = 0; strip < kStrips; ++strip) decoders_[strip].restore(sums[strip].acc);
     }
   }
 
@@ -60,32 +67,19 @@ class Mainloop {
                                      W8A16Decoder<typename Traits::Element, kStageK, false>,
                                      DecoderOf<Traits, kStageK>>;
   using MmaAccumulators = typename Traits::MmaAccumulator[kStrips][Width / 2];
-  using ScaleLoader = BlockScaleLoader<kWarpSize, kChannels + Width>;
+  using Stages = Pipeline<Traits, Width>;
 
   /// The boxes whose weights are in registers at once.
   static constexpr int kHeldBoxes = kStrips == 1 ? kBoxes : 1;
   /// One `ldmatrix` fetches two steps of 8 tokens.
   static constexpr int kLoads = kHeldBoxes * kSteps / 2;
+  /// Those that start during the run before. For up to 8 tokens, even skipped ones take too long.
+  static constexpr int kEarlyLoads = kStrips - 1;
   static constexpr int kRunFragments = kVariant.run_fragments();
-  static constexpr int kPasses = kVariant.usual_passes();
-
-  /// Calls `body` with the product that has this CTA's weight.
-  template <class Body>
-  TB_DEVICE void with_product(const Body& body) const {
-    if (p_.is_grouped()) return body(reinterpret_cast<const Control*>(memory_)->product);
-    body(p_.product);
-  }
-
-  [[nodiscard]] TB_DEVICE auto weight_copier(const Rows& w, int first_step) const {
-    if constexpr (kScheme == Scheme::w4a16 || kScheme == Scheme::gguf) {
-      return PlaneCopier<kStrips, kScheme == Scheme::gguf>(p_, place_, work_.weight_offset,
-                                                           first_step);
-    } else if constexpr (kScheme == Scheme::wna16) {
-      return NibbleOrByteCopier<kChannels, kStageK>(p_, place_, work_.weight_offset);
-    } else {
-      return RowCopier<kChannels, kStageK>(w, static_cast<int>(p_.product.n), place_);
-    }
-  }
+  /// Whether each variant of the decoder has a loop of its own. A branch in the loop costs narrow
+  /// tiles up to a tenth, and the widest nothing.
+  static constexpr bool kHasLoopPerVariant =
+      Width < kWidths.back() && kScheme != Scheme::w8a8 && kScheme != Scheme::wna16;
 
   /// The high limbs go first, and their sums are shifted. A part of K has a like part of them.
   TB_DEVICE void run_with_high_limbs(const Rows& x, const Rows& w, Accumulators& acc) {
@@ -114,92 +108,40 @@ class Mainloop {
   }
 
   TB_DEVICE void run_pipeline(const Rows x, const Rows w, KTileRange k_tiles, Accumulators& acc) {
-    const Layout& layout = p_.layout;
-    const int first = k_tiles.first * (kTileK / kStageK) + role_.slice;
-    const int end = min(k_tiles.end() * (kTileK / kStageK),
-                        static_cast<int>(ceil_div(static_cast<uint32_t>(p_.product.k), kStageK)));
-    const SharedAddress stages =
-        __shfl_sync(kAllLanes, ptx::shared_address(memory_) + kControlBytes, 0);
-    const int whole_end = min(end, static_cast<int>(static_cast<uint32_t>(p_.product.k) / kStageK));
-
-    auto weight = weight_copier(w, first);
-    Work copied = work_;
-    if (quantizes()) copied.tokens = 0;
-    TokenCopier<kBoxes> tokens(p_, x, copied, role_, first);
-    if constexpr (Traits::kPromotes) start_scales();
-    const auto copy_scales = [&](SharedAddress stage, int step) {
-      if constexpr (kIsBlockScaled) {
-        if (step < end) ScaleWordStage(p_, role_).copy(stage, step, work_, place_.channel);
-      } else if constexpr (Traits::kPromotes) {
-        if (step < end) scale_loader_.start_copies(p_.product, step, scales(stage - stages));
-      }
-    };
-#pragma unroll 1
-    for (bool is_early = p_.loads_early;; is_early = false) {
-      if (!is_early) ptx::wait_and_launch_dependents();
-      SharedAddress stage = stages;
-#pragma unroll 1
-      for (int step = first; step < first + layout.steps_ahead; step += layout.k_slices) {
-        const EdgeStep edge{static_cast<uint32_t>(step)};
-        if (step < end && is_early == p_.loads_early) weight.copy(stage, edge);
-        if (step < end && !is_early) {
-          tokens.copy_rest(stage, edge, 0);
-          tokens.advance();
-          copy_scales(stage, step);
-        }
-        ptx::cp_async_commit();
-        stage += layout.stage_bytes;
-      }
-      if (!is_early) break;
-    }
-    start_tables(first);
+    Stages stages(p_, work_, role_, place_, memory_, {x, w, k_tiles, !quantizes()});
+    stages.fill();
+    start_tables(stages.step());
     if constexpr (kVariant.may_quantize()) {
       if (quantizes()) quantize();
     }
-
-    const SharedAddress last = stages + (layout.stages - 1) * layout.stage_bytes;
-    SharedAddress stage = stages;
-    SharedAddress free = last;
-    const int first_rare =
-        __shfl_sync(kAllLanes, kPasses * layout.pass_rows < work_.tokens ? 0 : whole_end, 0);
-    int step = first;
-#pragma unroll 1
-    for (; step < end; step += layout.k_slices) {
-      const int later = step + layout.steps_ahead;
-      const WholeStep whole{static_cast<uint32_t>(later), later < whole_end};
-      const auto copy_rare = [&] {
-        copy_scales(free, later);
-        if (later < first_rare) return;
-        if (later == whole_end && later < end) {
-          weight.copy(free, EdgeStep{whole.index});
-          tokens.copy_rest(free, EdgeStep{whole.index}, 0);
-        } else {
-          tokens.copy_rest(free, whole, kPasses);
-        }
-      };
-      const auto copy_usual = [&] {
-        weight.copy(free, whole);
-        tokens.template copy_first<kPasses>(free, whole);
-        tokens.advance();
-        ptx::cp_async_commit();
-      };
-      ptx::cp_async_wait<kMaxStages - 2>();
-      if (layout.stages == kMinStages) ptx::cp_async_wait<kMinStages - 2>();
-      if constexpr (Traits::kPromotes) {
-        MmaAccumulators tile_acc = {};
-        multiply_stage(stage, step, tile_acc, copy_rare, copy_usual);
-        const float* own = scales(stage - stages);
-#pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip)
-          add_scaled(acc[strip], tile_acc[strip], own + strip * kStripChannels, own + kChannels);
-      } else {
-        multiply_stage(stage, step, acc, copy_rare, copy_usual);
-      }
-      free = stage;
-      stage = stage == last ? stages : stage + layout.stage_bytes;
+    if constexpr (kHasLoopPerVariant) {
+      decoders_[0].visit([&]<class Known>(Known)
+                             TB_INLINE_LAMBDA { run_steps<Known>(stages, acc); });
+    } else {
+      run_steps<void>(stages, acc);
     }
     // Every slice passes as many barriers as the first, so that racecheck can pair them up.
-    if (step - role_.slice < end) sync_slice();
+    if (stages.ended_early()) sync_slice();
+  }
+
+  /// `Known` is the decoder's variant, or void.
+  template <class Known>
+  TB_DEVICE void run_steps(Stages& stages, Accumulators& acc) {
+#pragma unroll 1
+    for (; stages.has_step(); stages.advance()) {
+      stages.wait();
+      if constexpr (Traits::kPromotes) {
+        MmaAccumulators tile_acc = {};
+        multiply_stage<Known>(stages, tile_acc);
+        const float* scales = stages.scales();
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip)
+          add_scaled(acc[strip], tile_acc[strip], scales + strip * kStripChannels,
+                     scales + kChannels);
+      } else {
+        multiply_stage<Known>(stages, acc);
+      }
+    }
   }
 
   [[nodiscard]] TB_DEVICE bool quantizes() const {
@@ -211,31 +153,16 @@ class Mainloop {
     uint8_t* boxes = memory_ + p_.layout.bytes;
     float* factors = reinterpret_cast<Control*>(memory_)->operands.token_factor;
     if (p_.product.quantization.dtype == DType::bfloat16)
-      return quantize_tokens<Element, BFloat16>(p_, boxes, factors);
-    quantize_tokens<Element, Float16>(p_, boxes, factors);
-  }
-
-  /// The warp's block scales in the stage at that offset: its channels', and then the tokens'.
-  [[nodiscard]] TB_DEVICE float* scales(uint32_t stage_offset) const {
-    return reinterpret_cast<float*>(memory_ + kControlBytes + stage_offset +
-                                    p_.layout.scales_offset) +
-           role_.warp * (kChannels + Width);
-  }
-
-  TB_DEVICE void start_scales() {
-    with_product([&](const Matmul& product) {
-      scale_loader_ = {product, {work_.tile.first_token, place_.channel, Width, kChannels}};
-    });
-#pragma unroll 1
-    for (int stage = 0; stage < p_.layout.stages; ++stage)
-      scale_loader_.fill_absent(scales(stage * p_.layout.stage_bytes));
+      return quantize_token<Element, BFloat16>(p_, boxes, factors);
+    quantize_token<Element, Float16>(p_, boxes, factors);
   }
 
   /// What the decoders and the epilogue need of the weight comes while the first stage does.
   TB_DEVICE void start_tables(int first_step) {
-    with_product([&](const Matmul& product) {
-      if (work_.part < 0)
-        start_operands(product, work_.tile, reinterpret_cast<Control*>(memory_)->operands);
+    Control& control = *reinterpret_cast<Control*>(memory_);
+    if (work_.part < 0)
+      start_operands(p_, p_.is_grouped() ? control.product : p_.product, work_, control.operands);
+    with_own_product(p_, memory_, [&](const Matmul& product) {
       if constexpr (kScheme != Scheme::w8a8) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
@@ -285,6 +212,7 @@ class Mainloop {
     return tokens;
   }
 
+  template <class Known>
   TB_DEVICE void load_weights(uint32_t (&weights)[kStrips][kHeldBoxes][kSteps][4],
                               SharedAddress stage, int step, int first_box) {
     if constexpr (kScheme == Scheme::w8a8) {
@@ -297,24 +225,32 @@ class Mainloop {
       }
     } else {
       const int next_stage = (step + p_.layout.k_slices) * kBoxes;
-      decoders_[0].visit([&](auto variant) {
+      const auto decode = [&](auto variant) {
         constexpr int kLast = kStrips - 1;
         const auto first = decoders_[0].load(variant, stage, first_box);
         const auto second = decoders_[kLast].load(variant, stage, first_box + kHeldBoxes - 1);
         decoders_[0].decode(variant, first, kStrips == 1 ? step * kBoxes + 1 : next_stage,
                             weights[0][0]);
         decoders_[kLast].decode(variant, second, next_stage, weights[kLast][kHeldBoxes - 1]);
-      });
+      };
+      if constexpr (std::is_void_v<Known>) {
+        decoders_[0].visit(decode);
+      } else {
+        decode(Known{});
+      }
     }
   }
 
-  /// acc += w * x.T. Each run of tokens is loaded while the last is multiplied. `copy_usual` has no
-  /// branch, so its instructions go between the first MMAs.
-  template <class CopyRare, class CopyUsual>
-  TB_DEVICE void multiply_stage(SharedAddress stage, int step, MmaAccumulators& acc,
-                                const CopyRare& copy_rare, const CopyUsual& copy_usual) {
+  /// acc += w * x.T. Each run of tokens is loaded while the last is multiplied.
+  template <class Known>
+  TB_DEVICE void multiply_stage(Stages& stages, MmaAccumulators& acc) {
+    const SharedAddress stage = stages.stage();
+    const int step = stages.step();
     using Four = typename Traits::MmaAccumulator[4];
     constexpr int kFragments = Width / kFragmentTokens;
+    const auto has_fragment = [&](int fragment) {
+      return fragment < kFragments && fragment * kFragmentTokens < work_.tokens;
+    };
     // A warp needs no barrier to decode its own weights. Where a scheduler has only two warps, the
     // second waits for it all the same, and so decodes while the first multiplies.
     const bool decodes_late = kVariant.max_warps() == 8 && role_.warp / 4 != 0;
@@ -322,10 +258,10 @@ class Mainloop {
 #pragma unroll
     for (int box = 0; box < kBoxes; box += kHeldBoxes) {
       uint32_t weights[kStrips][kHeldBoxes][kSteps][4];
-      load_weights(weights, stage, step, box);
+      load_weights<Known>(weights, stage, step, box);
       if (box == 0) {
         if (!decodes_late) sync_slice();
-        copy_rare();
+        stages.copy_rare();
       }
       const SharedAddress of_x = quantizes() ? ptx::shared_address(memory_) + p_.layout.bytes -
                                                    p_.layout.x_offset +
@@ -336,7 +272,7 @@ class Mainloop {
       for (int i = 0; i < kLoads * kRunFragments; ++i)
         tokens[i / kRunFragments][i % kRunFragments] =
             load_tokens(of_x, box, i % kRunFragments, i / kRunFragments);
-      if (box == 0) copy_usual();
+      if (box == 0) stages.template copy_usual<Known>();
       [[maybe_unused]] uint32_t scale_words[kStrips][kSteps];
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
@@ -347,36 +283,44 @@ class Mainloop {
 #pragma unroll
       for (int run = 0; run < kFragments; run += kRunFragments) {
         const int next = run + kRunFragments;
-        const bool goes_on = next < kFragments && next * kFragmentTokens < work_.tokens;
+        const bool goes_on = has_fragment(next);
+        const auto multiply = [&](int fragments) TB_INLINE_LAMBDA {
 #pragma unroll
-        for (int load = 0; load < kLoads; ++load) {
+          for (int load = 0; load < kLoads; ++load) {
 #pragma unroll
-          for (int i = 0; i < 2 * kRunFragments * kStrips; ++i) {
-            const int strip = i % kStrips;
-            const int fragment = i / kStrips % kRunFragments;
-            const int half = i / (kRunFragments * kStrips);
-            Four& sums = reinterpret_cast<Four*>(acc[strip])[run + fragment];
-            const uint32_t (&a)[4] = weights[strip][load / 2][load % 2 * 2 + half];
-            const Tokens& own = tokens[load][fragment];
-            const uint32_t b[2] = {own.codes[2 * half], own.codes[2 * half + 1]};
-            if constexpr (kIsBlockScaled) {
-              ptx::mma_block_scaled<typename Traits::Element>(
-                  sums, a, b, {scale_words[strip][2 * load + half], own.scale_words[half]});
-            } else {
-              ptx::mma(typename Traits::Element{}, sums, a, b[0], b[1]);
+            for (int i = 0; i < 2 * fragments * kStrips; ++i) {
+              const int strip = i % kStrips;
+              const int fragment = i / kStrips % fragments;
+              const int half = i / (fragments * kStrips);
+              Four& sums = reinterpret_cast<Four*>(acc[strip])[run + fragment];
+              const uint32_t (&a)[4] = weights[strip][load / 2][load % 2 * 2 + half];
+              const Tokens& own = tokens[load][fragment];
+              const uint32_t b[2] = {own.codes[2 * half], own.codes[2 * half + 1]};
+              if constexpr (kIsBlockScaled) {
+                ptx::mma_block_scaled<typename Traits::Element>(
+                    sums, a, b, {scale_words[strip][2 * load + half], own.scale_words[half]});
+              } else {
+                ptx::mma(typename Traits::Element{}, sums, a, b[0], b[1]);
+              }
+            }
+#pragma unroll
+            for (int fragment = 0; fragment < kRunFragments; ++fragment) {
+              if (load < kEarlyLoads && fragments == kRunFragments && goes_on)
+                tokens[load][fragment] = load_tokens(of_x, box, next + fragment, load);
             }
           }
-#pragma unroll
-          for (int fragment = 0; fragment < kRunFragments; ++fragment) {
-            if (goes_on && kStrips > 1)
-              tokens[load][fragment] = load_tokens(of_x, box, next + fragment, load);
-          }
+        };
+        // Only a ragged tile ends in the first half.
+        if (kRunFragments > 1 && 2 * run >= kFragments && !has_fragment(run + 1)) {
+          multiply(1);
+        } else {
+          multiply(kRunFragments);
         }
         if (!goes_on) break;
-        // For up to 8 tokens, even loads that are skipped would take too long.
 #pragma unroll
-        for (int load = 0; load < kLoads && kStrips == 1; ++load)
-          tokens[load][0] = load_tokens(of_x, box, next, load);
+        for (int i = kEarlyLoads * kRunFragments; i < kLoads * kRunFragments; ++i)
+          tokens[i / kRunFragments][i % kRunFragments] =
+              load_tokens(of_x, box, next + i % kRunFragments, i / kRunFragments);
       }
     }
   }
@@ -389,7 +333,6 @@ class Mainloop {
   /// `row_of` the first two fragments, from the start of a stage.
   uint32_t token_rows_[2];
   Decoder decoders_[kStrips];
-  ScaleLoader scale_loader_;
 };
 
 }  // namespace tightbit::cuda::mma

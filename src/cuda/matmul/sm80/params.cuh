@@ -3,6 +3,7 @@
 
 #include "cuda/convert/codec.cuh"
 #include "cuda/matmul/common/epilogue.cuh"
+#include "cuda/matmul/common/factor_table.h"
 #include "cuda/matmul/sm80/planes.h"
 
 namespace tightbit::cuda::mma {
@@ -37,7 +38,7 @@ struct Params {
   Planes planes;
   HighLimbs high;
   ScaleWordTables scale_words;
-  /// Of the tiles that are cut: [part][strip][fragment][lane].
+  /// Of the tiles that are cut: see `part_of`.
   void* parts;
   /// In bytes, from a row of x that a lane copies to its next.
   int64_t pass_stride;
@@ -48,6 +49,8 @@ struct Params {
   bool loads_early;
   /// Whether one store takes four 16-bit outputs.
   bool stores_quads;
+  FactorTable w_factors;
+  FactorTable x_factors;
 
   [[nodiscard]] TB_HD bool is_grouped() const { return product.groups.count > 0; }
 };
@@ -59,6 +62,13 @@ struct Control {
   Matmul product;
 };
 static_assert(sizeof(Control) <= kControlBytes && kControlBytes % kRowBytes == 0);
+
+/// Calls `body` with the product that has this CTA's weight.
+template <class Body>
+TB_DEVICE void with_own_product(const Params& p, const uint8_t* memory, const Body& body) {
+  if (p.is_grouped()) return body(reinterpret_cast<const Control*>(memory)->product);
+  body(p.product);
+}
 
 /// One tile, or a part of one, and a warp's place in it.
 struct Work {
@@ -79,9 +89,11 @@ struct WarpRole {
   int rank;
 
   TB_DEVICE explicit WarpRole(const Layout& layout)
-      : warp(__shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarpSize, 0)),
+      : warp(__shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0)),
         slice(static_cast<int>(layout.channel_warps.divide(warp))),
-        rank(warp - slice * static_cast<int>(layout.channel_warps.value())) {}
+        rank(warp - slice * static_cast<int>(layout.channel_warps.value())) {
+    __builtin_assume(warp >= 0 && rank >= 0);
+  }
 };
 
 }  // namespace tightbit::cuda::mma

@@ -87,7 +87,16 @@ struct FragmentStage {
 
   /// The scales, or the zero points, that one panel has here.
   [[nodiscard]] TB_HD int panel_entries(const Operand& w) const {
-    return static_cast<int>(max_of<int64_t>(w.block_scale.block_column(stage_k), 1)) * kTableGroup;
+    return max_of(whole_blocks(w, stage_k), 1) * kTableGroup;
+  }
+
+  /// In up to 128 columns, with no branch: the blocks that are so fine are powers of two from 16.
+  TB_HD static int whole_blocks(const Operand& w, int columns) {
+    const int64_t block = w.block_scale.block_columns;
+    int count = 0;
+    for (int blocks = 1; blocks <= columns / 16; blocks *= 2)
+      count = block == columns / blocks ? blocks : count;
+    return count;
   }
 };
 

@@ -124,7 +124,7 @@ class W4A16Decoder {
     const FragmentStage stage{place.channels / fragments::kTileRows, StageK};
     codes_ = stage.lane_codes(place.row, lane_index());
     // A lane reads the column of one of the fragment's blocks.
-    const int columns = static_cast<int>(product.w.block_scale.block_column(kFragmentK));
+    const int columns = FragmentStage::whole_blocks(product.w, kFragmentK);
     const int entry = place.row / kTableGroup * stage.panel_entries(product.w) +
                       (lane_index() & max(columns - 1, 0)) * kTableGroup + place.row % kTableGroup +
                       accumulator_row(0);

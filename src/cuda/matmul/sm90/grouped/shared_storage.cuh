@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/matmul/common/epilogue.cuh"
+#include "cuda/matmul/common/factor_table.h"
 #include "cuda/matmul/common/group_tiles.cuh"
 #include "cuda/matmul/sm90/grouped/config.h"
 #include "cuda/matmul/sm90/operand_loader.cuh"
@@ -14,23 +15,6 @@ inline constexpr int kConsumerWarps = kBlockChannels / kWarpRows;
 inline constexpr int kGatherThreads = 2 * kWarpSize;
 /// The tiles that the scheduler may be ahead of the consumers, counting theirs.
 inline constexpr int kSlots = 3;
-
-/// An operand's factors for the epilogue, if they are one table of float32 that is easy to index.
-struct FactorTable {
-  const float* data = nullptr;
-  int64_t stride = 0;
-
-  explicit FactorTable(const Operand& operand) {
-    if (operand.row_scale.present() == operand.global_scale.present()) return;
-    const ScaleTable& table =
-        operand.row_scale.present() ? operand.row_scale : operand.global_scale;
-    if (table.entries.coding != ScaleCoding::float32 || table.order != TableOrder::strided ||
-        (table.block_rows != 1 && table.block_rows != ScaleTable::kUndivided))
-      return;
-    data = static_cast<const float*>(table.data);
-    stride = table.strides.row;
-  }
-};
 
 struct Params {
   OperandLoader w;

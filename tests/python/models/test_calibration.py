@@ -11,8 +11,9 @@ from support.architectures import inputs_of, output_of, tiny
 from support.calibration import divergence, save_uneven_model, text_of, uneven_model, windows
 from support.checkpoint_samples import assert_same_layers, from_pretrained, layers_of
 from support.mixture_samples import mixture
+from support.tiny_tokenizers import by_pattern
 from tightbit._functional.compensation import Compensator
-from tightbit._models.calibration import sequential
+from tightbit._models.calibration import batches, sampling, sequential
 from tightbit._models.calibration.run import CalibrationWarning
 
 INT4 = {"block": (1, 32), "activations": None}
@@ -55,6 +56,28 @@ def test_a_model_writes_its_own_text_by_its_seed(device):
     assert_same_layers(first, again)
     assert divergence(first, model) != divergence(other, model)
     assert divergence(first, model) < 0.6 * divergence(quantized(model), model)
+
+
+def test_its_own_text_opens_with_prose_and_never_ends(device, tmp_path, monkeypatch):
+    tokenizer, written = by_pattern(size=300), []
+    uneven_model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+
+    def record(*arguments):
+        written.append(sampling.sample_windows(*arguments))
+        return written[-1]
+
+    monkeypatch.setattr(batches, "sample_windows", record)
+    monkeypatch.setattr(sampling, "_TOKENS_AT_ONCE", 2 * 512)
+    options = {"calibration_tokens": 5 * 512, "calibration_device": device}
+    quantized(from_pretrained(tmp_path), calibration="auto", **options)
+    (ids,) = written
+    assert (ids[:, 0] == tokenizer.bos_token_id).all()
+    assert {*ids[:, 2:].flatten().tolist()}.isdisjoint(tokenizer.all_special_ids)
+    texts = tokenizer.batch_decode(ids[:, 1:])
+    assert texts[0].startswith("Officials said on Tuesday that")
+    assert not texts[3].startswith(sampling._OPENINGS)
+    assert texts[4].startswith("Last weekend we finally")
 
 
 def test_remembered_outputs_change_no_byte(monkeypatch):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from tightbit._core.file_errors import FileError, blaming, reason_of
 from tightbit._models.calibration.documents import read_documents
-from tightbit._models.calibration.sampling import sample_windows
+from tightbit._models.calibration.sampling import Prompts, prompts_of, sample_windows
 from tightbit._models.calibration.twin import Twin
 from tightbit._models.progress import Progress
 from tightbit._models.recipe import LEAST_TOKENS
@@ -74,7 +74,7 @@ def batches_of(
             )
         length = _window(model, tokens)
         count = -(-tokens // length)
-        return _split(sample_windows(twin, _start(model), count, length, seed, progress))
+        return _split(sample_windows(twin, _prompts(model), count, length, seed, progress))
     if isinstance(given, (str, os.PathLike)):
         given = read_documents(Path(given).expanduser(), tokens * _CHARACTERS_A_TOKEN)
     elif isinstance(given, Tensor):
@@ -160,13 +160,13 @@ def _prefix(tokenizer: Any) -> list[int]:
     return [first for first in tokenizer.encode(".")[:1] if first in starts]
 
 
-def _start(model: Any) -> list[int]:
-    """What this model's texts begin with."""
+def _prompts(model: Any) -> Prompts:
     try:
-        return _prefix(_tokenizer(model))
+        tokenizer = _tokenizer(model)
     except FileError:
         first = getattr(model.config.get_text_config(), "bos_token_id", None)
-        return [first] if isinstance(first, int) else []
+        return prompts_of(model, None, [first] if isinstance(first, int) else [])
+    return prompts_of(model, tokenizer, _prefix(tokenizer))
 
 
 def _windows(model: Any, documents: list[Any], tokens: int) -> list[Tensor]:

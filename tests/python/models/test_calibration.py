@@ -9,9 +9,9 @@ import torch
 import tightbit as tb
 from support.architectures import inputs_of, output_of, tiny
 from support.calibration import divergence, save_uneven_model, text_of, uneven_model, windows
-from support.checkpoint_samples import assert_same_layers, from_pretrained, layers_of
+from support.checkpoint_samples import assert_same_layers, from_pretrained, layers_of, transformers
 from support.mixture_samples import mixture
-from support.tiny_tokenizers import by_pattern
+from support.tiny_tokenizers import by_pattern, tokenizers
 from tightbit._functional.compensation import Compensator
 from tightbit._models.calibration import batches, sampling, sequential
 from tightbit._models.calibration.run import CalibrationWarning
@@ -60,7 +60,9 @@ def test_a_model_writes_its_own_text_by_its_seed(device):
 
 def test_its_own_text_opens_with_prose_and_never_ends(device, tmp_path, monkeypatch):
     tokenizer, written = by_pattern(size=300), []
-    uneven_model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    model = uneven_model(vocab_size=len(tokenizer))
+    model.generation_config.eos_token_id = ends = [20, 21]
+    model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
 
     def record(*arguments):
@@ -73,11 +75,17 @@ def test_its_own_text_opens_with_prose_and_never_ends(device, tmp_path, monkeypa
     quantized(from_pretrained(tmp_path), calibration="auto", **options)
     (ids,) = written
     assert (ids[:, 0] == tokenizer.bos_token_id).all()
-    assert {*ids[:, 2:].flatten().tolist()}.isdisjoint(tokenizer.all_special_ids)
+    assert {*ids[:, 2:].flatten().tolist()}.isdisjoint(tokenizer.all_special_ids + ends)
     texts = tokenizer.batch_decode(ids[:, 1:])
     assert texts[0].startswith("Officials said on Tuesday that")
     assert not texts[3].startswith(sampling._OPENINGS)
     assert texts[4].startswith("Last weekend we finally")
+
+
+def test_a_tokenizer_without_english_gives_no_openings():
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({".": 0, "e4": 1, "e5": 2}))
+    chess = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    assert sampling.prompts_of(uneven_model(), chess, []).openings == []
 
 
 def test_remembered_outputs_change_no_byte(monkeypatch):

@@ -1,5 +1,6 @@
 """Has a language model write its own calibration text."""
 
+from contextlib import suppress
 from functools import partial
 from itertools import cycle
 from typing import Any, NamedTuple
@@ -56,12 +57,16 @@ class Prompts(NamedTuple):
 def prompts_of(model: Any, tokenizer: Any, start: list[int]) -> Prompts:
     """`tokenizer` may be None."""
     config = model.config.get_text_config()
-    ends = getattr(config, "eos_token_id", None)
-    suppressed = [ends] if isinstance(ends, int) else list(ends or ())
-    openings = []
+    suppressed: list[int] = []
+    openings: list[list[int]] = []
+    for each in (config, model.config, getattr(model, "generation_config", None)):
+        ends = getattr(each, "eos_token_id", None)
+        suppressed += [ends] if isinstance(ends, int) else ends or []
     if tokenizer is not None:
         suppressed += tokenizer.all_special_ids
-        openings = [tokenizer.encode(text, add_special_tokens=False) for text in _OPENINGS]
+        # A vocabulary of words with no unknown token raises a bare Exception for English.
+        with suppress(Exception):
+            openings = [tokenizer.encode(text, add_special_tokens=False) for text in _OPENINGS]
     known = [ids for ids in openings if ids and max(ids) < config.vocab_size]
     return Prompts(start, [ids for ids in known if {*ids}.isdisjoint(suppressed)], suppressed)
 

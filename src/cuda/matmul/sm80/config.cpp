@@ -136,7 +136,6 @@ Layout layout_of(const Variant& variant, const Matmul& product, const MatmulConf
   Layout layout{.channel_warps = FastDivisor(channel_warps),
                 .k_slices = config.warpgroups * kWarpgroupWarps / channel_warps,
                 .stages = config.stages};
-
   layout.pass_rows = kWarpRowsAtOnce * channel_warps;
   layout.steps_ahead = (layout.stages - 1) * layout.k_slices;
   layout.steps = static_cast<int>(ceil_div(product.k, variant.stage_k()));

@@ -112,10 +112,10 @@ class Estimate {
     const int64_t per_sm = ceil_div(ctas, target_.processors);
     const int64_t full_waves = per_sm / resident_;
     const int64_t full_wave = int64_t{resident_} * target_.processors;
-    const double run = kFragmentTokens;
-    const double most = std::ceil(tokens.most / run) * run;
+    constexpr double kRun = kFragmentTokens;
+    const double most = std::ceil(tokens.most / kRun) * kRun;
     const double in_runs =
-        per_sm > 1 ? min_of(most, tokens.mean + run / 2 / tokens.sharing_tiles) : most;
+        per_sm > 1 ? min_of(most, tokens.mean + kRun / 2 / tokens.sharing_tiles) : most;
     const auto steps =
         static_cast<double>(ceil_div(columns, variant_.stage_k() * layout_.k_slices));
     const auto of = [&](int64_t count, int64_t together) {

@@ -150,11 +150,11 @@ class Mainloop {
 
   TB_DEVICE void quantize() const {
     using Element = typename Traits::Element;
-    uint8_t* boxes = memory_ + p_.layout.bytes;
+    uint8_t* codes = memory_ + p_.layout.bytes;
     float* factors = reinterpret_cast<Control*>(memory_)->operands.token_factor;
     if (p_.product.quantization.dtype == DType::bfloat16)
-      return quantize_token<Element, BFloat16>(p_, boxes, factors);
-    quantize_token<Element, Float16>(p_, boxes, factors);
+      return quantize_token<Element, BFloat16>(p_, codes, factors);
+    quantize_token<Element, Float16>(p_, codes, factors);
   }
 
   /// What the decoders and the epilogue need of the weight comes while the first stage does.
@@ -310,7 +310,7 @@ class Mainloop {
             }
           }
         };
-        // Only a ragged tile ends in the first half.
+        // Few tiles end in the first half, so those multiply a spare fragment to save code.
         if (kRunFragments > 1 && 2 * run >= kFragments && !has_fragment(run + 1)) {
           multiply(1);
         } else {

@@ -49,7 +49,7 @@ class Mainloop {
     if constexpr (std::is_same_v<typename Traits::Accumulator, int32_t>) {
       run_with_high_limbs(x, w, acc);
     } else {
-      run_pipeline(x, w, work_.k_tiles, acc);
+      run_pipeline(x, w, work_.k_tiles, acc, /*is_last=*/true);
     }
   }
 
@@ -99,7 +99,8 @@ class Mainloop {
         };
         k_tiles = {scaled(k_tiles.first), scaled(k_tiles.end()) - scaled(k_tiles.first)};
       }
-      run_pipeline(is_high ? high.x : x, is_high && count < all ? high.w : w, k_tiles, acc);
+      run_pipeline(is_high ? high.x : x, is_high && count < all ? high.w : w, k_tiles, acc,
+                   !is_high);
       if (!is_high) return;
       sync_slice();
 #pragma unroll
@@ -107,10 +108,11 @@ class Mainloop {
     }
   }
 
-  TB_DEVICE void run_pipeline(const Rows x, const Rows w, KTileRange k_tiles, Accumulators& acc) {
+  TB_DEVICE void run_pipeline(const Rows x, const Rows w, KTileRange k_tiles, Accumulators& acc,
+                              bool is_last) {
     Stages stages(p_, work_, role_, place_, memory_, {x, w, k_tiles, !quantizes()});
     stages.fill();
-    start_tables(stages.step());
+    start_tables(stages.step(), is_last);
     if constexpr (kVariant.may_quantize()) {
       if (quantizes()) quantize();
     }
@@ -158,9 +160,9 @@ class Mainloop {
   }
 
   /// What the decoders and the epilogue need of the weight comes while the first stage does.
-  TB_DEVICE void start_tables(int first_step) {
+  TB_DEVICE void start_tables(int first_step, bool with_operands) {
     Control& control = *reinterpret_cast<Control*>(memory_);
-    if (work_.part < 0)
+    if (with_operands && work_.part < 0)
       start_operands(p_, p_.is_grouped() ? control.product : p_.product, work_, control.operands);
     with_own_product(p_, memory_, [&](const Matmul& product) {
       if constexpr (kScheme != Scheme::w8a8) {

@@ -24,7 +24,7 @@ TB_DEVICE void start_operands(const Params& p, const Matmul& own, const Work& wo
   const auto start_factor = [](const Operand& usual, const Operand& of_group,
                                const FactorTable& simple, int64_t bytes, int row, float& to) {
     if (simple.data != nullptr) {
-      ptx::cp_async(&to, simple.data + bytes / sizeof(float) + row * simple.stride);
+      ptx::cp_async(&to, simple.data + bytes / kFactorBytes + row * simple.stride);
     } else if (__builtin_expect(usual.row_scale.present() || usual.global_scale.present(), 0)) {
       to = factor_of_any_table(of_group, row);
     } else {

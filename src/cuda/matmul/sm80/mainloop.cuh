@@ -43,7 +43,7 @@ class Mainloop {
     const Rows x{product.x.data, product.x.stride, k * Traits::kActivationBytes};
     const Rows w{product.w.data + work_.weight_offset, product.w.stride, k};
     if (kScheme != Scheme::w8a8 && product.w.normalizers != nullptr) {
-      ptx::prefetch_to_l2(product.w.normalizers + work_.weight_offset / sizeof(float) +
+      ptx::prefetch_to_l2(product.w.normalizers + work_.weight_offset / kFactorBytes +
                           min(place_.channel + lane_index(), static_cast<int>(product.n) - 1));
     }
     if constexpr (std::is_same_v<typename Traits::Accumulator, int32_t>) {

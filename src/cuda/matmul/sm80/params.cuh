@@ -8,6 +8,9 @@
 
 namespace tightbit::cuda::mma {
 
+/// Of an entry in a table of factors or normalizers.
+inline constexpr std::size_t kFactorBytes = sizeof(float);
+
 /// A row-major operand.
 struct Rows {
   const uint8_t* data = nullptr;

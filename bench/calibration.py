@@ -70,6 +70,8 @@ def auto_round(**recipe: Any) -> Method:
             scheme="NVFP4" if format == "nvfp4" else "W4A16",
             group_size=16 if format == "nvfp4" else GROUP,
             act_bits=16,
+            # Left at NVFP4's own, this would set those bits back to 4.
+            act_data_type="float",
             dataset=list(windows.split(1)),
             nsamples=len(windows),
             seqlen=windows.shape[1],

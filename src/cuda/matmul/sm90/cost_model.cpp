@@ -40,6 +40,7 @@ SchemeCosts costs_of(Scheme scheme, const Operand& w) {
     case Scheme::w4a16:
     case Scheme::w4a4:
     case Scheme::w16a16:
+      if (w.is<Nf4>()) return {0.139F, 0.00248F, {0.245F, 0.000266F}, 0.00446F, {0.515F, 0.003F}};
       return {0.147F, 0.00211F, {0.171F, 0.000551F}, 0.00446F, {0.397F, 0.00235F}};
     case Scheme::gguf:
       return {0.175F, 0.00223F, {0.208F, 0.000706F}, 0.00414F, {0.554F, 0.0023F}};

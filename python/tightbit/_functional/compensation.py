@@ -25,9 +25,10 @@ _GGUF_GROUP = 32
 _NARROW_GROUPS = {"q2_k": 16, "q3_k": 16, "q6_k": 16}
 _SUB_SCALE_ROOM = 1.1
 """Compensation widens a group's range, so GGUF's blocks of 256 leave their integers some room."""
-_DAMPING = (0.05, 1.5)
+_DAMPING = (0.4, 3.0)
 """Of the Hessian's diagonal: a constant, and a multiple of its width over the number of tokens."""
 _DAMPING_TRIES = 6
+_INVERSE_STRIPS = 6
 
 
 class _Factors(NamedTuple):
@@ -73,7 +74,9 @@ class Compensator:
 
         target = _working_copy(values)
         if corrects and (drift := self._drift(target)) is not None:
-            target.index_add_(1, order, drift[:, order] @ feedback.T / importance @ feedback)
+            factor = feedback.to(self._moments.operand_dtype)
+            whitened = self._product(drift[:, order], factor.T).div_(importance)
+            target.index_add_(1, order, self._product(whitened, factor))
         has_sub_scales = BY_NAME[sample.format].block_size > _GGUF_GROUP and searches
         start = target * _SUB_SCALE_ROOM if has_sub_scales else target
         start = start.to(values.dtype).nan_to_num()
@@ -96,7 +99,13 @@ class Compensator:
         of_inputs, of_outputs = self._moments.drift, self._moments.output_drift
         if of_inputs is None:
             return of_outputs
-        return values @ of_inputs if of_outputs is None else of_outputs.addmm(values, of_inputs)
+        drift = self._product(values, of_inputs)
+        return drift if of_outputs is None else drift.add_(of_outputs)
+
+    def _product(self, a: Tensor, b: Tensor) -> Tensor:
+        """For the drift, which is only an estimate. Rounding errors are fed back in float32."""
+        dtype = self._moments.operand_dtype
+        return (a.to(dtype) @ b.to(dtype)).float()
 
 
 def _working_copy(values: Tensor) -> Tensor:
@@ -162,8 +171,16 @@ def _factorize(moments: Moments, group: int) -> _Factors:
     del scaled
     upper = lower.mul_(roots[:, None]).flip(0, 1)
     pivots = upper.diagonal().clone()
-    identity = torch.eye(len(order), dtype=upper.dtype, device=upper.device)
-    feedback = torch.linalg.solve_triangular(
-        upper.div_(pivots), identity, upper=True, unitriangular=True
-    )
-    return _Factors(order, feedback.contiguous(), pivots.square())
+    return _Factors(order, _inverse(upper.div_(pivots)), pivots.square())
+
+
+def _inverse(upper: Tensor) -> Tensor:
+    """Of a unit upper triangle. It is one too, so a strip of its columns needs no later row."""
+    inverse = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
+    step = max(-(-len(upper) // _INVERSE_STRIPS), _PANEL)
+    for first in range(0, len(upper), step):
+        rows, own = slice(first + step), slice(first, first + step)
+        inverse[rows, own] = torch.linalg.solve_triangular(
+            upper[rows, rows], inverse[rows, own], upper=True, unitriangular=True
+        )
+    return inverse

@@ -14,11 +14,15 @@ class Moments:
     """Sums over tokens, in float32.
 
     Attributes:
+        operand_dtype: If not None, each batch's products are computed in it.
         drift: `(reference - x).T @ x`, or None if no reference was given.
         output_drift: Likewise, `shortfall.T @ x`.
     """
 
-    def __init__(self, width: int, device: torch.device) -> None:
+    def __init__(
+        self, width: int, device: torch.device, operand_dtype: torch.dtype | None = None
+    ) -> None:
+        self.operand_dtype = operand_dtype
         self._upper = torch.zeros(width, width, dtype=torch.float32, device=device)
         self._amax = self._upper.new_zeros(())
         self.drift: Tensor | None = None
@@ -40,19 +44,19 @@ class Moments:
         self._amax = torch.maximum(self._amax, torch.stack(x.aminmax()).abs().max())
         weights = token_weights(x)
         difference = None if reference is None else (reference - x).mul_(weights)
-        x = x * weights
+        x = (x * weights).to(self.operand_dtype)
         step = -(-x.shape[1] // (8 * _STRIPS)) * 8
         for first in range(0, x.shape[1], step):
             own = slice(first, first + step)
-            _add_product(self._upper[own, first:], x[:, own], x[:, first:])
+            self._add_product(self._upper[own, first:], x[:, own], x[:, first:])
         if difference is not None:
             if self.drift is None:
                 self.drift = torch.zeros_like(self._upper)
-            _add_product(self.drift, difference, x)
+            self._add_product(self.drift, difference, x)
         if shortfall is not None:
             if self.output_drift is None:
                 self.output_drift = self._upper.new_zeros(shortfall.shape[1], x.shape[1])
-            _add_product(self.output_drift, shortfall * weights, x)
+            self._add_product(self.output_drift, shortfall * weights, x)
 
     def add_prior(self, squares: Tensor) -> None:
         """Adds to the Hessian's diagonal."""
@@ -70,6 +74,14 @@ class Moments:
         sums = (self._amax, self._upper.diagonal(), self.drift, self.output_drift)
         return all(each is None or bool(each.isfinite().all()) for each in sums)
 
+    def _add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None:
+        if self.operand_dtype is not None:
+            total += a.to(self.operand_dtype).T @ b
+        elif a.is_cuda and a.dtype.itemsize == 2:
+            total += torch.mm(a.T, b, out_dtype=torch.float32)
+        else:
+            total.addmm_(a.T.float(), b.float())
+
 
 def token_weights(x: Tensor) -> Tensor:
     """`[tokens, 1]`: one, but for the largest tokens."""
@@ -77,10 +89,3 @@ def token_weights(x: Tensor) -> Tensor:
     limit = _LARGEST_TOKEN * norms.where(norms > 0, torch.nan).nanmedian()
     weights: Tensor = torch.where(norms > limit, limit / norms, 1.0).to(x.dtype)
     return weights
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if a.is_cuda and a.dtype.itemsize == 2:
-        total += torch.mm(a.T, b, out_dtype=torch.float32)
-    else:
-        total.addmm_(a.T.float(), b.float())

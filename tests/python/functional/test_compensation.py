@@ -132,6 +132,26 @@ def test_moments(device, dtype):
     assert (moments.tokens, moments.amax) == (70, x.abs().max())
 
 
+@pytest.mark.parametrize("offset", [0, 30])
+def test_bfloat16_moments_lose_next_to_nothing(offset):
+    """An offset makes the columns nearly equal, so that rounding leaves the Hessian indefinite."""
+    (reference, other), w = (inputs(4096) + offset).chunk(2), torch.randn(256, K)
+    errors = []
+    for dtype in (None, torch.bfloat16):
+        moments = Moments(K, w.device, dtype)
+        moments.add(0.95 * reference, reference)
+        q = Compensator(moments).quantize(w, encoder("int4"))
+        errors.append(error(other, q, w / 0.95))
+    assert errors[0] != errors[1] < 1.1 * errors[0]
+
+
+@pytest.mark.parametrize("width", [1, 128, 129, 1000])
+def test_the_inverse_of_a_triangle(width, device):
+    identity = torch.eye(width, device=device)
+    upper = (torch.randn_like(identity) / width).triu(1) + identity
+    torch.testing.assert_close(compensation._inverse(upper) @ upper, identity)
+
+
 @pytest.mark.parametrize("format", ["int4", "nvfp4", "q4_k"])
 @pytest.mark.parametrize("kind", ["dead", "silent", "one token", "no token", "massive"])
 def test_poor_inputs_leave_a_sound_weight(format, kind, device):

@@ -12,6 +12,7 @@ from support.calibration import divergence, save_uneven_model, text_of, uneven_m
 from support.checkpoint_samples import assert_same_layers, from_pretrained, layers_of, transformers
 from support.mixture_samples import mixture
 from support.tiny_tokenizers import by_pattern, tokenizers
+from tightbit._functional import products
 from tightbit._functional.compensation import Compensator
 from tightbit._models.calibration import batches, sampling, sequential
 from tightbit._models.calibration.run import CalibrationWarning
@@ -22,6 +23,12 @@ INT4 = {"block": (1, 32), "activations": None}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return save_uneven_model(tmp_path_factory.mktemp("uneven"))
+
+
+@pytest.fixture
+def cpu_features(monkeypatch):
+    """Sets those by which calibration chooses the precision of its products."""
+    return lambda *features: monkeypatch.setattr(products, "features_of", lambda device: features)
 
 
 def quantized(model, format="int4", **options):
@@ -95,8 +102,23 @@ def test_remembered_outputs_change_no_byte(monkeypatch):
     assert_same_layers(quantized(model, calibration=windows(4)), expected)
 
 
-def test_each_layer_sees_the_inputs_of_both_models(monkeypatch):
+@pytest.mark.parametrize("format", ["int4", "q5_0", "int8"])
+def test_bfloat16_products_calibrate_as_well_as_float32(cpu_features, format):
+    model, divergences = uneven_model(attention_bias=True), []
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.bias.normal_()
+    for features in ((), ("avx512_bf16",)):
+        cpu_features(*features)
+        calibrated = quantized(model, format, calibration=windows(), calibration_device="cpu")
+        divergences.append(divergence(calibrated, model))
+    assert divergences[1] < 1.1 * divergences[0]
+    if torch.backends.mkldnn.is_available():
+        assert (divergences[0] == divergences[1]) == (format == "int8")
+
+
+def test_each_layer_sees_the_inputs_of_both_models(monkeypatch, cpu_features):
     """Gemma's blocks take different masks and rotations."""
+    cpu_features()
     model, seen = tiny("gemma3_text", sliding_window=4), []
     quantize = Compensator.quantize
     monkeypatch.setattr(
@@ -140,7 +162,10 @@ class Block(torch.nn.Module):
         (lambda x, y: y, None),
     ],
 )
-def test_a_layer_makes_up_for_the_stream_that_it_is_added_to(monkeypatch, join, factor):
+def test_a_layer_makes_up_for_the_stream_that_it_is_added_to(
+    monkeypatch, cpu_features, join, factor
+):
+    cpu_features()
     model, x, seen = torch.nn.Sequential(Block(join), Block(join)), torch.randn(200, 64), []
     quantize = Compensator.quantize
     monkeypatch.setattr(

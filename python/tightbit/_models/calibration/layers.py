@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.functional import linear
 
 from tightbit._core.stacks import stack
 from tightbit._core.tensor import QuantizedTensor
 from tightbit._functional.compensation import Compensator
 from tightbit._functional.moments import Moments, token_weights
+from tightbit._functional.products import linear
 from tightbit._models.calibration.batches import Batch, CalibrationError
 from tightbit._models.calibration.job import Job
 from tightbit._models.calibration.twin import Twin
@@ -40,9 +40,9 @@ class Call(NamedTuple):
 
 
 class LinearInputs:
-    def __init__(self, layer: Any, device: torch.device, is_routed: bool) -> None:
-        self.moments = Moments(shape_of_layer(layer)[1], device)
-        self._layer, self._is_routed = layer, is_routed
+    def __init__(self, layer: Any, twin: Twin, is_routed: bool) -> None:
+        self.moments = Moments(shape_of_layer(layer)[1], twin.device, twin.operand_dtype)
+        self._layer, self._is_routed, self._dtype = layer, is_routed, twin.operand_dtype
 
     def add(self, batch: Batch, call: Call, reference: Call | None) -> None:
         x = batch.rows(call.arguments[0])
@@ -59,7 +59,8 @@ class LinearInputs:
             residual, weight = batch.rows(call.residual), self._layer.weight
             lost = (batch.rows(reference.residual) - residual).mul_(token_weights(residual))
             difference = batch.rows(reference.arguments[0]) - x
-            shortfall = difference @ (weight if is_conv1d(self._layer) else weight.T).to(x.dtype)
+            weight = (weight.T if is_conv1d(self._layer) else weight).to(x.dtype)
+            shortfall = linear(difference, weight, None, self._dtype)
             self.moments.add(x, shortfall=shortfall.add_(lost))
 
 
@@ -113,7 +114,7 @@ class Layers:
     def collector(self, group: Sequence[Module]) -> LinearInputs | ExpertInputs:
         if (floats := self._job.selection.experts.get(self.modules[group[0]])) is not None:
             return ExpertInputs(floats)
-        return LinearInputs(group[0], self._twin.device, self.is_routed(group[0]))
+        return LinearInputs(group[0], self._twin, self.is_routed(group[0]))
 
     def quantize(
         self, group: Sequence[Module], inputs: LinearInputs | ExpertInputs
@@ -149,6 +150,7 @@ class Layers:
         if (tokens := inputs.tokens()) is None:
             return
         x, ids = tokens
+        dtype = self._twin.operand_dtype
         keys = [f"{path}.{part}" for part in floats.shapes]
         biases = [None] * floats.num_experts
         if floats.has_bias:
@@ -157,17 +159,18 @@ class Layers:
         results: tuple[list[QuantizedTensor], ...] = ([], [])
         for index, (first, down) in enumerate(zip(*map(job.matrices, keys), strict=True)):
             own, first, down = x[(ids == index).any(-1)], first.to(device), down.to(device)
-            moments = Moments(x.shape[1], device)
+            moments = Moments(x.shape[1], device, dtype)
             moments.add(own)
             moments.add_prior(typical * _LEAST_SHARED)
             encode = job.encoder(keys[0], first)
             w = self._compensator(path, moments).quantize(first, encode, job.searches)
             results[0].append(w.to("cpu"))
 
-            moments = Moments(floats.shapes[DOWN][2], device)
+            moments = Moments(floats.shapes[DOWN][2], device, dtype)
             if len(own):
                 matrices = (w.dequantize(own.dtype), first.to(own.dtype))
-                moments.add(*(floats.activation(linear(own, m, biases[index])) for m in matrices))
+                outputs = (linear(own, m, biases[index], dtype) for m in matrices)
+                moments.add(*map(floats.activation, outputs))
             encode = job.encoder(keys[1], down)
             w = self._compensator(path, moments).quantize(down, encode, job.searches)
             results[1].append(w.to("cpu"))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from tightbit._functional.products import operand_dtype
 from tightbit._models.calibration.batches import AUTO, Batch, CalibrationError, batches_of
 from tightbit._models.calibration.budget import Budget
 from tightbit._models.calibration.importance import is_importance_matrix, quantize_by_importance
@@ -18,6 +19,7 @@ from tightbit._models.calibration.sequential import quantize_in_order
 from tightbit._models.calibration.twin import Reader, Twin
 from tightbit._models.messages import first_names
 from tightbit._models.progress import Progress
+from tightbit._native.formats import BY_NAME
 from tightbit._native.targets import devices
 
 _NAMED_LAYERS = 3
@@ -85,7 +87,9 @@ class Calibration:
 
     @cached_property
     def _twin(self) -> Twin:
-        return Twin(self.job.model, self._read, self._device)
+        recipe = self.job.recipe
+        dtype = operand_dtype(self._device, recipe.bits or BY_NAME[recipe.format].code_bits)
+        return Twin(self.job.model, self._read, self._device, dtype)
 
     def _inputs(self, progress: Progress) -> list[Batch]:
         if not self._batches:

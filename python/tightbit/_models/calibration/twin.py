@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
+from tightbit._functional.products import linear
 from tightbit.nn._float_layers import BOUND_ATTRIBUTES, has_own_forward
 from tightbit.nn._module import QuantizedModule
 
@@ -34,10 +35,17 @@ class Twin:
         stacks: The outermost lists of modules. Each of those blocks has weights only while it runs,
             or is held.
         dtype: Of the floats, where that is not the original's: a CPU computes in float32.
+        operand_dtype: What the operands of its large products are rounded to, if they are.
     """
 
-    def __init__(self, original: Module, read: Reader, device: torch.device) -> None:
-        self.read, self.device = read, device
+    def __init__(
+        self,
+        original: Module,
+        read: Reader,
+        device: torch.device,
+        operand_dtype: torch.dtype | None = None,
+    ) -> None:
+        self.read, self.device, self.operand_dtype = read, device, operand_dtype
         self.dtype = torch.float32 if device.type == "cpu" else None
         self._configs: dict[int, Any] = {}
         self.model: Any = self._copied(original, {}).eval()
@@ -56,7 +64,7 @@ class Twin:
         self.load_outer()
         for module in self.names:
             if type(module).forward is not Module.forward:
-                vars(module)["forward"] = _Forward(self._call, module, module.forward)
+                vars(module)["forward"] = _Forward(self._call, module, self._forward_of(module))
 
     def place(self, value: Any) -> Any:
         """A tensor on the device, and in the dtype, that the twin computes in."""
@@ -106,6 +114,11 @@ class Twin:
 
     def is_block(self, module: Module) -> bool:
         return module in self._blocks
+
+    def _forward_of(self, module: Any) -> Callable[..., Any]:
+        if getattr(module.forward, "__func__", None) is not torch.nn.Linear.forward:
+            return module.forward  # type: ignore[no-any-return]
+        return lambda input: linear(input, module.weight, module.bias, self.operand_dtype)
 
     def _call(self, module: Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         def loaded(*args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,7 @@ _GGUF_GROUP = 32
 _NARROW_GROUPS = {"q2_k": 16, "q3_k": 16, "q6_k": 16}
 _SUB_SCALE_ROOM = 1.1
 """Compensation widens a group's range, so GGUF's blocks of 256 leave their integers some room."""
-_DAMPING = (0.4, 3.0)
+_DAMPING = (0.8, 3.0)
 """Of the Hessian's diagonal: a constant, and a multiple of its width over the number of tokens."""
 _DAMPING_TRIES = 6
 _INVERSE_STRIPS = 6

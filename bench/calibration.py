@@ -64,6 +64,7 @@ def auto_round(**recipe: Any) -> Method:
     def run(model: Model, format: str, windows: Tensor) -> None:
         from auto_round import AutoRound
 
+        dtype = model.dtype
         AutoRound(
             model,
             transformers.AutoTokenizer.from_pretrained(model.name_or_path),
@@ -76,9 +77,9 @@ def auto_round(**recipe: Any) -> Method:
             nsamples=len(windows),
             seqlen=windows.shape[1],
             device_map=str(model.device),
-            amp=model.device.type != "cpu",
-            **recipe,
+            **{"amp": model.device.type != "cpu"} | recipe,
         ).quantize()
+        model.to(dtype)
 
     return run
 
@@ -92,6 +93,7 @@ METHODS: dict[str, Method] = {
     "llmc-imatrix-gptq": llm_compressor(compensates=True, is_weighted=True),
     "autoround": auto_round(),
     "autoround-light": auto_round(iters=50, lr=5e-3),
+    "autoround-light-amp": auto_round(iters=50, lr=5e-3, amp=True),
 }
 
 
@@ -108,6 +110,18 @@ def windows_of(tokenizer: Any, file: Path, count: int, length: int) -> Tensor:
 def hidden_states(model: Model, windows: Tensor) -> Tensor:
     batches = windows.to(model.device).split(4)
     return torch.cat([model.base_model(ids, use_cache=False)[0] for ids in batches])
+
+
+@torch.no_grad()
+def head_of(model: Model, windows: Tensor) -> Tensor:
+    """The matrix that gives the model's logits. Some, such as Granite, scale their head's output."""
+    ids = windows[:1, :16].to(model.device)
+    head: Tensor = model.get_output_embeddings().weight
+    logits, products = model(ids).logits.float(), (hidden_states(model, ids) @ head.T).float()
+    scale = logits.norm() / products.norm()
+    if (logits - scale * products).norm() > 0.01 * logits.norm():
+        raise SystemExit("this model's logits are no multiple of its head's output")
+    return head * scale
 
 
 @torch.no_grad()
@@ -150,7 +164,7 @@ def main() -> None:
     for run in options.runs:
         format, method = run.split(":")
         model = load()
-        head = model.get_output_embeddings().weight.detach().clone()
+        head = head_of(model, scored)
         start, cpu_start = time.perf_counter(), time.process_time()
         METHODS[method](model, format, windows)
         times = {"seconds": time.perf_counter() - start, "cpu": time.process_time() - cpu_start}

@@ -114,7 +114,7 @@ def hidden_states(model: Model, windows: Tensor) -> Tensor:
 
 @torch.no_grad()
 def head_of(model: Model, windows: Tensor) -> Tensor:
-    """The matrix that gives the model's logits. Some, such as Granite, scale their head's output."""
+    """The matrix that gives the logits. Some models, such as Granite, scale their head's output."""
     ids = windows[:1, :16].to(model.device)
     head: Tensor = model.get_output_embeddings().weight
     logits, products = model(ids).logits.float(), (hidden_states(model, ids) @ head.T).float()

@@ -42,7 +42,7 @@ class Call(NamedTuple):
 class LinearInputs:
     def __init__(self, layer: Any, twin: Twin, is_routed: bool) -> None:
         self.moments = Moments(shape_of_layer(layer)[1], twin.device, twin.operand_dtype)
-        self._layer, self._is_routed, self._dtype = layer, is_routed, twin.operand_dtype
+        self._layer, self._is_routed = layer, is_routed
 
     def add(self, batch: Batch, call: Call, reference: Call | None) -> None:
         x = batch.rows(call.arguments[0])
@@ -60,7 +60,7 @@ class LinearInputs:
             lost = (batch.rows(reference.residual) - residual).mul_(token_weights(residual))
             difference = batch.rows(reference.arguments[0]) - x
             weight = (weight.T if is_conv1d(self._layer) else weight).to(x.dtype)
-            shortfall = linear(difference, weight, None, self._dtype)
+            shortfall = linear(difference, weight, None, self.moments.operand_dtype)
             self.moments.add(x, shortfall=shortfall.add_(lost))
 
 
